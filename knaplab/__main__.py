@@ -1,0 +1,5 @@
+import sys
+
+from knaplab.cli import main
+
+sys.exit(main())

@@ -1,0 +1,267 @@
+"""A knapsack of activations, and a plan for it."""
+
+import html
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from enum import StrEnum
+from fractions import Fraction
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from knaplab.decimals import Decimals, to_decimals
+from knaplab.errors import InvalidProblem
+from knaplab.units import as_fraction, format_runtime, format_share, format_size, parse_size
+from knaplab.validation import index_column, number_column, text_column
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Problem:
+    """Items to save or recompute, and the memory that the saved ones may take.
+
+    Parameters
+    ----------
+    memory
+        What saving each item costs, in bytes or any other one unit.
+    runtime
+        What recomputing each item costs.
+    budget
+        A number, a size such as "2 GiB", or a percentage: of ``full_memory`` where there is one,
+        else of all the items.
+    names, ops, modules
+        Each item's name, operator and module path.
+    random
+        Indices of random operations, which a training run must not redraw. This is a mark:
+        `solve` treats them like any item, and `knaplab.pytorch` always saves them.
+    full_memory
+        The bytes that PyTorch's ``activation_memory_budget=1`` stands for.
+    knapsack_used_up_to
+        The share of ``full_memory`` above which PyTorch does not call its knapsack.
+    title, runtime_unit, about
+        For display: a name, a unit such as "FLOPs" or "s", and where the problem came from.
+    """
+
+    memory: NDArray[Any]
+    runtime: NDArray[Any]
+    budget: int | float
+    names: tuple[str, ...] | None
+    ops: tuple[str, ...] | None
+    modules: tuple[str, ...] | None
+    random: tuple[int, ...]
+    full_memory: int | float | None
+    knapsack_used_up_to: float | None
+    title: str
+    runtime_unit: str
+    about: Mapping[str, str]
+    _exact_memory: Decimals
+    _exact_runtime: Decimals
+
+    def __init__(
+        self,
+        memory: Iterable[float],
+        runtime: Iterable[float],
+        budget: float | str,
+        names: Iterable[str] | None = None,
+        *,
+        ops: Iterable[str] | None = None,
+        modules: Iterable[str] | None = None,
+        random: Iterable[int] = (),
+        full_memory: float | None = None,
+        knapsack_used_up_to: float | None = None,
+        title: str = "",
+        runtime_unit: str = "",
+        about: Mapping[str, str] | None = None,
+    ) -> None:
+        labels = text_column(names, "names")
+        sizes = number_column(memory, "memory", labels, signed=False)
+        costs = number_column(runtime, "runtime", labels, signed=True)
+        columns = {
+            "memory": sizes,
+            "runtime": costs,
+            "names": labels,
+            "ops": text_column(ops, "ops"),
+            "modules": text_column(modules, "modules"),
+        }
+        for field, column in columns.items():
+            if column is not None and len(column) != len(sizes):
+                raise InvalidProblem(
+                    f"{field} has {len(column)} entries but memory has {len(sizes)}: "
+                    "give one for each item."
+                )
+        _check_descriptions(title, runtime_unit, about, knapsack_used_up_to)
+        vars(self).update(
+            columns,
+            random=index_column(random, "random", len(sizes)),
+            full_memory=None if full_memory is None else parse_size(full_memory, "full_memory"),
+            knapsack_used_up_to=knapsack_used_up_to,
+            title=title,
+            runtime_unit=runtime_unit,
+            about=MappingProxyType(dict(about or {})),
+            _exact_memory=to_decimals(sizes),
+            _exact_runtime=to_decimals(costs),
+        )
+        vars(self)["budget"] = self._parse_budget(budget)
+
+    def with_budget(self, budget: float | str) -> "Problem":
+        """Return the same items under another budget: a number, "2 GiB" or "30%"."""
+        other = object.__new__(Problem)
+        vars(other).update(vars(self), budget=self._parse_budget(budget))
+        return other
+
+    def _parse_budget(self, budget: float | str) -> int | float:
+        if not (isinstance(budget, str) and "%" in budget):
+            return parse_size(budget, "budget", whole=Fraction(0))
+        sizes = self._exact_memory
+        whole = Fraction(sizes.total(), sizes.scale)
+        if self.full_memory is not None:
+            whole = as_fraction(self.full_memory)
+        share = parse_size(budget, "budget", whole=whole)
+        return math.floor(share) if sizes.scale == 1 else share
+
+    def _arguments(self) -> dict[str, Any]:
+        """The constructor's arguments for an equal problem."""
+        public = {f.name: getattr(self, f.name) for f in fields(self) if f.name[0] != "_"}
+        return public | {"about": dict(self.about)}
+
+    def __len__(self) -> int:
+        return len(self.memory)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Problem):
+            return NotImplemented
+        return self is other or all(
+            np.array_equal(mine, theirs) if isinstance(mine, np.ndarray) else mine == theirs
+            for mine, theirs in zip(
+                self._arguments().values(), other._arguments().values(), strict=True
+            )
+        )
+
+    def __hash__(self) -> int:
+        return hash((len(self), self.budget, self.title))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild_problem, (self._arguments(),)
+
+    def _summary(self) -> dict[str, str]:
+        sizes = self._exact_memory
+        return {
+            **({"title": self.title} if self.title else {}),
+            "items": f"{len(self):,}",
+            "memory": format_size(sizes.value(sizes.total())),
+            "budget": format_size(self.budget),
+        }
+
+    def __repr__(self) -> str:
+        return _as_text("Problem", self._summary())
+
+    def _repr_html_(self) -> str:
+        return _as_html("Problem", self._summary())
+
+
+class Status(StrEnum):
+    """Whether a plan is proved to be the best, or only known to fit."""
+
+    OPTIMAL = "optimal"
+    FEASIBLE = "feasible"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Solution:
+    """A plan that fits its problem's budget.
+
+    Attributes
+    ----------
+    is_saved
+        The plan, as a read-only mask over the items.
+    memory, runtime_saved
+        Totals of the saved items, from the problem's own numbers.
+    bound
+        No plan within the budget saves more runtime than this.
+    """
+
+    problem: Problem
+    solver: str
+    is_saved: NDArray[np.bool_]
+    memory: int | float
+    runtime_saved: int | float
+    status: Status
+    bound: int | float
+
+    def __post_init__(self) -> None:
+        self.is_saved.flags.writeable = False
+
+    @cached_property
+    def saved(self) -> tuple[int, ...]:
+        """Indices of the saved items, ascending."""
+        return tuple(self.is_saved.nonzero()[0].tolist())
+
+    @cached_property
+    def recomputed(self) -> tuple[int, ...]:
+        """Indices of the recomputed items, ascending."""
+        return tuple((~self.is_saved).nonzero()[0].tolist())
+
+    @property
+    def gap(self) -> float:
+        """The largest share of the best runtime that this plan may be missing."""
+        return (self.bound - self.runtime_saved) / self.bound if self.bound else 0.0
+
+    def _key(self) -> tuple[Any, ...]:
+        return self.problem, self.solver, self.is_saved.tobytes(), self.status, self.bound
+
+    def __eq__(self, other: object) -> bool:
+        return self._key() == other._key() if isinstance(other, Solution) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Solution, tuple(getattr(self, field.name) for field in fields(self))
+
+    def _summary(self) -> dict[str, str]:
+        proved = self.status is Status.OPTIMAL
+        return {
+            "solver": self.solver,
+            "status": "optimal" if proved else f"feasible, gap {format_share(self.gap)}",
+            "saved": f"{np.count_nonzero(self.is_saved):,} of {len(self.problem):,} items",
+            "memory": f"{format_size(self.memory)} of {format_size(self.problem.budget)}",
+            "runtime saved": format_runtime(self.runtime_saved, self.problem.runtime_unit),
+        }
+
+    def __repr__(self) -> str:
+        return _as_text("Solution", self._summary())
+
+    def _repr_html_(self) -> str:
+        return _as_html("Solution", self._summary())
+
+
+def _rebuild_problem(arguments: dict[str, Any]) -> Problem:
+    return Problem(**arguments)
+
+
+def _check_descriptions(title: object, unit: object, about: object, share: object) -> None:
+    for field, text in (("title", title), ("runtime_unit", unit)):
+        if not isinstance(text, str):
+            raise InvalidProblem(f"{field} is {text!r:.60}: give text.")
+    if about is not None and not (
+        isinstance(about, Mapping) and all(isinstance(t, str) for t in (*about, *about.values()))
+    ):
+        raise InvalidProblem(f"about is {about!r:.60}: give a mapping from text to text.")
+    if share is not None and not (isinstance(share, int | float) and 0 <= share <= 1):
+        raise InvalidProblem(f"knapsack_used_up_to is {share!r:.60}: give a share from 0 to 1.")
+
+
+def _as_text(kind: str, summary: dict[str, str]) -> str:
+    return f"<{kind} {'; '.join(f'{key}: {value}' for key, value in summary.items())}>"
+
+
+def _as_html(kind: str, summary: dict[str, str]) -> str:
+    head = "".join(f"<th>{key}</th>" for key in summary)
+    cells = "".join(f"<td>{html.escape(value)}</td>" for value in summary.values())
+    return (
+        f'<table class="tex2jax_ignore mathjax_ignore"><tr><th></th>{head}</tr>'
+        f"<tr><th>{kind}</th>{cells}</tr></table>"
+    )

@@ -1,0 +1,1 @@
+"""Solvers measured in a worker process: single runs, races and sweeps."""

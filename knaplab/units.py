@@ -1,0 +1,101 @@
+"""Sizes, times and counts as people write them."""
+
+import math
+import numbers
+import re
+from decimal import Decimal
+from fractions import Fraction
+
+from knaplab.errors import InvalidProblem
+
+BYTE_UNITS = {
+    **dict.fromkeys(("b", "byte", "bytes"), 1),
+    **{f"{prefix}b": 1000**power for power, prefix in enumerate("kmgtp", start=1)},
+    **{f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgtp", start=1)},
+}
+
+# One group such as "1,234" is left out: it is a thousand in English and a fraction in German.
+_QUANTITY = re.compile(
+    r"(?P<number>[-+]?(?:\d{1,3}(?:,\d{3}){2,9}|\d[\d_]{0,40}\.?\d{0,40}|\.\d{1,40})"
+    r"(?:e[-+]?\d{1,3})?)\s*(?P<unit>[a-z]*|%)",
+    re.ASCII,
+)
+
+
+def as_fraction(number: float) -> Fraction:
+    """Return the decimal that a number prints as."""
+    return Fraction(number) if isinstance(number, int) else Fraction(str(number))
+
+
+def as_number(exact: Fraction) -> int | float:
+    """Return an int where the value is whole, and the nearest float otherwise."""
+    return int(exact) if exact.denominator == 1 else float(exact)
+
+
+def parse_size(size: object, field: str, *, whole: Fraction | None = None) -> int | float:
+    """Read a size that is a number, text such as "2 GiB", or a percentage of ``whole``."""
+    if isinstance(size, str):
+        exact = _parse_text(size, field, whole)
+    elif isinstance(size, bool) or not isinstance(size, numbers.Real | Decimal):
+        raise InvalidProblem(f"{field} is {size!r}: give a number, or a size such as '2 GiB'.")
+    elif isinstance(size, numbers.Integral):
+        exact = Fraction(int(size))
+    elif math.isfinite(size):
+        exact = Fraction(str(size))
+    else:
+        raise InvalidProblem(f"{field} is {size}: give a finite number.")
+    if exact < 0:
+        raise InvalidProblem(f"{field} is {size}: it cannot be negative.")
+    if exact > 10**308:
+        raise InvalidProblem(f"{field} is too large: give a number below 1e308.")
+    return as_number(exact)
+
+
+def _parse_text(text: str, field: str, whole: Fraction | None) -> Fraction:
+    match = _QUANTITY.fullmatch(text.strip().lower())
+    if match:
+        number, unit = Fraction(Decimal(match["number"].replace(",", ""))), match["unit"]
+        if not unit:
+            return number
+        if unit in BYTE_UNITS:
+            return Fraction(math.floor(number * BYTE_UNITS[unit]))
+        if unit == "%" and whole is not None:
+            return number * whole / 100
+    forms = "'640 MB', '1.5 GiB'" + (", '30%'" if whole is not None else "")
+    raise InvalidProblem(f"{field} is {text[:60]!r}: write it as {forms} or a number like 3800000.")
+
+
+def _three_digits(value: float, step: int, units: tuple[str, ...]) -> str:
+    power = 0
+    while abs(value) >= 999.5 and power < len(units) - 1:
+        value, power = value / step, power + 1
+    return f"{value:.3g} {units[power]}".strip()
+
+
+def format_size(size: float) -> str:
+    """Write bytes to three digits, in decimal units: "640 MB"."""
+    return _three_digits(size, 1000, ("B", "kB", "MB", "GB", "TB", "PB", "EB"))
+
+
+def format_seconds(seconds: float) -> str:
+    """Write a duration to three digits: "1.25 ms"."""
+    if seconds >= 999.5:
+        return f"{seconds:,.0f} s"
+    return _three_digits(seconds * 1e6, 1000, ("µs", "ms", "s")) if seconds else "0 s"
+
+
+def format_runtime(runtime: float, unit: str = "") -> str:
+    """Write a recompute cost in its problem's unit: "4.3 TFLOPs", "3 ms" or a bare number."""
+    if unit == "FLOPs":
+        return _three_digits(runtime, 1000, tuple(f"{p}FLOPs" for p in ("", *"kMGTPE")))
+    if unit == "s":
+        return format_seconds(runtime)
+    number = f"{runtime:,}" if isinstance(runtime, int) else f"{runtime:,.12g}"
+    return f"{number} {unit}".strip()
+
+
+def format_share(share: float) -> str:
+    """Write a share as a percentage that never rounds a real difference down to 0%."""
+    if 0 < share < 1e-5:
+        return "<0.001%"
+    return f"{100 * share:,.0f}%" if share >= 0.0995 else f"{100 * share:.2g}%"

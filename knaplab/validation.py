@@ -1,0 +1,112 @@
+"""Checks that turn what a caller passed into a problem's read-only columns."""
+
+import numbers
+from collections.abc import Iterable, Mapping, Set
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from knaplab.decimals import INT64_MAX
+from knaplab.errors import InvalidProblem
+
+Names = tuple[str, ...] | None
+
+
+def number_column(values: Any, field: str, names: Names, *, signed: bool) -> NDArray[Any]:
+    """Copy finite numbers into a read-only array: int64 for integers, else float64."""
+    if hasattr(values, "__array__"):
+        values = np.asarray(values)
+        if values.ndim != 1:
+            raise InvalidProblem(f"{field} has shape {values.shape}: give one number per item.")
+    kind = values.dtype.kind if isinstance(values, np.ndarray) else None
+    if kind == "i":
+        column = values.astype(np.int64)
+    elif kind == "f":
+        # Through text, so that float32's 0.1 stays 0.1.
+        column = (values if values.itemsize == 8 else values.astype(str)).astype(np.float64)
+    else:
+        column = _from_objects(as_list(values, field), field, names)
+
+    wrong = ~np.isfinite(column) if signed else ~np.isfinite(column) | (column < 0)
+    if wrong.any():
+        index = int(wrong.argmax())
+        mend = "give a finite number" + ("" if signed else ", zero or more")
+        raise InvalidProblem(f"{_where(field, index, names)} is {column[index]}: {mend}.")
+    column.flags.writeable = False
+    return column
+
+
+def text_column(values: Iterable[str] | None, field: str) -> Names:
+    """Copy an optional column of text into a tuple."""
+    if values is None:
+        return None
+    column = as_list(values, field)
+    if set(map(type, column)) <= {str}:
+        return tuple(column)
+    for index, value in enumerate(column):
+        if not isinstance(value, str):
+            raise InvalidProblem(f"{field}[{index}] is {value!r:.60}: give text.")
+    return tuple(map(str, column))
+
+
+def index_column(values: Iterable[int], field: str, items: int) -> tuple[int, ...]:
+    """Sort item indices, and refuse any that names no item."""
+    column = as_list(values, field)
+    for value in column:
+        if not is_whole(value) or not 0 <= value < items:
+            raise InvalidProblem(f"{field} holds {value!r:.60}: give item indices below {items}.")
+    return tuple(sorted(set(map(int, column))))
+
+
+def whole_number(value: object, field: str, low: int, high: int = INT64_MAX) -> int:
+    """Check an option such as a count or a seed. ``1e4`` counts as whole."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, numbers.Integral) and is_whole(value) and low <= int(value) <= high:
+        return int(value)
+    span = f"of at least {low:,}" if high == INT64_MAX else f"from {low:,} to {high:,}"
+    raise InvalidProblem(f"{field} is {value!r:.60}: give a whole number {span}.")
+
+
+def is_whole(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def as_list(values: Any, field: str) -> list[Any]:
+    if isinstance(values, str | bytes | Mapping | Set) or not isinstance(values, Iterable):
+        raise InvalidProblem(f"{field} is a {type(values).__name__}: give a list, in item order.")
+    return list(values)
+
+
+def _from_objects(values: list[Any], field: str, names: Names) -> NDArray[Any]:
+    kinds = set(map(type, values))
+    if kinds <= {int} and max(map(abs, values), default=0) <= INT64_MAX:
+        return np.array(values, dtype=np.int64)
+    if kinds == {float}:
+        return np.array(values, dtype=np.float64)
+
+    for index, value in enumerate(values):
+        if isinstance(value, bool) or not isinstance(value, numbers.Real | Decimal):
+            raise InvalidProblem(f"{_where(field, index, names)} is {value!r:.60}: give a number.")
+        if isinstance(value, numbers.Rational) and abs(int(value.numerator)) > INT64_MAX:
+            raise InvalidProblem(
+                f"{_where(field, index, names)} is beyond 64-bit integers: use a larger unit."
+            )
+    if all(isinstance(value, numbers.Integral) for value in values):
+        return np.array([int(value) for value in values], dtype=np.int64)
+
+    floats = [float(str(v)) if isinstance(v, np.floating) else float(v) for v in values]
+    for index, (value, nearest) in enumerate(zip(values, floats, strict=True)):
+        if abs(nearest) >= 2**53 and is_whole(value) and Decimal(repr(nearest)) != int(value):
+            raise InvalidProblem(
+                f"{_where(field, index, names)} is {value}, which a column with decimals would "
+                f"round: make all of {field} whole numbers."
+            )
+    return np.array(floats, dtype=np.float64)
+
+
+def _where(field: str, index: int, names: Names) -> str:
+    name = f" ({names[index]!r:.60})" if names and index < len(names) else ""
+    return f"{field}[{index}]{name}"
