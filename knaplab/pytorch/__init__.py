@@ -1,0 +1,11 @@
+"""Capture a model's knapsacks from `torch.compile`, and plug our solvers back in."""
+
+try:
+    import torch  # noqa: F401
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ImportError(
+        'This needs PyTorch: pip install "torch>=2.13,<2.15" '
+        '(or pip install ".[torch]" in a clone of knaplab).'
+    ) from None
