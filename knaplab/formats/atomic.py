@@ -1,0 +1,26 @@
+"""Writes that replace a file whole or not at all."""
+
+import os
+import secrets
+import shutil
+from pathlib import Path
+
+
+def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
+    """Write beside the target, then rename over it. Links and permissions are kept."""
+    target = Path(path).resolve()
+    draft = target.with_name(f".knaplab-{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        # The caller has never heard of the draft, so name their file.
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        if draft.exists():
+            draft.unlink()

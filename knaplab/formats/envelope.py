@@ -1,0 +1,90 @@
+"""The JSON around everything that we write (format, version, kind), and safe parsing."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from knaplab.errors import InvalidProblem
+from knaplab.formats.limits import MAX_JSON_DEPTH, check_size
+
+FORMAT = "knaplab"
+VERSION = 1
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+
+
+def seal(kind: str, fields: Mapping[str, Any]) -> bytes:
+    """Write fields under the envelope, one to a line so that files compare well."""
+    document = {"format": FORMAT, "version": VERSION, "kind": kind, **fields}
+    lines = (f' "{key}": {json.dumps(value, allow_nan=False)}' for key, value in document.items())
+    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+
+
+def unseal(document: Any) -> tuple[str, dict[str, Any]]:
+    """Check a parsed document's envelope, and return its kind and its other fields."""
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise InvalidProblem(f'This JSON is not a knaplab file: it lacks "format": "{FORMAT}".')
+    version, kind = document.get("version"), document.get("kind")
+    if type(version) is not int or version < 1:
+        raise InvalidProblem(f'"version" is {version!r:.60}: give a whole number, now {VERSION}.')
+    if version > VERSION:
+        raise InvalidProblem(
+            f"The file is in version {version!r:.20} of the format, which is newer than this "
+            f"knaplab reads (up to {VERSION}): upgrade knaplab."
+        )
+    if not isinstance(kind, str):
+        raise InvalidProblem(f'"kind" is {kind!r:.60}: give text, such as "problem".')
+    return kind, {k: v for k, v in document.items() if k not in ("format", "version", "kind")}
+
+
+def parse_json(text: str) -> Any:
+    """Parse JSON within the limits, refusing repeated keys."""
+    check_size(len(text))
+    if _depth(text) > MAX_JSON_DEPTH:
+        raise InvalidProblem(
+            f"The JSON is nested more than {MAX_JSON_DEPTH} levels deep, which is the limit: "
+            "give each column as a flat list."
+        )
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        mend = "it looks cut short, so copy it again" if cut else "mend it there, or copy it again"
+        raise InvalidProblem(
+            f"Line {error.lineno}, column {error.colno}: the JSON is broken "
+            f"({error.msg.removesuffix(' at')}): {mend}."
+        ) from None
+    except InvalidProblem:
+        raise
+    except ValueError:
+        raise InvalidProblem(
+            "The JSON has a number with thousands of digits: use a larger unit."
+        ) from None
+
+
+def _depth(text: str) -> int:
+    unescaped = text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    depth = deepest = 0
+    quoted = False
+    # In slices, so that a file of nothing but brackets is refused at its first.
+    for start in range(0, len(marks), 2**20):
+        part = marks[start : start + 2**20]
+        in_string = np.logical_xor.accumulate(part == ord('"')) ^ quoted
+        steps = np.isin(part, list(b"[{")).astype(np.int8) - np.isin(part, list(b"]}"))
+        depths = depth + np.cumsum(steps * ~in_string)
+        depth, deepest, quoted = int(depths[-1]), max(deepest, int(depths.max())), in_string[-1]
+        if deepest > MAX_JSON_DEPTH:
+            break
+    return deepest
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise InvalidProblem(f"The JSON gives {key!r:.60} twice: keep one.")
+        fields[key] = value
+    return fields
