@@ -9,3 +9,9 @@ except ModuleNotFoundError as error:
         'This needs PyTorch: pip install "torch>=2.13,<2.15" '
         '(or pip install ".[torch]" in a clone of knaplab).'
     ) from None
+
+from knaplab.pytorch.capturing import Capture, capture
+from knaplab.pytorch.compiling import Compiled, compile
+from knaplab.pytorch.solver import Plan, Solver
+
+__all__ = ["Capture", "Compiled", "Plan", "Solver", "capture", "compile"]

@@ -1,10 +1,58 @@
-"""Every use of PyTorch's private API."""
+"""Every use of PyTorch's private API.
 
-from collections.abc import Callable
+PyTorch's knapsack hook is not enough to keep gradients right: the partitioner redraws random
+operations in plans that never reach the knapsack. So this module also wraps the step that chooses
+what to save. The wrapper does nothing unless the configured solver is a `Planner`.
+"""
 
-from torch._functorch._activation_checkpointing import knapsack
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+SUPPORTED = ("2.13", "2.14")
+_ADVICE = (
+    f"knaplab understands the memory planner of PyTorch {' and '.join(SUPPORTED)}, "
+    f'not that of {torch.__version__}: pip install "torch>=2.13,<2.15"'
+)
+if ".".join(torch.__version__.split(".")[:2]) not in SUPPORTED:
+    raise ImportError(_ADVICE)
+try:
+    from torch._dynamo import pgo
+    from torch._functorch import config, partitioners
+    from torch._functorch._activation_checkpointing import knapsack
+    from torch._functorch.partitioners import (
+        MinCutOptions,
+        NodeInfo,
+        _size_of,
+        choose_saved_values_set,
+        estimate_runtime,
+        get_default_op_list,
+        must_recompute,
+        solve_min_cut,
+    )
+    from torch._inductor.custom_graph_pass import CustomKnapsackSolver
+    from torch._inductor.fx_utils import get_node_storage
+    from torch._subclasses.fake_tensor import (
+        DataDependentOutputException,
+        DynamicOutputShapeException,
+        FakeTensorMode,
+    )
+    from torch.fx.experimental.symbolic_shapes import optimization_hint
+    from torch.utils._pytree import tree_leaves, tree_map_only
+except ImportError as error:
+    raise ImportError(f"{_ADVICE} ({error})") from error
 
 StockSolver = Callable[[list[float], list[float], float], tuple[float, list[int], list[int]]]
+Backend = str | Callable[..., Any]
+
+_NEVER_REACHES_BACKWARD = 10**9
 
 
 def stock_solver(name: str) -> StockSolver:
@@ -18,3 +66,245 @@ def stock_solver(name: str) -> StockSolver:
     if name not in solvers:
         raise ValueError(f"PyTorch has no solver {name!r}: choose from {', '.join(solvers)}.")
     return solvers[name]
+
+
+def size_of(node: Node) -> int:
+    """The bytes of a node's outputs."""
+    return int(_size_of(node))
+
+
+def runtime_of(node: Node) -> float:
+    """What PyTorch believes that recomputing a node costs, in `runtime_unit`."""
+    return estimate_runtime(node)
+
+
+def runtime_unit() -> str:
+    """The unit of the runtime estimator in use, where it is known."""
+    estimator = config.activation_memory_budget_runtime_estimator
+    return "FLOPs" if estimator == "flops" else "ms" if estimator == "profile" else ""
+
+
+def arguments_of(node: Node) -> dict[str, Any]:
+    """The arguments that an operator's node spells out, by name."""
+    names = (argument.name for argument in node.target._schema.arguments)  # type: ignore[union-attr]
+    return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+
+
+def is_checkpointed(node: Node) -> bool:
+    """Whether the user's own checkpoint covers a node. PyTorch replays its random state."""
+    return must_recompute(node)
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    """The tensors in nested tuples, lists, dicts and Hugging Face outputs."""
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
+    """Copy a nested structure with each tensor replaced."""
+    return tree_map_only(torch.Tensor, function, tree)
+
+
+def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The dicts in which a module keeps its parameters, buffers and other attributes."""
+    return [module._parameters, module._buffers, vars(module)]
+
+
+def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
+    """The model inside `torch.compile`'s wrapper, whose own backend would win over ours."""
+    return getattr(model, "_orig_mod", model)
+
+
+def fake_mode() -> FakeTensorMode:
+    """A mode in which tensors have a shape and a device, but no data."""
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def is_about_data(error: Exception) -> bool:
+    """Whether an error says that code read the values of a fake tensor."""
+    return isinstance(error, DataDependentOutputException | DynamicOutputShapeException)
+
+
+@contextmanager
+def forgetting_shapes() -> Iterator[None]:
+    """Keep the shapes traced in here from making a later `torch.compile` dynamic."""
+    with mock.patch.object(pgo, "_CODE_STATE", None):
+        yield
+
+
+class JointGraph:
+    """One graph's forward and backward pass, before they are cut apart.
+
+    A *cut* is the list of nodes that the forward pass hands to the backward pass.
+    """
+
+    def __init__(self, graph: Graph, info: NodeInfo) -> None:
+        self.graph, self.info = graph, info
+        self.inputs: list[Node] = info.inputs
+        self.forward: list[Node] = [n for n in info.required_fw_nodes if n.op == "call_function"]
+        self._input_storages = {get_node_storage(node) for node in self.inputs} - {None}
+
+    def feeds_backward(self, node: Node) -> bool:
+        """Whether the backward pass depends on a forward node."""
+        return bool(node.dist_from_bw < _NEVER_REACHES_BACKWARD)  # type: ignore[attr-defined]
+
+    def protect(self, nodes: Iterable[Node]) -> None:
+        """Let no cut recompute these nodes, unless the knapsack gives them up as items."""
+        kinds = get_default_op_list()
+        for node in nodes:
+            if not (kinds.is_random(node) or kinds.is_compute_intensive(node)):
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+    @property
+    def pinned(self) -> list[Node]:
+        """The nodes that are saved under any budget, such as collectives."""
+        return [n for n in self.forward if _is_pinned(n) and self.feeds_backward(n)]
+
+    def bytes_of(self, cut: Iterable[Node]) -> int:
+        """The activation memory of a cut: each storage once, and no inputs."""
+        sizes = {
+            get_node_storage(node): optimization_hint(value.untyped_storage().nbytes(), 4096)
+            for node in cut
+            if isinstance(value := node.meta.get("val"), torch.Tensor) and get_node_storage(node)
+        }
+        return sum(size for storage, size in sizes.items() if storage not in self._input_storages)
+
+    def span_of(self, cut: Iterable[Node]) -> int:
+        """A cut's size as PyTorch counts it: less all the inputs, even those that it drops."""
+        return sum(map(size_of, cut)) - sum(map(size_of, self.inputs))
+
+    def stock_cut(self, share: float) -> list[Node]:
+        """PyTorch's choice at an ``activation_memory_budget``. It may call the solver."""
+        return choose_saved_values_set(self.graph, self.info, share)
+
+    @cached_property
+    def fastest_cut(self) -> list[Node]:
+        """What PyTorch saves when it has no budget."""
+        return self.stock_cut(1)
+
+    @property
+    def full_memory(self) -> int:
+        """The bytes that a share of 1 stands for. PyTorch ignores shares where this is 0."""
+        return max(self.span_of(self.fastest_cut), 0)
+
+    def cheap_cuts(self) -> Iterator[list[Node]]:
+        """The cuts that recompute no knapsack item, from the fastest to the smallest."""
+        yield self.fastest_cut
+        yield self._min_cut(allowlist=config.ban_recompute_not_in_allowlist)[0]
+        yield self.cut_with_all_items
+
+    @property
+    def cut_with_all_items(self) -> list[Node]:
+        """The smallest cut that recomputes no knapsack item."""
+        return self._cut_and_bans[0]
+
+    @property
+    def items(self) -> list[Node]:
+        """The nodes that PyTorch offers to its knapsack, in its order."""
+        offered = [
+            node
+            for node in self._cut_and_bans[1]
+            if node.op == "call_function" and self.feeds_backward(node) and not _is_pinned(node)
+            if get_node_storage(node) not in self._input_storages
+        ]
+        return sorted(offered, key=size_of, reverse=True)
+
+    def cut_without(self, items: Collection[Node]) -> list[Node]:
+        """PyTorch's cut once it may recompute these items."""
+        return self._min_cut(items)[0]
+
+    @cached_property
+    def _cut_and_bans(self) -> tuple[list[Node], Iterable[Node]]:
+        return self._min_cut()
+
+    def _min_cut(
+        self, recomputable: Any = None, *, allowlist: bool = False
+    ) -> tuple[list[Node], Iterable[Node]]:
+        options = MinCutOptions(
+            ban_if_used_far_apart=False,
+            ban_if_long_fusible_chains=False,
+            ban_if_materialized_backward=False,
+            ban_if_not_in_allowlist=allowlist,
+            ban_if_reduction=config.ban_recompute_reductions,
+        )
+        return solve_min_cut(self.graph, self.info, options, recomputable)
+
+
+def _is_pinned(node: Node) -> bool:
+    return node.meta.get("recompute") == CheckpointPolicy.MUST_SAVE
+
+
+class Planner(CustomKnapsackSolver):
+    """A knapsack solver that is asked about every graph, at every budget."""
+
+    @abstractmethod
+    def choose_cut(self, graph: JointGraph, share: float) -> list[Node]:
+        """Return what to save, given the ``activation_memory_budget`` in force."""
+
+    def __call__(
+        self,
+        memory: list[float],
+        joint_graph: Graph,
+        max_memory: float,
+        node_info: Any,
+        all_recomputable_banned_nodes: list[Node],
+    ) -> tuple[list[int], list[int]]:
+        """Answer the knapsack of `JointGraph.stock_cut` as PyTorch's default solver does."""
+        runtimes = [runtime_of(node) for node in all_recomputable_banned_nodes]
+        return stock_solver("dp")(memory, runtimes, max_memory)[1:]
+
+    def uuid(self) -> str | None:
+        """Have no cache key, so that no cached plan can stand in for this one."""
+        return None
+
+
+def _choose_cut(joint_graph: Graph, node_info: NodeInfo, memory_budget: float = 1) -> list[Node]:
+    planner: object = config.activation_memory_budget_solver
+    if isinstance(planner, Planner) and 0 <= memory_budget <= 1:
+        return planner.choose_cut(JointGraph(joint_graph, node_info), memory_budget)
+    return choose_saved_values_set(joint_graph, node_info, memory_budget)
+
+
+partitioners.choose_saved_values_set = _choose_cut
+
+
+class PlannedBackend:
+    """A `torch.compile` backend whose planner and budget apply to its own graphs only.
+
+    It skips the cache of partitioned graphs, so the planner sees every graph. Inductor's cache of
+    kernels still applies: its key is the graphs that the plan gives.
+    """
+
+    def __init__(
+        self, backend: Backend, planner: Planner, share: float = 1.0, **options: Any
+    ) -> None:
+        settings = options.get("mode"), options.get("options"), options.get("dynamic")
+        known = torch.compiler.list_backends(exclude_tags=())
+        if isinstance(backend, str) and backend not in known:
+            raise ValueError(f"backend is {backend!r}: give one such as 'inductor' or 'aot_eager'.")
+        self._compile: Any = (
+            torch._TorchCompileInductorWrapper(*settings)
+            if backend == "inductor"
+            else torch._TorchCompileWrapper(backend, *settings)
+        )
+        self._settings = {
+            "activation_memory_budget": share,
+            "activation_memory_budget_solver": planner,
+            "enable_autograd_cache": False,
+            "enable_remote_autograd_cache": False,
+        }
+        # Isolated, so that trying many budgets does not use up the model's recompile limit.
+        self._options = {"isolate_recompiles": True} | options
+        self.__name__ = f"knaplab_{self._compile.compiler_name}"
+
+    def __call__(self, module: GraphModule, inputs: list[Any], **_: Any) -> Any:
+        with config.patch(self._settings):  # type: ignore[attr-defined]
+            return self._compile(module, inputs)
+
+    def compile(self, model: Callable[..., Any]) -> Callable[..., Any]:
+        """Return ``torch.compile(model)`` with this backend and its options."""
+        return torch.compile(model, backend=self, **self._options)
+
+    def reset(self) -> None:
+        """Pass `torch.compiler.reset` on, which frees CUDA graphs."""
+        self._compile.reset()

@@ -1,0 +1,103 @@
+"""`knaplab capture`: record the knapsacks that torch.compile would solve for a model."""
+
+import argparse
+import importlib
+import sys
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from knaplab.formats import write
+
+HELP = """The factory takes no arguments and returns (model, inputs). The inputs are a tensor, a tuple
+of arguments or a dict of keyword arguments. Build both under `with torch.device("meta"):` to
+capture a model that does not fit in memory.
+
+examples:
+  knaplab capture my.module:make -o model.json
+  knaplab capture gpt2 -o gpt2.json
+  knaplab capture --list
+"""
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser(
+        "capture", help="record a model's knapsack", description=__doc__, epilog=HELP
+    )
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument("model", nargs="?", help="package.module:factory, or a built-in recipe")
+    what.add_argument("--list", action="store_true", help="name the built-in recipes")
+    parser.add_argument("-o", "--output", type=Path, help="a .json file (default: MODEL.json)")
+    parser.add_argument(
+        "--backend",
+        help="as in torch.compile (default: inductor; aot_eager_decomp_partition for a recipe)",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    started = time.monotonic()
+
+    def progress(stage: str) -> None:
+        print(f"[{time.monotonic() - started:5.1f} s] {stage}", file=sys.stderr, flush=True)
+
+    from knaplab.pytorch import recipes
+    from knaplab.pytorch.capturing import capture_as
+
+    if options.list:
+        for name, known in recipes.RECIPES.items():
+            print(f"{name:15} {known.title}")
+        return 0
+    recipe = recipes.RECIPES.get(options.model)
+    if recipe is None and ":" not in options.model:
+        raise ValueError(
+            f"There is no recipe {options.model!r}: give package.module:factory, "
+            f"or one of {', '.join(recipes.RECIPES)}."
+        )
+    output = _checked_output(options.output or Path(f"{options.model.split(':')[-1]}.json"))
+    backend = options.backend or (recipes.BACKEND if recipe else "inductor")
+    progress(f"building {options.model}")
+    model, args, kwargs = _unpack((recipe.build if recipe else _factory(options.model))())
+    title = recipe.title if recipe else ""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: progress(f"warning: {message}")
+        found = capture_as(model, args, kwargs, backend=backend, title=title, progress=progress)
+    problems = found.problems
+    if not problems:
+        raise ValueError(f"{options.model} has no costly activation, so there is nothing to plan.")
+    write(problems[0] if len(problems) == 1 else problems, output)
+    progress(f"wrote {output}")
+    print(*problems, sep="\n")
+    return 0
+
+
+def _checked_output(path: Path) -> Path:
+    """Refuse a bad path now, not after minutes of tracing."""
+    if path.suffix.lower() != ".json" or path.is_dir():
+        raise ValueError(f"The output is {str(path)!r}: name a .json file.")
+    if not path.parent.is_dir():
+        raise ValueError(f"There is no folder {str(path.parent)!r} for the output.")
+    return path
+
+
+def _factory(target: str) -> Callable[[], Any]:
+    module_name, _, name = target.rpartition(":")
+    if not all(part.isidentifier() for part in module_name.split(".")) or ".py:" in target:
+        raise ValueError(f"{target!r} is not package.module:factory. For net.py, write net:make.")
+    # Unlike `python -m`, an installed command does not look in the current folder.
+    sys.path.insert(0, str(Path.cwd()))
+    factory: Callable[[], Any] | None = getattr(importlib.import_module(module_name), name, None)
+    if not callable(factory):
+        raise ValueError(f"The module {module_name} has no function {name!r}.")
+    return factory
+
+
+def _unpack(built: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    if not (isinstance(built, tuple | list) and len(built) == 2 and callable(built[0])):
+        raise ValueError(f"The factory returned a {type(built).__name__}: return (model, inputs).")
+    model, inputs = built
+    if isinstance(inputs, Mapping):
+        return model, (), dict(inputs)
+    return model, tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}

@@ -1,0 +1,114 @@
+"""The knapsacks that `torch.compile` would solve for a model."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from knaplab.problem import Problem
+from knaplab.pytorch import internals
+from knaplab.pytorch.internals import Backend, JointGraph
+from knaplab.pytorch.knapsack import Knapsack
+from knaplab.pytorch.nodes import unpriced_ops
+from knaplab.pytorch.tracing import trace
+
+STARTING_BUDGET = "30%"
+
+
+@dataclass(frozen=True)
+class Capture:
+    """What `capture` found.
+
+    Attributes
+    ----------
+    problems
+        One for each graph that has something to decide, in the order that they first run.
+    unpriced_ops
+        Costly operations that PyTorch prices at 1 FLOP.
+    """
+
+    problems: list[Problem]
+    unpriced_ops: list[str]
+
+
+def capture(
+    model: Callable[..., Any], /, *args: Any, backend: Backend = "inductor", **kwargs: Any
+) -> Capture:
+    """Return the knapsacks of ``torch.compile(model, backend=backend)(*args, **kwargs)``.
+
+    No training step runs: the model, its gradients, the random state and PyTorch's settings stay
+    as they were. The model and the inputs may be on the meta device.
+
+    Parameters
+    ----------
+    model
+        A module or a function. It may return a loss, tensors or a Hugging Face output.
+    backend
+        As in `torch.compile`. Each backend breaks operations down in its own way, and so has its
+        own items.
+    """
+    return capture_as(model, args, kwargs, backend=backend)
+
+
+def capture_as(
+    model: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    backend: Backend,
+    title: str = "",
+    progress: Callable[[str], None] = lambda _: None,
+) -> Capture:
+    """`capture`, with a title for the problems and a callback that hears of each stage."""
+    if not callable(model):
+        raise TypeError(f"model is {model!r:.60}: give a torch.nn.Module or a function.")
+    model = internals.uncompiled(model)
+    title = title or getattr(model, "__name__", type(model).__name__)
+    about = {
+        "backend": getattr(backend, "__name__", str(backend)),
+        "inputs": _describe_inputs(args, kwargs),
+    }
+
+    def inspect(graph: JointGraph) -> tuple[Problem, list[str]]:
+        progress(f"finding the items among {len(graph.forward):,} operations")
+        problem = Knapsack(graph, graph.items).problem(
+            STARTING_BUDGET, knapsack_used_up_to=_knapsack_reach(graph), title=title, about=about
+        )
+        return problem, unpriced_ops(graph)
+
+    progress("tracing the forward and backward pass")
+    with torch.enable_grad():
+        found = [graph.result for graph in trace(model, args, kwargs, inspect, backend)]
+    if not found:
+        raise ValueError(
+            f"torch.compile made no graph with a backward pass of {title}. It needs a parameter or "
+            "an input that requires a gradient, and a backend that plans memory, such as "
+            "'inductor' or 'aot_eager'."
+        )
+    unpriced = sorted({op for _, ops in found for op in ops})
+    if unpriced:
+        warnings.warn(
+            f"PyTorch prices {', '.join(unpriced)} at 1 FLOP, so plans recompute that work as if "
+            "it were free. torch.utils.flop_counter.register_flop_formula gives it a price.",
+            stacklevel=3,
+        )
+    return Capture([problem for problem, _ in found if len(problem)], unpriced)
+
+
+def _knapsack_reach(graph: JointGraph) -> float:
+    """The share of full memory above which a cut that saves every item fits."""
+    if not graph.full_memory:
+        return 0.0
+    share = graph.span_of(graph.cut_with_all_items) / graph.full_memory
+    return round(min(max(share, 0.0), 1.0), 3)
+
+
+def _describe_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    labelled = [("", value) for value in args] + list(kwargs.items())
+    return ", ".join(
+        f"{label} {list(tensor.shape)}".strip()
+        for label, value in labelled
+        for tensor in internals.tensors_in(value)
+    )
