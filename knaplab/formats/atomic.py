@@ -8,7 +8,7 @@ from pathlib import Path
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     """Write beside the target, then rename over it. Links and permissions are kept."""
-    target = Path(path).resolve()
+    target = Path(os.path.realpath(path))
     draft = target.with_name(f".knaplab-{secrets.token_hex(8)}.tmp")
     try:
         with draft.open("xb") as file:

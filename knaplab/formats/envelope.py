@@ -7,25 +7,30 @@ from typing import Any
 import numpy as np
 
 from knaplab.errors import InvalidProblem
-from knaplab.formats.limits import MAX_JSON_DEPTH, check_size
+from knaplab.formats.limits import MAX_JSON_DEPTH, MAX_JSON_VALUES, check_size
 
 FORMAT = "knaplab"
 VERSION = 1
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_SLICE = 2**20
 
 
 def seal(kind: str, fields: Mapping[str, Any]) -> bytes:
     """Write fields under the envelope, one to a line so that files compare well."""
     document = {"format": FORMAT, "version": VERSION, "kind": kind, **fields}
-    lines = (f' "{key}": {json.dumps(value, allow_nan=False)}' for key, value in document.items())
+    encode = json.JSONEncoder(allow_nan=False, default=_plain_number).encode
+    lines = (f" {encode(key)}: {encode(value)}" for key, value in document.items())
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
 
 def unseal(document: Any) -> tuple[str, dict[str, Any]]:
     """Check a parsed document's envelope, and return its kind and its other fields."""
     if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise InvalidProblem(f'This JSON is not a knaplab file: it lacks "format": "{FORMAT}".')
+        raise InvalidProblem(
+            f'This JSON is not a knaplab file: one is an object with "format": "{FORMAT}", '
+            f'"version": {VERSION}, "kind": "problem", and the lists "memory" and "runtime".'
+        )
     version, kind = document.get("version"), document.get("kind")
     if type(version) is not int or version < 1:
         raise InvalidProblem(f'"version" is {version!r:.60}: give a whole number, now {VERSION}.')
@@ -42,11 +47,7 @@ def unseal(document: Any) -> tuple[str, dict[str, Any]]:
 def parse_json(text: str) -> Any:
     """Parse JSON within the limits, refusing repeated keys."""
     check_size(len(text))
-    if _depth(text) > MAX_JSON_DEPTH:
-        raise InvalidProblem(
-            f"The JSON is nested more than {MAX_JSON_DEPTH} levels deep, which is the limit: "
-            "give each column as a flat list."
-        )
+    _check_structure(text)
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
@@ -64,21 +65,36 @@ def parse_json(text: str) -> Any:
         ) from None
 
 
-def _depth(text: str) -> int:
+def _check_structure(text: str) -> None:
+    """Measure depth and count values from the punctuation, before any object is built."""
     unescaped = text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    depth = deepest = 0
+    depth = values = 0
     quoted = False
-    # In slices, so that a file of nothing but brackets is refused at its first.
-    for start in range(0, len(marks), 2**20):
-        part = marks[start : start + 2**20]
+    for start in range(0, len(marks), _SLICE):
+        part = marks[start : start + _SLICE]
         in_string = np.logical_xor.accumulate(part == ord('"')) ^ quoted
-        steps = np.isin(part, list(b"[{")).astype(np.int8) - np.isin(part, list(b"]}"))
-        depths = depth + np.cumsum(steps * ~in_string)
-        depth, deepest, quoted = int(depths[-1]), max(deepest, int(depths.max())), in_string[-1]
-        if deepest > MAX_JSON_DEPTH:
-            break
-    return deepest
+        part, quoted = part[~in_string], in_string[-1]
+        opens = (part == ord("[")) | (part == ord("{"))
+        steps = opens.astype(np.int8) - ((part == ord("]")) | (part == ord("}")))
+        if depth + steps.cumsum().max(initial=0) > MAX_JSON_DEPTH:
+            raise InvalidProblem(
+                f"The JSON is nested past the limit of {MAX_JSON_DEPTH} levels: "
+                "give each column as a flat list."
+            )
+        depth += int(steps.sum())
+        values += int(np.count_nonzero(opens | (part == ord(","))))
+        if values > MAX_JSON_VALUES:
+            raise InvalidProblem(
+                f"The JSON is over the limit of {MAX_JSON_VALUES:,} values: "
+                "keep only the items that you need."
+            )
+
+
+def _plain_number(value: object) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    raise TypeError(f"JSON cannot hold a {type(value).__name__}.")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,0 +1,167 @@
+"""`knaplab solve`: a file in, a plan out."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from knaplab.errors import InvalidProblem
+from knaplab.formats import loads, read, write
+from knaplab.formats.native import solution_fields
+from knaplab.formats.reader import read_limited
+from knaplab.formats.writer import format_of
+from knaplab.problem import Problem, Solution, Status
+from knaplab.solvers import SOLVERS, solve
+from knaplab.units import format_runtime, format_share, format_size
+
+EXAMPLES = """examples:
+  knaplab solve ops.csv --budget "2 GiB"
+  knaplab solve model.json --budget 30% -o plan.csv
+  knaplab solve trace.log --instance "graph 0/0"
+  knaplab solve hard.kp --solver hirschberg --ram-cap "640 MB" --time-limit 60
+  cat ops.csv | knaplab solve - --budget 3800000 --json
+"""
+_SECONDS_BEFORE_PROGRESS = 1.0
+_NAMES_SHOWN = 8
+
+
+def register(commands: Any) -> None:
+    """Add the subcommand."""
+    parser = commands.add_parser(
+        "solve",
+        help="choose what to save, for a problem in a file",
+        description="Choose which activations to save, for a problem in a file.",
+        epilog=EXAMPLES,
+    )
+    add = parser.add_argument
+    add("file", metavar="FILE", help="JSON, a table, a benchmark or a TORCH_TRACE log; - for stdin")
+    add("--budget", metavar="B", help='a number, "2 GiB" or 30%%; replaces the file\'s own')
+    add("--instance", metavar="NAME", help="one of a file's many problems: name, or number from 1")
+    add("--solver", choices=SOLVERS, default="core", help="default: %(default)s")
+    add("--time-limit", type=float, metavar="SECONDS", help="then give the best plan so far")
+    add("--ram-cap", metavar="SIZE", help="memory that the solver itself may use")
+    add("--cells", type=float, metavar="N", help="a coarser grid for dp and hirschberg")
+    add("--json", action="store_true", help="print the solution as JSON, and nothing else")
+    add("-o", "--output", metavar="PLAN", help="also write the plan to a .json or .csv file")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    """Read, solve and report. Notes go to standard error, to keep standard output for the plan."""
+    if options.output is not None:
+        _check_output(Path(options.output).expanduser(), Path(options.file).expanduser())
+    problem = _read(options)
+    with _progress_bar(options.solver) as progress:
+        solution = solve(
+            problem,
+            options.solver,
+            time_limit=options.time_limit,
+            ram_cap=options.ram_cap,
+            cells=options.cells,
+            progress=progress,
+        )
+    if options.output is not None:
+        write(solution, options.output)
+    if options.json:
+        print(json.dumps(solution_fields(solution)), flush=True)
+    else:
+        rows = _summary(solution)
+        print("\n".join(f"{key:<15}{_printable(text)}" for key, text in rows.items()), flush=True)
+    for note in _notes(solution):
+        print(f"note: {_printable(note)}", file=sys.stderr)
+    return 0
+
+
+def _check_output(output: Path, source: Path) -> None:
+    """Refuse now what would otherwise fail, or do harm, after a long solve."""
+    format_of(output)
+    if not output.parent.is_dir():
+        raise InvalidProblem(f"Cannot write {str(output)!r}: make its folder first.")
+    if output.exists() and source.exists() and output.samefile(source):
+        raise InvalidProblem(f"The plan would replace {str(source)!r}: give -o another name.")
+
+
+def _read(options: argparse.Namespace) -> Problem:
+    choices = {"budget": options.budget, "instance": options.instance}
+    if options.file == "-":
+        return loads(read_limited(sys.stdin.buffer), name="standard input", **choices)
+    try:
+        return read(options.file, **choices)
+    except OSError as error:
+        raise InvalidProblem(f"Cannot read {options.file!r}: {error.strerror}.") from None
+
+
+@contextmanager
+def _progress_bar(solver: str) -> Iterator[Callable[[float | None], None] | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from tqdm import tqdm
+
+    unknown, known = "{desc}: {elapsed}", "{l_bar}{bar}| {elapsed}<{remaining}"
+    with tqdm(
+        desc=solver,
+        total=1.0,
+        bar_format=unknown,
+        delay=_SECONDS_BEFORE_PROGRESS,
+        miniters=0,
+        leave=False,
+    ) as bar:
+
+        def show(share: float | None) -> None:
+            bar.bar_format = unknown if share is None else known
+            bar.update(0 if share is None else share - bar.n)
+
+        yield show
+
+
+def _summary(solution: Solution) -> dict[str, str]:
+    problem, unit = solution.problem, solution.problem.runtime_unit
+    status = "optimal"
+    if solution.status is not Status.OPTIMAL:
+        bound = format_runtime(solution.bound, unit)
+        status = f"feasible, gap {format_share(solution.gap)} (no plan saves more than {bound})"
+    rows = {
+        "problem": f"{problem.title or 'untitled'} ({len(problem):,} items)",
+        "solver": solution.solver,
+        "status": status,
+        "memory": f"{_exact_size(solution.memory)} of {_exact_size(problem.budget)}",
+        "runtime saved": format_runtime(solution.runtime_saved, unit),
+        "saved": _items(problem, solution.saved),
+        "recomputed": _items(problem, solution.recomputed),
+    }
+    return rows | {key: problem.about[key] for key in ("PyTorch's plan",) if key in problem.about}
+
+
+def _exact_size(size: float) -> str:
+    # Small numbers are seldom bytes: they are a benchmark's weights, or shares.
+    return f"{size:,}" if size < 10**6 else f"{size:,} ({format_size(size)})"
+
+
+def _items(problem: Problem, indices: Sequence[int]) -> str:
+    if not indices:
+        return "none"
+    shown = [problem.names[i][:40] if problem.names else f"#{i}" for i in indices[:_NAMES_SHOWN]]
+    more = f" and {len(indices) - len(shown):,} more" if len(indices) > len(shown) else ""
+    return f"{len(indices):,}: {', '.join(shown)}{more}"
+
+
+def _notes(solution: Solution) -> list[str]:
+    problem = solution.problem
+    notes = problem.about.get("notes", "").splitlines()
+    if redrawn := [index for index in problem.random if not solution.is_saved[index]]:
+        notes.append(
+            f"The plan recomputes random operations ({_items(problem, redrawn)}). Drawing them "
+            "again gives wrong gradients, so knaplab.pytorch always saves them."
+        )
+    return notes
+
+
+def _printable(text: str) -> str:
+    """Keep a file's control codes from the terminal, and its names within the output's encoding."""
+    plain = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return plain.encode(encoding, "backslashreplace").decode(encoding)

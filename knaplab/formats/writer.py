@@ -1,0 +1,108 @@
+"""Problems, plans and runs out, as JSON or CSV."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from knaplab.errors import InvalidProblem
+from knaplab.formats.atomic import write_atomically
+from knaplab.formats.envelope import seal
+from knaplab.formats.header import parse_heading
+from knaplab.formats.labels import guard
+from knaplab.formats.native import problem_fields, solution_fields
+from knaplab.formats.rows import join_rows
+from knaplab.formats.runs import RunLike, runs_fields, runs_table
+from knaplab.problem import Problem, Solution
+
+Writable = Problem | Solution | RunLike | Sequence[Problem] | Sequence[RunLike]
+
+
+def write(thing: Writable, path: str | os.PathLike[str]) -> None:
+    """Write a problem, a solution, or runs. A failure leaves an older file whole.
+
+    Parameters
+    ----------
+    thing
+        A `Problem`, a `Solution`, a `Run`, or a list of runs or of problems.
+    path
+        A name that ends in ".json" or ".csv". JSON keeps everything about a problem. CSV keeps
+        its items, but not its budget or description.
+    """
+    write_atomically(Path(path).expanduser(), dumps(thing, format_of(path)))
+
+
+def format_of(path: str | os.PathLike[str]) -> str:
+    """Return "json" or "csv", as a file's name asks."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in (".json", ".csv"):
+        raise InvalidProblem(f"Cannot write {Path(path).name!r}: end the name in .json or .csv.")
+    return suffix[1:]
+
+
+def dumps(thing: Writable, format: str = "json") -> bytes:
+    """Return the bytes that `write` would put in a "json" or "csv" file."""
+    if format not in ("json", "csv"):
+        raise InvalidProblem(f"format is {format!r:.60}: give 'json' or 'csv'.")
+    as_json = format == "json"
+    if isinstance(thing, Problem):
+        return seal("problem", problem_fields(thing)) if as_json else _csv(_items_table(thing))
+    if isinstance(thing, Solution):
+        if as_json:
+            problem = problem_fields(thing.problem)
+            return seal("solution", solution_fields(thing) | {"problem": problem})
+        plan = ("saved" if saved else "recomputed" for saved in thing.is_saved.tolist())
+        return _csv(_items_table(thing.problem) | {"plan": plan})
+
+    things: list[Any] = list(thing) if isinstance(thing, Iterable) else [thing]
+    if not things:
+        raise InvalidProblem("There is nothing to write: give at least one run or problem.")
+    if all(isinstance(each, RunLike) for each in things):
+        return seal("runs", runs_fields(things)) if as_json else _csv(runs_table(things))
+    if not all(isinstance(each, Problem) for each in things):
+        raise InvalidProblem(
+            f"Cannot write {thing!r:.60}: give a problem, a solution, a run, "
+            "or a list of runs or of problems."
+        )
+    if as_json:
+        return seal("problems", {"problems": [problem_fields(each) for each in things]})
+    if len(things) > 1:
+        raise InvalidProblem(f"A CSV file holds one problem, not {len(things)}: write JSON.")
+    return dumps(things[0], format)
+
+
+def _items_table(problem: Problem) -> dict[str, Iterable[Any]]:
+    unit, random = problem.runtime_unit, set(problem.random)
+    items, runtime = range(len(problem)), f"runtime ({unit})"
+    if not unit or parse_heading(runtime).words != ("runtime",):
+        runtime = "runtime"
+    columns = {
+        "index": items,
+        "name": problem.names,
+        "operator": problem.ops,
+        "module": problem.modules,
+        "memory": problem.memory.tolist(),
+        runtime: problem.runtime.tolist(),
+        "random": ["yes" if item in random else "no" for item in items] if random else None,
+    }
+    return {heading: cells for heading, cells in columns.items() if cells is not None}
+
+
+def _csv(columns: Mapping[str, Iterable[Any]]) -> bytes:
+    rows = zip(*(map(_cell, cells) for cells in columns.values()), strict=True)
+    text = join_rows(chain([list(columns)], rows))
+    try:
+        # Excel takes a file without the mark for the system's old code page.
+        return text.encode("ascii" if text.isascii() else "utf-8-sig")
+    except UnicodeEncodeError as error:
+        raise InvalidProblem(
+            f"A name holds {error.object[error.start]!r}, which is not valid Unicode: "
+            "rename it, or write JSON."
+        ) from None
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, str):
+        return guard(value)
+    return "" if value is None else str(value)
