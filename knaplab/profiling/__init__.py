@@ -1,1 +1,1 @@
-"""Solvers measured in a worker process: single runs, races and sweeps."""
+"""Solvers measured in a worker process: single runs, sweeps, and the published claims."""

@@ -1,0 +1,52 @@
+"""The `knaplab` command. Each subcommand's module imports its heavy parts only when it runs."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from knaplab.cli import bench, capture, serve, solve
+
+EXAMPLES = """examples:
+  knaplab                                   open the dashboard
+  knaplab lab                               open the notebooks in JupyterLab
+  knaplab solve ops.csv --budget "2 GiB"    plan a table of operations
+  knaplab capture my.module:make -o m.json  record a model's knapsack
+  knaplab bench                             time the solvers beside their peers
+"""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line and return its exit status."""
+    parser = _Parser(
+        prog="knaplab",
+        description="A lab for PyTorch's activation-memory planner.",
+        epilog=EXAMPLES,
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    serve.register(parser, commands)
+    for module in (solve, capture, bench):
+        module.register(commands)
+    options = parser.parse_args(arguments)
+    try:
+        return int(options.run(options))
+    except BrokenPipeError:
+        # The reader has gone, so keep Python's last flush from failing too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, MemoryError, OSError, ImportError) as error:
+        print(f"knaplab: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+class _Parser(argparse.ArgumentParser):
+    """Keeps examples as written, and reports a wrong flag in one line like any bad input."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, **options)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")

@@ -1,0 +1,5 @@
+from typing import Any
+
+
+def register(parser: Any, commands: Any) -> None:
+    pass

@@ -1,0 +1,100 @@
+"""Seeded problems. The classic families follow Pisinger's "Where are the hard knapsack problems?"."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from knaplab.errors import InvalidProblem
+from knaplab.problem import Problem
+from knaplab.solvers.instance import Integers
+from knaplab.units import parse_size
+from knaplab.validation import whole_number
+
+FAMILIES = (
+    "uncorrelated",
+    "weakly-correlated",
+    "strongly-correlated",
+    "inversely-correlated",
+    "subset-sum",
+    "transformer-like",
+)
+MAX_ITEMS = 10_000_000
+_MAX_BUDGET = 10**17
+
+Draw = Callable[[int, int, int], Integers]
+
+# An operation, its size in hidden states, and its runtime for each unit of size.
+_LAYER = (
+    ("norm", 1, 0),
+    ("qkv", 3, 8),
+    ("attention", 1, 12),
+    ("attn_out", 1, 8),
+    ("mlp_up", 4, 8),
+    ("activation", 4, 0),
+    ("mlp_down", 1, 32),
+)
+
+
+def generate(
+    family: str, items: int = 100, budget: float | str = 3_800_000, seed: int = 0
+) -> Problem:
+    """Make a problem whose sizes total about twice the budget.
+
+    Parameters
+    ----------
+    family
+        "uncorrelated", "weakly-correlated", "strongly-correlated", "inversely-correlated",
+        "subset-sum" or "transformer-like". The first word is enough.
+    seed
+        The same arguments give the same problem on every machine.
+    """
+    family = _full_name(family)
+    items, seed = whole_number(items, "items", 0, MAX_ITEMS), whole_number(seed, "seed", 0)
+    room = parse_size(budget, "budget")
+    if room > _MAX_BUDGET:
+        raise InvalidProblem(f"budget is {budget}: a family takes at most 1e17 bytes.")
+    bits = np.random.PCG64(seed)
+
+    def draw(low: int, high: int, count: int) -> Integers:
+        # Raw bits: NumPy keeps their stream from release to release, unlike its distributions'.
+        return (bits.random_raw(count) % np.uint64(high - low + 1)).astype(np.int64) + low
+
+    title, about = f"{family}, seed {seed}", {"family": family, "seed": str(seed)}
+    largest = max(2, int(4 * room) // max(1, items))
+    if family != "transformer-like":
+        return Problem(*_classic(family, items, largest, draw), room, title=title, about=about)
+    width = len(_LAYER)
+    ops = [_LAYER[item % width][0] for item in range(items)]
+    modules = [f"layers.{item // width}" for item in range(items)]
+    names = [f"{module}.{op}" for module, op in zip(modules, ops, strict=True)]
+    memory, runtime = (np.resize(kinds, items) for kinds in _layer_kinds(largest, draw))
+    return Problem(memory, runtime, room, names, ops=ops, modules=modules, title=title, about=about)
+
+
+def _full_name(family: object) -> str:
+    wanted = str(family).lower().replace("_", "-").replace(" ", "-")
+    for name in FAMILIES:
+        if wanted in (name, name.split("-")[0]):
+            return name
+    raise InvalidProblem(f"family is {family!r}: choose from {', '.join(FAMILIES)}.")
+
+
+def _classic(family: str, items: int, largest: int, draw: Draw) -> tuple[Integers, Integers]:
+    tenth = max(1, largest // 10)
+    if family == "inversely-correlated":
+        runtime = draw(1, max(2, largest - 2 * tenth), items)
+        return runtime + tenth, runtime
+    memory = draw(1, largest, items)
+    if family == "uncorrelated":
+        return memory, draw(1, max(1000, largest), items)
+    if family == "weakly-correlated":
+        return memory, np.maximum(1, memory + draw(-tenth, tenth, items))
+    return memory, memory + (tenth if family == "strongly-correlated" else 0)
+
+
+def _layer_kinds(largest: int, draw: Draw) -> tuple[Integers, Integers]:
+    """As in real models, several kinds share a ratio and the cheap ones have a runtime of 1."""
+    _, widths, rates = (np.array(column) for column in zip(*_LAYER, strict=True))
+    hidden = max(1, int(largest / 2 / widths.mean()))
+    memory = widths * hidden + draw(0, hidden // 16, len(_LAYER))
+    return memory, np.maximum(1, memory * rates)

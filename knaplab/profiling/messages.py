@@ -1,0 +1,30 @@
+"""What a measuring process and its worker tell each other. Progress travels as a bare float."""
+
+from typing import NamedTuple
+
+from knaplab.problem import Problem, Status
+from knaplab.profiling.run import Outcome
+from knaplab.solvers.control import Control
+from knaplab.solvers.instance import Mask
+
+
+class Job(NamedTuple):
+    problem: Problem
+    solver: str
+    control: Control
+    hard_cap: bool
+
+
+class Started(NamedTuple):
+    clock: float
+    baseline: int
+
+
+class Finished(NamedTuple):
+    """``proof`` is a plan's status and bound. PyTorch's solvers give none."""
+
+    outcome: Outcome
+    seconds: float
+    peak_bytes: int
+    plan: Mask | None = None
+    proof: tuple[Status, int | float] | None = None

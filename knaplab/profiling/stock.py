@@ -1,0 +1,55 @@
+"""PyTorch's own four solvers, called unchanged on one of our problems."""
+
+import importlib
+import importlib.util
+import math
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from knaplab.problem import Problem
+from knaplab.solvers import needs
+from knaplab.solvers.instance import Mask
+
+TORCH_SOLVERS = ("torch-dp", "torch-hirschberg", "torch-ilp", "torch-greedy")
+INSTALL_TORCH = 'pip install "torch>=2.13,<2.15"'
+TORCH_CELLS = 10_000  # Its two DPs make this many cells of each 1.0 of memory.
+
+
+@cache
+def has_torch() -> bool:
+    return importlib.util.find_spec("torch") is not None
+
+
+def prepare(problem: Problem, solver: str, cells: int | None) -> Callable[[], Mask]:
+    """Convert the input now, so that the call that is returned is PyTorch's work alone."""
+    internals = importlib.import_module("knaplab.pytorch.internals")
+    function = internals.stock_solver(solver.removeprefix("torch-"))
+    one = TORCH_CELLS * cell_size(problem, cells)
+    memory, runtime = (problem.memory / one).tolist(), problem.runtime.astype(float).tolist()
+
+    def call() -> Mask:
+        _, saved, _ = function(memory, runtime, problem.budget / one)
+        is_saved = np.zeros(len(problem), dtype=np.bool_)
+        is_saved[saved] = True
+        return is_saved
+
+    return call
+
+
+def cell_size(problem: Problem, cells: int | None) -> float:
+    """The memory in one cell. A model's grid spans ``full_memory``, as inside torch.compile."""
+    sizes = problem._exact_memory
+    exact = max(1, math.gcd(*sizes.digits.tolist())) / sizes.scale
+    if cells is None:
+        return exact
+    return max(exact, (problem.full_memory or problem.budget) / cells)
+
+
+def bytes_needed(problem: Problem, solver: str, cells: int | None) -> int:
+    """An estimate: float32 cells, in a table or in five rows. The others match ours."""
+    rows = {"torch-dp": len(problem) + 1, "torch-hirschberg": 5}.get(solver)
+    if rows is None:
+        return needs.shape(problem).bytes_for(solver.removeprefix("torch-"))
+    return int(4 * rows * (problem.budget / cell_size(problem, cells) + 1))

@@ -1,0 +1,188 @@
+"""The measuring side: start a worker, watch its memory and its clock, and name the outcome."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+from threading import Event
+
+from knaplab.problem import Problem, Solution
+from knaplab.profiling import resident, stock
+from knaplab.profiling.messages import Finished, Job, Started
+from knaplab.profiling.run import Outcome, Run, Sample
+from knaplab.solvers import SOLVERS, check_request, scaling
+from knaplab.solvers.child import Child, ChildEnded
+from knaplab.solvers.control import Control, available_memory, checked_control
+from knaplab.units import format_seconds, format_size
+
+OnSample = Callable[[Sample], object]
+
+_POLL_SECONDS = 0.005
+_MAX_SAMPLES = 1000
+_GRACE_SECONDS = 0.5  # For a solver that stops itself to hand over its plan.
+_SLACK_BYTES = 4 * 2**20  # Code pages are resident too, and the hard cap does not count them.
+
+
+def measure(
+    problem: Problem,
+    solver: str = "core",
+    *,
+    ram_cap: float | str | None = None,
+    time_limit: float | None = None,
+    cells: int | None = None,
+    threads: int = 1,
+    on_sample: OnSample | None = None,
+    cancel: Event | None = None,
+) -> Run:
+    """Run one solver in a worker process, and measure its time and its real memory.
+
+    The options are those of `solve`, but nothing is refused in advance: a solver that needs too
+    much really runs into the cap. With no cap, the machine's free memory is the cap.
+
+    Parameters
+    ----------
+    solver
+        One of ours, or PyTorch's "torch-dp", "torch-hirschberg", "torch-ilp" or "torch-greedy".
+    on_sample
+        Called with each sample as it is taken.
+    cancel
+        Set it, from any thread, to end the run.
+    """
+    control = checked_control(time_limit, ram_cap, cells, threads)
+    with Supervisor(cancel) as supervisor:
+        return supervisor.measure(problem, solver, control, on_sample)
+
+
+class Supervisor:
+    """Owns one worker at a time, and keeps it between runs where that cannot skew them."""
+
+    def __init__(self, cancel: Event | None = None, *, hard_cap: bool = resident.ON_LINUX) -> None:
+        self.cancel = cancel or Event()
+        self._hard_cap = hard_cap
+        self._worker: Child | None = None
+
+    def __enter__(self) -> "Supervisor":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._dismiss()
+
+    def _dismiss(self) -> None:
+        if self._worker:
+            self._worker.close()
+            self._worker = None
+
+    def measure(
+        self, problem: Problem, solver: str, control: Control, on_sample: OnSample | None = None
+    ) -> Run:
+        check_request(problem, solver, SOLVERS + stock.TORCH_SOLVERS)
+        if solver in stock.TORCH_SOLVERS and not stock.has_torch():
+            raise ImportError(f"{solver} needs PyTorch: {stock.INSTALL_TORCH}")
+        if not (self._worker and self._worker.is_running()):
+            self._worker = Child("knaplab.profiling.worker")
+        cap = int(min(available_memory(), math.inf if control.ram_cap is None else control.ram_cap))
+        numbers = Problem(
+            problem.memory, problem.runtime, problem.budget, full_memory=problem.full_memory
+        )
+        job = Job(numbers, solver, dataclasses.replace(control, ram_cap=cap), self._hard_cap)
+        history = _History(on_sample)
+        self._worker.send(job)
+        end, message = self._watch(self._worker, job, cap, history)
+        if (
+            not self._hard_cap
+        ):  # Only on Linux can a worker give back its memory and reset its peak.
+            self._dismiss()
+
+        peak = max([0, end.peak_bytes, *(sample.bytes for sample in history.samples)])
+        samples = history.close(end.seconds, peak, end.outcome is Outcome.DONE)
+        memory = runtime = solution = None
+        if end.plan is not None:
+            memory, runtime = scaling.totals(problem, end.plan)
+            if end.proof:
+                solution = Solution(problem, solver, end.plan, memory, runtime, *end.proof)
+            elif scaling.fits(problem, end.plan):
+                solution = scaling.unproved(problem, solver, end.plan)
+        if end.outcome is Outcome.OUT_OF_MEMORY:
+            limit = "its RAM cap" if cap == control.ram_cap else "this machine's free memory"
+            message = f"needs more than {limit} of {format_size(cap)}"
+        elif end.outcome is Outcome.TIMED_OUT:
+            message = f"needs more than its time limit of {format_seconds(control.time_limit or 0)}"
+        return Run(
+            *(problem, solver, end.outcome, end.seconds, peak, samples, solution, memory, runtime),
+            *(message, control.ram_cap, control.time_limit, control.cells),
+            threads=control.threads if solver == "hirschberg" else 1,
+        )
+
+    def _watch(
+        self, worker: Child, job: Job, cap: int, history: "_History"
+    ) -> tuple[Finished, str]:
+        """Sample until the worker reports, or until it has to be ended."""
+        start: Started | None = None
+        progress: float | None = None
+        seconds, peak, outcome, message = 0.0, 0, None, ""
+        patience = math.inf if job.control.time_limit is None else job.control.time_limit
+        patience += _GRACE_SECONDS * (job.solver in SOLVERS)
+        while outcome is None:
+            reply = worker.receive(_POLL_SECONDS)
+            if isinstance(reply, Finished):
+                return reply, ""
+            if isinstance(reply, Started):
+                start = reply
+                history.add(Sample(0.0, 0, None))
+                continue
+            if isinstance(reply, float):
+                progress = reply
+            used = 0
+            if start:
+                seconds = time.monotonic() - start.clock
+                used = worker.resident_bytes() - start.baseline
+                peak = max(peak, used)
+            if isinstance(reply, MemoryError) or used > cap + _SLACK_BYTES:
+                outcome = Outcome.OUT_OF_MEMORY
+            elif isinstance(reply, ChildEnded):
+                outcome, message = Outcome.CRASHED, _obituary(worker.exit_status())
+            elif isinstance(reply, Exception):
+                outcome, message = Outcome.CRASHED, str(reply)
+            elif self.cancel.is_set():
+                outcome, message = Outcome.CANCELLED, "was stopped"
+            elif seconds > patience:
+                outcome = Outcome.TIMED_OUT
+            elif start:
+                history.add(Sample(seconds, max(0, used), progress))
+        if start:
+            peak = max(peak, resident.peak_bytes(worker.pid) - start.baseline)
+        self._dismiss()
+        return Finished(outcome, seconds, peak), message
+
+
+def _obituary(status: int) -> str:
+    how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+    return f"its worker process {how}"
+
+
+class _History:
+    """A bounded record of samples: when it is full, every other one goes and the pace halves."""
+
+    def __init__(self, on_sample: OnSample | None) -> None:
+        self.samples: list[Sample] = []
+        self._on_sample = on_sample
+        self._spacing = 0.0
+
+    def add(self, sample: Sample) -> None:
+        if self.samples and sample.seconds < self.samples[-1].seconds + self._spacing:
+            return
+        if len(self.samples) == _MAX_SAMPLES:
+            del self.samples[1::2]
+            self._spacing = 2 * sample.seconds / _MAX_SAMPLES
+        self.samples.append(sample)
+        if self._on_sample:
+            self._on_sample(sample)
+
+    def close(self, seconds: float, peak: int, complete: bool) -> tuple[Sample, ...]:
+        """End on the worker's own figures, which also cover a run too short to be sampled."""
+        if not self.samples:
+            return ()
+        last = Sample(seconds, peak, 1.0 if complete else self.samples[-1].progress)
+        if self._on_sample:
+            self._on_sample(last)
+        return (*(sample for sample in self.samples if sample.seconds < seconds), last)

@@ -1,0 +1,67 @@
+"""The worker's side of a measurement: warm up, take the baseline, cap itself, solve."""
+
+import dataclasses
+import time
+
+from knaplab.problem import Problem
+from knaplab.profiling import resident, stock
+from knaplab.profiling.messages import Finished, Job, Started
+from knaplab.profiling.run import Outcome
+from knaplab.solvers.child import Send, serve
+
+_WARM_UP = Problem([4, 2, 3], [10, 7, 8], 5)
+_REPORT_SECONDS = 0.02
+# How allocation failures surface from torch, C++ and the threading module.
+_NO_MEMORY = ("allocate memory", "bad_alloc", "can't start new thread")
+
+
+def handle(job: Job, send: Send) -> Finished:
+    problem, solver, control = job.problem, job.solver, job.control
+    reported = 0.0
+
+    def report(done: float | None) -> None:
+        nonlocal reported
+        if done is not None and time.monotonic() > reported + _REPORT_SECONDS:
+            reported = time.monotonic()
+            send(done)
+
+    control = dataclasses.replace(control, progress=report, supervised=True)
+    if solver in stock.TORCH_SOLVERS:
+        stock.prepare(_WARM_UP, solver, None)()
+        call = stock.prepare(problem, solver, control.cells)
+    else:
+        from knaplab.solvers import dispatch
+
+        dispatch.ready(solver, True)
+
+    baseline = resident.take_baseline()
+    send(Started(time.monotonic(), baseline))
+    plan = proof = None
+    try:
+        with resident.hard_cap(control.ram_cap if job.hard_cap else None):
+            began = time.perf_counter()
+            if solver in stock.TORCH_SOLVERS:
+                plan = call()
+            else:
+                solution = dispatch.run(problem, solver, control)
+                plan, proof = solution.is_saved, (solution.status, solution.bound)
+            seconds = time.perf_counter() - began
+    except (MemoryError, RuntimeError) as error:
+        seconds = time.perf_counter() - began
+        if isinstance(error, RuntimeError) and not any(text in str(error) for text in _NO_MEMORY):
+            raise
+        control.short_of_memory = True
+    peak = resident.peak_bytes() - baseline
+
+    outcome = Outcome.DONE
+    if control.short_of_memory:
+        outcome = Outcome.OUT_OF_MEMORY
+    elif control.expired:
+        outcome = Outcome.TIMED_OUT
+        if solver in ("dp", "hirschberg"):  # What they return then is the greedy plan, not theirs.
+            plan = proof = None
+    return Finished(outcome, seconds, peak, plan, proof)
+
+
+if __name__ == "__main__":
+    serve(handle)

@@ -1,0 +1,122 @@
+"""The limits on one solve: its clock, its memory and its threads."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from knaplab.errors import InvalidProblem, OutOfMemory
+from knaplab.units import format_size, parse_size
+from knaplab.validation import whole_number
+
+Progress = Callable[[float | None], object]
+
+_ALWAYS_AVAILABLE = 32 * 2**20  # Asking the system would take longer than a small solve.
+
+
+class Expired(Exception):
+    """The time limit passed in an algorithm that has no plan of its own yet."""
+
+
+@dataclass(slots=True)
+class Control:
+    """Checked options, and the state that an algorithm consults between bursts of work.
+
+    ``supervised`` says that another process enforces the limits, so an algorithm allocates
+    without asking first and its failure can be watched.
+    """
+
+    time_limit: float | None = None
+    ram_cap: int | None = None
+    cells: int | None = None
+    threads: int = 1
+    progress: Progress | None = None
+    supervised: bool = False
+    deadline: float = math.inf
+    expired: bool = False
+    short_of_memory: bool = False
+
+    def start(self) -> None:
+        if self.time_limit is not None:
+            self.deadline = time.monotonic() + self.time_limit
+
+    def may_continue(self, done: float | None = None) -> bool:
+        """Report progress, and say whether there is time left."""
+        if self.progress:
+            self.progress(done)
+        self.expired |= time.monotonic() >= self.deadline
+        return not self.expired
+
+    def check(self, done: float | None = None) -> None:
+        if not self.may_continue(done):
+            raise Expired
+
+    def room(self, wanted: float = math.inf, held: int = 0) -> int:
+        """Bytes that the solve may use in all, given that it already holds ``held``."""
+        machine = _ALWAYS_AVAILABLE if wanted <= _ALWAYS_AVAILABLE else available_memory() + held
+        return machine if self.ram_cap is None else min(machine, self.ram_cap)
+
+    def require(self, needed: int, solver: str, advice: str) -> None:
+        """Refuse, before allocating, work that cannot fit."""
+        if not self.supervised and needed > (room := self.room(needed)):
+            limit = "its RAM cap is" if room == self.ram_cap else "this machine has room for"
+            raise OutOfMemory(
+                f"{solver} needs {format_size(needed)}, but {limit} {format_size(room)}. {advice}"
+            )
+
+
+def checked_control(
+    time_limit: float | None, ram_cap: float | str | None, cells: int | None, threads: int
+) -> Control:
+    """Build a `Control` from a caller's options, or name the one that is wrong."""
+    if time_limit is not None and (
+        isinstance(time_limit, bool | str) or not hasattr(time_limit, "real") or not time_limit >= 0
+    ):
+        raise InvalidProblem(f"time_limit is {time_limit!r}: give seconds, zero or more.")
+    return Control(
+        None if time_limit is None or time_limit == math.inf else float(time_limit),
+        None if ram_cap is None else int(parse_size(ram_cap, "ram_cap")),
+        None if cells is None else whole_number(cells, "cells", 1),
+        1 if threads == 1 else whole_number(threads, "threads", 1, 256),
+    )
+
+
+def available_memory() -> int:
+    """Bytes that this process can still take, on its machine and in its container."""
+    import psutil
+
+    # A tenth stays free, so that a solve at the limit does not set off the system's killer.
+    return int(0.9 * min(psutil.virtual_memory().available, container_room()))
+
+
+def container_room(
+    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> float:
+    """Bytes left under the tightest limit of this process's control groups, version 1 or 2."""
+    room = math.inf
+    for line in _read(membership).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            top, limit, used, idle = root, "max", "current", "inactive_file"
+        elif "memory" in controllers.split(","):
+            top = root / "memory"
+            limit, used, idle = "limit_in_bytes", "usage_in_bytes", "total_inactive_file"
+        else:
+            continue
+        own = Path(group.lstrip("/"))
+        for folder in (top / part for part in (own, *own.parents)):
+            ceiling = _read(folder / f"memory.{limit}").strip()
+            if ceiling.isdigit():
+                statistics = dict(map(str.split, _read(folder / "memory.stat").splitlines()))
+                # Idle file cache is given back on demand.
+                taken = int(_read(folder / f"memory.{used}") or 0) - int(statistics.get(idle, 0))
+                room = min(room, max(0, int(ceiling) - taken))
+    return room
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

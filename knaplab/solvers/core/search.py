@@ -1,0 +1,193 @@
+"""The expanding core's loop.
+
+Invariant: if any plan beats the best so far, then one of the best such plans is a listed state
+plus flips of items that are still waiting on a side.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from knaplab.solvers import ratios
+from knaplab.solvers.compiled import kernel
+from knaplab.solvers.core import counts
+from knaplab.solvers.core.layout import FINISHED, NEEDS_STATES, NEEDS_TRAIL, PAUSED
+from knaplab.solvers.core.sides import (
+    is_dominated,
+    next_kind,
+    next_ratio,
+    take_bundle,
+    worth_flipping,
+)
+from knaplab.solvers.instance import Integers, Mask, Records
+from knaplab.solvers.states import CHAPTER, close_chapter, decisions, forget, last_within, merge
+
+_BURST = 2**22  # States visited between pauses.
+
+
+@kernel
+def begin(
+    memory: Integers,
+    runtime: Integers,
+    budget: int,
+    searches: Records,
+    sides: Records,
+    items: Records,
+    spans: Integers,
+    states: Records,
+    plan: Mask,
+) -> None:
+    """Make the greedy plan the only state, and the best so far."""
+    search = searches[0]
+    ratios.load(items, memory, runtime)
+    search.split, sides[0].depth, sides[1].depth = ratios.find_break(items, budget, spans)
+    for item in items[: search.split]:
+        plan[item.index] = True
+        search.memory += item.memory
+        search.runtime += item.runtime
+    search.break_memory = items[search.split].memory
+    search.break_runtime = items[search.split].runtime
+    search.budget, search.best, search.partner = budget, search.runtime, -1
+    search.states, search.trail, search.turn, search.review = 1, 1, 1, 2 * len(items) + 256
+    states[0].memory, states[0].runtime, states[0].history = search.memory, search.runtime, 0
+    sides[0].sign, sides[1].sign = -1, 1
+    sides[0].ceiling = sides[1].ceiling = np.inf
+    for side in sides:
+        next_kind(search, sides, side, items, spans)
+
+
+@kernel
+def advance(
+    searches: Records,
+    sides: Records,
+    items: Records,
+    spans: Integers,
+    steps: Records,
+    even: Records,
+    odd: Records,
+    trail: Integers,
+) -> int:
+    """Search on, and say why it stopped. The states are in ``even`` after an even step count."""
+    search = searches[0]
+    pause = search.work + _BURST
+    while search.states and (sides[0].copies or sides[1].copies):
+        states, spare = (odd, even) if search.steps % 2 else (even, odd)
+        states = states[: search.states]
+        if max(sides[0].ceiling, sides[1].ceiling) < search.best + 1:
+            break
+        if search.work >= pause:
+            return PAUSED
+        if search.work >= search.review:
+            _review(search, sides, items, spans, states)
+            continue
+
+        side = sides[search.turn if sides[search.turn].copies else 1 - search.turn]
+        item = items[side.start]
+        recent = steps[max(0, search.steps - len(states)) : search.steps]
+        if not worth_flipping(search, sides, side.sign, item) or is_dominated(
+            side.sign, item, recent
+        ):
+            next_kind(search, sides, side, items, spans)
+            search.work += len(recent) // 4 + 1
+            continue
+
+        if len(spare) < 2 * len(states):
+            return NEEDS_STATES
+        if search.steps and search.steps % CHAPTER == 0:
+            if search.trail + len(states) > len(trail):
+                search.trail = forget(states, search, trail[: search.trail])
+                if 2 * search.trail + len(states) > len(trail):
+                    return NEEDS_TRAIL
+            search.trail = close_chapter(states, trail, search.trail)
+        _step(search, sides, side, items, spans, steps[search.steps], states, spare)
+    return FINISHED
+
+
+@kernel
+def _step(
+    search: Any,
+    sides: Records,
+    side: Any,
+    items: Records,
+    spans: Integers,
+    step: Any,
+    states: Records,
+    spare: Records,
+) -> None:
+    """Bring one more bundle into the core."""
+    take_bundle(side, items, step)
+    if _improves(search, states, step.memory, step.runtime):
+        search.history |= 1 << search.steps % CHAPTER
+        search.best_steps, search.partner = search.steps + 1, -1
+    more_copies = side.copies > 0
+    if not more_copies:
+        next_kind(search, sides, side, items, spans)
+    gain, loss = next_ratio(sides[1], items), next_ratio(sides[0], items)
+    change, target = (step.memory, step.runtime), search.best + 1
+    search.states, fruitful = merge(
+        states, spare, change, search.steps, search.budget, target, gain, loss
+    )
+    step.barren = 0 if fruitful else side.sign
+    if more_copies and not fruitful:  # More of the same would fare no better.
+        next_kind(search, sides, side, items, spans)
+    search.steps += 1
+    search.work += len(states) + 8
+    search.turn = side.sign < 0
+
+
+@kernel
+def _improves(search: Any, states: Records, memory: int, runtime: int) -> bool:
+    """If some state with this change is the best plan yet, note that state."""
+    state = states[last_within(states, search.budget - memory)]
+    if state.memory + memory > search.budget or state.runtime + runtime <= search.best:
+        return False
+    search.best, search.history = state.runtime + runtime, state.history
+    return True
+
+
+@kernel
+def _review(search: Any, sides: Records, items: Records, spans: Integers, states: Records) -> None:
+    """Each time the work doubles, pair every waiting item with its best state.
+
+    This finds the optimum long before the core would reach it. A search that goes on even so is
+    worth the count bounds.
+    """
+    for side in sides:
+        for depth in range(side.depth):
+            span = spans[ratios.slot(-side.sign, depth)]
+            for item in items[span[0] : span[1]]:
+                if _improves(search, states, side.sign * item.memory, side.sign * item.runtime):
+                    search.best_steps, search.partner = search.steps, item.index
+    if search.work > 4 * len(items) + 1024 and sides[0].ceiling == np.inf:
+        for side in sides:
+            counts.tighten(search, side, items)
+    search.review = 2 * search.work
+
+
+@kernel
+def write_best(
+    searches: Records, items: Records, steps: Records, trail: Integers, plan: Mask
+) -> None:
+    """Turn the greedy plan into the best one found."""
+    search = searches[0]
+    taken = decisions(search.history, search.best_steps, trail)
+    for number in range(len(taken)):
+        step = steps[number]
+        for item in items[step.start : step.start + taken[number] * step.copies]:
+            plan[item.index] = not plan[item.index]
+    if search.partner >= 0:
+        plan[search.partner] = not plan[search.partner]
+
+
+@kernel
+def highest_hope(searches: Records, sides: Records, items: Records, states: Records) -> float:
+    """A runtime that no plan still in the search exceeds, with room for rounding."""
+    search = searches[0]
+    gain, loss = next_ratio(sides[1], items), next_ratio(sides[0], items)
+    hope = 0.0
+    for state in states[: search.states]:
+        size, cost = gain if state.memory <= search.budget else loss
+        if size:
+            change = (search.budget - state.memory) / size * cost
+            hope = max(hope, state.runtime + change + 1e-14 * (state.runtime + abs(change)))
+    return float(min(hope, max(sides[0].ceiling, sides[1].ceiling)))

@@ -1,0 +1,170 @@
+"""The whole trade-off: every undominated plan, from one pass over the items."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from knaplab.decimals import INT64_MAX
+from knaplab.problem import Problem, Solution
+from knaplab.solvers import scaling, states
+from knaplab.solvers.instance import Integers, Mask
+from knaplab.units import format_runtime
+
+_WORK = 4 * 10**8  # Points times bundles: a few seconds, and 100 MB of decisions at most.
+
+
+class _Points(NamedTuple):
+    """A curve in scaled units, the most that it may be missing, and each point's plan."""
+
+    memory: Integers
+    runtime: Integers
+    tolerance: int
+    plan: Callable[[int], Mask]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Frontier:
+    """The most runtime that each budget can save.
+
+    Attributes
+    ----------
+    memory, runtime_saved
+        The corners of the staircase, both rising.
+    tolerance
+        The most runtime by which the curve may fall short at any budget: 0 unless it was thinned.
+    """
+
+    problem: Problem
+    memory: NDArray[Any]
+    runtime_saved: NDArray[Any]
+    tolerance: int | float
+    _scaled: scaling.Scaled
+    _points: _Points
+
+    def at(self, budget: float | str) -> Solution:
+        """Look up the plan for a budget: a number, "2 GiB" or "30%"."""
+        problem, scaled, points = self.problem.with_budget(budget), self._scaled, self._points
+
+        def point(room: int) -> int:
+            return int(points.memory.searchsorted(min(room, INT64_MAX), side="right")) - 1
+
+        room = scaling.budget_digits(problem) // scaled.memory_unit
+        hope = points.runtime[point(room + len(problem) * scaled.memory_is_rounded)]
+        bound = min(int(hope) + points.tolerance, int(points.runtime[-1])) * scaled.runtime_unit
+        return scaling.verified(problem, "frontier", points.plan(point(room)), bound)
+
+    def __len__(self) -> int:
+        return len(self.memory)
+
+    def __repr__(self) -> str:
+        missing = format_runtime(self.tolerance, self.problem.runtime_unit)
+        accuracy = f"thinned to within {missing}" if self.tolerance else "exact"
+        return f"<Frontier of {len(self):,} points, {accuracy}>"
+
+
+def trace(problem: Problem, max_points: int) -> Frontier:
+    sizes, costs = problem._exact_memory, problem._exact_runtime
+    scaled = scaling.to_int64(problem, sizes.total(), sizes_up=True)
+    memory, runtime = scaled.memory, scaled.runtime
+    free = (memory == 0) & (runtime > 0)
+    order = np.flatnonzero((memory > 0) & (runtime > 0))
+    order = order[np.lexsort((runtime[order], memory[order], -(runtime[order] / memory[order])))]
+    points = _undominated(scaled, order, free, max_points) or _prefixes(
+        scaled, order, free, max_points
+    )
+    return Frontier(
+        problem,
+        _in_own_units(points.memory, scaled.memory_unit, sizes.scale),
+        _in_own_units(points.runtime, scaled.runtime_unit, costs.scale),
+        costs.value(points.tolerance * scaled.runtime_unit),
+        scaled,
+        points,
+    )
+
+
+def _undominated(
+    scaled: scaling.Scaled, order: Integers, free: Mask, max_points: int
+) -> _Points | None:
+    """Merge in each bundle of identical items. Give up if greedy prefixes would be closer."""
+    memory, runtime = scaled.memory[order], scaled.runtime[order]
+    copies = _bundles(memory, runtime)
+    limit = min(max_points, _WORK // max(1, len(copies)))
+    if limit < min(max_points, 1000):
+        return None
+    current = np.array([(0, scaled.runtime.dot(free), 0)], dtype=states.STATE)
+    chapters, length, tolerance, start = [np.zeros(1, dtype=np.int64)], 1, 0, 0
+    for step, count in enumerate(copies):
+        if step and step % states.CHAPTER == 0:
+            chapters.append(current["history"].copy())
+            current["history"] = (length + np.arange(len(current))) << states.CHAPTER
+            length += len(current)
+        change = (count * int(memory[start]), count * int(runtime[start]))
+        merged, start = np.empty(2 * len(current), dtype=states.STATE), start + count
+        kept, _ = states.merge(current, merged, change, step, INT64_MAX, 0, (1, 0), (0, 1))
+        current = merged[:kept]
+        if kept > limit:
+            survivors, lost = _thin(current["runtime"], limit // 2)
+            current, tolerance = current[survivors], tolerance + lost
+            if tolerance > runtime.max() + runtime.sum() // max_points:
+                return None
+    trail, histories = np.concatenate(chapters), current["history"].copy()
+
+    def plan(point: int) -> Mask:
+        is_saved = free.copy()
+        is_saved[order] = states.decisions(int(histories[point]), len(copies), trail).repeat(copies)
+        return is_saved
+
+    return _Points(current["memory"].copy(), current["runtime"].copy(), tolerance, plan)
+
+
+def _prefixes(scaled: scaling.Scaled, order: Integers, free: Mask, max_points: int) -> _Points:
+    """The best items first. No plan beats a prefix by more than the next item's runtime."""
+    memory = np.concatenate(([0], scaled.memory[order])).cumsum()
+    runtime = np.concatenate(([scaled.runtime.dot(free)], scaled.runtime[order])).cumsum()
+    counts, lost = np.arange(len(memory)), 0
+    if len(memory) > max_points:
+        counts, lost = _thin(runtime, max_points)
+    misordered = math.ceil(1e-15 * int(runtime[-1]))  # The ratios were compared as floats.
+
+    def plan(point: int) -> Mask:
+        is_saved = free.copy()
+        is_saved[order[: counts[point]]] = True
+        return is_saved
+
+    tolerance = int(scaled.runtime[order].max()) + lost + misordered
+    return _Points(memory[counts], runtime[counts], tolerance, plan)
+
+
+def _bundles(memory: Integers, runtime: Integers) -> list[int]:
+    """Cut each run of identical items into 1, 2, 4, ... copies."""
+    starts = np.flatnonzero(np.diff(memory, prepend=0) | np.diff(runtime, prepend=0))
+    copies = []
+    for left in np.diff(starts, append=len(memory)).tolist():
+        bundle = 1
+        while left:
+            copies.append(min(bundle, left))
+            left, bundle = left - copies[-1], 2 * bundle
+    return copies
+
+
+def _thin(runtime: Integers, points: int) -> tuple[Integers, int]:
+    """Keep the first point of each band of runtime, and the last. Return them and the loss."""
+    band = (runtime - runtime[0]) // (int(runtime[-1] - runtime[0]) // (points - 1) + 1)
+    kept = np.union1d(np.flatnonzero(np.diff(band, prepend=-1)), [len(runtime) - 1])
+    return kept, int((runtime[kept[1:] - 1] - runtime[kept[:-1]]).max())
+
+
+def _in_own_units(values: Integers, unit: int, scale: int) -> NDArray[Any]:
+    if scale == 1 and int(values[-1]) * unit <= INT64_MAX:
+        own: NDArray[Any] = values * unit
+    elif unit == 1 and max(scale, int(values[-1])) < 2**53:
+        own = values / scale
+    else:
+        wide = values.astype(object) * unit
+        own = wide if scale == 1 else (wide / scale).astype(np.float64)
+    own.flags.writeable = False
+    return own

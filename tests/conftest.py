@@ -1,0 +1,28 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+SETTINGS = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("seeded", derandomize=True, max_examples=150, **SETTINGS)
+settings.register_profile("long", max_examples=5000, **SETTINGS)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    return _fail_skips_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _fail_skips_in_ci((yield))
+
+
+def _fail_skips_in_ci(report):
+    """CI installs everything, so a skip there means that something went missing."""
+    if report.skipped and os.environ.get("CI") and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2]
+        if "CUDA" not in reason and "KNAPLAB_BENCHMARKS" not in reason:
+            report.outcome, report.longrepr = "failed", f"Not allowed in CI: {reason}"
+    return report

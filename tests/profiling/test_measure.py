@@ -1,0 +1,133 @@
+import asyncio
+import os
+import subprocess
+import sys
+import threading
+
+import psutil
+import pytest
+
+from knaplab import Problem, example, generate, measure, solve
+from knaplab.profiling import audit
+from knaplab.profiling.supervisor import Supervisor
+from knaplab.profiling.sweep import sweep
+from knaplab.solvers.control import Control
+from tests.support import descendants, hard_problem, is_gone, wait_until
+
+MB = 10**6
+SMALL = generate("uncorrelated", 50, 5000)
+ENDLESS = generate("uncorrelated", 200_000, 10**7)
+
+
+def workers():
+    return descendants(os.getpid(), "knaplab.profiling.worker")
+
+
+def test_the_table_climbs_to_its_cap_and_dies():
+    run = measure(generate("uncorrelated", 100, 3_800_000), "dp", ram_cap="640 MB")
+    assert (run.outcome, run.solution) == ("out_of_memory", None)
+    assert 600 * MB < run.peak_bytes <= 642 * MB
+    assert sum(50 * MB < sample.bytes < 600 * MB for sample in run.samples) >= 3
+    assert "640 MB" in run.message
+
+
+def test_hirschberg_solves_twenty_times_the_items_under_that_cap():
+    problem, seen = generate("uncorrelated", 2000, 3_800_000), []
+    run = measure(problem, "hirschberg", ram_cap="640 MB", on_sample=seen.append)
+    assert run.outcome == "done"
+    assert run.solution.runtime_saved == solve(problem).runtime_saved
+    assert 8 * 3_700_000 < run.peak_bytes < 9 * 3_800_000
+    progress = [sample.progress for sample in seen if sample.progress is not None]
+    assert progress == sorted(progress)
+    assert 0 <= progress[0] < progress[len(progress) // 2] < progress[-1] == 1
+    assert not workers()
+
+
+def test_a_kept_worker_hides_nothing_and_inherits_nothing():
+    table = generate("uncorrelated", 100, 200_000)
+    with Supervisor() as supervisor:
+        peaks = [supervisor.measure(p, "dp", Control()).peak_bytes for p in (table, SMALL, table)]
+    assert peaks[0] == pytest.approx(81 * MB, rel=0.1)
+    assert peaks[2] == pytest.approx(81 * MB, rel=0.1)
+    assert peaks[1] < 5 * MB
+
+
+def test_the_watchdog_alone_stops_the_table():
+    with Supervisor(hard_cap=False) as supervisor:
+        problem = generate("uncorrelated", 300, 3_800_000)
+        run = supervisor.measure(problem, "dp", Control(ram_cap=100 * MB))
+    assert run.outcome == "out_of_memory"
+    assert 100 * MB < run.peak_bytes < 2000 * MB
+
+
+def test_each_fault_is_an_outcome_and_the_next_run_works():
+    with Supervisor() as supervisor:
+        late = supervisor.measure(ENDLESS, "hirschberg", Control(time_limit=0.2))
+        assert (late.outcome, late.solution) == ("timed_out", None)
+        killed = supervisor.measure(
+            ENDLESS, "hirschberg", Control(), lambda _: [worker.kill() for worker in workers()]
+        )
+        assert (killed.outcome, "signal 9" in killed.message) == ("crashed", True)
+        for solver in ("dp", "hirschberg", "ilp", "greedy", "core"):
+            assert (
+                supervisor.measure(ENDLESS, solver, Control(ram_cap=1)).outcome == "out_of_memory"
+            )
+        full = supervisor.measure(hard_problem(), "core", Control(ram_cap=30 * MB))
+        assert (full.outcome, full.solution.status) == ("out_of_memory", "feasible")
+        assert supervisor.measure(SMALL, "core", Control()).solution == solve(SMALL)
+
+
+def test_cancel():
+    cancel = threading.Event()
+    run = measure(ENDLESS, "hirschberg", cancel=cancel, on_sample=lambda _: cancel.set())
+    assert run.outcome == "cancelled"
+    assert not workers()
+
+
+def test_inside_a_running_event_loop():
+    async def cell():
+        return measure(SMALL, "ilp")
+
+    assert asyncio.run(cell()).solution.runtime_saved == solve(SMALL).runtime_saved
+
+
+ORPHAN = """
+import knaplab, sys
+from tests.support import hard_problem
+problem = hard_problem() if sys.argv[1] == "ilp" else knaplab.generate("uncorrelated", 10**5, 10**7)
+knaplab.measure(problem, sys.argv[1], on_sample=lambda s: s.seconds > 0.3 and print(flush=True))
+"""
+
+
+@pytest.mark.parametrize("solver", ["hirschberg", "ilp"])
+def test_no_worker_outlives_its_parent(solver):
+    with subprocess.Popen([sys.executable, "-c", ORPHAN, solver], stdout=subprocess.PIPE) as parent:
+        assert parent.stdout.readline()
+        (worker,) = psutil.Process(parent.pid).children()
+        parent.kill()
+    try:
+        assert wait_until(lambda: is_gone(worker), 15)
+    finally:
+        if not is_gone(worker):
+            worker.kill()
+
+
+def test_a_sweep_drops_a_failed_solver_from_larger_sizes():
+    sizes = [(10, 10**5), (1000, 10**5), (2000, 10**5), (1000, 100)]
+    runs = list(sweep(sizes, ["dp", "core"], repeats=2, ram_cap="50 MB"))
+    table = [(len(run.problem), run.outcome) for run in runs if run.solver == "dp"]
+    assert table == [(10, "done")] * 2 + [(1000, "out_of_memory")] + [(1000, "done")] * 2
+    assert sum(run.solver == "core" for run in runs) == 8
+
+
+def test_pytorch_plans_are_audited():
+    pytest.importorskip("torch")
+    crumbs = Problem([4] * 10, [1] * 10, 10, full_memory=100_000)
+    trap = Problem([1, 5000], [1, 1000], 5000)
+    with Supervisor() as supervisor:
+        over = supervisor.measure(crumbs, "torch-dp", Control(cells=10_000))
+        short = supervisor.measure(trap, "torch-greedy", Control())
+        full = supervisor.measure(example("gpt2"), "torch-dp", Control(ram_cap=50 * MB))
+    assert (over.solution, audit.verdict(over, 2, True)) == (None, "over budget by 300%")
+    assert audit.verdict(short, 1000, True) == "100% short of the optimum"
+    assert full.outcome == "out_of_memory"

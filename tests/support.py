@@ -1,0 +1,68 @@
+"""Slow but surely right answers, and small helpers that several test folders share."""
+
+import time
+from fractions import Fraction
+
+import numpy as np
+import psutil
+
+from knaplab import Problem
+
+
+def exact(numbers):
+    return [Fraction(str(number)) for number in np.asarray(numbers).tolist()]
+
+
+def every_plan(problem):
+    """The memory and the runtime of all subsets."""
+    plans = [(0, 0)]
+    for size, cost in zip(exact(problem.memory), exact(problem.runtime), strict=True):
+        plans += [(memory + size, runtime + cost) for memory, runtime in plans]
+    return plans
+
+
+def brute_force(problem):
+    budget = Fraction(str(problem.budget))
+    return max(runtime for memory, runtime in every_plan(problem) if memory <= budget)
+
+
+def plan_totals(solution):
+    """Check that a plan fits, and return the runtime that it saves."""
+    problem = solution.problem
+    assert sorted(solution.saved + solution.recomputed) == list(range(len(problem)))
+    assert sum(exact(problem.memory[solution.is_saved])) <= Fraction(str(problem.budget))
+    return sum(exact(problem.runtime[solution.is_saved]))
+
+
+def hard_problem(items=120):
+    """Huge sizes and runtimes a hair apart, so that no bound prunes and states keep doubling."""
+    random = np.random.default_rng(0)
+    memory = random.integers(10**13, 10**14, items)
+    return Problem(memory, memory + random.integers(0, 3, items), int(memory.sum()) // 2)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+def descendants(pid, word):
+    """Live processes below ``pid`` with this word in their command line."""
+    found = []
+    for child in psutil.Process(pid).children(recursive=True):
+        try:
+            if word in " ".join(child.cmdline()):
+                found.append(child)
+        except psutil.Error:
+            continue
+    return found
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
