@@ -8,7 +8,7 @@ from itertools import islice
 
 from knaplab.errors import InvalidProblem
 from knaplab.formats.draft import Draft, Instance
-from knaplab.formats.limits import MAX_ITEMS, check_items, check_lines
+from knaplab.formats.limits import check_items, check_lines
 from knaplab.formats.notation import Column, parse_columns
 from knaplab.units import parse_size
 
@@ -17,6 +17,8 @@ _Line = tuple[int, str]
 _NUMBERS = re.compile(r"[-+]?\.?\d[-+.\deE\s]*+", re.ASCII)
 _SETTING = re.compile(r"(n|c|z|time)\s++([-+.\deE]++),*+", re.ASCII)
 _FILLED_LINE = re.compile(r"\S[^\n]*+")
+_LINES_AROUND_ITEMS = 6
+_MAX_INSTANCES = 100_000
 _CUT_SHORT = "copy the file again if it was cut short"
 
 
@@ -25,7 +27,7 @@ def find_benchmarks(text: str, title: str) -> list[Instance] | None:
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     head = [content for _, content in islice(_lines(text), 3)]
     if len(head) == 3 and head[1][0] == "n" and all(map(_SETTING.fullmatch, head[1:])):
-        check_lines(text)
+        check_lines(text, spare=_LINES_AROUND_ITEMS)
         return _find_named(text)
     if not head or not all(map(_NUMBERS.fullmatch, head[:2])):
         return None
@@ -95,8 +97,8 @@ def _find_named(text: str) -> list[Instance]:
         position = match.start()
         name = match[1].strip().rstrip(",")
         instances.append(Instance(name, partial(_parse_named, text, position, line, name)))
-        if len(instances) > MAX_ITEMS // 10:
-            raise InvalidProblem(f"The file has over {MAX_ITEMS // 10:,} instances: split it.")
+        if len(instances) > _MAX_INSTANCES:
+            raise InvalidProblem(f"The file has over {_MAX_INSTANCES:,} instances: split it.")
     return instances
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from knaplab.errors import InvalidProblem
 from knaplab.formats.draft import listing
+from knaplab.formats.limits import MAX_COLUMNS
 from knaplab.formats.measures import find_unit, is_unclear_size
 from knaplab.formats.notation import is_number
 from knaplab.formats.rows import DELIMITERS, SPACES, Row, split_rows
@@ -164,8 +165,13 @@ def find_header(text: str) -> Header:
 
 
 def _first_rows(text: str, delimiter: str, faults: list[InvalidProblem]) -> Iterator[Row]:
+    cells = 0
     try:
-        yield from islice(split_rows(text, delimiter), _ROWS_SEARCHED)
+        for row in islice(split_rows(text, delimiter), _ROWS_SEARCHED):
+            yield row
+            cells += len(row.cells)
+            if cells > 2 * MAX_COLUMNS:
+                break
     except InvalidProblem as fault:
         # Quotes look unclosed under the wrong delimiter, so only the usual one is believed.
         if delimiter == ",":

@@ -12,7 +12,6 @@ MAX_JSON_DEPTH = 32
 MAX_JSON_VALUES = 16_000_000
 
 _FILLED_LINE = re.compile(r"\S[^\r\n]*")
-_LINES_BESIDE_ITEMS = 1000
 
 
 def check_size(size: int) -> None:
@@ -31,9 +30,9 @@ def check_items(items: int) -> None:
         )
 
 
-def check_lines(text: str) -> None:
-    """Refuse text with an item on each line, if it has too many, without splitting it."""
-    most = MAX_ITEMS + _LINES_BESIDE_ITEMS
+def check_lines(text: str, *, spare: int) -> None:
+    """Refuse too many items, one to a line but for ``spare`` lines, without splitting the text."""
+    most = MAX_ITEMS + spare
     if text.count("\n") + text.count("\r") >= most:
         lines = sum(1 for _ in islice(_FILLED_LINE.finditer(text), most + 1))
-        check_items(lines - _LINES_BESIDE_ITEMS)
+        check_items(lines - spare)

@@ -57,5 +57,5 @@ def find_unit(text: str) -> Unit | None:
 
 
 def is_unclear_size(text: str) -> bool:
-    """Whether this is a scale such as "M", "Gbit" or "x1000", which must not pass for plain bytes."""
+    """Whether this is a scale such as "M", "Gbit" or "x1000", which must not pass for bytes."""
     return bool(_UNCLEAR_SIZE.fullmatch(text))

@@ -65,7 +65,7 @@ class Column:
     @cached_property
     def text(self) -> str:
         """The cells, one to a line."""
-        text = "\n".join(cell.strip().replace("\n", "\r") for cell in self.cells)
+        text = "\n".join([cell.strip().replace("\n", "\r") for cell in self.cells])
         return text if text.isascii() else text.translate(_LOOKALIKES)
 
     def first(self, pattern: re.Pattern[str]) -> "_Cell | None":
@@ -158,7 +158,7 @@ def _units(
 ) -> dict[str, Unit]:
     """Look up the units that the cells use. "" stands for the header's, where it has one."""
     units = {}
-    for text in dict.fromkeys(written):
+    for text in dict.fromkeys(["", *written]):
         unit = find_unit(text or column.unit)
         if unit and unit.measures in measures:
             units[text] = unit
@@ -199,7 +199,7 @@ def _costs(column: Column, mark: str, notes: list[str]) -> tuple[Numbers, str]:
     # Minutes come last, as a sixtieth is no decimal.
     target = units[max(units, key=lambda k: (units[k].symbol != "min", k == "", counts[k]))]
     for text, unit in units.items():
-        if unit.measures != target.measures:
+        if counts[text] and unit.measures != target.measures:
             cell = _Cell(column, written.index(text))
             raise cell.error(f"does not convert to {target.symbol}: use one kind of unit")
     if len(set(units.values())) > 1:

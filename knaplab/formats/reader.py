@@ -20,6 +20,7 @@ from knaplab.problem import Problem
 
 # A bracket alone is not enough: a table's title may start with "[draft]".
 _JSON_START = re.compile(r'\s*+(?:\{|\[\s*+(?:[\[\]{"]|[-\d.]++\s*+,|\Z))')
+_JSON_AFTER_A_LINE = re.compile(r"\s*+(?:```|//|/\*|#)[^\r\n]*+\s*+\{")
 
 
 def read(
@@ -115,6 +116,8 @@ def _find_instances(data: bytes, title: str) -> tuple[list[Instance], list[str]]
         if is_artifact(document):
             return [Instance("", lambda: parse_artifact(document, title))], notes
         return find_problems(document), notes
+    if _JSON_AFTER_A_LINE.match(text):
+        raise InvalidProblem("Line 1: JSON allows no comment or code fence: delete it.")
     found = find_graphs(text) or find_benchmarks(text, title)
     return found or [Instance("", lambda: parse_table(text, title))], notes
 

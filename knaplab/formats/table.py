@@ -34,8 +34,8 @@ class _Body:
 
 def parse_table(text: str, title: str) -> Draft:
     """Read a table. A line above its header replaces ``title``."""
-    check_lines(text)
     header = find_header(text)
+    check_lines(text, spare=header.row.last_line)
     places = _find_columns(header)
     rows = split_rows(text, header.delimiter)
     notes: list[str] = []
