@@ -1,5 +1,46 @@
+"""`knaplab` and `knaplab lab`: open the dashboard or the notebooks."""
+
+import argparse
+from pathlib import Path
 from typing import Any
 
 
-def register(parser: Any, commands: Any) -> None:
-    pass
+def register(parser: argparse.ArgumentParser, commands: Any) -> None:
+    lab = commands.add_parser("lab", help="open the notebooks in JupyterLab")
+    lab.add_argument(
+        "folder",
+        nargs="?",
+        type=Path,
+        help="where to keep your copies (default: ./knaplab-notebooks, or a checkout's own)",
+    )
+    for command in (parser, lab):
+        # With no defaults of its own, `lab` leaves alone a flag that was given before it.
+        unset: dict[str, Any] = {"default": argparse.SUPPRESS}
+        command.add_argument("--port", type=_port, help="the port to listen on", **unset)
+        command.add_argument(
+            "--host", help="the address to listen on; any but 127.0.0.1 needs a token", **unset
+        )
+        command.add_argument("--no-browser", action="store_true", help="only serve", **unset)
+    parser.add_argument("--token", help="the dashboard's token (default: random, where needed)")
+    parser.set_defaults(run=_dashboard, port=None, host="127.0.0.1", no_browser=False)
+    lab.set_defaults(run=_lab)
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) < 2**16):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
+    return int(text)
+
+
+def _dashboard(options: argparse.Namespace) -> int:
+    from knaplab.server.dashboard import serve
+
+    serve(options.host, options.port, options.token, not options.no_browser)
+    return 0
+
+
+def _lab(options: argparse.Namespace) -> int:
+    from knaplab.server.notebooks import open_lab
+
+    open_lab(options.folder, options.host, options.port, not options.no_browser)
+    return 0

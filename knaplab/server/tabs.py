@@ -1,0 +1,118 @@
+"""A kernel lives as long as its browser tab: through a reload, but not past a close.
+
+Voila alone leaves a closed tab's kernel running, and starts a new one on each reload. Here a page
+moves to the address /tab/KERNEL, which serves the same page again while that kernel lives.
+"""
+
+import asyncio
+import re
+from typing import Any
+
+from jupyter_core.utils import ensure_async
+from jupyter_server.base.handlers import JupyterHandler
+from jupyter_server.services.kernels.kernelmanager import AsyncMappingKernelManager
+from tornado import web
+
+_RELOAD_SECONDS = 3  # From a page leaving to its request for the same page.
+_RECONNECT_SECONDS = 30  # For a page to load, or for a dropped connection to come back.
+
+# The page would wait for these stylesheets from a CDN, and it needs none of them.
+_REMOTE_STYLES = re.compile(rb'<link rel="stylesheet" href="https://[^>]*>')
+_KERNEL = re.compile(rb'"kernelId": "([\w-]+)"')
+_MOVE = b'<script>history.replaceState(null, "", "/tab/%s" + location.search)</script></body>'
+
+
+class Kernels(AsyncMappingKernelManager):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.pages: dict[str, bytes] = {}
+        self.leaving: set[str] = set()
+        self._endings: dict[str, asyncio.TimerHandle] = {}
+
+    def is_watched(self, kernel: str) -> bool:
+        return self._kernel_connections.get(kernel, 0) > 0
+
+    def end_later(self, kernel: str, seconds: float) -> None:
+        """End a kernel after a wait, unless a page is connected to it by then."""
+        if ending := self._endings.get(kernel):
+            ending.cancel()
+        self._endings[kernel] = asyncio.get_running_loop().call_later(seconds, self._end, kernel)
+
+    def _end(self, kernel: str) -> None:
+        del self._endings[kernel]
+        if not self.is_watched(kernel):
+            self.pages.pop(kernel, None)
+            self.leaving.discard(kernel)
+            if kernel in self:
+                self._ending = asyncio.ensure_future(ensure_async(self.shutdown_kernel(kernel)))
+
+    def notify_disconnect(self, kernel_id: str) -> None:
+        super().notify_disconnect(kernel_id)  # type: ignore[no-untyped-call]
+        self.end_later(
+            kernel_id, _RELOAD_SECONDS if kernel_id in self.leaving else _RECONNECT_SECONDS
+        )
+
+
+def page_recorder(kernels: Kernels) -> type[web.OutputTransform]:
+    """Edit the dashboard's page on its way out, and keep it for a reload."""
+
+    class Recorder(web.OutputTransform):
+        def __init__(self, request: Any) -> None:
+            self._is_dashboard, self._is_html, self._page = request.path == "/", False, b""
+
+        def transform_first_chunk(
+            self, status_code: int, headers: Any, chunk: bytes, finishing: bool
+        ) -> tuple[int, Any, bytes]:
+            self._is_html = "text/html" in headers.get("Content-Type", "")
+            chunk = self.transform_chunk(chunk, finishing)
+            if self._is_html and "Content-Length" in headers:
+                headers["Content-Length"] = str(len(chunk))
+            return status_code, headers, chunk
+
+        def transform_chunk(self, chunk: bytes, finishing: bool) -> bytes:
+            if not self._is_html:
+                return chunk
+            chunk = _REMOTE_STYLES.sub(b"", chunk)
+            if self._is_dashboard and (found := _KERNEL.search(self._page + chunk)):
+                head, end, tail = chunk.rpartition(b"</body>")
+                chunk = head + _MOVE % found[1] + tail if end else chunk
+                kernels.pages[found[1].decode()] = self._page + chunk
+                kernels.end_later(found[1].decode(), 4 * _RECONNECT_SECONDS)
+            self._page += chunk
+            return chunk
+
+    return Recorder
+
+
+class Leave(JupyterHandler):
+    """Takes the beacon that a page sends as it closes or reloads."""
+
+    def check_xsrf_cookie(self) -> None:
+        """A forged beacon does nothing: a kernel ends only once its page has disconnected."""
+
+    @web.authenticated
+    def post(self, kernel: str) -> None:
+        kernels: Kernels = self.settings["kernel_manager"]
+        if kernel in kernels.pages:
+            kernels.leaving.add(kernel)
+            kernels.end_later(kernel, _RELOAD_SECONDS)
+        self.set_status(204)
+
+
+class Resume(JupyterHandler):
+    """Serves a reloaded tab its own page. Any other tab gets a new one."""
+
+    @web.authenticated
+    async def get(self, kernel: str) -> None:
+        kernels: Kernels = self.settings["kernel_manager"]
+        for _ in range(20):  # The beacon may be a little behind this request.
+            if kernel not in kernels.pages or kernel not in kernels:
+                break
+            if kernel in kernels.leaving or not kernels.is_watched(kernel):
+                kernels.leaving.discard(kernel)
+                kernels.end_later(kernel, _RECONNECT_SECONDS)
+                self.set_header("Cache-Control", "no-store")
+                self.write(kernels.pages[kernel])
+                return
+            await asyncio.sleep(0.05)
+        self.redirect("/" + f"?{self.request.query}" * bool(self.request.query))

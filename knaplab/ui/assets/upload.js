@@ -1,0 +1,29 @@
+// A server drops messages over 10 MiB in silence, so a file travels in pieces.
+const PIECE = 4 * 2 ** 20;
+
+function render({ model, el }) {
+  const button = el.appendChild(document.createElement("button"));
+  const input = el.appendChild(document.createElement("input"));
+  button.className = "jupyter-button knap-small";
+  button.textContent = "Upload a file";
+  button.title = model.get("hint");
+  button.onclick = () => input.click();
+  input.type = "file";
+  input.hidden = true;
+  input.onchange = async () => {
+    const file = input.files[0];
+    if (!file) return;
+    const { name, size } = file;
+    if (size > model.get("limit")) {
+      model.send({ name, size, start: 0 });
+    } else {
+      const bytes = await file.arrayBuffer();
+      for (let start = 0; start === 0 || start < size; start += PIECE) {
+        model.send({ name, size, start }, undefined, [bytes.slice(start, start + PIECE)]);
+      }
+    }
+    input.value = ""; // So that the same file, mended, can be chosen again.
+  };
+}
+
+export default { render };

@@ -1,0 +1,52 @@
+"""Reading what was typed into a field. Each error names the field as the page labels it."""
+
+import math
+import re
+
+from knaplab.errors import InvalidProblem
+from knaplab.problem import Problem
+from knaplab.units import parse_size
+
+_GROUPED = re.compile(r"\d{1,3}([, ]\d{3})+")
+
+
+def count(text: str, label: str, low: int, high: int) -> int:
+    """A whole number, as "2000", "2,000" or "2e3"."""
+    text = text.strip()
+    number = _number(re.sub("[, ]", "", text) if _GROUPED.fullmatch(text) else text)
+    if not (low <= number <= high and number.is_integer()):
+        raise InvalidProblem(
+            f"{label} is {text!r:.40}: give a whole number from {low:,} to {high:,}."
+        )
+    return int(number)
+
+
+def seconds(text: str) -> float:
+    number = _number(text.strip().removesuffix("s"))
+    if not 0 < number <= 86_400:
+        raise InvalidProblem(f"Time limit is {text!r:.40}: give seconds, above 0 and up to 86400.")
+    return number
+
+
+def ram_cap(text: str) -> int:
+    return int(parse_size(text, "Solver RAM cap"))
+
+
+def with_budget(problem: Problem, text: str) -> Problem:
+    try:
+        return problem.with_budget(text)
+    except InvalidProblem as error:
+        raise InvalidProblem(f"RAM {error}") from None
+
+
+def some_solvers(solvers: tuple[str, ...]) -> tuple[str, ...]:
+    if not solvers:
+        raise InvalidProblem("No solver is chosen: tick at least one.")
+    return solvers
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan

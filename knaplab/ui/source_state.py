@@ -1,0 +1,62 @@
+"""A state whose problem may be a bundled model or the user's own file."""
+
+import warnings
+from collections.abc import Callable
+
+from traitlets import Unicode
+
+from knaplab import formats
+from knaplab.instances import example, example_names
+from knaplab.problem import Problem
+from knaplab.ui.state import State
+
+OWN = "own"
+
+
+class SourceState(State):
+    source = Unicode()
+    instance = Unicode()  # Which of an uploaded file's problems is in use.
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.own: Problem | None = None
+        self.instances: tuple[str, ...] = ()
+        self.notice = ""
+        self._file = ("", b"")
+
+    def sources(self) -> list[tuple[str, str]]:
+        """Labels and keys for the menu."""
+        models = [(example(name).title or name, name) for name in example_names()]
+        if self.own is not None:
+            models.append((self.own.title[:60] or "Your problem", OWN))
+        return models
+
+    def prepare(self, problem: Problem, has_budget: bool) -> Callable[[], None]:
+        """Do the slow work that a new problem needs, and return the step that switches to it."""
+        raise NotImplementedError
+
+    def upload(self, name: str, data: bytes, instance: str | None = None) -> None:
+        """Read a file in the background. If that fails, everything stays as it was."""
+        if self.running:
+            raise ValueError(f"{name} was not read: stop the run, or let it finish, first.")
+        steps: list[Callable[[], None]] = []
+
+        def read() -> None:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                names = self.instances if instance else formats.instance_names(data)
+                chosen = instance or next(iter(names), None)
+                problem = formats.loads(data, name=name, default_budget=0, instance=chosen)
+
+            def remember() -> None:
+                self.own, self.instances = problem, names
+                self._file = (name, data if names else b"")
+                self.notice = " ".join(str(warning.message) for warning in caught)
+                self.instance = chosen or ""
+
+            steps.extend([remember, self.prepare(problem, problem.budget > 0)])
+
+        self.start(read, after=lambda: [step() for step in steps])
+
+    def choose_instance(self, instance: str) -> None:
+        self.upload(*self._file, instance)

@@ -1,0 +1,57 @@
+import http.client
+
+from tests.browser.driving import Dashboard, Server
+from tests.browser.test_race import MEMORY, start_a_long_race
+from tests.support import descendants, is_gone, wait_until
+
+
+def status(port, path, host):
+    connection = http.client.HTTPConnection("127.0.0.1", port)
+    connection.request("GET", path, headers={"Host": f"{host}:{port}"})
+    code = connection.getresponse().status
+    connection.close()
+    return code
+
+
+def kernel_of(board, server):
+    (kernel,) = descendants(server.process.pid, board.page.url.split("/")[-1])
+    return kernel
+
+
+def test_only_loopback_names_are_served(voila):
+    script = "/voila/static/voila.js"
+    assert status(voila.port, script, "localhost") == 200
+    for path in ("/", script):
+        for host in ("rebound.example", "localhost.example"):
+            assert status(voila.port, path, host) == 403
+    assert status(voila.port, "/voila/files/01_race.ipynb", "localhost") == 403
+
+
+def test_any_other_address_gets_a_token(context, tmp_path):
+    with Server(["--host", "0.0.0.0"], tmp_path) as server:
+        assert status(server.port, "/", "localhost") == 302
+        wait_until(lambda: "token=" in server.log.read_text())
+        token = server.log.read_text().split("token=")[1].split()[0]
+        Dashboard(context.new_page()).open(f"{server.url}?token={token}")
+
+
+def test_tabs_are_apart_and_take_their_kernels_with_them(voila, context):
+    requests, bundles = [], []
+    context.on("request", lambda request: requests.append(request.url))
+    page = context.new_page()
+    page.on(
+        "websocket", lambda socket: socket.on("framereceived", lambda f: bundles.append(len(f)))
+    )
+    first = Dashboard(page).open(voila.url)
+    start_a_long_race(first)
+    second = Dashboard(context.new_page()).open(first.page.url)
+    assert second.field("Items").input_value() == "100"
+    assert second.figure(MEMORY)["data"] == []
+    assert sum(size > 10**6 for size in bundles) == 1
+    assert all(url.startswith((voila.url, "blob:", "data:")) for url in requests)
+
+    processes = [kernel_of(first, voila), kernel_of(second, voila), *voila.workers()]
+    assert len(set(processes)) == 3
+    first.page.close(run_before_unload=True)
+    second.page.close()  # With no beacon, as when a browser crashes.
+    assert wait_until(lambda: all(map(is_gone, processes)), 90)
