@@ -3,10 +3,10 @@
 import re
 
 _FORMULA = r"\s*+[-=+@\uff0d\uff1d\uff0b\uff20]|[\t\r]"
-# Not "sum", which is also a PyTorch operator.
+# Not "sum" or "mean", which are also PyTorch operators.
 _TOTAL = (
     r"\s*+(?:(?:grand |sub-? ?)?totals?|totale|totaal|total général|gesamt(?:summe|ergebnis)?|summe"
-    r"|итого|всего|合计|总计|合計|합계)\s*+(?:[:(].*)?\Z"
+    r"|итого|всего|合计|总计|合計|합계|average)(?:[\s:(]|\Z)"
 )
 _IS_TOTAL = re.compile(_TOTAL, re.IGNORECASE)
 _NEEDS_GUARD = re.compile(f"'*+(?:{_FORMULA}|{_TOTAL})", re.IGNORECASE)

@@ -201,6 +201,8 @@ def test_an_operator_may_be_named_like_a_total(name):
         ('name,size,time\na,1,2\n"b,1', "Line 3, column 1: a quote opens.*cut short"),
         ('name,size,time\n"a,1,2\nb,3,4\n"c",5,6\n', "Line 2, column 1: a quote opens"),
         (CLEAN + "Total:,1,\n", "Line 5 looks like a row of totals: delete it"),
+        (CLEAN + "Total of block 3,1,1\nlast,1,1\n", "Line 5 looks like a row of totals"),
+        (CLEAN + "Average,16952490,502.6\n", "Line 5 looks like a row of totals"),
         (CLEAN + "Sum,50857472,1508\n", "Line 5 looks like a row of totals"),
         (CLEAN + ",50857472,1507.75\n", "Line 5 looks like a row of totals"),
         ("name,size,time\nall,4,6\na,1,2\nb,3,4\n", "Line 2 looks like a row of totals"),
