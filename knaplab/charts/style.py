@@ -29,13 +29,14 @@ NEUTRAL, FAINT = "#848B94", "rgba(132,139,148,0.22)"
 def figure(title: str, traces: Iterable[Part], x: Part, y: Part, **layout: Any) -> Figure:
     """Backgrounds are clear and text takes the page's colour, so that either theme works."""
     frame = {"gridcolor": FAINT, "linecolor": FAINT, "zeroline": False, "automargin": True}
+    x, y = (axis | {"title": axis.get("title", {}) | {"font": {"size": 12}}} for axis in (x, y))
     return {
         "data": list(traces),
         "layout": {
             "title": {"text": title, "x": 0, "xref": "container", "y": 1, "yref": "container"}
             | {"yanchor": "top", "pad": {"t": 10, "l": 2}, "font": {"size": 14, "weight": 600}},
             "height": 320,
-            "margin": {"l": 8, "r": 16, "t": 58, "b": 8},
+            "margin": {"l": 8, "r": 16, "t": 58, "b": 48},
             "paper_bgcolor": "rgba(0,0,0,0)",
             "plot_bgcolor": "rgba(0,0,0,0)",
             "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},

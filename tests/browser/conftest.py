@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.browser.driving import Dashboard, Server
+from tests.browser.driving import PATIENCE, Dashboard, Server
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
@@ -17,7 +17,7 @@ def browser():
     path = next(filter(None, map(shutil.which, names)), None)
     if path is None:
         pytest.skip("browser tests need Chromium: put it on PATH, or name it in KNAPLAB_BROWSER")
-    playwright.expect.set_options(timeout=120_000)
+    playwright.expect.set_options(timeout=PATIENCE * 1000)
     return playwright, path
 
 
@@ -34,7 +34,7 @@ def context(browser):
     with playwright.sync_playwright() as driver:
         chromium = driver.chromium.launch(executable_path=path, args=QUIET)
         context = chromium.new_context(viewport={"width": 1280, "height": 900})
-        context.set_default_timeout(120_000)
+        context.set_default_timeout(PATIENCE * 1000)
         yield context
         for page in context.pages:
             page.goto("about:blank")

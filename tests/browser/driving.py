@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tests.support import descendants, wait_until
 
+PATIENCE = int(os.environ.get("KNAPLAB_PATIENCE", 120))  # Seconds: a first run compiles.
 FIGURE = """title => {
   const plots = [...document.querySelectorAll(".js-plotly-plot")];
   const plot = plots.find(p => p.offsetParent && p.layout?.title.text.includes(title));
@@ -97,7 +98,7 @@ class Dashboard:
             figure = self.page.evaluate(FIGURE, title)
             return figure if figure and condition(figure) else None
 
-        return wait_until(ready, 120)
+        return wait_until(ready, PATIENCE)
 
     def trace(self, title, name, condition=lambda trace: True):
         def found(figure):

@@ -143,7 +143,8 @@ def test_cases_that_pytorch_gets_wrong(case, solver):
             Problem(*columns, number(case["budget"]))
     else:
         solution = solve(Problem(*columns, case["budget"]), solver)
-        assert solution.runtime_saved == case["runtime_saved"]
+        assert solution.runtime_saved <= case["runtime_saved"] <= solution.bound
+        assert solution.runtime_saved == case["runtime_saved"] or solver == "greedy"
 
 
 def test_a_large_frontier_says_how_far_it_was_thinned():

@@ -1,0 +1,21 @@
+# conda env create -f environment.yml && conda activate knaplab && knaplab
+name: knaplab
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11,<3.14
+  - anywidget>=0.9.18
+  - ipykernel>=6.29
+  - ipywidgets>=8.1
+  - jupyterlab>=4.2
+  - numba>=0.61
+  - numpy>=2.0
+  - plotly>=6.0
+  - psutil>=6.0
+  - scipy>=1.15
+  - tqdm>=4.66
+  - voila>=0.5.11
+  - pip
+  - pip:
+      - --editable .

@@ -1,0 +1,89 @@
+"""The bundled models at ten budgets each: speed, and an audit of everyone's plans."""
+
+from functools import partial
+from statistics import median
+
+from knaplab.bench.report import Report, counting, timed, times
+from knaplab.instances import example, example_names
+from knaplab.problem import Problem, Status
+from knaplab.profiling import stock
+from knaplab.solvers import frontier, scaling, solve
+from knaplab.solvers.instance import Mask
+from knaplab.units import format_seconds, format_share
+
+_NOTICEABLE_FLOPS = 1000
+
+
+def _at_ten_budgets(name: str) -> list[Problem]:
+    return [example(name).with_budget(f"{percent}%") for percent in range(5, 55, 5)]
+
+
+def saved_by_core(problem: Problem) -> tuple[int, ...]:
+    """The whole call, to the list of saved items."""
+    return solve(problem).saved
+
+
+def models(report: Report) -> None:
+    if not stock.has_torch():
+        report.skip("the real models", stock.INSTALL_TORCH)
+        return
+    rows, ratios, curves = [], {}, []
+    for name in counting(example_names(), "models"):
+        curve_seconds, curve = timed(partial(frontier, example(name)), 0.3)
+        ours, theirs = [], []
+        for problem in _at_ten_budgets(name):
+            solution = solve(problem)
+            agree = solution.runtime_saved == curve.at(problem.budget).runtime_saved
+            report.check(agree and solution.status is Status.OPTIMAL, f"core on {problem}")
+            ours.append(timed(partial(saved_by_core, problem), 0.03)[0])
+            theirs.append(timed(stock.prepare(problem, "torch-dp", stock.TORCH_CELLS), 0.06)[0])
+        ratios[name] = [slow / quick for slow, quick in zip(theirs, ours, strict=True)]
+        curves.append(sum(theirs) / curve_seconds)
+        medians = (format_seconds(median(seconds)) for seconds in (ours, theirs))
+        whole = f"{format_seconds(curve_seconds)}, {len(curve):,} points"
+        rows.append([name, len(problem), *medians, times(median(ratios[name])), whole])
+    head = ("Model", "Items", "core", "PyTorch's dp", "Faster by", "frontier")
+    report.table("Real models: the median of ten budgets, 5% to 50%", head, rows)
+    overall = median(ratio for own in ratios.values() for ratio in own)
+    llama = median(ratios["llama3-8b"])
+    report.target("Median 30× faster than PyTorch's dp", times(overall), overall >= 30)
+    report.target("Llama-3 8B 20× faster", times(llama), llama >= 20)
+    figure = f"at least {times(min(curves))}"
+    report.target("Each frontier faster than ten calls of PyTorch's dp", figure, min(curves) > 1)
+
+
+def audit(report: Report) -> None:
+    problems = [
+        problem
+        for name in example_names()
+        for problem in _at_ten_budgets(name)
+        if problem.budget <= (problem.knapsack_used_up_to or 1) * (problem.full_memory or 0)
+    ]
+    rows = []
+    solvers = ("core", "hirschberg", "ilp", "greedy", *stock.TORCH_SOLVERS * stock.has_torch())
+    for solver in counting(solvers, "audit"):
+        over, short = [], []
+        for problem in problems:
+            memory, runtime = scaling.totals(problem, _plan(problem, solver))
+            best = solve(problem).runtime_saved
+            if memory > problem.budget:
+                over.append(memory / problem.budget - 1)
+            else:
+                report.check(runtime <= best, f"{solver} beats core on {problem}")
+            if runtime < best - _NOTICEABLE_FLOPS:
+                short.append(1 - runtime / best)
+        report.check(not over or solver in stock.TORCH_SOLVERS, f"{solver} is over budget")
+        rows.append(
+            [solver, *(f"{len(s)} ({format_share(max(s))})" if s else 0 for s in (over, short))]
+        )
+    head = ("Solver", "Over budget (worst)", f"Over {_NOTICEABLE_FLOPS:,} FLOPs short (worst)")
+    title = f"{len(example_names())} models at the {len(problems)} budgets that reach the knapsack"
+    report.table(title, head, rows)
+
+
+def _plan(problem: Problem, solver: str) -> Mask:
+    """Grid solvers get the grid that torch.compile would give them."""
+    if solver in stock.TORCH_SOLVERS:
+        return stock.prepare(problem, solver, stock.TORCH_CELLS)()
+    cells = int(problem.budget / stock.cell_size(problem, stock.TORCH_CELLS))
+    return solve(problem, solver, cells=cells, time_limit=5).is_saved
