@@ -31,7 +31,7 @@ def _fingerprint(package: str) -> str:
     for part in package.split("."):
         folder /= part
         for source in map(Path.read_bytes, sorted(folder.glob("*.py"))):
-            if b"@kernel" in source:
+            if b"@kernel" in source or b"numba" in source:
                 digest.update(source)
     return digest.hexdigest()[:8]
 

@@ -1,6 +1,5 @@
 """A state whose problem may be a bundled model or the user's own file."""
 
-import warnings
 from collections.abc import Callable
 
 from traitlets import Unicode
@@ -42,16 +41,14 @@ class SourceState(State):
         steps: list[Callable[[], None]] = []
 
         def read() -> None:
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                names = self.instances if instance else formats.instance_names(data)
-                chosen = instance or next(iter(names), None)
-                problem = formats.loads(data, name=name, default_budget=0, instance=chosen)
+            names = self.instances if instance else formats.instance_names(data)
+            chosen = instance or next(iter(names), None)
+            problem = formats.loads(data, name=name, default_budget=0, instance=chosen)
 
             def remember() -> None:
                 self.own, self.instances = problem, names
                 self._file = (name, data if names else b"")
-                self.notice = " ".join(str(warning.message) for warning in caught)
+                self.notice = problem.about.get("notes", "")
                 self.instance = chosen or ""
 
             steps.extend([remember, self.prepare(problem, problem.budget > 0)])

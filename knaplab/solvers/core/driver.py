@@ -4,9 +4,17 @@ import numpy as np
 
 from knaplab.solvers import needs
 from knaplab.solvers.control import Control
-from knaplab.solvers.core import search
-from knaplab.solvers.core.layout import FINISHED, NEEDS_STATES, NEEDS_TRAIL, SEARCH, SIDE, STEP
-from knaplab.solvers.instance import Answer, Instance
+from knaplab.solvers.core import marginal, search
+from knaplab.solvers.core.layout import (
+    FINISHED,
+    NEEDS_STATES,
+    NEEDS_TRAIL,
+    SEARCH,
+    SIDE,
+    STEP,
+    WANTS_GUESS,
+)
+from knaplab.solvers.instance import Answer, Instance, Mask
 from knaplab.solvers.ratios import ITEM
 from knaplab.solvers.states import STATE
 
@@ -30,6 +38,7 @@ def solve(instance: Instance, control: Control) -> Answer:
             raise MemoryError
         return length
 
+    guess, guessed = plan, -1
     search.begin(*instance, searches, sides, items, spans, lists[0], plan)
     try:
         while (
@@ -51,10 +60,16 @@ def solve(instance: Instance, control: Control) -> Answer:
                 longer[:used] = trail[:used]
                 held += _TRAIL_BYTES * (len(longer) - len(trail))
                 trail = longer
+            elif reason == WANTS_GUESS:
+                guess = marginal.guess(instance, sides, _small_search)
+                guessed = int(instance.runtime.dot(guess))
+                searches["best"] = max(guessed, searches["best"][0])
     except MemoryError:
         control.short_of_memory = True
 
     search.write_best(searches, items, steps, trail, plan)
+    if guessed >= 0 and guessed == searches["best"][0]:
+        plan = guess
     if reason == FINISHED:
         return Answer(plan)
     now = dict(zip(SEARCH.names or (), searches[0].item(), strict=True))
@@ -62,6 +77,10 @@ def solve(instance: Instance, control: Control) -> Answer:
     linear = now["runtime"] + room * now["break_runtime"] // now["break_memory"]
     hope = search.highest_hope(searches, sides, items, lists[now["steps"] % 2])
     return Answer(plan, max(now["best"], min(linear, int(hope))))
+
+
+def _small_search(instance: Instance) -> Mask:
+    return solve(instance, Control(ram_cap=2**20)).is_saved
 
 
 def warm_up() -> None:

@@ -12,6 +12,7 @@ SEARCH = np.dtype(
     + _integers("memory runtime")  # with these totals,
     + _integers("break_memory break_runtime")  # and has no room for this one.
     + _integers("best history best_steps partner")  # The best plan: a state, and one item or -1.
+    + _integers("guessed")  # Whether the count bounds' prices have been tried for a plan.
     + _integers("states steps trail")  # Lengths in use.
     + _integers("turn work review")  # The side to take from; states visited; when to look wider.
 )
@@ -27,4 +28,4 @@ SIDE = np.dtype(
 # One bundle of copies that was tried. It is barren if no state with it survived.
 STEP = np.dtype(_integers("start copies memory runtime barren"))
 
-FINISHED, PAUSED, NEEDS_STATES, NEEDS_TRAIL = range(4)
+FINISHED, PAUSED, NEEDS_STATES, NEEDS_TRAIL, WANTS_GUESS = range(5)

@@ -11,7 +11,7 @@ import numpy as np
 from knaplab.solvers import ratios
 from knaplab.solvers.compiled import kernel
 from knaplab.solvers.core import counts
-from knaplab.solvers.core.layout import FINISHED, NEEDS_STATES, NEEDS_TRAIL, PAUSED
+from knaplab.solvers.core.layout import FINISHED, NEEDS_STATES, NEEDS_TRAIL, PAUSED, WANTS_GUESS
 from knaplab.solvers.core.sides import (
     is_dominated,
     next_kind,
@@ -78,6 +78,9 @@ def advance(
         if search.work >= pause:
             return PAUSED
         if search.work >= search.review:
+            if sides[0].ceiling < np.inf and not search.guessed:
+                search.guessed = 1
+                return WANTS_GUESS
             _review(search, sides, items, spans, states)
             continue
 
