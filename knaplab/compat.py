@@ -69,7 +69,7 @@ def _result(problem: Problem, is_saved: Mask, *, backwards: bool = False) -> Res
 
 
 def _on_grid(problem: Problem) -> tuple[Integers, Integers, int]:
-    """Sizes and the budget in cells, and runtimes as integers. An item never saved has 0 of both."""
+    """Sizes and the budget in cells, and runtimes as integers. A useless item has 0 of both."""
     budget = math.floor(as_fraction(problem.budget) * _CELLS_PER_UNIT)
     sizes, scale = problem._exact_memory
     cells = -(-sizes.astype(object) * _CELLS_PER_UNIT // scale)

@@ -11,9 +11,9 @@ from typing import Any
 
 from knaplab.formats import write
 
-HELP = """The factory takes no arguments and returns (model, inputs). The inputs are a tensor, a tuple
-of arguments or a dict of keyword arguments. Build both under `with torch.device("meta"):` to
-capture a model that does not fit in memory.
+HELP = """The factory takes no arguments and returns (model, inputs). The inputs are
+a tensor, a tuple of arguments or a dict of keyword arguments. Build both under
+`with torch.device("meta"):` to capture a model that does not fit in memory.
 
 examples:
   knaplab capture my.module:make -o model.json

@@ -94,7 +94,16 @@ def capture_as(
             "it were free. torch.utils.flop_counter.register_flop_formula gives it a price.",
             stacklevel=3,
         )
-    return Capture([problem for problem, _ in found if len(problem)], unpriced)
+    problems = [problem for problem, _ in found if len(problem)]
+    if len(problems) > 1:
+        problems = [_titled(p, f"{title}, graph {n}") for n, p in enumerate(problems, start=1)]
+    return Capture(problems, unpriced)
+
+
+def _titled(problem: Problem, title: str) -> Problem:
+    arguments = problem._arguments()
+    arguments["title"] = title
+    return Problem(**arguments)
 
 
 def _knapsack_reach(graph: JointGraph) -> float:

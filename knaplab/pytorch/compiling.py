@@ -93,7 +93,7 @@ class Compiled(nn.Module):
         share = 1.0 if self._in_bytes else budget
         # A dict hides these from nn.Module, which would list the parameters twice.
         self._steps = {None: PlannedBackend(backend, solver, share, **options).compile(model)}
-        self._steps_by_inputs: dict[Hashable, Callable[..., Any]] = {}
+        self._steps_by_inputs: dict[Hashable, tuple[Callable[..., Any], float]] = {}
         self._modules_seen = stand_ins.modules_of(model)
         self._options = {"dynamic": False} | options
         self._has_trained = False
@@ -127,23 +127,26 @@ class Compiled(nn.Module):
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Callable[..., Any]:
         """Bytes hold for one shape only, so each kind of input gets its own plan."""
-        kind = self._kind_of(args, kwargs)
+        dynamic = self._options["dynamic"]
+        shapes = tuple(tensor.shape for tensor in internals.tensors_in((args, kwargs)))
+        kind = self._kind_of(args, kwargs), None if dynamic else shapes
+        elements = sum(shape.numel() for shape in shapes)
         if kind not in self._steps_by_inputs:
-            if self._options["dynamic"] and self._steps_by_inputs:
-                _tell(
-                    f"With dynamic=True the budget of {format_size(self._budget)} was planned for "
-                    "the first inputs, and larger ones will save more. Pass the largest first."
-                )
-                self._steps_by_inputs[kind] = next(iter(self._steps_by_inputs.values()))
-            else:
-                self._steps_by_inputs[kind] = self._share_and_compile(args, kwargs)
-        return self._steps_by_inputs[kind]
+            self._steps_by_inputs[kind] = self._share_and_compile(args, kwargs), elements
+        step, planned_elements = self._steps_by_inputs[kind]
+        if elements > planned_elements:
+            self._steps_by_inputs[kind] = step, math.inf
+            _tell(
+                f"With dynamic=True the budget of {format_size(self._budget)} was planned for the "
+                "first inputs, and these larger ones save more. Pass the largest first."
+            )
+        return step
 
     def _kind_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
-        """What changes the size of the activations, and is cheap to check on every step."""
+        """What changes the activations besides shapes, and is cheap to check on every step."""
         tensors = internals.tensors_in((args, kwargs))
         return (
-            tuple((t.shape, t.dtype, t.device, t.requires_grad) for t in tensors),
+            tuple((t.dtype, t.device, t.requires_grad) for t in tensors),
             tuple(module.training for module in self._modules_seen),
             tuple(p.requires_grad for p in self.parameters()),
             tuple(torch.is_autocast_enabled(device) for device in ("cpu", "cuda")),

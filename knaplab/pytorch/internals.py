@@ -75,7 +75,11 @@ def size_of(node: Node) -> int:
 
 def runtime_of(node: Node) -> float:
     """What PyTorch believes that recomputing a node costs, in `runtime_unit`."""
-    return estimate_runtime(node)
+    # PyTorch calls a solver with dispatch modes off. There the FLOP counter sees nothing, and the
+    # operation would really run, on tensors that have no data.
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with exclude(keys.Python, False), exclude(keys.PythonTLSSnapshot, False):
+        return estimate_runtime(node)
 
 
 def runtime_unit() -> str:
@@ -143,6 +147,23 @@ class JointGraph:
         self.inputs: list[Node] = info.inputs
         self.forward: list[Node] = [n for n in info.required_fw_nodes if n.op == "call_function"]
         self._input_storages = {get_node_storage(node) for node in self.inputs} - {None}
+        for node in self._readers_of_overwritten_inputs():
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+    def _readers_of_overwritten_inputs(self) -> list[Node]:
+        """Recomputed, these would see a buffer's new value, as in spectral norm.
+
+        Batch norm writes to its statistics but does not use them, so it is safe to recompute.
+        """
+        writes = [node for node in self.forward if node.target is torch.ops.aten.copy_.default]
+        overwritten = {get_node_storage(node) for node in writes} & self._input_storages
+        return [
+            node
+            for node in self.forward
+            if any(get_node_storage(source) in overwritten for source in node.all_input_nodes)
+            if get_node_storage(node) not in overwritten and self.feeds_backward(node)
+            if "batch_norm" not in str(node.target) and not must_recompute(node)
+        ]
 
     def feeds_backward(self, node: Node) -> bool:
         """Whether the backward pass depends on a forward node."""
@@ -294,11 +315,11 @@ class PlannedBackend:
             "enable_remote_autograd_cache": False,
         }
         # Isolated, so that trying many budgets does not use up the model's recompile limit.
-        self._options = {"isolate_recompiles": True} | options
+        self._options: dict[str, Any] = {"isolate_recompiles": True} | options
         self.__name__ = f"knaplab_{self._compile.compiler_name}"
 
     def __call__(self, module: GraphModule, inputs: list[Any], **_: Any) -> Any:
-        with config.patch(self._settings):  # type: ignore[attr-defined]
+        with config.patch(self._settings):
             return self._compile(module, inputs)
 
     def compile(self, model: Callable[..., Any]) -> Callable[..., Any]:

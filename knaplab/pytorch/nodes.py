@@ -21,7 +21,8 @@ def module_path(node: Node) -> str:
         return ""
     source, _ = list(stack.values())[-1]
     # The source is a Python expression, such as L['self']._modules['layers'][0].mlp
-    path = re.sub(r"getattr\(|\b[LG]\['\w+'\]|\._modules\b", "", source)
+    # Behind a decorator, the root is L['args'][0].
+    path = re.sub(r"getattr\(|\bL\['args'\]\[\d+\]|\b[LG]\['\w+'\]|\._modules\b", "", source)
     return ".".join(re.findall(r"[\w-]+", path))
 
 
