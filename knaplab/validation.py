@@ -21,6 +21,7 @@ def number_column(values: Any, field: str, names: Names, *, signed: bool) -> NDA
         if values.ndim != 1:
             raise InvalidProblem(f"{field} has shape {values.shape}: give one number per item.")
     kind = values.dtype.kind if isinstance(values, np.ndarray) else None
+    column: NDArray[Any]
     if kind == "i":
         column = values.astype(np.int64)
     elif kind == "f":

@@ -73,7 +73,7 @@ class Groups(NamedTuple):
 
 
 def by_layer(problem: Problem) -> Groups:
-    """A layer is a module path up to its first number. Without paths, items stand for themselves."""
+    """A layer is a module path up to its first number. Without paths, each item is one."""
     if not problem.modules:
         return _gather(problem.names or [f"item {n}" for n in range(len(problem))], problem, 48)
     numbered = re.compile(r"(?:^|\.)((?:[^.]+\.){0,2}?\d+)(?:\.|$)")

@@ -57,7 +57,7 @@ def memory_over_time(lanes: Sequence[Lane], cap: int) -> Figure:
                 "y": [sample.bytes for sample in points],
                 "mode": "lines+markers",
                 "line": {"color": colour, "dash": "dot" if "torch" in solver else "solid"},
-                "marker": {"size": [0] * (len(points) - 1) + [0 if failed else 9]},
+                "marker": {"size": [0] * (len(points) - 1) + [0 if failed else 9], "opacity": 1},
                 "cliponaxis": False,
                 "hovertemplate": "%{y:.3s}B after %{x:.3s}s",
             }

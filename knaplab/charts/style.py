@@ -29,14 +29,17 @@ NEUTRAL, FAINT = "#848B94", "rgba(132,139,148,0.22)"
 def figure(title: str, traces: Iterable[Part], x: Part, y: Part, **layout: Any) -> Figure:
     """Backgrounds are clear and text takes the page's colour, so that either theme works."""
     frame = {"gridcolor": FAINT, "linecolor": FAINT, "zeroline": False, "automargin": True}
-    x, y = (axis | {"title": axis.get("title", {}) | {"font": {"size": 12}}} for axis in (x, y))
+    x, y = (
+        axis | {"title": axis.get("title", {}) | {"font": {"size": 12}, "standoff": 10}}
+        for axis in (x, y)
+    )
     return {
         "data": list(traces),
         "layout": {
             "title": {"text": title, "x": 0, "xref": "container", "y": 1, "yref": "container"}
             | {"yanchor": "top", "pad": {"t": 10, "l": 2}, "font": {"size": 14, "weight": 600}},
             "height": 320,
-            "margin": {"l": 8, "r": 16, "t": 58, "b": 48},
+            "margin": {"l": 8, "r": 16, "t": 58, "b": 52},
             "paper_bgcolor": "rgba(0,0,0,0)",
             "plot_bgcolor": "rgba(0,0,0,0)",
             "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
@@ -62,7 +65,7 @@ def label(text: str, x: float, y: float, **more: Any) -> Part:
 def rule(axis: str, at: float, text: str) -> Part:
     """A dashed, labelled line across the chart, where ``axis`` ("x" or "y") has this value."""
     other = "y" if axis == "x" else "x"
-    place = {"textposition": "start", "yanchor": "bottom"}
+    place: Part = {"textposition": "start", "yanchor": "bottom"}
     if axis == "x":
         place = {"textposition": "end", "yanchor": "bottom", "xanchor": "center", "textangle": 0}
     return {

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from knaplab.charts import style
-from knaplab.charts.style import NEUTRAL, SAVED, Figure
+from knaplab.charts.style import NEUTRAL, SAVED, Figure, Part
 from knaplab.problem import Problem
 from knaplab.units import format_size
 
@@ -35,7 +35,7 @@ def staircase(memory: NDArray[Any], recomputed: NDArray[Any]) -> Staircase:
 def curve(stairs: Staircase, problem: Problem, recomputed: float, reach: float) -> Figure:
     """Mark the problem's budget, at which ``recomputed`` is the share to recompute."""
     hover = "%{x:.3s}B: %{y:.1%} recomputed<extra></extra>"
-    traces = [
+    traces: list[Part] = [
         {
             "name": "best plan for each budget",
             "x": [*stairs.memory, reach],

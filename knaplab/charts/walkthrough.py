@@ -92,7 +92,7 @@ def tree(problem: Problem, frame: Frame) -> Figure:
         leaves[part.start in frame.saved] if part.stop - part.start == 1 else "#CFE3F1"
         for part in frame.parts
     ]
-    traces = [
+    traces: list[Part] = [
         {"x": [x for x, _ in edges], "y": [y for _, y in edges], "mode": "lines"}
         | {"line": {"color": NEUTRAL, "width": 1}, "hoverinfo": "skip"},
         {

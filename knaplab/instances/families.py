@@ -1,4 +1,4 @@
-"""Seeded problems. The classic families follow Pisinger's "Where are the hard knapsack problems?"."""
+"""Seeded problems: the classic families of the knapsack literature, and one like a transformer."""
 
 from collections.abc import Callable
 

@@ -8,10 +8,10 @@ import asyncio
 import re
 from typing import Any
 
-from jupyter_core.utils import ensure_async
 from jupyter_server.base.handlers import JupyterHandler
 from jupyter_server.services.kernels.kernelmanager import AsyncMappingKernelManager
 from tornado import web
+from tornado.ioloop import IOLoop
 
 _RELOAD_SECONDS = 3  # From a page leaving to its request for the same page.
 _RECONNECT_SECONDS = 30  # For a page to load, or for a dropped connection to come back.
@@ -30,7 +30,7 @@ class Kernels(AsyncMappingKernelManager):
         self._endings: dict[str, asyncio.TimerHandle] = {}
 
     def is_watched(self, kernel: str) -> bool:
-        return self._kernel_connections.get(kernel, 0) > 0
+        return bool(self._kernel_connections.get(kernel))
 
     def end_later(self, kernel: str, seconds: float) -> None:
         """End a kernel after a wait, unless a page is connected to it by then."""
@@ -44,10 +44,10 @@ class Kernels(AsyncMappingKernelManager):
             self.pages.pop(kernel, None)
             self.leaving.discard(kernel)
             if kernel in self:
-                self._ending = asyncio.ensure_future(ensure_async(self.shutdown_kernel(kernel)))
+                IOLoop.current().add_callback(self.shutdown_kernel, kernel)
 
     def notify_disconnect(self, kernel_id: str) -> None:
-        super().notify_disconnect(kernel_id)  # type: ignore[no-untyped-call]
+        super().notify_disconnect(kernel_id)
         self.end_later(
             kernel_id, _RELOAD_SECONDS if kernel_id in self.leaving else _RECONNECT_SECONDS
         )

@@ -1,4 +1,4 @@
-"""How hot loops are compiled, and the one operation that Python's integers give and numba's lack."""
+"""How hot loops are compiled, and the one wide-integer operation that they need."""
 
 import hashlib
 from collections.abc import Callable
@@ -17,7 +17,7 @@ def kernel(function: Function) -> Function:
     """Compile on first use, keep the result on disk, and release the GIL while it runs."""
     # numba checks only a kernel's own file, so a change to one that it calls would go unnoticed.
     function.__qualname__ += "_" + _fingerprint(function.__module__.rpartition(".")[0])
-    options = {"nogil": True, "error_model": "numpy"}
+    options: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
     try:
         return cast(Function, numba.njit(function, cache=True, **options))
     except RuntimeError:  # Neither the install folder nor the user's cache folder is writable.
@@ -45,4 +45,4 @@ def _product_at_least(context: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
 
 
 # a * b >= c * d in 128 bits, for use in kernels: bytes times FLOPs is far past 2**63.
-product_at_least: Callable[[int, int, int, int], bool] = intrinsic(_product_at_least)
+product_at_least = cast(Callable[[int, int, int, int], bool], intrinsic(_product_at_least))

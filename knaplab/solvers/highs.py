@@ -17,7 +17,7 @@ from knaplab.solvers.child import Child, serve
 from knaplab.solvers.control import Control
 from knaplab.units import format_size
 
-Floats = NDArray[np.float64]
+Floats = NDArray[np.floating[Any]]
 Result = tuple[Floats | None, float]
 
 _GRACE_SECONDS = 0.5

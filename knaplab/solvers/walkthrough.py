@@ -70,7 +70,8 @@ def table(problem: Problem) -> Iterator[Frame]:
             yield Frame(caption, cells, cells - budget - 1, so_far, (item + 1, cell), sources)
         rows.append(row)
 
-    cell, saved, path = budget, [], [(len(names), budget)]
+    saved: list[int] = []
+    cell, path = budget, [(len(names), budget)]
     for item in reversed(range(len(names))):
         caption = f"Back: the cell equals the one above, so {names[item]} is recomputed."
         if rows[item + 1][cell] > rows[item][cell]:

@@ -68,7 +68,8 @@ def profile(row: Row, memory: Integers, runtime: Integers, total: int, place: In
     """Open a row and slide all the items over it, without a pause."""
     open_row(row, memory, runtime)
     place[:] = 0
-    slide(row, memory, runtime, total, place, np.int64(2**62))
+    while not slide(row, memory, runtime, total, place, len(row) + _BATCH_CELLS):
+        pass
 
 
 @kernel

@@ -26,7 +26,7 @@ def guess(instance: Instance, sides: Records, search: Callable[[Instance], Mask]
     # Not argpartition, whose choice among equals depends on the processor.
     close = np.flatnonzero(doubt <= np.partition(doubt, _ITEMS)[_ITEMS])
     close = close[np.argsort(doubt[close], kind="stable")[:_ITEMS]]
-    settled = surplus > 0
+    settled: Mask = surplus > 0
     settled[close] = False
     room = budget - int(memory.dot(settled))
     if room < 0:

@@ -1,0 +1,20 @@
+import json
+
+from knaplab.server import notebooks
+
+
+def test_copying_keeps_a_users_edits(tmp_path):
+    assert notebooks.copy_to(tmp_path) == []
+    (tmp_path / "01_race.ipynb").write_text("mine")
+    (tmp_path / "03_scaling.ipynb").unlink()
+    assert notebooks.copy_to(tmp_path) == ["01_race.ipynb"]
+    assert (tmp_path / "01_race.ipynb").read_text() == "mine"
+    assert (tmp_path / "03_scaling.ipynb").exists()
+
+
+def test_notebooks_are_stored_without_outputs():
+    paths = list(notebooks.folder().glob("*.ipynb"))
+    assert paths
+    for path in paths:
+        cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
+        assert not any(cell.get("outputs") for cell in cells), path.name
