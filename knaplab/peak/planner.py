@@ -1,0 +1,174 @@
+"""The plan with the least recompute under a peak limit, and the curve of such plans."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from knaplab.errors import OutOfMemory
+from knaplab.peak.annealing import DRAWS_PER_MOVE, Schedule, anneal
+from knaplab.peak.plan import Plan, plan_of
+from knaplab.peak.step import Step, mask
+from knaplab.peak.structure import cuts, twins
+from knaplab.problem import Problem
+from knaplab.solvers import solve
+from knaplab.units import format_size, parse_size
+from knaplab.validation import whole_number
+
+MOVES = 60_000
+CURVE_POINTS, CURVE_MOVES = 25, 15_000
+_ROUNDS = 3
+_KNAPSACK_SHARES = (0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 1.0)
+
+
+def search(step: Step, limit: float | str, *, moves: int = MOVES, seed: int = 0) -> Plan:
+    """Find a plan whose simulated peak is within a limit, with as little recompute as it can.
+
+    This is a heuristic. The same arguments give the same plan in every process.
+
+    Parameters
+    ----------
+    limit
+        Bytes, or a size such as "6 GiB".
+    moves
+        How many changes the local search tries.
+
+    Raises
+    ------
+    OutOfMemory
+        If no plan found is within the limit. It names the lowest peak found, which does succeed.
+    """
+    target = int(parse_size(limit, "limit"))
+    plan = Planner(step, moves, seed).nearest(target)
+    if plan.peak > target:
+        raise out_of_memory(target, plan, plan.peak)
+    return plan
+
+
+def curve(
+    step: Step, *, points: int = CURVE_POINTS, moves: int = CURVE_MOVES, seed: int = 0
+) -> list[Plan]:
+    """Find plans from the lowest peak to no recompute. Along the list, recompute never rises.
+
+    Parameters
+    ----------
+    points
+        How many limits to search at.
+    moves
+        How many changes the local search tries at each.
+    """
+    return undominated(Planner(step, moves, seed).sweep(whole_number(points, "points", 2, 10_000)))
+
+
+def undominated(plans: Iterable[Plan]) -> list[Plan]:
+    """Sort plans by peak, and keep those that recompute less than every plan before them."""
+    front: list[Plan] = []
+    for plan in sorted(plans, key=lambda plan: (plan.peak, plan.flops, plan.rewritten)):
+        if not front or (plan.flops, plan.rewritten) < (front[-1].flops, front[-1].rewritten):
+            front.append(plan)
+    return front
+
+
+def out_of_memory(limit: int, lowest: Plan, needed: int) -> OutOfMemory:
+    """Say what fills the lowest peak found, and the limit that it needs."""
+    timeline = lowest.timeline()
+    parts = ", ".join(
+        f"{format_size(memory[timeline.peak_at])} {kind}"
+        for kind, memory in timeline.memory.items()
+        if memory[timeline.peak_at]
+    )
+    largest = "".join(
+        f" The largest part is {format_size(block.size)}, from {block.source}."
+        for block in timeline.alive[:1]
+    )
+    return OutOfMemory(
+        f"No plan was found with a peak within {format_size(limit)}. "
+        f"The lowest peak found is {format_size(needed)} ({needed:,} bytes): {parts}."
+        f"{largest} All the gradients take {format_size(lowest.step.gradient_bytes)}. "
+        "Raise the limit, or use a smaller batch."
+    )
+
+
+class Planner:
+    """Searches of one step, which share their starting points."""
+
+    def __init__(self, step: Step, moves: int = MOVES, seed: int = 0) -> None:
+        self.step = step
+        self.moves = whole_number(moves, "moves", _ROUNDS, 10**8)
+        self.seed = whole_number(seed, "seed", 0)
+        self.twins = twins(step)
+        self.fastest = plan_of(step, ~step.graph.movable[step.graph.producer])
+        self.starts = [self.fastest, *_starting_plans(step)]
+
+    def nearest(self, limit: int) -> Plan:
+        """The cheapest plan found within the limit, or else the one with the lowest peak."""
+        if self.fastest.peak <= limit:
+            return self.fastest
+        plan = self._improve(self.starts, limit)
+        if plan.peak <= limit:
+            return plan
+        # The lowest peak does not depend on the limit, so asking for it next time succeeds.
+        lowest = self.lowest()
+        return self._improve([lowest], limit) if lowest.peak <= limit else lowest
+
+    def lowest(self) -> Plan:
+        """The plan with the lowest peak found."""
+        plan = self._improve(self.starts, 0)
+        return self._improve([plan], plan.peak)
+
+    def sweep(self, points: int) -> Iterator[Plan]:
+        """Yield a plan for each of ``points`` limits: the two ends, then ever finer between."""
+        yield self.fastest
+        found = [self.lowest()]
+        yield found[0]
+        limits = np.geomspace(max(found[0].peak, 1), max(self.fastest.peak, 1), points)
+        for index in sorted(range(1, points - 1), key=lambda index: -(index & -index)):
+            found.append(self._improve(self.starts + found, int(limits[index])))
+            yield found[-1]
+
+    def _improve(self, starts: list[Plan], limit: int) -> Plan:
+        """Anneal from the best start. Each round begins with whole layers and ends with tensors."""
+
+        def rank(plan: Plan) -> tuple[int, int, int]:
+            return max(plan.peak, limit), plan.flops, plan.rewritten
+
+        graph, best = self.step.graph, min(starts, key=rank)
+        if graph.free.any():
+            for schedule in self._schedules(lowering=not limit):
+                start = mask(best.saved, len(graph.size)) | graph.forced
+                best = plan_of(self.step, anneal(graph, self.twins, start, limit, schedule))
+        return best
+
+    def _schedules(self, *, lowering: bool) -> Iterator[Schedule]:
+        """Rounds that cool, in units of a typical tensor. For ``lowering`` only bytes count."""
+        graph, moves = self.step.graph, self.moves // _ROUNDS
+        size = max(float(graph.size[graph.free].mean()), 1.0)
+        cost = size + float(graph.flops[graph.producer[graph.free]].mean())
+        random = np.random.default_rng(self.seed)
+        for round_ in range(_ROUNDS):
+            excess_price = np.geomspace(1, 30, moves) * (1000 if lowering else 1)
+            heat = np.geomspace(1000, 100, moves) if lowering else np.geomspace(3, 0.01, moves)
+            yield Schedule(
+                draws=random.random((moves, DRAWS_PER_MOVE)),
+                alike=np.linspace(0.9, -0.3, moves),
+                # Without a price on bytes, cheap operations would be recomputed for no gain. One
+                # round goes without, to tell apart products that cost nearly the same.
+                write_price=np.full(moves, 0.0 if round_ == 1 else 1.0),
+                excess_price=excess_price * cost / size,
+                tolerance=heat * cost * random.exponential(size=moves),
+            )
+
+
+def _starting_plans(step: Step) -> Iterator[Plan]:
+    """Each cut at block boundaries, alone and with the costly tensors that a knapsack adds."""
+    graph = step.graph
+    flops = graph.flops[graph.producer]
+    items = np.flatnonzero(graph.free & (flops > 0))
+    knapsack = Problem(graph.size[items], flops[items], budget=0)
+    choices = [
+        items[solve(knapsack.with_budget(f"{share:.0%}"), "greedy").is_saved]
+        for share in _KNAPSACK_SHARES
+    ]
+    for cut in cuts(step):
+        yield plan_of(step, cut)
+        for chosen in choices:
+            yield plan_of(step, cut | mask(chosen, len(cut)))
