@@ -15,7 +15,17 @@ _NOTICEABLE_FLOPS = 1000
 
 
 def _at_ten_budgets(name: str) -> list[Problem]:
-    return [example(name).with_budget(f"{percent}%") for percent in range(5, 55, 5)]
+    """The items are PyTorch's own: without the dropout masks, of no runtime, that capture adds."""
+    model = example(name)
+    offered = model.runtime > 0
+    problem = Problem(
+        model.memory[offered],
+        model.runtime[offered],
+        0,
+        full_memory=model.full_memory,
+        knapsack_used_up_to=model.knapsack_used_up_to,
+    )
+    return [problem.with_budget(f"{percent}%") for percent in range(5, 55, 5)]
 
 
 def saved_by_core(problem: Problem) -> tuple[int, ...]:

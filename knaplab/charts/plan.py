@@ -80,14 +80,19 @@ def by_layer(problem: Problem) -> Groups:
     layers = {}
     for path in set(problem.modules):
         match = numbered.search(path[:500])
-        layers[path] = match[1] if match else "outside the layers"
+        layers[path] = match[1] if match else "other"
     return _gather([layers[path] for path in problem.modules], problem, 80)
 
 
 def by_kind(problem: Problem) -> Groups:
-    """A kind is an operator, or failing that a name without its number."""
+    """A kind is an operator and its place in a layer, or failing that a name without its number."""
     if problem.ops:
         kinds = [op.removeprefix("aten.").removesuffix(".default") for op in problem.ops]
+        places = (path.rpartition(".")[2] for path in problem.modules or [""] * len(kinds))
+        kinds = [
+            f"{place}: {kind}" if place[:1].isalpha() else kind
+            for place, kind in zip(places, kinds, strict=True)
+        ]
     else:
         kinds = [name.rstrip("0123456789_. ") for name in problem.names or [""] * len(problem)]
     return _gather([kind or "unnamed" for kind in kinds], problem, 10)
@@ -106,6 +111,11 @@ def _gather(labels: Sequence[str], problem: Problem, most: int) -> Groups:
     renumbered[kept] = range(len(kept))
     pooled = ["all others"] * (len(codes) > most)
     return Groups([names[code] for code in kept] + pooled, renumbered[of_item])
+
+
+def _short(label: str) -> str:
+    """Such as "layers.3" for "model.layers.3"."""
+    return ".".join(label.split(".")[-2:]) if label[-1:].isdigit() else label
 
 
 def grouped(title: str, solution: Solution, groups: Groups, *, across: bool = False) -> Figure:
@@ -142,10 +152,10 @@ def grouped(title: str, solution: Solution, groups: Groups, *, across: bool = Fa
                 "marker": {"color": colour, "pattern": {"shape": pattern}, "line": {"width": 0}},
             }
         )
-    ticks = range(0, count, 1 if across else count // 9 + 1)
+    ticks = range(0, count, 1 if across else count // 7 + 1)
     names = {
         "tickvals": list(ticks),
-        "ticktext": [style.plain(groups.labels[tick], 24) for tick in ticks],
+        "ticktext": [style.plain(_short(groups.labels[tick]), 24) for tick in ticks],
         "showgrid": False,
     }
     highest = np.bincount(groups.of_item, problem.memory).max(initial=0)

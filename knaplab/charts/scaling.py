@@ -119,7 +119,7 @@ def winners(runs: Sequence[Run]) -> Figure:
         done = [run for run in here if run.outcome is Outcome.DONE and run.solution]
         best = min(done, key=lambda run: (-(run.runtime_saved or 0), run.seconds), default=None)
         out = {
-            f"{'✕' if run.outcome is Outcome.OUT_OF_MEMORY else '⧖'} {run.solver}"
+            f"✕ {run.solver}: {run.outcome.replace('_', ' ')}"
             for run in failures
             if len(run.problem) <= items and run.problem.budget <= cells
         }
@@ -140,7 +140,7 @@ def winners(runs: Sequence[Run]) -> Figure:
     }
     tall = 70 + 14 * len({run.solver for run in failures})
     return style.figure(
-        f"{title} (✕ out of memory, ⧖ out of time)",
+        title,
         [trace],
         _steps("Grid cells", columns),
         _steps("Items", rows),

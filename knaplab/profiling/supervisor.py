@@ -88,9 +88,9 @@ class Supervisor:
         history = _History(on_sample)
         self._worker.send(job)
         end, message = self._watch(self._worker, job, cap, history)
-        if (
-            not self._hard_cap
-        ):  # Only on Linux can a worker give back its memory and reset its peak.
+        # Only on Linux can a worker give back its memory and reset its peak, and even there not
+        # after a failed allocation: what the heap then keeps would hide a later run's memory.
+        if not self._hard_cap or end.outcome is Outcome.OUT_OF_MEMORY:
             self._dismiss()
 
         peak = max([0, end.peak_bytes, *(sample.bytes for sample in history.samples)])

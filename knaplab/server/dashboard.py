@@ -43,6 +43,8 @@ def serve(host: str, port: int | None, token: str | None, open_browser: bool) ->
     ]
     # A user's own "python3" kernel may be another environment, one without knaplab.
     config.VoilaConfiguration.kernel_spec_manager_class = _OwnPython
+    if config.Voila.token and not token:
+        print(f"Open the dashboard with ?token={config.Voila.token}", file=sys.stderr, flush=True)
     server = _Server.instance(config=config)
     server.initialize([str(notebooks.folder() / "dashboard.ipynb")])
     server.start()

@@ -19,7 +19,10 @@ _RECONNECT_SECONDS = 30  # For a page to load, or for a dropped connection to co
 # The page would wait for these stylesheets from a CDN, and it needs none of them.
 _REMOTE_STYLES = re.compile(rb'<link rel="stylesheet" href="https://[^>]*>')
 _KERNEL = re.compile(rb'"kernelId": "([\w-]+)"')
-_MOVE = b'<script>history.replaceState(null, "", "/tab/%s" + location.search)</script></body>'
+_SCRIPT = b"""<script>
+history.replaceState(null, "", "/tab/KERNEL" + location.search);
+addEventListener("pagehide", () => navigator.sendBeacon("/voila/api/shutdown/KERNEL"));
+</script></body>"""
 
 
 class Kernels(AsyncMappingKernelManager):
@@ -27,6 +30,7 @@ class Kernels(AsyncMappingKernelManager):
         super().__init__(**options)
         self.pages: dict[str, bytes] = {}
         self.leaving: set[str] = set()
+        self.reloading: set[str] = set()
         self._endings: dict[str, asyncio.TimerHandle] = {}
 
     def is_watched(self, kernel: str) -> bool:
@@ -43,8 +47,13 @@ class Kernels(AsyncMappingKernelManager):
         if not self.is_watched(kernel):
             self.pages.pop(kernel, None)
             self.leaving.discard(kernel)
+            self.reloading.discard(kernel)
             if kernel in self:
                 IOLoop.current().add_callback(self.shutdown_kernel, kernel)
+
+    def notify_connect(self, kernel_id: str) -> None:
+        super().notify_connect(kernel_id)
+        self.reloading.discard(kernel_id)
 
     def notify_disconnect(self, kernel_id: str) -> None:
         super().notify_disconnect(kernel_id)
@@ -75,7 +84,7 @@ def page_recorder(kernels: Kernels) -> type[web.OutputTransform]:
             chunk = _REMOTE_STYLES.sub(b"", chunk)
             if self._is_dashboard and (found := _KERNEL.search(self._page + chunk)):
                 head, end, tail = chunk.rpartition(b"</body>")
-                chunk = head + _MOVE % found[1] + tail if end else chunk
+                chunk = head + _SCRIPT.replace(b"KERNEL", found[1]) + tail if end else chunk
                 kernels.pages[found[1].decode()] = self._page + chunk
                 kernels.end_later(found[1].decode(), 4 * _RECONNECT_SECONDS)
             self._page += chunk
@@ -93,7 +102,8 @@ class Leave(JupyterHandler):
     @web.authenticated
     def post(self, kernel: str) -> None:
         kernels: Kernels = self.settings["kernel_manager"]
-        if kernel in kernels.pages:
+        # In a reload, the old page's last beacon comes after the new page's request.
+        if kernel in kernels.pages and kernel not in kernels.reloading:
             kernels.leaving.add(kernel)
             kernels.end_later(kernel, _RELOAD_SECONDS)
         self.set_status(204)
@@ -110,6 +120,7 @@ class Resume(JupyterHandler):
                 break
             if kernel in kernels.leaving or not kernels.is_watched(kernel):
                 kernels.leaving.discard(kernel)
+                kernels.reloading.add(kernel)
                 kernels.end_later(kernel, _RECONNECT_SECONDS)
                 self.set_header("Cache-Control", "no-store")
                 self.write(kernels.pages[kernel])

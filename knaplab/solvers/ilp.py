@@ -9,9 +9,9 @@ from knaplab.solvers import greedy, highs, needs
 from knaplab.solvers.control import Control
 from knaplab.solvers.instance import Answer, Instance, Mask
 
-# HiGHS works to tolerances near 1e-6. Past these totals they can hide a whole unit.
-_TRUSTED_MEMORY = 10**9
-_TRUSTED_RUNTIME = 10**10
+# HiGHS works to tolerances near 1e-6. With sizes of 1e8 it has called a worse plan optimal.
+_TRUSTED_MEMORY = 10**7
+_TRUSTED_RUNTIME = 10**8
 _ROUNDS = 8
 
 

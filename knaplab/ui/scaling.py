@@ -19,7 +19,7 @@ _CREDIT = (
     "The sliding-window Hirschberg solver is Jędrzej Maczan's (PyTorch pull request 160914). "
     "Its four claims are measured here at 1/100 of the reported scale, and on PyTorch's own grid."
 )
-_VERDICTS = {True: "✓ holds", False: "✕ does not hold", None: "not decided"}
+_VERDICTS = {True: "✓\u00a0holds", False: "✕\u00a0does\u00a0not\u00a0hold", None: "not decided"}
 
 
 class ScalingPanel(Panel):

@@ -30,7 +30,7 @@ _VIEWS = {
     "hirschberg": (
         "4. Hirschberg's recursion",
         "Slide a row over each half of the items, see how they best share the budget, and repeat "
-        "within each half. The plan comes back, for up to twice the work.",
+        "within each half. The plan comes back, for about twice the work.",
     ),
 }
 
@@ -93,7 +93,7 @@ class WalkthroughPanel(Panel):
             box(
                 "card",
                 error_line(state),
-                box("fields", tie(state, "table", table), box("card", budget, save)),
+                box("fields", tie(state, "table", table), box("stack", budget, save)),
             ),
         )
 
@@ -131,7 +131,11 @@ class WalkthroughPanel(Panel):
                     str(frame.computed),
                     f"the full table computes {whole.computed}",
                 ),
-                ("Optimum", "…" if frame.best is None else str(frame.best), saved),
+                (
+                    "Optimum",
+                    "…" if frame.best is None else str(frame.best),
+                    saved and f"saving {saved}",
+                ),
             ]
         )
 

@@ -1,5 +1,6 @@
 """Real servers and a real browser. Set KNAPLAB_SCREENSHOTS to a folder to keep pictures."""
 
+import contextlib
 import os
 import shutil
 
@@ -37,7 +38,8 @@ def context(browser):
         context.set_default_timeout(PATIENCE * 1000)
         yield context
         for page in context.pages:
-            page.goto("about:blank")
+            with contextlib.suppress(playwright.Error):  # It may be closing already.
+                page.goto("about:blank")  # Leaving politely ends its kernel at once.
         chromium.close()
 
 

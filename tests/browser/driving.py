@@ -120,8 +120,9 @@ class Dashboard:
 
     def screenshot(self, name):
         if folder := os.environ.get("KNAPLAB_SCREENSHOTS"):
+            self.page.locator(".knap").first.evaluate("e => e.scrollIntoView()")
             box = self.page.locator(".knap").first.bounding_box()
-            size = self.page.viewport_size | {"height": int(box["y"] + box["height"]) + 20}
+            size = self.page.viewport_size | {"height": int(box["height"]) + 40}
             self.page.set_viewport_size(size)
             self.page.wait_for_timeout(1000)
             self.page.screenshot(path=Path(folder, f"{name}.png"))

@@ -45,7 +45,7 @@ def test_the_opening_race_and_llama(dashboard):
     dashboard.page.locator(".knap-lead + p", has_text="Llama-3 8B").wait_for()
     dashboard.trace(MEMORY, "dp out of memory")
     plan = dashboard.figure("of 296 items saved")
-    assert any("lm_head" in text for text in plan["data"][0]["hovertext"])
+    assert any("mlp.down_proj" in text for text in plan["data"][0]["hovertext"])
     dashboard.text("Earlier races")
 
 
@@ -116,7 +116,7 @@ def test_the_same_race_in_jupyterlab(context, tmp_path):
         board.page.goto(f"{lab.url}lab/tree/01_race.ipynb?token=secret")
         board.text("| Idle")
         board.page.get_by_role("menuitem", name="Run", exact=True).click()
-        board.page.get_by_role("menuitem", name="Run All Cells", exact=True).click()
+        board.page.locator(".lm-Menu [data-command='runmenu:run-all']").click()
         board.text("of 296 items")
         watch_the_table_die(board)
         board.screenshot("jupyterlab")

@@ -52,6 +52,15 @@ def test_tabs_are_apart_and_take_their_kernels_with_them(voila, context):
 
     processes = [kernel_of(first, voila), kernel_of(second, voila), *voila.workers()]
     assert len(set(processes)) == 3
-    first.page.close(run_before_unload=True)
-    second.page.close()  # With no beacon, as when a browser crashes.
+    first.page.close()
+    second.page.close()
     assert wait_until(lambda: all(map(is_gone, processes)), 90)
+
+
+def test_ten_tabs_opened_and_closed_leave_only_the_warm_kernel(voila, context):
+    for _ in range(10):
+        page = context.new_page()
+        page.goto(voila.url)  # Closed before its widgets have loaded.
+        page.close()
+    Dashboard(context.new_page()).open(voila.url).page.close()
+    assert wait_until(lambda: len(descendants(voila.process.pid, "ipykernel")) == 1, 180)

@@ -52,6 +52,13 @@ def test_a_kept_worker_hides_nothing_and_inherits_nothing():
     assert peaks[1] < 5 * MB
 
 
+def test_peaks_stay_true_after_another_solver_ran_out_of_memory():
+    sizes = [(items, 10**6) for items in (10, 30, 100, 300)]
+    runs = list(sweep(sizes, ["dp", "hirschberg", "ilp"], ram_cap="200 MB"))
+    peaks = [run.peak_bytes for run in runs if run.solver == "hirschberg"]
+    assert peaks == [pytest.approx(8 * MB, rel=0.3)] * 12
+
+
 def test_the_watchdog_alone_stops_the_table():
     with Supervisor(hard_cap=False) as supervisor:
         problem = generate("uncorrelated", 300, 3_800_000)

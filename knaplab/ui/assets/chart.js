@@ -40,7 +40,9 @@ function render({ model, el }) {
     layout.width = el.clientWidth;
     for (const trace of data) if (trace.type === "heatmap") trace.textfont = { ...trace.textfont, color };
     plot.setAttribute("aria-label", layout.title?.text ?? "Chart");
-    await Plotly.react(plot, data, layout, { displayModeBar: false, typesetMath: false });
+    // An update would keep the margin that a hidden axis had claimed.
+    const update = plot.layout?.yaxis?.visible === layout.yaxis?.visible;
+    await Plotly[update ? "react" : "newPlot"](plot, data, layout, { displayModeBar: false, typesetMath: false });
   }
 
   // Only the newest figure is drawn, so a slow browser skips frames and never falls behind.
