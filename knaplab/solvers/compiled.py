@@ -24,6 +24,11 @@ def kernel(function: Function) -> Function:
         return cast(Function, numba.njit(function, **options))
 
 
+def inlined(function: Function) -> Function:
+    """A part of other kernels, compiled into each one that calls it."""
+    return cast(Function, numba.njit(function, inline="always"))
+
+
 @cache
 def _fingerprint(package: str) -> str:
     """Hash the files with kernels in a package and in the packages around it."""
@@ -31,7 +36,7 @@ def _fingerprint(package: str) -> str:
     for part in package.split("."):
         folder /= part
         for source in map(Path.read_bytes, sorted(folder.glob("*.py"))):
-            if b"@kernel" in source or b"numba" in source:
+            if any(mark in source for mark in (b"@kernel", b"@inlined", b"numba")):
                 digest.update(source)
     return digest.hexdigest()[:8]
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from knaplab.decimals import INT64_MAX
 from knaplab.solvers import greedy, needs
-from knaplab.solvers.compiled import kernel
+from knaplab.solvers.compiled import inlined
 from knaplab.solvers.control import Control
 from knaplab.solvers.instance import Answer, Instance, Mask
 
@@ -51,7 +51,8 @@ def solve_on_grid(
     return Answer(algorithm(coarse, control), greedy.linear_bound(instance))
 
 
-@kernel
+# Only inlined can the compiler see that an update in place is safe to vectorise.
+@inlined
 def relax(new: Row, old: Row, memory: int, runtime: int, start: int, stop: int) -> None:
     """Let each cell from ``start`` to ``stop`` do without one more item, or save it."""
     cell = new.dtype.type

@@ -7,7 +7,7 @@ from knaplab.solvers.compiled import kernel
 from knaplab.solvers.grid import Row
 from knaplab.solvers.instance import Integers
 
-_BLOCK = 2048  # Cells that stay in the first-level cache from one item to the next.
+_BLOCK = 1024  # Cells that stay in the first-level cache from one item to the next.
 _BATCH_CELLS = 2**17  # Cells that a batch of items may span and stay in the second level.
 
 

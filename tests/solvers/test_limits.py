@@ -1,9 +1,11 @@
 import os
+import re
 import signal
 import subprocess
 import sys
 import tracemalloc
 
+import numpy as np
 import pytest
 
 from knaplab import InvalidProblem, OutOfMemory, Problem, example, generate, solve
@@ -167,3 +169,13 @@ def test_kernels_run_where_no_cache_can_be_written(monkeypatch):
 
 def _refuse(self):
     raise PermissionError
+
+
+def test_the_update_in_place_is_vectorised():
+    import numba
+
+    from knaplab.solvers import window
+
+    slide, one = numba.njit(window.slide.py_func), np.ones(1, dtype=np.int64)
+    slide(np.zeros(2, dtype=np.int32), one, one, 1, np.zeros(3, dtype=np.int64), 1)
+    assert re.search(r"smax\.v\d+i32", slide.inspect_llvm(slide.signatures[0]))
