@@ -10,7 +10,7 @@ lab: .venv/ready  ## Open the notebooks in JupyterLab.
 	$(BIN)/knaplab lab $(ARGS)
 
 test: .venv/ready-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadscope $(ARGS)
 
 lint: .venv/ready-dev
 	$(BIN)/ruff check .

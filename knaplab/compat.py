@@ -14,7 +14,7 @@ from knaplab.problem import Problem
 from knaplab.solvers import solve
 from knaplab.solvers.compiled import kernel
 from knaplab.solvers.instance import Integers, Mask
-from knaplab.solvers.scaling import totals
+from knaplab.solvers.scaling import budget_digits, totals
 from knaplab.units import as_fraction
 
 __all__ = ["dp_knapsack", "dp_knapsack_sliding_hirschberg", "greedy_knapsack", "ilp_knapsack"]
@@ -53,11 +53,13 @@ def greedy_knapsack(
 ) -> Result:
     """Save items in order of runtime for each byte, while they fit. This can miss the optimum."""
     problem = Problem(memory, runtimes, max_memory)
-    sizes, costs = (list(map(as_fraction, c.tolist())) for c in (problem.memory, problem.runtime))
-    order = sorted(range(len(sizes)), key=lambda i: -costs[i] / sizes[i] if sizes[i] else -math.inf)
-    is_saved, room = np.zeros(len(sizes), dtype=bool), as_fraction(problem.budget)
+    with np.errstate(all="ignore"):
+        ratios = np.where(problem.memory > 0, problem.runtime / problem.memory, math.inf)
+    order = np.argsort(-ratios, kind="stable").tolist()
+    sizes, is_useful = problem._exact_memory.digits.tolist(), (problem.runtime > 0).tolist()
+    is_saved, room = np.zeros(len(sizes), dtype=bool), budget_digits(problem)
     for item in order:
-        if costs[item] > 0 and sizes[item] <= room:
+        if is_useful[item] and sizes[item] <= room:
             is_saved[item], room = True, room - sizes[item]
     saved, recomputed = [i for i in order if is_saved[i]], [i for i in order if not is_saved[i]]
     return float(totals(problem, is_saved)[1]), saved, recomputed

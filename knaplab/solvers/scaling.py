@@ -78,7 +78,7 @@ def totals(problem: Problem, is_saved: Mask) -> tuple[int | float, int | float]:
 
 
 def verified(problem: Problem, solver: str, is_saved: Mask, bound: int) -> Solution:
-    """Hold a plan and its bound, in exact digits, to the problem. All solutions are made here."""
+    """Hold a plan and its bound, in exact digits, to the problem. No solver checks its own."""
     memory, runtime = problem._exact_memory, problem._exact_runtime
     used, saved = memory.total(is_saved), runtime.total(is_saved)
     if used > budget_digits(problem) or saved > bound:

@@ -1,0 +1,29 @@
+"""Snippets run as they are printed. Those that need torch are run by tests/pytorch."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/api.md", "docs/file-formats.md"])
+def test_snippets_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    formats = (ROOT / "docs/file-formats.md").read_text("utf-8")
+    Path("ops.csv").write_text(re.search(r"```\n(Name;.*?)```", formats, re.S)[1])
+    snippets = [block for block in blocks(ROOT / name, "python") if "import torch" not in block]
+    assert snippets
+    exec("\n".join(snippets), {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_pictures_exist(page):
+    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
