@@ -24,36 +24,60 @@ class Schedule(NamedTuple):
         A row of `DRAWS_PER_MOVE` uniform numbers.
     alike
         The chance that a change is made in several layers at once.
-    write_price, excess_price
-        The FLOPs that a byte is worth: one written twice, and one above the limit.
+    prices
+        The FLOPs that a byte is worth, in a row for each move: one that is written twice, one
+        that is held throughout the step, and one above the limit.
     tolerance
         How much worse, in FLOPs, a change may be and still stand.
     """
 
     draws: Floats
     alike: Floats
-    write_price: Floats
-    excess_price: Floats
+    prices: Floats
     tolerance: Floats
 
 
-@kernel
-def score(graph: Graph, kept: Mask, limit: int) -> tuple[Mask, tuple[int, int, int], float]:
-    """The tensors saved; their rank, lowest for the best; and their excess over the limit.
+class Score(NamedTuple):
+    """A saved set, and what it is judged by.
 
-    The rank is the peak (or the limit, if higher), the FLOPs recomputed and the bytes rewritten.
-    The excess adds the mean to the maximum, so lowering one of several equal peaks is progress.
+    Attributes
+    ----------
+    rank
+        The peak (or the limit, if higher), the FLOPs recomputed and the bytes rewritten.
+    mean
+        The memory in use, on average.
+    excess
+        The most that memory rises above the limit, plus the mean of that: so lowering one of
+        several equal peaks is progress.
     """
+
+    saved: Mask
+    rank: tuple[int, int, int]
+    mean: float
+    excess: float
+
+
+@kernel
+def score(graph: Graph, kept: Mask, limit: int) -> Score:
+    """Simulate a saved set."""
     saved, twice, order, turn = unfold(graph, kept)
     born, dies = lifetimes(graph, saved, order, turn)
-    flops, rewritten, peak, area = 0, 0, limit, 0.0
+    flops, rewritten, peak, area, area_above = 0, 0, limit, 0.0, 0.0
     for op in range(graph.first_backward):
         flops += twice[op] * graph.flops[op]
         rewritten += twice[op] * graph.written[op]
     for used in memory_in_use(graph, order, born, dies):
         peak = max(peak, used)
-        area += max(used - limit, 0)
-    return saved, (peak, flops, rewritten), peak - limit + area / len(twice)
+        area += used
+        area_above += max(used - limit, 0)
+    excess = peak - limit + area_above / len(twice)
+    return Score(saved, (peak, flops, rewritten), area / max(len(order), 1), excess)
+
+
+@kernel
+def energy(of: Score, prices: Floats) -> float:
+    """A score in FLOPs, at one row of a schedule's prices."""
+    return float(of.rank[1] + of.rank[2] * prices[0] + of.mean * prices[1] + of.excess * prices[2])
 
 
 @kernel
@@ -108,18 +132,12 @@ def neighbour(graph: Graph, twins: Ints, saved: Mask, draws: Floats, alike: floa
 @kernel
 def anneal(graph: Graph, twins: Ints, start: Mask, limit: int, schedule: Schedule) -> Mask:
     """Make the moves of a schedule, and return the saved set of the best rank seen."""
-    saved, rank, excess = score(graph, start, limit)
-    best, best_rank = saved, rank
+    best = current = score(graph, start, limit)
     for move in range(len(schedule.draws)):
-        kept = neighbour(graph, twins, saved, schedule.draws[move], schedule.alike[move])
-        new_saved, new_rank, new_excess = score(graph, kept, limit)
-        if new_rank < best_rank:
-            best, best_rank = new_saved, new_rank
-        worse_by = (
-            (new_rank[1] - rank[1])
-            + (new_rank[2] - rank[2]) * schedule.write_price[move]
-            + (new_excess - excess) * schedule.excess_price[move]
-        )
-        if worse_by <= schedule.tolerance[move]:
-            saved, rank, excess = new_saved, new_rank, new_excess
-    return best
+        kept = neighbour(graph, twins, current.saved, schedule.draws[move], schedule.alike[move])
+        changed, prices = score(graph, kept, limit), schedule.prices[move]
+        if changed.rank < best.rank:
+            best = changed
+        if energy(changed, prices) - energy(current, prices) <= schedule.tolerance[move]:
+            current = changed
+    return best.saved

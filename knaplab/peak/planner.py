@@ -16,7 +16,9 @@ from knaplab.validation import whole_number
 
 MOVES = 60_000
 CURVE_POINTS, CURVE_MOVES = 25, 15_000
-_ROUNDS = 3
+# Each round's first and last temperature, and its prices on rewritten and on held bytes. The early
+# rounds reward free memory, to make room for costly tensors; the last spends what is left of it.
+_ROUNDS = (((3, 0.01), 0.0, 1.0), ((0.5, 0.0005), 0.0, 0.1), ((0.1, 0.001), 1.0, 0.0))
 _KNAPSACK_SHARES = (0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 1.0)
 
 
@@ -93,7 +95,7 @@ class Planner:
 
     def __init__(self, step: Step, moves: int = MOVES, seed: int = 0) -> None:
         self.step = step
-        self.moves = whole_number(moves, "moves", _ROUNDS, 10**8)
+        self.moves = whole_number(moves, "moves", len(_ROUNDS), 10**8)
         self.seed = whole_number(seed, "seed", 0)
         self.twins = twins(step)
         self.fastest = plan_of(step, ~step.graph.movable[step.graph.producer])
@@ -139,22 +141,22 @@ class Planner:
         return best
 
     def _schedules(self, *, lowering: bool) -> Iterator[Schedule]:
-        """Rounds that cool, in units of a typical tensor. For ``lowering`` only bytes count."""
-        graph, moves = self.step.graph, self.moves // _ROUNDS
+        """The rounds, in units of a typical tensor. For ``lowering`` only the peak counts."""
+        graph, moves = self.step.graph, self.moves // len(_ROUNDS)
         size = max(float(graph.size[graph.free].mean()), 1.0)
         cost = size + float(graph.flops[graph.producer[graph.free]].mean())
         random = np.random.default_rng(self.seed)
-        for round_ in range(_ROUNDS):
+        for heat, write_price, hold_price in _ROUNDS:
             excess_price = np.geomspace(1, 30, moves) * (1000 if lowering else 1)
-            heat = np.geomspace(1000, 100, moves) if lowering else np.geomspace(3, 0.01, moves)
+            prices = np.broadcast_arrays(
+                write_price, hold_price * cost / size, excess_price * cost / size
+            )
+            cooling = np.geomspace(*((1000, 100) if lowering else heat), moves)
             yield Schedule(
                 draws=random.random((moves, DRAWS_PER_MOVE)),
                 alike=np.linspace(0.9, -0.3, moves),
-                # Without a price on bytes, cheap operations would be recomputed for no gain. One
-                # round goes without, to tell apart products that cost nearly the same.
-                write_price=np.full(moves, 0.0 if round_ == 1 else 1.0),
-                excess_price=excess_price * cost / size,
-                tolerance=heat * cost * random.exponential(size=moves),
+                prices=np.column_stack(prices),
+                tolerance=cooling * cost * random.exponential(size=moves),
             )
 
 
