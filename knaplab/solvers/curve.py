@@ -96,6 +96,7 @@ def _undominated(
     if limit < min(max_points, 1000):
         return None
     current = np.array([(0, scaled.runtime.dot(free), 0)], dtype=states.STATE)
+    cursor = np.zeros(1, dtype=states.CURSOR)[0]
     chapters, length, tolerance, start = [np.zeros(1, dtype=np.int64)], 1, 0, 0
     for step, count in enumerate(copies):
         if step and step % states.CHAPTER == 0:
@@ -104,9 +105,10 @@ def _undominated(
             length += len(current)
         change = (count * int(memory[start]), count * int(runtime[start]))
         merged, start = np.empty(2 * len(current), dtype=states.STATE), start + count
-        kept, _ = states.merge(current, merged, change, step, INT64_MAX, 0, (1, 0), (0, 1))
-        current = merged[:kept]
-        if kept > limit:
+        while not states.merge(current, merged, cursor, change, step, INT64_MAX, 0, (1, 0), (0, 1)):
+            pass
+        current = merged[: cursor["written"]]
+        if len(current) > limit:
             survivors, lost = _thin(current["runtime"], limit // 2)
             current, tolerance = current[survivors], tolerance + lost
             if tolerance > runtime.max() + runtime.sum() // max_points:

@@ -52,4 +52,4 @@ def ilp(items: int) -> int:
 
 
 def core(items: int) -> int:
-    return 2**17 + 128 * items
+    return 2**17 + 136 * items

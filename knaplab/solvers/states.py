@@ -13,7 +13,11 @@ from knaplab.solvers.compiled import kernel, product_at_least
 from knaplab.solvers.instance import Integers, Mask, Records
 
 STATE = np.dtype([("memory", np.int64), ("runtime", np.int64), ("history", np.int64)])
+# A merge's place in each of its two inputs and in its output, the most runtime seen, and the
+# union of the histories written.
+CURSOR = [(name, np.int64) for name in ("plain", "changed", "written", "top", "marks")]
 CHAPTER = 32
+BURST = 2**22  # States visited between looks at the clock and at Ctrl-C.
 Ratio = tuple[int, int]  # Memory and runtime.
 
 
@@ -21,22 +25,27 @@ Ratio = tuple[int, int]  # Memory and runtime.
 def merge(
     old: Records,
     new: Records,
+    cursor: Any,
     change: Ratio,
     step: int,
     budget: int,
     target: int,
     gain: Ratio,
     loss: Ratio,
-) -> tuple[int, bool]:
+) -> bool:
     """Write to ``new`` the states with and without a change that could still reach ``target``.
 
     A state's hope is linear: spare budget fills at the ratio ``gain`` at best, and an excess is
-    shed at the ratio ``loss`` at least. Return their count, and whether any has the change.
+    shed at the ratio ``loss`` at least. A long merge pauses, to go on from ``cursor`` at the next
+    call. Return whether it is complete.
     """
     count, bit, one = np.uint64(len(old)), 1 << step % CHAPTER, np.uint64(1)
-    plain = changed = written = np.uint64(0)
-    top, marks = -1, 0
-    while plain < count or changed < count:
+    if cursor.plain == cursor.changed == 0:
+        cursor.written, cursor.top, cursor.marks = 0, -1, 0
+    plain, changed = np.uint64(cursor.plain), np.uint64(cursor.changed)
+    written, top, marks = np.uint64(cursor.written), cursor.top, cursor.marks
+    left = 2 * len(old) - cursor.plain - cursor.changed
+    for _ in range(min(left, BURST)):
         state, other = old[min(plain, count - one)], old[min(changed, count - one)]
         memory, runtime = other.memory + change[0], other.runtime + change[1]
         if plain < count and (
@@ -57,7 +66,11 @@ def merge(
                 out.memory, out.runtime, out.history = memory, runtime, history
                 written += one
                 marks |= history
-    return int(np.int64(written)), marks & bit != 0
+    cursor.plain, cursor.changed = plain, changed
+    if left <= BURST:
+        cursor.plain = cursor.changed = 0
+    cursor.written, cursor.top, cursor.marks = written, top, marks
+    return bool(left <= BURST)
 
 
 @kernel

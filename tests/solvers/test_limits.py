@@ -10,7 +10,7 @@ import pytest
 
 from knaplab import InvalidProblem, OutOfMemory, Problem, example, generate, solve
 from knaplab.solvers import SOLVERS, needs
-from knaplab.solvers.control import container_room
+from knaplab.solvers.control import Control, container_room
 from tests.support import hard_problem, plan_totals
 
 
@@ -179,3 +179,15 @@ def test_the_update_in_place_is_vectorised():
     slide, one = numba.njit(window.slide.py_func), np.ones(1, dtype=np.int64)
     slide(np.zeros(2, dtype=np.int32), one, one, 1, np.zeros(3, dtype=np.int64), 1)
     assert re.search(r"smax\.v\d+i32", slide.inspect_llvm(slide.signatures[0]))
+
+
+def test_core_can_stop_at_every_pause_even_inside_a_step(monkeypatch):
+    """Its lists pass a burst's length here, so some pauses fall in the middle of a merge."""
+    problem, pauses = hard_problem(25), []
+    best = solve(problem, progress=pauses.append)
+    assert plan_totals(best) == best.bound
+    monkeypatch.setattr(Control, "may_continue", lambda _: next(allowed, False))
+    for count in (len(pauses) - 1, len(pauses) - 2, len(pauses) - 3):
+        allowed = iter([True] * count)
+        early = solve(problem)
+        assert plan_totals(early) <= best.runtime_saved <= early.bound

@@ -9,6 +9,7 @@ from knaplab.solvers.core.layout import (
     FINISHED,
     NEEDS_STATES,
     NEEDS_TRAIL,
+    PAUSED,
     SEARCH,
     SIDE,
     STEP,
@@ -38,7 +39,7 @@ def solve(instance: Instance, control: Control) -> Answer:
             raise MemoryError
         return length
 
-    guess, guessed = plan, -1
+    guess, guessed, reason = plan, -1, PAUSED
     search.begin(*instance, searches, sides, items, spans, lists[0], plan)
     try:
         while (
@@ -75,7 +76,7 @@ def solve(instance: Instance, control: Control) -> Answer:
     now = dict(zip(SEARCH.names or (), searches[0].item(), strict=True))
     room = now["budget"] - now["memory"]
     linear = now["runtime"] + room * now["break_runtime"] // now["break_memory"]
-    hope = search.highest_hope(searches, sides, items, lists[now["steps"] % 2])
+    hope = search.highest_hope(searches, sides, items, steps, lists[now["steps"] % 2])
     return Answer(plan, max(now["best"], min(linear, int(hope))))
 
 
@@ -86,5 +87,9 @@ def _small_search(instance: Instance) -> Mask:
 def warm_up() -> None:
     """Compile the one kernel that a finished search never calls."""
     search.highest_hope(
-        np.zeros(1, SEARCH), np.zeros(2, SIDE), np.empty(0, ITEM), np.empty(0, STATE)
+        np.zeros(1, SEARCH),
+        np.zeros(2, SIDE),
+        np.empty(0, ITEM),
+        np.empty(0, STEP),
+        np.empty(0, STATE),
     )

@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from knaplab.solvers.states import CURSOR
 
-def _integers(names: str) -> list[tuple[str, type]]:
+
+def _integers(names: str) -> list[tuple[str, type[np.int64]]]:
     return [(name, np.int64) for name in names.split()]
 
 
@@ -12,6 +14,8 @@ SEARCH = np.dtype(
     + _integers("memory runtime")  # with these totals,
     + _integers("break_memory break_runtime")  # and has no room for this one.
     + _integers("best history best_steps partner")  # The best plan: a state, and one item or -1.
+    + _integers("merging")  # The sign of the side whose step is under way, or 0.
+    + CURSOR
     + _integers("guessed")  # Whether the count bounds' prices have been tried for a plan.
     + _integers("states steps trail")  # Lengths in use.
     + _integers("turn work review")  # The side to take from; states visited; when to look wider.
@@ -25,7 +29,8 @@ SIDE = np.dtype(
     + [(name, np.float64) for name in ("ceiling", "per_byte", "per_item")]
 )
 
-# One bundle of copies that was tried. It is barren if no state with it survived.
-STEP = np.dtype(_integers("start copies memory runtime barren"))
+# A bundle of copies, and whether more of its kind are left.
+# It is barren if no state with it survived.
+STEP = np.dtype(_integers("start copies memory runtime more barren"))
 
 FINISHED, PAUSED, NEEDS_STATES, NEEDS_TRAIL, WANTS_GUESS = range(5)

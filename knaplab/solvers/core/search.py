@@ -20,9 +20,15 @@ from knaplab.solvers.core.sides import (
     worth_flipping,
 )
 from knaplab.solvers.instance import Integers, Mask, Records
-from knaplab.solvers.states import CHAPTER, close_chapter, decisions, forget, last_within, merge
-
-_BURST = 2**22  # States visited between pauses.
+from knaplab.solvers.states import (
+    BURST,
+    CHAPTER,
+    close_chapter,
+    decisions,
+    forget,
+    last_within,
+    merge,
+)
 
 
 @kernel
@@ -69,14 +75,17 @@ def advance(
 ) -> int:
     """Search on, and say why it stopped. The states are in ``even`` after an even step count."""
     search = searches[0]
-    pause = search.work + _BURST
-    while search.states and (sides[0].copies or sides[1].copies):
+    pause = search.work + BURST
+    while search.states and (search.merging or sides[0].copies or sides[1].copies):
         states, spare = (odd, even) if search.steps % 2 else (even, odd)
         states = states[: search.states]
         if max(sides[0].ceiling, sides[1].ceiling) < search.best + 1:
             break
         if search.work >= pause:
             return PAUSED
+        if search.merging:
+            _merge_step(search, sides, items, spans, steps[search.steps], states, spare)
+            continue
         if search.work >= search.review:
             if sides[0].ceiling < np.inf and not search.guessed:
                 search.guessed = 1
@@ -102,12 +111,12 @@ def advance(
                 if 2 * search.trail + len(states) > len(trail):
                     return NEEDS_TRAIL
             search.trail = close_chapter(states, trail, search.trail)
-        _step(search, sides, side, items, spans, steps[search.steps], states, spare)
+        _open_step(search, sides, side, items, spans, steps[search.steps], states)
     return FINISHED
 
 
 @kernel
-def _step(
+def _open_step(
     search: Any,
     sides: Records,
     side: Any,
@@ -115,27 +124,40 @@ def _step(
     spans: Integers,
     step: Any,
     states: Records,
-    spare: Records,
 ) -> None:
     """Bring one more bundle into the core."""
     take_bundle(side, items, step)
     if _improves(search, states, step.memory, step.runtime):
         search.history |= 1 << search.steps % CHAPTER
         search.best_steps, search.partner = search.steps + 1, -1
-    more_copies = side.copies > 0
-    if not more_copies:
+    step.more = side.copies > 0
+    if not step.more:
         next_kind(search, sides, side, items, spans)
+    search.merging = side.sign
+
+
+@kernel
+def _merge_step(
+    search: Any,
+    sides: Records,
+    items: Records,
+    spans: Integers,
+    step: Any,
+    states: Records,
+    spare: Records,
+) -> None:
+    """List the states with and without that bundle, for a burst at most."""
     gain, loss = next_ratio(sides[1], items), next_ratio(sides[0], items)
     change, target = (step.memory, step.runtime), search.best + 1
-    search.states, fruitful = merge(
-        states, spare, change, search.steps, search.budget, target, gain, loss
-    )
-    step.barren = 0 if fruitful else side.sign
-    if more_copies and not fruitful:  # More of the same would fare no better.
+    search.work += min(len(states), BURST // 2) + 8
+    if not merge(states, spare, search, change, search.steps, search.budget, target, gain, loss):
+        return
+    side = sides[1 if search.merging > 0 else 0]
+    step.barren = 0 if search.marks >> search.steps % CHAPTER & 1 else side.sign
+    if step.more and step.barren:  # More of the same would fare no better.
         next_kind(search, sides, side, items, spans)
-    search.steps += 1
-    search.work += len(states) + 8
-    search.turn = side.sign < 0
+    search.states, search.steps = search.written, search.steps + 1
+    search.merging, search.turn = 0, side.sign < 0
 
 
 @kernel
@@ -183,10 +205,16 @@ def write_best(
 
 
 @kernel
-def highest_hope(searches: Records, sides: Records, items: Records, states: Records) -> float:
+def highest_hope(
+    searches: Records, sides: Records, items: Records, steps: Records, states: Records
+) -> float:
     """A runtime that no plan still in the search exceeds, with room for rounding."""
     search = searches[0]
     gain, loss = next_ratio(sides[1], items), next_ratio(sides[0], items)
+    if search.merging > 0:  # The bundle under way is still to be decided.
+        gain = steps[search.steps].memory, steps[search.steps].runtime
+    elif search.merging < 0:
+        loss = -steps[search.steps].memory, -steps[search.steps].runtime
     hope = 0.0
     for state in states[: search.states]:
         size, cost = gain if state.memory <= search.budget else loss
