@@ -61,7 +61,8 @@ def timeline(step: Step, line: Timeline, limit: int, top: int) -> Figure:
     )
     top = max(top, int(total.max()))
     shapes = [style.rule("x", line.turn, "backward pass begins")]
-    if limit <= top:
+    if limit <= 2 * top:
+        top = max(top, limit)
         shapes.append(style.rule("y", limit, f"limit, {format_size(limit)}"))
     return style.figure(
         "Memory through the step (simulated)",
@@ -132,7 +133,9 @@ def alive(line: Timeline) -> Figure:
     for block in line.alive:
         operation, _, module = any_layer(block.source).rpartition(" in ")
         short = ".".join(module.split(".")[-2:])
-        sizes[block.kind, f"{operation[-28:]} in {short}" if operation else module] += block.size
+        sizes[block.kind, f"{_short(operation)} in {short}" if operation else _short(module)] += (
+            block.size
+        )
     rows = sizes.most_common(_MOST_BARS)
     colours = [KIND_COLOURS[kind] for (kind, _), _ in rows]
     names, values = [style.plain(name, 48) for (_, name), _ in rows], [size for _, size in rows]
@@ -153,6 +156,10 @@ def alive(line: Timeline) -> Figure:
         height=300,
         margin=_MARGIN | {"t": 36, "b": 8},
     )
+
+
+def _short(operation: str) -> str:
+    return operation.removeprefix("_scaled_dot_product").replace("_for_cpu", "").strip("_")
 
 
 def device(parameters: int, optimizer: int, peak: int, capacity: int) -> Figure:

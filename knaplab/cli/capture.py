@@ -18,6 +18,7 @@ a tensor, a tuple of arguments or a dict of keyword arguments. Build both under
 examples:
   knaplab capture my.module:make -o model.json
   knaplab capture gpt2 -o gpt2.json
+  knaplab capture small-llama --step --measure -o step.json.gz
   knaplab capture --list
 """
 
@@ -32,7 +33,18 @@ def register(commands: Any) -> None:
     parser.add_argument("-o", "--output", type=Path, help="a .json file (default: MODEL.json)")
     parser.add_argument(
         "--backend",
-        help="as in torch.compile (default: inductor; aot_eager_decomp_partition for a recipe)",
+        help="as in torch.compile (default: inductor; for a recipe, aot_eager_decomp_partition, "
+        "or aot_eager with --step)",
+    )
+    parser.add_argument(
+        "--step",
+        action="store_true",
+        help="record the training step, for planning the peak; the output may be .json.gz",
+    )
+    parser.add_argument(
+        "--measure",
+        action="store_true",
+        help="with --step: add the peaks of real runs, which needs a module on a real device",
     )
     parser.set_defaults(run=run)
 
@@ -45,22 +57,39 @@ def run(options: argparse.Namespace) -> int:
 
     from knaplab.pytorch import recipes
     from knaplab.pytorch.capturing import capture_as
+    from knaplab.pytorch.step_recipes import SMALL_RECIPES
 
+    if options.measure and not options.step:
+        raise ValueError("--measure adds real runs to a step: give --step too.")
+    every_recipe = recipes.RECIPES | SMALL_RECIPES
     if options.list:
-        for name, known in recipes.RECIPES.items():
+        for name, known in every_recipe.items():
             print(f"{name:15} {known.title}")
         return 0
-    recipe = recipes.RECIPES.get(options.model)
+    recipe = every_recipe.get(options.model)
     if recipe is None and ":" not in options.model:
         raise ValueError(
             f"There is no recipe {options.model!r}: give package.module:factory, "
-            f"or one of {', '.join(recipes.RECIPES)}."
+            f"or one of {', '.join(every_recipe)}."
         )
-    output = _checked_output(options.output or Path(f"{options.model.split(':')[-1]}.json"))
-    backend = options.backend or (recipes.BACKEND if recipe else "inductor")
+    name = options.model.split(":")[-1] + ("-step.json" if options.step else ".json")
+    output = _checked_output(options.output or Path(name), may_compress=options.step)
+    recipe_backend = "aot_eager" if options.step else recipes.BACKEND
+    backend = options.backend or (recipe_backend if recipe else "inductor")
     progress(f"building {options.model}")
     model, args, kwargs = _unpack((recipe.build if recipe else _factory(options.model))())
     title = recipe.title if recipe else ""
+    if options.step:
+        from knaplab.formats.step import write_step
+        from knaplab.pytorch.peak_trials import Trials, with_measurements
+        from knaplab.pytorch.step_capture import capture_step
+
+        trials = Trials(model, args, kwargs, backend) if options.measure else None
+        step = capture_step(model, args, kwargs, backend=backend, title=title, progress=progress)
+        write_step(with_measurements(step, trials, progress) if trials else step, output)
+        progress(f"wrote {output}")
+        print(step)
+        return 0
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: progress(f"warning: {message}")
         found = capture_as(model, args, kwargs, backend=backend, title=title, progress=progress)
@@ -73,9 +102,10 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _checked_output(path: Path) -> Path:
+def _checked_output(path: Path, *, may_compress: bool) -> Path:
     """Refuse a bad path now, not after minutes of tracing."""
-    if path.suffix.lower() != ".json" or path.is_dir():
+    endings = (".json", ".json.gz") if may_compress else (".json",)
+    if not path.name.lower().endswith(endings) or path.is_dir():
         raise ValueError(f"The output is {str(path)!r}: name a .json file.")
     if not path.parent.is_dir():
         raise ValueError(f"There is no folder {str(path.parent)!r} for the output.")

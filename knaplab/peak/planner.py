@@ -1,12 +1,13 @@
 """The plan with the least recompute under a peak limit, and the curve of such plans."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from knaplab.errors import OutOfMemory
 from knaplab.peak.annealing import DRAWS_PER_MOVE, Schedule, anneal
-from knaplab.peak.plan import Plan, plan_of
+from knaplab.peak.plan import Plan, plan_of, simulate
 from knaplab.peak.step import Step, mask
 from knaplab.peak.structure import cuts, twins
 from knaplab.problem import Problem
@@ -15,7 +16,7 @@ from knaplab.units import format_size, parse_size
 from knaplab.validation import whole_number
 
 MOVES = 60_000
-CURVE_POINTS, CURVE_MOVES = 25, 15_000
+CURVE_POINTS, CURVE_MOVES = 36, 15_000
 # Each round's first and last temperature, and its prices on rewritten and on held bytes. The early
 # rounds reward free memory, to make room for costly tensors; the last spends what is left of it.
 _ROUNDS = (((3, 0.01), 0.0, 1.0), ((0.5, 0.0005), 0.0, 0.1), ((0.1, 0.001), 1.0, 0.0))
@@ -118,14 +119,21 @@ class Planner:
         return self._improve([plan], plan.peak)
 
     def sweep(self, points: int) -> Iterator[Plan]:
-        """Yield a plan for each of ``points`` limits: the two ends, then ever finer between."""
+        """Yield a plan for each of ``points`` limits.
+
+        First come the two ends, then the peaks of PyTorch's best plans, so that the curve can be
+        compared with them, and then the middle of whichever gap leaves the most unknown.
+        """
         yield self.fastest
-        found = [self.lowest()]
-        yield found[0]
-        limits = np.geomspace(max(found[0].peak, 1), max(self.fastest.peak, 1), points)
-        for index in sorted(range(1, points - 1), key=lambda index: -(index & -index)):
-            found.append(self._improve(self.starts + found, int(limits[index])))
-            yield found[-1]
+        found = [self.fastest, self.lowest()]
+        yield found[1]
+        stock = undominated(simulate(self.step, saved) for saved in self.step.stock.values())
+        rivals = [plan.peak for plan in stock][: points // 2]
+        tried = {plan.peak: plan for plan in found}
+        for _ in range(points - 2):
+            limit = rivals.pop(0) if rivals else _middle_of_largest_gap(tried)
+            tried[limit] = self._improve([*self.starts, *tried.values()], limit)
+            yield tried[limit]
 
     def _improve(self, starts: list[Plan], limit: int) -> Plan:
         """Anneal from the best start. Each round begins with whole layers and ends with tensors."""
@@ -151,13 +159,22 @@ class Planner:
             prices = np.broadcast_arrays(
                 write_price, hold_price * cost / size, excess_price * cost / size
             )
-            cooling = np.geomspace(*((1000, 100) if lowering else heat), moves)
+            hot, cold = (1000, 100) if lowering else heat
             yield Schedule(
                 draws=random.random((moves, DRAWS_PER_MOVE)),
                 alike=np.linspace(0.9, -0.3, moves),
                 prices=np.column_stack(prices),
-                tolerance=cooling * cost * random.exponential(size=moves),
+                tolerance=np.geomspace(hot, cold, moves) * cost * random.exponential(size=moves),
             )
+
+
+def _middle_of_largest_gap(tried: dict[int, Plan]) -> int:
+    def area(gap: tuple[int, int]) -> int:
+        low, high = tried[gap[0]], tried[gap[1]]
+        return (gap[1] - gap[0]) * (low.flops + low.rewritten - high.flops - high.rewritten)
+
+    limits = sorted(tried)
+    return sum(max(itertools.pairwise(limits), key=area, default=(limits[0], limits[0]))) // 2
 
 
 def _starting_plans(step: Step) -> Iterator[Plan]:

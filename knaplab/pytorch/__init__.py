@@ -12,6 +12,7 @@ except ModuleNotFoundError as error:
 
 from knaplab.pytorch.capturing import Capture, capture
 from knaplab.pytorch.compiling import Compiled, compile
+from knaplab.pytorch.peak_measure import measure_peak
 from knaplab.pytorch.solver import Plan, Solver
 
-__all__ = ["Capture", "Compiled", "Plan", "Solver", "capture", "compile"]
+__all__ = ["Capture", "Compiled", "Plan", "Solver", "capture", "compile", "measure_peak"]

@@ -1,18 +1,22 @@
 """The knapsacks that `torch.compile` would solve for a model."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from knaplab.errors import InvalidProblem
+from knaplab.peak import Step
 from knaplab.problem import Problem
 from knaplab.pytorch import internals
 from knaplab.pytorch.internals import Backend, JointGraph
 from knaplab.pytorch.knapsack import Knapsack
 from knaplab.pytorch.nodes import unpriced_ops
-from knaplab.pytorch.tracing import trace
+from knaplab.pytorch.step_capture import step_recorder
+from knaplab.pytorch.step_graph import NoFixedSize
+from knaplab.pytorch.tracing import describe_call, trace
 
 STARTING_BUDGET = "30%"
 
@@ -27,14 +31,22 @@ class Capture:
         One for each graph that has something to decide, in the order that they first run.
     unpriced_ops
         Costly operations that PyTorch prices at 1 FLOP.
+    steps
+        Each graph whose sizes are fixed, for `knaplab.peak`.
     """
 
     problems: list[Problem]
     unpriced_ops: list[str]
+    steps: list[Step]
 
 
 def capture(
-    model: Callable[..., Any], /, *args: Any, backend: Backend = "inductor", **kwargs: Any
+    model: Callable[..., Any],
+    /,
+    *args: Any,
+    backend: Backend = "inductor",
+    stock_budgets: Sequence[float] = (),
+    **kwargs: Any,
 ) -> Capture:
     """Return the knapsacks of ``torch.compile(model, backend=backend)(*args, **kwargs)``.
 
@@ -48,8 +60,10 @@ def capture(
     backend
         As in `torch.compile`. Each backend breaks operations down in its own way, and so has its
         own items.
+    stock_budgets
+        The values of ``activation_memory_budget`` whose plans the steps keep, for comparison.
     """
-    return capture_as(model, args, kwargs, backend=backend)
+    return capture_as(model, args, kwargs, backend=backend, stock_budgets=stock_budgets)
 
 
 def capture_as(
@@ -58,25 +72,30 @@ def capture_as(
     kwargs: dict[str, Any],
     *,
     backend: Backend,
+    stock_budgets: Sequence[float] = (),
     title: str = "",
     progress: Callable[[str], None] = lambda _: None,
 ) -> Capture:
     """`capture`, with a title for the problems and a callback that hears of each stage."""
     if not callable(model):
         raise TypeError(f"model is {model!r:.60}: give a torch.nn.Module or a function.")
+    if not all(isinstance(share, int | float) and 0 <= share <= 1 for share in stock_budgets):
+        raise InvalidProblem(f"stock_budgets is {stock_budgets!r:.60}: give shares from 0 to 1.")
     model = internals.uncompiled(model)
     title = title or getattr(model, "__name__", type(model).__name__)
-    about = {
-        "backend": getattr(backend, "__name__", str(backend)),
-        "inputs": _describe_inputs(args, kwargs),
-    }
+    about = describe_call(args, kwargs, backend)
+    record_step = step_recorder(model, args, kwargs, backend, title)
 
-    def inspect(graph: JointGraph) -> tuple[Problem, list[str]]:
+    def inspect(graph: JointGraph) -> tuple[Problem, list[str], Step | None]:
         progress(f"finding the items among {len(graph.forward):,} operations")
         problem = Knapsack(graph, graph.items).problem(
             STARTING_BUDGET, knapsack_used_up_to=_knapsack_reach(graph), title=title, about=about
         )
-        return problem, unpriced_ops(graph)
+        unpriced = unpriced_ops(graph)
+        try:
+            return problem, unpriced, record_step(graph, stock_budgets)
+        except NoFixedSize:
+            return problem, unpriced, None
 
     progress("tracing the forward and backward pass")
     with torch.enable_grad():
@@ -87,17 +106,17 @@ def capture_as(
             "an input that requires a gradient, and a backend that plans memory, such as "
             "'inductor' or 'aot_eager'."
         )
-    unpriced = sorted({op for _, ops in found for op in ops})
+    unpriced = sorted({op for _, ops, _ in found for op in ops})
     if unpriced:
         warnings.warn(
             f"PyTorch prices {', '.join(unpriced)} at 1 FLOP, so plans recompute that work as if "
             "it were free. torch.utils.flop_counter.register_flop_formula gives it a price.",
             stacklevel=3,
         )
-    problems = [problem for problem, _ in found if len(problem)]
+    problems = [problem for problem, _, _ in found if len(problem)]
     if len(problems) > 1:
         problems = [_titled(p, f"{title}, graph {n}") for n, p in enumerate(problems, start=1)]
-    return Capture(problems, unpriced)
+    return Capture(problems, unpriced, [step for _, _, step in found if step])
 
 
 def _titled(problem: Problem, title: str) -> Problem:
@@ -112,12 +131,3 @@ def _knapsack_reach(graph: JointGraph) -> float:
         return 0.0
     share = graph.span_of(graph.cut_with_all_items) / graph.full_memory
     return round(min(max(share, 0.0), 1.0), 3)
-
-
-def _describe_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    labelled = [("", value) for value in args] + list(kwargs.items())
-    return ", ".join(
-        f"{label} {list(tensor.shape)}".strip()
-        for label, value in labelled
-        for tensor in internals.tensors_in(value)
-    )

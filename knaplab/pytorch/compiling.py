@@ -1,4 +1,4 @@
-"""`torch.compile` under a memory budget that belongs to one model."""
+"""`torch.compile` under a memory budget or a peak limit that belongs to one model."""
 
 import math
 import numbers
@@ -8,25 +8,27 @@ from fractions import Fraction
 from typing import Any
 
 import torch
-from torch import nn
 
 from knaplab.errors import InvalidProblem
 from knaplab.pytorch import internals, stand_ins
 from knaplab.pytorch.internals import Backend, PlannedBackend
+from knaplab.pytorch.peak_compile import WithinPeak
 from knaplab.pytorch.sharing import SharingSolver, survey
 from knaplab.pytorch.solver import Plan, Solver
+from knaplab.pytorch.wrapper import Wrapper
 from knaplab.units import format_size, parse_size
 
 
 def compile(
     model: Callable[..., Any],
-    budget: float | str,
+    budget: float | str | None = None,
     *,
+    peak: float | str | None = None,
     solver: str | Solver = "core",
     backend: Backend = "inductor",
     **options: Any,
-) -> "Compiled":
-    """Compile a model so that the activations that it saves fit a budget.
+) -> "Compiled | WithinPeak":
+    """Compile a model so that its saved activations fit a budget, or its whole step a peak.
 
     Random operations are never redrawn, whatever the budget. No other model is affected.
 
@@ -37,6 +39,10 @@ def compile(
     budget
         A share from 0 to 1 or "30%", as in PyTorch's ``activation_memory_budget``, for each graph.
         Or a size, such as "2 GiB" or a whole number of bytes above 1, for all graphs together.
+    peak
+        In place of a budget: the most that a forward and backward pass may allocate, gradients
+        included, such as "6 GiB". The first call with each shape plans and measures the step,
+        and raises `knaplab.OutOfMemory` if no plan fits. The model must be one graph.
     solver
         A name that `knaplab.solve` knows, or a `Solver` whose options to use.
     backend, **options
@@ -44,10 +50,16 @@ def compile(
     """
     if not callable(model):
         raise TypeError(f"model is {model!r:.60}: give a torch.nn.Module or a function.")
-    if isinstance(model, Compiled):
-        model = model.model
+    if (budget is None) == (peak is None):
+        raise TypeError("Give either budget=, for the saved activations, or peak=, for the step.")
+    model = internals.uncompiled(model.model if isinstance(model, Wrapper) else model)
+    if peak is not None:
+        if solver != "core":
+            raise TypeError("solver= belongs to budget=: a peak is planned by its own search.")
+        return WithinPeak(model, peak, backend, **options)
+    assert budget is not None
     own = Solver(solver.name, cells=solver.cells) if isinstance(solver, Solver) else Solver(solver)
-    return Compiled(internals.uncompiled(model), _parse_budget(budget), own, backend, options)
+    return Compiled(model, _parse_budget(budget), own, backend, options)
 
 
 def _parse_budget(budget: float | str) -> float | int:
@@ -68,14 +80,8 @@ def _parse_budget(budget: float | str) -> float | int:
     return math.floor(amount)
 
 
-class Compiled(nn.Module):
-    """A model under a budget. Call it like the model, whose attributes it passes on.
-
-    Attributes
-    ----------
-    model
-        The original, which shares its parameters. Save and load this one's ``state_dict``.
-    """
+class Compiled(Wrapper):
+    """A model under a budget. The original is ``model``."""
 
     def __init__(
         self,
@@ -85,9 +91,7 @@ class Compiled(nn.Module):
         backend: Backend,
         options: dict[str, Any],
     ) -> None:
-        super().__init__()
-        self.model = model
-        self.training = getattr(model, "training", True)
+        super().__init__(model)
         self._budget, self._solver, self._backend = budget, solver, backend
         self._in_bytes = isinstance(budget, int)
         share = 1.0 if self._in_bytes else budget
@@ -114,14 +118,6 @@ class Compiled(nn.Module):
             self._has_trained = True
             self._explain(self.plans[known:])
         return output
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name == "model":
-                raise
-            return getattr(self.model, name)
 
     def _step_within_bytes(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

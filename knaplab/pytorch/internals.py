@@ -7,9 +7,10 @@ what to save. The wrapper does nothing unless the configured solver is a `Planne
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
@@ -24,7 +25,7 @@ _ADVICE = (
 if ".".join(torch.__version__.split(".")[:2]) not in SUPPORTED:
     raise ImportError(_ADVICE)
 try:
-    from torch._dynamo import pgo
+    from torch._dynamo import exc, pgo
     from torch._functorch import config, partitioners
     from torch._functorch._activation_checkpointing import knapsack
     from torch._functorch.partitioners import (
@@ -43,6 +44,7 @@ try:
         DataDependentOutputException,
         DynamicOutputShapeException,
         FakeTensorMode,
+        unset_fake_temporarily,
     )
     from torch.fx.experimental.symbolic_shapes import optimization_hint
     from torch.utils._pytree import tree_leaves, tree_map_only
@@ -51,6 +53,8 @@ except ImportError as error:
 
 StockSolver = Callable[[list[float], list[float], float], tuple[float, list[int], list[int]]]
 Backend = str | Callable[..., Any]
+
+CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
 _NEVER_REACHES_BACKWARD = 10**9
 
@@ -99,6 +103,26 @@ def is_checkpointed(node: Node) -> bool:
     return must_recompute(node)
 
 
+def is_operator(node: Node) -> bool:
+    """Whether a node calls one of PyTorch's own operators, and not a collective or custom one."""
+    target = node.target
+    return isinstance(target, torch._ops.OpOverload) and target.namespace in ("aten", "prims")
+
+
+def is_alias(node: Node) -> bool:
+    """Whether a node's result shares the storage of its first argument."""
+    target = node.target
+    if not isinstance(target, torch._ops.OpOverload):
+        return False
+    returns = target._schema.returns
+    return target is torch.ops.aten._unsafe_view.default or bool(returns and returns[0].alias_info)
+
+
+def is_mutation(node: Node) -> bool:
+    """Whether a node writes to its first argument."""
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     """The tensors in nested tuples, lists, dicts and Hugging Face outputs."""
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
@@ -124,6 +148,11 @@ def fake_mode() -> FakeTensorMode:
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
+def real_tensors() -> AbstractContextManager[Any]:
+    """Leave the mode without data in which the compiler runs."""
+    return unset_fake_temporarily()
+
+
 def is_about_data(error: Exception) -> bool:
     """Whether an error says that code read the values of a fake tensor."""
     return isinstance(error, DataDependentOutputException | DynamicOutputShapeException)
@@ -134,6 +163,61 @@ def forgetting_shapes() -> Iterator[None]:
     """Keep the shapes traced in here from making a later `torch.compile` dynamic."""
     with mock.patch.object(pgo, "_CODE_STATE", None):
         yield
+
+
+def compiling_both_passes() -> AbstractContextManager[Any]:
+    """Compile the backward pass with the forward pass, and not when it first runs."""
+    return config.patch(force_non_lazy_backward_lowering=True)  # type: ignore[no-any-return]
+
+
+def is_profiling() -> bool:
+    """Whether a profiler is running. Only one can."""
+    return bool(torch._C._autograd._profiler_enabled())
+
+
+def cpu_allocations(run: Callable[[], object]) -> list[int]:
+    """The bytes of each allocation (positive) and release (negative) in a call, in order."""
+    # The newer profiler writes to stderr each time that it starts and stops.
+    profiler, autograd = torch._C._profiler, cast(Any, torch._C._autograd)
+    only_memory = False, True, False, False, False
+    autograd._enable_profiler_legacy(
+        profiler.ProfilerConfig(
+            profiler.ProfilerState.CPU, *only_memory, profiler._ExperimentalConfig()
+        )
+    )
+    try:
+        run()
+    finally:
+        threads = autograd._disable_profiler_legacy()
+    events = [e for thread in threads for e in thread if e.kind() == "memory_alloc"]
+    return [event.cpu_memory_usage() for event in sorted(events, key=lambda e: e.start_us())]
+
+
+class NotOneGraph(Exception):
+    """Dynamo met a graph break, or will compile no more graphs for this model."""
+
+
+@contextmanager
+def one_graph() -> Iterator[None]:
+    """Keep DDP from splitting a graph, and raise a backend's own error without Dynamo's wrapper."""
+    try:
+        with torch._dynamo.config.patch(optimize_ddp=False):
+            yield
+    except exc.BackendCompilerFailed as error:
+        if type(error.inner_exception).__module__.startswith("knaplab"):
+            raise error.inner_exception from None
+        raise
+    except exc.FailOnRecompileLimitHit as error:
+        limit = torch._dynamo.config.recompile_limit
+        raise NotOneGraph(
+            f"it has met over {limit} kinds of input, and each needs a plan of its own. Pad the "
+            "inputs to fewer shapes, or raise torch._dynamo.config.recompile_limit."
+        ) from error
+    except (exc.Unsupported, exc.UserError) as error:
+        raise NotOneGraph(
+            f"it breaks the graph ({str(error).splitlines()[0]}). Remove the break, which the "
+            "error above locates, or use budget=."
+        ) from error
 
 
 class JointGraph:
@@ -164,6 +248,21 @@ class JointGraph:
             if get_node_storage(node) not in overwritten and self.feeds_backward(node)
             if "batch_norm" not in str(node.target) and not must_recompute(node)
         ]
+
+    @property
+    def backward(self) -> set[Node]:
+        """The nodes that only the backward pass can run, with the gradients that it is given."""
+        return set(self.info.tangents_closure)
+
+    @property
+    def parameters(self) -> list[Node]:
+        """The inputs that are parameters or buffers."""
+        return list(self.info.static_lifetime_input_nodes)
+
+    def returned(self) -> tuple[list[Node], list[Node]]:
+        """What the forward pass returns, and the gradients that the backward pass returns."""
+        nodes, gradients = self.graph.output_node().all_input_nodes, self.info.required_bw_nodes
+        return [n for n in nodes if n not in gradients], [n for n in nodes if n in gradients]
 
     def feeds_backward(self, node: Node) -> bool:
         """Whether the backward pass depends on a forward node."""
@@ -197,6 +296,36 @@ class JointGraph:
     def stock_cut(self, share: float) -> list[Node]:
         """PyTorch's choice at an ``activation_memory_budget``. It may call the solver."""
         return choose_saved_values_set(self.graph, self.info, share)
+
+    def stock_cuts(
+        self, shares: Iterable[float], flops: Callable[[Node], int] | None = None
+    ) -> dict[float, list[Node]]:
+        """PyTorch's own choice at each share, by its default solver.
+
+        Given ``flops``, it uses those prices, and takes attention on the CPU to be costly.
+        """
+        solved: dict[object, Any] = {}
+
+        def solve_once(joint: Any, info: Any, options: Any, allowed: Any = None) -> Any:
+            # Every budget starts with the same three cuts.
+            key = repr(options), frozenset(allowed or ())
+            if key not in solved:
+                solved[key] = solve_min_cut(joint, info, options, allowed)
+            return solved[key]
+
+        changes: dict[str, Any] = {"solve_min_cut": solve_once}
+        if flops:
+            kinds = get_default_op_list()
+            fair = replace(
+                kinds, compute_intensive_ops=kinds.compute_intensive_ops | {CPU_ATTENTION}
+            )
+            changes["get_default_op_list"] = lambda: fair
+            changes["estimate_runtime"] = lambda node: max(flops(node), 1)
+        with (
+            mock.patch.multiple(partitioners, **changes),
+            config.patch(activation_memory_budget_solver="dp"),
+        ):
+            return {share: list(self.stock_cut(share)) for share in shares}
 
     @cached_property
     def fastest_cut(self) -> list[Node]:

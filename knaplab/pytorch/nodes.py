@@ -19,7 +19,9 @@ def module_path(node: Node) -> str:
     stack = node.meta.get("nn_module_stack")
     if not stack:
         return ""
-    source, _ = list(stack.values())[-1]
+    # A module that a library keeps in a global, such as a rotary embedding, belongs to its caller.
+    sources = [source for source, _ in stack.values()]
+    source = ([s for s in sources if "G['__import" not in s] or sources)[-1]
     # The source is a Python expression, such as L['self']._modules['layers'][0].mlp
     # Behind a decorator, the root is L['args'][0].
     path = re.sub(r"getattr\(|\bL\['args'\]\[\d+\]|\b[LG]\['\w+'\]|\._modules\b", "", source)

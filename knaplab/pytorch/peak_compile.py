@@ -7,18 +7,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from knaplab.errors import InvalidProblem
 from knaplab.peak import Plan
 from knaplab.peak.planner import Planner as Search
 from knaplab.peak.planner import out_of_memory
-from knaplab.pytorch import step_internals as internals
+from knaplab.pytorch import internals
 from knaplab.pytorch.internals import Backend, JointGraph, PlannedBackend, Planner, tensors_in
 from knaplab.pytorch.outputs import loss_of
 from knaplab.pytorch.peak_measure import device_of, keeping_random_state, peak_of
 from knaplab.pytorch.step_graph import Recording, record
 from knaplab.pytorch.step_workspace import Workspaces
+from knaplab.pytorch.wrapper import Wrapper
 from knaplab.units import format_size, parse_size
 
 # For scalars that no graph holds, such as a summed or scaled loss and its gradient: half for
@@ -30,19 +31,13 @@ UNREHEARSED_MARGIN = 0.15
 _ATTEMPTS = 3
 
 
-class WithinPeak(nn.Module):
-    """A model under a limit on its peak. Call it like the model, whose attributes it passes on.
-
-    Attributes
-    ----------
-    model
-        The original, which shares its parameters. Save and load this one's ``state_dict``.
-    """
+class WithinPeak(Wrapper):
+    """A model under a limit on its peak. The original is ``model``."""
 
     def __init__(
         self, model: Callable[..., Any], peak: float | str, backend: Backend, **options: Any
     ) -> None:
-        super().__init__()
+        super().__init__(model)
         limit = parse_size(peak, "peak")
         if limit <= RESERVE:
             raise InvalidProblem(f"peak is {peak!r}: give a size such as '6 GiB', not a share.")
@@ -51,8 +46,6 @@ class WithinPeak(nn.Module):
                 "A peak holds for one graph and one shape, and each new shape gets a new plan: "
                 "leave out dynamic=True and fullgraph=False."
             )
-        self.model = model
-        self.training = getattr(model, "training", True)
         self._backend = _RehearsingBackend(
             backend, int(limit), **options | {"dynamic": False, "fullgraph": True}
         )
@@ -71,14 +64,6 @@ class WithinPeak(nn.Module):
                 return self._compiled[0](*args, **kwargs)
         except internals.NotOneGraph as error:
             raise InvalidProblem(f"This model's peak cannot be held: {error}") from error.__cause__
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name == "model":
-                raise
-            return getattr(self.model, name)
 
 
 class _PeakPlanner(Planner):

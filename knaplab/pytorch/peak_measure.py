@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from knaplab.errors import InvalidProblem
-from knaplab.pytorch import stand_ins
-from knaplab.pytorch import step_internals as internals
+from knaplab.pytorch import internals, stand_ins
 from knaplab.pytorch.outputs import loss_of
 
 

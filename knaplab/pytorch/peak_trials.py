@@ -13,16 +13,17 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+from knaplab.errors import InvalidProblem
 from knaplab.peak import Plan, Step, simulate
 from knaplab.peak.planner import Planner
 from knaplab.peak.step import CHECKPOINT, OURS, STOCK, Measurement
 from knaplab.peak.structure import blocks_of
-from knaplab.pytorch import step_internals as internals
+from knaplab.pytorch import internals
 from knaplab.pytorch.internals import JointGraph, PlannedBackend
 from knaplab.pytorch.internals import Planner as Chooser
 from knaplab.pytorch.outputs import loss_of
 from knaplab.pytorch.peak_compile import RESERVE, WithinPeak
-from knaplab.pytorch.peak_measure import measure_peak
+from knaplab.pytorch.peak_measure import device_of, measure_peak
 from knaplab.pytorch.step_graph import attention_flops, flops, record
 from knaplab.units import format_size
 
@@ -45,6 +46,9 @@ class Trials:
     def __init__(
         self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], backend: str
     ) -> None:
+        if not isinstance(model, nn.Module):
+            raise InvalidProblem("Real runs need a torch.nn.Module, whose blocks get checkpoints.")
+        device_of(model.parameters())
         self._model, self._args, self._kwargs, self._backend = model, args, kwargs, backend
         # Inductor's own dropout draws other masks than eager mode does.
         self._options = {"options": {"fallback_random": True}} if backend == "inductor" else {}
@@ -123,7 +127,7 @@ class _StockChooser(Chooser):
         self.plans: list[Plan] = []
 
     def choose_cut(self, graph: JointGraph, share: float) -> list[torch.fx.Node]:
-        recording = record(graph, fused=False, stock=internals.stock_cuts(graph, [share], flops))
+        recording = record(graph, fused=False, stock=graph.stock_cuts([share], flops))
         self.plans.append(simulate(recording.step, recording.step.stock[share]))
         return recording.nodes_saved_by(self.plans[-1])
 

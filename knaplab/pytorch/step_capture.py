@@ -1,41 +1,49 @@
 """Record a model's training step, with PyTorch's own plans for it, without running it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from knaplab.errors import InvalidProblem
 from knaplab.peak import Step
-from knaplab.pytorch import stand_ins
-from knaplab.pytorch import step_internals as internals
+from knaplab.pytorch import internals, stand_ins
 from knaplab.pytorch.internals import Backend, JointGraph
 from knaplab.pytorch.step_graph import flops, record
 from knaplab.pytorch.step_workspace import Workspaces
-from knaplab.pytorch.tracing import trace
+from knaplab.pytorch.tracing import describe_call, trace
 
 STOCK_BUDGETS = tuple(percent / 100 for percent in range(0, 101, 5))
 
 
-def recorder(
-    model: Callable[..., Any], inputs: Any, backend: Backend, title: str, about: dict[str, str]
-) -> Callable[..., Step]:
-    """Return a function from a graph, which it rewrites, and PyTorch's cuts to a step.
+def step_recorder(
+    model: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    backend: Backend,
+    title: str,
+    *,
+    fair: bool = True,
+) -> Callable[[JointGraph, Sequence[float]], Step]:
+    """Return a function that records a graph, which it rewrites, with PyTorch's plans at budgets.
 
-    Workspaces are found by running single operations, so a model on the meta device has none.
+    With ``fair``, PyTorch's planner prices attention on the CPU as it does on CUDA. Workspaces are
+    found by running single operations, so a model on the meta device has none.
     """
-    is_real = all(t.device.type in ("cpu", "cuda") for t in stand_ins.tensors_of(model, inputs))
+    tensors = stand_ins.tensors_of(model, (args, kwargs))
+    is_real = all(tensor.device.type in ("cpu", "cuda") for tensor in tensors)
     workspaces = Workspaces() if is_real and not internals.is_profiling() else None
-    about = {"torch": str(torch.__version__), **about}
+    about = {"torch": str(torch.__version__), **describe_call(args, kwargs, backend)}
     about["workspaces"] = "measured" if workspaces else "not counted"
 
-    def record_graph(graph: JointGraph, stock: dict[float, Any] | None = None) -> Step:
+    def record_step(graph: JointGraph, budgets: Sequence[float]) -> Step:
+        stock = graph.stock_cuts(budgets, flops if fair else None)
         fused = backend == "inductor"
         return record(
             graph, fused=fused, workspace=workspaces, stock=stock, title=title, about=about
         ).step
 
-    return record_graph
+    return record_step
 
 
 def capture_step(
@@ -45,20 +53,17 @@ def capture_step(
     *,
     backend: Backend = "aot_eager",
     title: str = "",
-    about: dict[str, str] | None = None,
-    budgets: Iterable[float] = STOCK_BUDGETS,
+    budgets: Sequence[float] = STOCK_BUDGETS,
     fair: bool = True,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Step:
-    """Return the step of a model that is one graph, with what PyTorch saves at each budget.
-
-    With ``fair``, PyTorch's planner prices attention on the CPU as it does on CUDA.
-    """
-    record_graph = recorder(model, (args, kwargs), backend, title, about or {})
+    """Return the step of a model that is one graph, with what PyTorch saves at each budget."""
+    model = internals.uncompiled(model)
+    record_step = step_recorder(model, args, kwargs, backend, title, fair=fair)
 
     def inspect(graph: JointGraph) -> Step:
         progress("asking PyTorch's planner for its plan at each budget")
-        return record_graph(graph, internals.stock_cuts(graph, budgets, flops if fair else None))
+        return record_step(graph, budgets)
 
     progress("tracing the forward and backward pass")
     with torch.enable_grad():

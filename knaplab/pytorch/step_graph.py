@@ -13,11 +13,15 @@ from torch.utils.flop_counter import flop_registry
 
 from knaplab.errors import InvalidProblem
 from knaplab.peak import Plan, Step
-from knaplab.pytorch import step_internals as internals
+from knaplab.pytorch import internals
 from knaplab.pytorch.internals import JointGraph, is_checkpointed
 from knaplab.pytorch.nodes import is_random, module_path, outputs_of
 
 aten = torch.ops.aten
+
+
+class NoFixedSize(InvalidProblem):
+    """A tensor's size is known only when the step runs."""
 
 
 @dataclass(frozen=True)
@@ -57,13 +61,13 @@ def record(
     """
     forward = set(joint.forward)
     renamed = _split_dropout(joint.graph, forward)
-    backward = internals.backward_nodes(joint) | {
+    backward = joint.backward | {
         node for node in joint.graph.nodes if node not in forward and is_random(node)
     }
     early, late = _hoist(joint.graph, backward)
     tangents = [node for node in joint.graph.find_nodes(op="placeholder") if node in backward]
 
-    outputs, gradients = internals.returned_nodes(joint)
+    outputs, gradients = joint.returned()
 
     table = _Table()
     for node in early:
@@ -97,7 +101,7 @@ def record(
         movable=[op for op in range(first_backward) if ops[op] not in forward],
         pointwise=[op for op, node in enumerate(ops) if fused and _is_pointwise(node)],
         reductions=[op for op, node in enumerate(ops) if fused and _has_tag(node, "reduction")],
-        parameter_bytes=sum(map(_storage_bytes, internals.parameter_nodes(joint))),
+        parameter_bytes=sum(map(_storage_bytes, joint.parameters)),
         stock={budget: tensors_of(nodes) for budget, nodes in (stock or {}).items()},
         **description,
     )
@@ -238,11 +242,6 @@ def _name(node: fx.Node) -> str:
 
 def _modules(ops: list[fx.Node]) -> list[str]:
     """Each operation's module path. A backward operation has that of its forward operation."""
-    for node in ops:
-        # A module held in a global, as Llama's rotary embedding is, belongs to its caller.
-        stack = node.meta.get("nn_module_stack") or {}
-        if own := {key: entry for key, entry in stack.items() if "G['__import" not in entry[0]}:
-            node.meta["nn_module_stack"] = own
     paths = [module_path(node) for node in ops]
     by_number = {
         node.meta["seq_nr"]: path
@@ -270,7 +269,7 @@ def _storage_bytes(node: fx.Node) -> int:
         return 0
     size = value.untyped_storage().nbytes()
     if not isinstance(size, int):
-        raise InvalidProblem(
+        raise NoFixedSize(
             f"The size of {_name(node)} in {module_path(node) or 'the model'} is not fixed: it "
             "depends on the data, or on a dimension marked dynamic. A peak needs fixed shapes."
         )

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from knaplab.pytorch import step_internals as internals
+from knaplab.pytorch import internals
 from knaplab.pytorch.nodes import is_random, outputs_of
 from knaplab.pytorch.peak_measure import device_of, keeping_random_state, peak_of
 

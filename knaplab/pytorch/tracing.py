@@ -92,3 +92,16 @@ class _DryBackend(PlannedBackend):
                 return module(*values)
 
         return run
+
+
+def describe_call(
+    args: tuple[Any, ...], kwargs: dict[str, Any], backend: Backend
+) -> dict[str, str]:
+    """The backend and the shapes of the inputs, for the ``about`` of what was traced."""
+    labelled = [("", value) for value in args] + list(kwargs.items())
+    shapes = (
+        f"{label} {list(tensor.shape)}".strip()
+        for label, value in labelled
+        for tensor in internals.tensors_in(value)
+    )
+    return {"backend": getattr(backend, "__name__", str(backend)), "inputs": ", ".join(shapes)}

@@ -1,5 +1,6 @@
 """The Peak tab."""
 
+import json
 from typing import Any
 
 import ipywidgets as widgets
@@ -10,7 +11,7 @@ from knaplab.ui import markup
 from knaplab.ui.browser import Chart
 from knaplab.ui.controls import Panel, box, button, choice, error_line, set_visible, text
 from knaplab.ui.peak_state import OPTIMIZERS, PeakState
-from knaplab.units import format_runtime, format_share, format_size
+from knaplab.units import format_share, format_size
 
 _NOTCHES = 400
 _LIMIT_HINT = "The most that one forward and backward pass may allocate, such as 6 GiB"
@@ -103,10 +104,11 @@ class PeakPanel(Panel):
         shown = survey, len(survey.found), state.limit, state.capacity, state.optimizer_bytes
         if shown != self._shown:
             self._shown = shown
-            self._draw_plan(state.plan, high)
+            self._draw_plan(state.plan)
 
-    def _draw_plan(self, plan: Plan, top: int) -> None:
+    def _draw_plan(self, plan: Plan) -> None:
         state, survey, step, line = self.state, self.state.survey, plan.step, plan.timeline()
+        top = min(start.peak for start in survey.planner.starts if not start.flops)
         self._timeline.figure = charts.timeline(step, line, state.limit, top)
         self._curve.figure = charts.tradeoff(survey.curve, survey.stock, survey.checkpoint, plan)
         self._alive.figure = charts.alive(line)
@@ -116,7 +118,7 @@ class PeakPanel(Panel):
         self._figures.value = markup.tiles(self._headlines(plan))
         self._notes.value = self._remarks(plan)
         backend = step.about.get("backend", "inductor")
-        call = f'kt.compile(model, peak="{state.limit} B", backend={backend!r})'
+        call = f'kt.compile(model, peak="{state.limit} B", backend={json.dumps(backend)})'
         fits = plan.peak <= state.limit
         self._snippet.value = markup.code(f"import knaplab.pytorch as kt\n\nstep = {call}" * fits)
 
@@ -125,15 +127,14 @@ class PeakPanel(Panel):
         total = plan.step.parameter_bytes + state.optimizer_bytes + plan.peak
         spare = state.capacity - total
         room = f"{format_size(abs(spare))} {'to spare' if spare >= 0 else 'too much'}"
-        work = f"{format_runtime(plan.flops, 'FLOPs')}, of one forward pass"
         tiles = [
             ("Simulated peak", format_size(plan.peak), f"{len(plan.saved):,} tensors saved"),
-            ("Recomputed", format_share(plan.recompute), work),
+            ("Recomputed", format_share(plan.recompute), "of the forward FLOPs"),
         ]
         if survey.stock:
             tiles.append(self._rival("PyTorch's best budget", [*survey.stock.values()]))
         if survey.checkpoint:
-            tiles.append(self._rival("Checkpoint of each block", [survey.checkpoint]))
+            tiles.append(self._rival("Block checkpoints", [survey.checkpoint]))
         return [*tiles, ("On the device", format_size(total), room)]
 
     def _rival(self, name: str, plans: list[Plan]) -> tuple[str, str, str]:
@@ -141,7 +142,7 @@ class PeakPanel(Panel):
         if not fitting:
             return name, "does not fit", f"needs {format_size(min(p.peak for p in plans))}"
         best = min(fitting, key=lambda plan: (plan.flops, plan.peak))
-        return name, format_share(best.recompute), f"recomputed, in {format_size(best.peak)}"
+        return name, format_share(best.recompute), f"at a peak of {format_size(best.peak)}"
 
     def _remarks(self, plan: Plan) -> str:
         step, warning = plan.step, ""

@@ -6,6 +6,7 @@ import pytest
 import knaplab
 from knaplab.cli import main
 from knaplab.instances.bundled import example_names
+from knaplab.instances.steps import step_names
 
 FACTORIES = """
 import torch
@@ -52,7 +53,8 @@ def test_several_graphs_go_in_one_file(folder):
 def test_there_is_a_recipe_for_each_bundled_model(folder, capsys):
     assert main(["capture", "--list"]) == 0
     listed = tuple(line.split()[0] for line in capsys.readouterr().out.splitlines())
-    assert listed == example_names()
+    assert tuple(name for name in listed if not name.startswith("small-")) == example_names()
+    assert set(step_names()) <= set(listed)
 
 
 @pytest.mark.parametrize(

@@ -11,15 +11,14 @@ torch = pytest.importorskip("torch")
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import knaplab.pytorch as kt
 from knaplab import InvalidProblem, OutOfMemory
-from knaplab.pytorch import peak_compile
+from knaplab.pytorch import measure_peak, peak_compile
 from knaplab.pytorch.outputs import loss_of
-from knaplab.pytorch.peak_compile import WithinPeak
-from knaplab.pytorch.peak_measure import measure_peak
 
 
 def within(model, peak, backend="aot_eager", **options):
-    return WithinPeak(model, peak, backend, **options)
+    return kt.compile(model, peak=peak, backend=backend, **options)
 
 
 def stack(make, count=4):
@@ -192,6 +191,8 @@ def test_what_cannot_be_planned_is_refused():
         within(model, "1 GB", dynamic=True)
     with pytest.raises(InvalidProblem, match="not a share"):
         within(model, 0.5)
+    with pytest.raises(TypeError, match="either budget="):
+        kt.compile(model, 0.3, peak="1 GB")
 
 
 def test_a_collective_is_saved_and_its_step_is_not_rehearsed(tmp_path):
