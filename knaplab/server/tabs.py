@@ -27,7 +27,7 @@ addEventListener("pagehide", () => navigator.sendBeacon("/voila/api/shutdown/KER
 
 class Kernels(AsyncMappingKernelManager):
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
+        super().__init__(**options)  # type: ignore[no-untyped-call]
         self.pages: dict[str, bytes] = {}
         self.leaving: set[str] = set()
         self.reloading: set[str] = set()
@@ -52,11 +52,11 @@ class Kernels(AsyncMappingKernelManager):
                 IOLoop.current().add_callback(self.shutdown_kernel, kernel)
 
     def notify_connect(self, kernel_id: str) -> None:
-        super().notify_connect(kernel_id)
+        super().notify_connect(kernel_id)  # type: ignore[no-untyped-call]
         self.reloading.discard(kernel_id)
 
     def notify_disconnect(self, kernel_id: str) -> None:
-        super().notify_disconnect(kernel_id)
+        super().notify_disconnect(kernel_id)  # type: ignore[no-untyped-call]
         self.end_later(
             kernel_id, _RELOAD_SECONDS if kernel_id in self.leaving else _RECONNECT_SECONDS
         )

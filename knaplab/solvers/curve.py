@@ -111,7 +111,7 @@ def _undominated(
         if len(current) > limit:
             survivors, lost = _thin(current["runtime"], limit // 2)
             current, tolerance = current[survivors], tolerance + lost
-            if tolerance > runtime.max() + runtime.sum() // max_points:
+            if tolerance > int(runtime.max()) + int(runtime.sum()) // max_points:
                 return None
     trail, histories = np.concatenate(chapters), current["history"].copy()
 

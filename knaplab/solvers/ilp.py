@@ -9,9 +9,11 @@ from knaplab.solvers import greedy, highs, needs
 from knaplab.solvers.control import Control
 from knaplab.solvers.instance import Answer, Instance, Mask
 
-# HiGHS works to tolerances near 1e-6. With sizes of 1e8 it has called a worse plan optimal.
+# HiGHS works to tolerances near 1e-6. With sizes of 1e8, or runtimes of 1e7, it has called a
+# worse plan optimal.
 _TRUSTED_MEMORY = 10**7
-_TRUSTED_RUNTIME = 10**8
+_TRUSTED_RUNTIME = 10**6
+_TRUSTED_TOTAL = 10**8
 _ROUNDS = 8
 
 
@@ -21,7 +23,11 @@ def solve(instance: Instance, control: Control) -> Answer:
     best, bound = greedy.answer(instance).is_saved, greedy.linear_bound(instance)
     # Whole numbers stay whole where they can. Huge ones are scaled by a power of two.
     memory_scale, runtime_scale = _scale(budget), _scale(int(runtime.max()))
-    trusted = budget <= _TRUSTED_MEMORY and runtime.sum() <= _TRUSTED_RUNTIME
+    trusted = (
+        budget <= _TRUSTED_MEMORY
+        and runtime.max() <= _TRUSTED_RUNTIME
+        and runtime.sum() <= _TRUSTED_TOTAL
+    )
     rows, limits = [memory * memory_scale], [budget * memory_scale]
     for _ in range(_ROUNDS):
         if not control.may_continue():

@@ -116,7 +116,9 @@ def test_core_and_frontier_match_hirschberg():
         solution = solve(problem)
         assert (solution.runtime_saved, solution.status) == (best, "optimal"), seed
         if seed % 7 == 0:
-            assert frontier(problem).at(problem.budget).runtime_saved == best, seed
+            curve = frontier(problem)
+            assert 0 <= best - curve.at(problem.budget).runtime_saved <= curve.tolerance, seed
+            assert curve.tolerance == 0 or problem.memory.sum() > 10**6, seed
             wide = Problem(problem.memory * 10**9 + 1, problem.runtime * 10**6 + 1, 0)
             wide = wide.with_budget(problem.budget * 10**9 + len(problem))
             assert solve(wide).runtime_saved // 10**6 == best, seed

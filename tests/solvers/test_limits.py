@@ -102,6 +102,26 @@ def test_core_stays_under_its_cap_and_its_early_bound_is_true():
         assert early.runtime_saved <= best <= early.bound
 
 
+def test_ilp_does_not_repeat_a_false_proof_from_highs():
+    memory = [
+        1000001,
+        500003,
+        500006,
+        500007,
+        1000002,
+        1000008,
+        2,
+        500005,
+        500001,
+        500008,
+        500001,
+        2,
+        2,
+    ]
+    runtime = [10000013, 5000033, 5000061, 1, 10000023, 1, 23, 1, 5000013, 5000083, 5000012, 1, 21]
+    assert solve(Problem(memory, runtime, 2500014), "ilp").bound >= 25000154
+
+
 def test_ilp_claims_no_proof_where_tolerances_hide_small_runtimes():
     problem = example("resnet50")
     solution, best = solve(problem, "ilp", time_limit=20), solve(problem).runtime_saved
