@@ -1,9 +1,10 @@
 """Planning for the peak, on real training steps, beside PyTorch's budgets and checkpointing."""
 
+import time
 from dataclasses import replace
 from typing import NamedTuple
 
-from knaplab.bench.report import Report, counting, timed
+from knaplab.bench.report import Report, counting
 from knaplab.peak import Plan, Step, search, simulate
 from knaplab.peak.planner import Planner, undominated
 from knaplab.pytorch.peak_compile import RESERVE
@@ -57,7 +58,7 @@ def peak(report: Report) -> None:
         step = capture_step(model, (), inputs, title=recipe.title)
         unadjusted = capture_step(model, (), inputs, title=recipe.title, fair=False)
         runs += _real_runs(step, Trials(model, (), inputs, "aot_eager"))
-        comparisons += [_compare(step, "fair"), _compare(unadjusted, "unadjusted")]
+        comparisons += [_compare(step, step, "fair"), _compare(step, unadjusted, "unadjusted")]
     _report_runs(report, "aot_eager", runs, tolerance=0.01)
     _report_checkpoints(report, runs)
     _report_comparisons(report, comparisons)
@@ -78,7 +79,8 @@ def inductor(report: Report) -> None:
 
 def _real_runs(step: Step, trials: Trials) -> list[_Run]:
     """Eager mode, a checkpoint, stock at its lowest peak, and ours at five limits."""
-    plans = {budget: simulate(step, saved) for budget, saved in step.stock.items()}
+    planner = Planner(step)
+    plans = planner.stock
     budget = min(plans, key=lambda budget: (plans[budget].peak, plans[budget].flops))
     checkpointed, stock = trials.checkpointed(), trials.stock(budget)
     runs = [
@@ -86,7 +88,6 @@ def _real_runs(step: Step, trials: Trials) -> list[_Run]:
         _Run(step, "checkpoint", checkpointed),
         _Run(step, f"stock at {budget:g}", stock),
     ]
-    planner = Planner(step)
     lowest, highest = planner.lowest().peak, planner.fastest.peak
     peaks = {
         "ours, lowest": lowest,
@@ -101,8 +102,8 @@ def _real_runs(step: Step, trials: Trials) -> list[_Run]:
     return runs
 
 
-def _compare(step: Step, pricing: str) -> _Comparison:
-    front = undominated(simulate(step, saved) for saved in step.stock.values())
+def _compare(step: Step, rival: Step, pricing: str) -> _Comparison:
+    front = undominated(simulate(rival, saved) for saved in rival.stock.values())
     # Past the first plan that recomputes no FLOPs there is nothing left to compare.
     front = front[: 1 + sum(plan.flops > 0 for plan in front)]
     planner = Planner(step)
@@ -176,8 +177,11 @@ def _report_comparisons(report: Report, comparisons: list[_Comparison]) -> None:
 
 def _plan_a_large_model(report: Report) -> None:
     model, inputs = RECIPES["llama3-8b"].build()
-    capturing, step = timed(lambda: capture_step(model, (), inputs, budgets=()))
-    planning, plan = timed(lambda: search(step, "20 GiB"))
+    stages: list[float] = []
+    step = capture_step(model, (), inputs, progress=lambda _: stages.append(time.perf_counter()))
+    plan = search(step, "18 GiB")
+    # Asking PyTorch for its plans, from which the search starts, counts as planning.
+    capturing, planning = stages[1] - stages[0], time.perf_counter() - stages[1]
     figure = (
         f"{format_seconds(planning)} against {format_seconds(capturing)}, for a simulated peak of "
         f"{format_size(plan.peak)} with {plan.recompute:.1%} recomputed"

@@ -100,8 +100,11 @@ def assign(graph: Graph, twins: Ints, kept: Mask, tensor: int, keep: bool, reach
     for direction in range(2):
         twin = tensor
         while 0 <= twin < len(kept):
-            if graph.free[twin]:
-                kept[twin] = keep
+            op = graph.producer[twin]
+            for result in range(graph.write_start[op], graph.write_start[op + 1]):
+                # A costly operation, such as attention, is spared only if all its results are kept.
+                if graph.free[result] and (result == twin or (keep and graph.flops[op] > 0)):
+                    kept[result] = keep
             twin = twins[direction, twin] if reach >> direction & 1 else -1
 
 

@@ -17,16 +17,21 @@ from knaplab.validation import whole_number
 
 MOVES = 60_000
 CURVE_POINTS, CURVE_MOVES = 36, 15_000
-# Each round's first and last temperature, and its prices on rewritten and on held bytes. The early
-# rounds reward free memory, to make room for costly tensors; the last spends what is left of it.
-_ROUNDS = (((3, 0.01), 0.0, 1.0), ((0.5, 0.0005), 0.0, 0.1), ((0.1, 0.001), 1.0, 0.0))
-_KNAPSACK_SHARES = (0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 1.0)
+# Each round's first and last temperature, and its prices on rewritten and on held bytes.
+_ROUNDS = (
+    ((0.05, 0.001), 0.0, 0.1),  # Polish the start, which a hot round would lose.
+    ((3, 0.01), 0.0, 1.0),  # Explore. Free memory is rewarded, to make room for costly tensors.
+    ((0.5, 0.0005), 0.0, 0.1),
+    ((0.1, 0.001), 1.0, 0.0),  # Spend the memory that is left on cheap tensors.
+)
+_KNAPSACK_SHARES = (0.0, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 1.0)
 
 
 def search(step: Step, limit: float | str, *, moves: int = MOVES, seed: int = 0) -> Plan:
     """Find a plan whose simulated peak is within a limit, with as little recompute as it can.
 
-    This is a heuristic. The same arguments give the same plan in every process.
+    This is a heuristic, but it starts from PyTorch's plans where the step has them, and so never
+    does worse than those. The same arguments give the same plan in every process.
 
     Parameters
     ----------
@@ -100,7 +105,8 @@ class Planner:
         self.seed = whole_number(seed, "seed", 0)
         self.twins = twins(step)
         self.fastest = plan_of(step, ~step.graph.movable[step.graph.producer])
-        self.starts = [self.fastest, *_starting_plans(step)]
+        self.stock = {budget: simulate(step, saved) for budget, saved in step.stock.items()}
+        self.starts = [self.fastest, *_starting_plans(step), *self.stock.values()]
 
     def nearest(self, limit: int) -> Plan:
         """The cheapest plan found within the limit, or else the one with the lowest peak."""
@@ -127,8 +133,7 @@ class Planner:
         yield self.fastest
         found = [self.fastest, self.lowest()]
         yield found[1]
-        stock = undominated(simulate(self.step, saved) for saved in self.step.stock.values())
-        rivals = [plan.peak for plan in stock][: points // 2]
+        rivals = [plan.peak for plan in undominated(self.stock.values())][: points // 2]
         tried = {plan.peak: plan for plan in found}
         for _ in range(points - 2):
             limit = rivals.pop(0) if rivals else _middle_of_largest_gap(tried)
@@ -178,7 +183,7 @@ def _middle_of_largest_gap(tried: dict[int, Plan]) -> int:
 
 
 def _starting_plans(step: Step) -> Iterator[Plan]:
-    """Each cut at block boundaries, alone and with the costly tensors that a knapsack adds."""
+    """Each cut at block boundaries, with the costly tensors that a knapsack adds to it."""
     graph = step.graph
     flops = graph.flops[graph.producer]
     items = np.flatnonzero(graph.free & (flops > 0))
@@ -188,6 +193,5 @@ def _starting_plans(step: Step) -> Iterator[Plan]:
         for share in _KNAPSACK_SHARES
     ]
     for cut in cuts(step):
-        yield plan_of(step, cut)
         for chosen in choices:
             yield plan_of(step, cut | mask(chosen, len(cut)))

@@ -17,7 +17,8 @@ from knaplab.pytorch import internals
 from knaplab.pytorch.internals import Backend, JointGraph, PlannedBackend, Planner, tensors_in
 from knaplab.pytorch.outputs import loss_of
 from knaplab.pytorch.peak_measure import device_of, keeping_random_state, peak_of
-from knaplab.pytorch.step_graph import Recording, record
+from knaplab.pytorch.step_capture import STOCK_BUDGETS
+from knaplab.pytorch.step_graph import Recording, flops, record
 from knaplab.pytorch.step_workspace import Workspaces
 from knaplab.pytorch.wrapper import Wrapper
 from knaplab.units import format_size, parse_size
@@ -85,7 +86,8 @@ class _PeakPlanner(Planner):
         self.can_rehearse = not any(map(_has_effects, graph.graph.nodes))
         margin = (FUSED_MARGIN * self.fused) if self.can_rehearse else UNREHEARSED_MARGIN
         target = int((self.limit - RESERVE) * (1 - margin)) if self.target is None else self.target
-        recording = record(graph, fused=self.fused, workspace=self._workspaces)
+        stock = graph.stock_cuts(STOCK_BUDGETS, flops)
+        recording = record(graph, fused=self.fused, workspace=self._workspaces, stock=stock)
         plan = Search(recording.step).nearest(target)
         # Under fusion the simulation can be high, so a near miss gets its rehearsal.
         slack = 1 + margin if self.can_rehearse else 1 - margin

@@ -8,7 +8,7 @@ from typing import Any
 from traitlets import Int, Unicode
 
 from knaplab.instances.steps import example_step, step_names
-from knaplab.peak import Plan, Step, simulate
+from knaplab.peak import Plan, Step
 from knaplab.peak.planner import CURVE_MOVES, CURVE_POINTS, Planner, undominated
 from knaplab.peak.structure import checkpoint_blocks
 from knaplab.ui.state import State
@@ -24,7 +24,7 @@ class Survey:
     def __init__(self, step: Step) -> None:
         self.step = step
         self.planner = Planner(step, CURVE_MOVES)
-        self.stock = {budget: simulate(step, saved) for budget, saved in step.stock.items()}
+        self.stock = self.planner.stock
         self.checkpoint = checkpoint_blocks(step)
         self.found: list[Plan] = []
         self.sweep = self.planner.sweep(CURVE_POINTS)

@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -29,11 +30,12 @@ def test_finds_the_optimum_of_a_tiny_step(seed):
 def test_never_recomputes_more_than_pytorch_or_a_checkpoint():
     step = example_step("small-llama")
     stock = undominated(simulate(step, saved) for saved in step.stock.values())
-    for rival in (checkpoint_blocks(step), *stock[::4]):
-        plan = search(step, rival.peak)
+    for rival in (checkpoint_blocks(step), *stock):
+        plan = search(step, rival.peak, moves=400)
         assert plan.peak <= rival.peak
         assert plan.flops <= rival.flops
-    assert search(step, stock[0].peak).flops <= 0.9 * stock[0].flops
+    unaided = search(replace(step, stock={}), stock[0].peak)
+    assert unaided.flops <= 0.9 * stock[0].flops
 
 
 def test_the_curve_never_rises_and_ends_at_no_recompute():

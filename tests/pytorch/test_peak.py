@@ -3,6 +3,7 @@
 # ruff: noqa: E402
 import copy
 import re
+from pathlib import Path
 
 import pytest
 
@@ -210,3 +211,13 @@ def test_a_collective_is_saved_and_its_step_is_not_rehearsed(tmp_path):
         torch.distributed.destroy_process_group()
     (plan,) = step.plans
     assert "wait_tensor" in [plan.step.ops[plan.step.producer[tensor]] for tensor in plan.saved]
+
+
+def test_the_manuals_examples_run():
+    manual = (Path(__file__).parents[2] / "docs" / "peak.md").read_text("utf-8")
+    compiling, exploring = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    names = {}
+    exec(compiling, names)
+    assert names["step"].plans[0].flops > 0
+    exec(exploring, names)
+    assert names["plan"].peak <= 25e6
