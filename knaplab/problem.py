@@ -119,8 +119,12 @@ class Problem:
         whole = Fraction(sizes.total(), sizes.scale)
         if self.full_memory is not None:
             whole = as_fraction(self.full_memory)
-        share = parse_size(budget, "budget", whole=whole)
-        return math.floor(share) if sizes.scale == 1 else share
+        exact = as_fraction(parse_size(budget, "budget", whole=Fraction(1))) * whole
+        if sizes.scale == 1:
+            return math.floor(exact)
+        # Up, or the nearest float could leave "100%" a hair short of all the items.
+        nearest = float(exact)
+        return nearest if as_fraction(nearest) >= exact else math.nextafter(nearest, math.inf)
 
     def _arguments(self) -> dict[str, Any]:
         """The constructor's arguments for an equal problem."""

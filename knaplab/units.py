@@ -5,6 +5,10 @@ import numbers
 import re
 from decimal import Decimal
 from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from knaplab.errors import InvalidProblem
 
@@ -32,8 +36,23 @@ def as_number(exact: Fraction) -> int | float:
     return int(exact) if exact.denominator == 1 else float(exact)
 
 
+def unwrapped(value: Any) -> Any:
+    """The number inside an array or a tensor of no dimensions. Anything else stays as it is."""
+    if getattr(value, "ndim", None) != 0:
+        return value
+    return as_array(value)[()]
+
+
+def as_array(values: Any) -> NDArray[Any]:
+    try:
+        return np.asarray(values)
+    except (RuntimeError, TypeError):  # A tensor with a gradient, on a GPU, or of bfloat16.
+        return np.asarray(values.tolist())
+
+
 def parse_size(size: object, field: str, *, whole: Fraction | None = None) -> int | float:
     """Read a size that is a number, text such as "2 GiB", or a percentage of ``whole``."""
+    size = unwrapped(size)
     if isinstance(size, str):
         exact = _parse_text(size, field, whole)
     elif isinstance(size, bool) or not isinstance(size, numbers.Real | Decimal):
@@ -61,6 +80,8 @@ def _parse_text(text: str, field: str, whole: Fraction | None) -> Fraction:
             return Fraction(math.floor(number * BYTE_UNITS[unit]))
         if unit == "%" and whole is not None:
             return number * whole / 100
+    if "," in text:
+        raise InvalidProblem(f"{field} is {text[:60]!r}: a comma is ambiguous, so write 1234.5.")
     forms = "'640 MB', '1.5 GiB'" + (", '30%'" if whole is not None else "")
     raise InvalidProblem(f"{field} is {text[:60]!r}: write it as {forms} or a number like 3800000.")
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from knaplab.decimals import INT64_MAX
 from knaplab.errors import InvalidProblem
+from knaplab.units import as_array, unwrapped
 
 Names = tuple[str, ...] | None
 
@@ -17,7 +18,7 @@ Names = tuple[str, ...] | None
 def number_column(values: Any, field: str, names: Names, *, signed: bool) -> NDArray[Any]:
     """Copy finite numbers into a read-only array: int64 for integers, else float64."""
     if hasattr(values, "__array__"):
-        values = np.asarray(values)
+        values = as_array(values)
         if values.ndim != 1:
             raise InvalidProblem(f"{field} has shape {values.shape}: give one number per item.")
     kind = values.dtype.kind if isinstance(values, np.ndarray) else None
@@ -54,7 +55,7 @@ def text_column(values: Iterable[str] | None, field: str) -> Names:
 
 def index_column(values: Iterable[int], field: str, items: int) -> tuple[int, ...]:
     """Sort item indices, and refuse any that names no item."""
-    column = as_list(values, field)
+    column = list(map(unwrapped, as_list(values, field)))
     for value in column:
         if not is_whole(value) or not 0 <= value < items:
             raise InvalidProblem(f"{field} holds {value!r:.60}: give item indices below {items}.")
@@ -88,6 +89,7 @@ def _from_objects(values: list[Any], field: str, names: Names) -> NDArray[Any]:
     if kinds == {float}:
         return np.array(values, dtype=np.float64)
 
+    values = list(map(unwrapped, values))
     for index, value in enumerate(values):
         if isinstance(value, bool) or not isinstance(value, numbers.Real | Decimal):
             raise InvalidProblem(f"{_where(field, index, names)} is {value!r:.60}: give a number.")

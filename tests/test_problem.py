@@ -87,3 +87,22 @@ def test_figures_are_written_to_three_digits():
     assert [format_size(n) for n in (0, 999_600, 640e6)] == ["0 B", "1 MB", "640 MB"]
     assert [format_seconds(n) for n in (4e-5, 0.00125, 62)] == ["40 µs", "1.25 ms", "62 s"]
     assert [format_share(n) for n in (0, 1e-12, 0.029, 0.21)] == ["0%", "<0.001%", "2.9%", "21%"]
+
+
+def test_all_of_the_memory_holds_all_of_the_items():
+    for seed in range(40):
+        sizes = np.random.default_rng(seed).random(5)
+        assert solve(Problem(sizes, [1] * 5, "100%")).recomputed == ()
+    assert Problem([10**18 + 1], [1], "50%").budget == 5 * 10**17
+
+
+def test_tensors_are_numbers_too():
+    torch = pytest.importorskip("torch")
+    sizes = torch.tensor([4, 2, 3])
+    for runtime in (
+        torch.tensor([10.0, 7, 8], requires_grad=True),
+        torch.tensor([10, 7, 8]).bfloat16(),
+    ):
+        assert solve(Problem(sizes, runtime, sizes[1:].sum())).saved == (1, 2)
+    problem = Problem(list(sizes), list(torch.tensor([0.1, 1, 1])), np.array(5), random=sizes[1:2])
+    assert (problem.runtime[0], problem.random) == (0.1, (2,))

@@ -46,7 +46,9 @@ def models(report: Report) -> None:
             agree = solution.runtime_saved == curve.at(problem.budget).runtime_saved
             report.check(agree and solution.status is Status.OPTIMAL, f"core on {problem}")
             ours.append(timed(partial(saved_by_core, problem), 0.03)[0])
-            theirs.append(timed(stock.prepare(problem, "torch-dp", stock.TORCH_CELLS), 0.06)[0])
+            theirs.append(
+                timed(stock.prepare(problem, "torch-dp", stock.cells_in_compile(problem)), 0.06)[0]
+            )
         ratios[name] = [slow / quick for slow, quick in zip(theirs, ours, strict=True)]
         curves.append(sum(theirs) / curve_seconds)
         medians = (format_seconds(median(seconds)) for seconds in (ours, theirs))
@@ -93,7 +95,7 @@ def audit(report: Report) -> None:
 
 def _plan(problem: Problem, solver: str) -> Mask:
     """Grid solvers get the grid that torch.compile would give them."""
+    cells = stock.cells_in_compile(problem)
     if solver in stock.TORCH_SOLVERS:
-        return stock.prepare(problem, solver, stock.TORCH_CELLS)()
-    cells = int(problem.budget / stock.cell_size(problem, stock.TORCH_CELLS))
+        return stock.prepare(problem, solver, cells)()
     return solve(problem, solver, cells=cells, time_limit=5).is_saved

@@ -20,10 +20,10 @@ class Lane(NamedTuple):
 
 
 def forecast(needs: Mapping[str, int], floors: Sequence[str], cap: int) -> Figure:
-    """``floors`` names the solvers whose figure is only where they start."""
+    """``floors`` names the solvers whose figure is rough, and may grow."""
     sizes = [max(size, 1000) for size in needs.values()]
     text = [
-        ("from about " if solver in floors else "")
+        ("roughly " if solver in floors else "")
         + format_size(size)
         + (": will not fit" if size > cap else "")
         for solver, size in needs.items()
@@ -77,7 +77,11 @@ def memory_over_time(lanes: Sequence[Lane], cap: int) -> Figure:
                     "hoverinfo": "name",
                 }
             )
-    highest = max([cap, *(sample.bytes for lane in lanes for sample in lane.samples)])
+    highest = max([1, *(sample.bytes for lane in lanes for sample in lane.samples)])
+    if all(lane.outcome is Outcome.DONE for lane in lanes) and highest < cap / 10:
+        title += f", far below the cap of {format_size(cap)}"
+    else:
+        highest = max(highest, cap)
     return style.figure(
         title,
         traces,

@@ -33,8 +33,12 @@ def figure(title: str, traces: Iterable[Part], x: Part, y: Part, **layout: Any) 
         axis | {"title": axis.get("title", {}) | {"font": {"size": 12}, "standoff": 10}}
         for axis in (x, y)
     )
+    data = list(traces)
+    legend = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"}
+    if sum("name" in trace and trace.get("showlegend", True) for trace in data) > 5:
+        legend |= {"y": 0, "yref": "container"}  # Several rows above would run into the title.
     return {
-        "data": list(traces),
+        "data": data,
         "layout": {
             "title": {"text": title, "x": 0, "xref": "container", "y": 1, "yref": "container"}
             | {"yanchor": "top", "pad": {"t": 10, "l": 2}, "font": {"size": 14, "weight": 600}},
@@ -42,7 +46,7 @@ def figure(title: str, traces: Iterable[Part], x: Part, y: Part, **layout: Any) 
             "margin": {"l": 8, "r": 16, "t": 58, "b": 52},
             "paper_bgcolor": "rgba(0,0,0,0)",
             "plot_bgcolor": "rgba(0,0,0,0)",
-            "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
+            "legend": legend,
             "hovermode": "closest",
             "xaxis": frame | x,
             "yaxis": frame | y,

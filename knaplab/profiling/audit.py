@@ -31,21 +31,23 @@ def summary(runs: Sequence[Run], best: float, proved: bool) -> str:
     """One sentence on what happened in a race."""
     clauses = [_failure(run) for run in runs if run.outcome is not Outcome.DONE]
     done = [run for run in runs if run.outcome is Outcome.DONE]
-    clauses += [
-        f"{run.solver} went {verdict(run, best, proved)}" for run in done if not run.solution
-    ]
     winners = [run for run in done if run.solution and run.solution.runtime_saved >= best]
-    if winners:
-        winner = min(winners, key=lambda run: run.seconds)
+    winner = min(winners, key=lambda run: run.seconds, default=None)
+    table_died = any(run.solver == "dp" and run.outcome is Outcome.OUT_OF_MEMORY for run in runs)
+    for run in done:
+        if not run.solution:
+            clauses.append(f"{run.solver} went {verdict(run, best, proved)}")
+        elif run is not winner and (not winner or (table_died and run.solver == "hirschberg")):
+            clauses.append(f"{run.solver} finished {_cost(run)}")
+    if winner:
         verb = "was the fastest to find" if len(winners) > 1 else "found"
         plan = "the optimum" if proved else "the best plan, not proved optimal,"
-        ties = [run.solver for run in winners if run is not winner]
-        clauses.append(
-            f"{winner.solver} {verb} {plan} in "
-            f"{format_seconds(winner.seconds)} with {format_size(winner.peak_bytes)}"
-            + (f", ahead of {' and '.join(ties)}" if ties else "")
-        )
+        clauses.append(f"{winner.solver} {verb} {plan} {_cost(winner)}")
     return "; ".join(clauses) + "."
+
+
+def _cost(run: Run) -> str:
+    return f"in {format_seconds(run.seconds)} with {format_size(run.peak_bytes)}"
 
 
 def _failure(run: Run) -> str:
@@ -53,7 +55,7 @@ def _failure(run: Run) -> str:
     return (
         f"{run.solver} "
         + {
-            Outcome.OUT_OF_MEMORY: f"ran out of memory {after}: it {run.message}",
+            Outcome.OUT_OF_MEMORY: f"ran out of memory {after}, having reached {format_size(run.peak_bytes)}",
             Outcome.TIMED_OUT: f"ran out of time {after}",
             Outcome.CANCELLED: "was stopped",
             Outcome.CRASHED: f"crashed: {run.message}",

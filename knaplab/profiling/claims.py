@@ -86,8 +86,8 @@ def _findings(
             yield _exact(f"{where}, whole-cell sizes", lean, run(many, "core", _CAP, None))
     model = example("llama3-8b")
     yield _exact(
-        f"{whose}, Llama-3 8B rounded to {stock.TORCH_CELLS:,} cells",
-        run(model, window, _CAP, stock.TORCH_CELLS),
+        f"{whose}, Llama-3 8B on the grid of torch.compile",
+        run(model, window, _CAP, stock.cells_in_compile(model)),
         run(model, "core", _CAP, None),
     )
 

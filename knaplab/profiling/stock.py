@@ -38,13 +38,19 @@ def prepare(problem: Problem, solver: str, cells: int | None) -> Callable[[], Ma
     return call
 
 
+def cells_in_compile(problem: Problem) -> int:
+    """Inside torch.compile the grid spans ``full_memory``, so a budget gets only its share."""
+    share = problem.budget / problem.full_memory if problem.full_memory else 1
+    return max(1, round(TORCH_CELLS * min(share, 1)))
+
+
 def cell_size(problem: Problem, cells: int | None) -> float:
-    """The memory in one cell. A model's grid spans ``full_memory``, as inside torch.compile."""
+    """The memory in one cell. As for our solvers, ``cells`` divide the budget."""
     sizes = problem._exact_memory
     exact = max(1, math.gcd(*sizes.digits.tolist())) / sizes.scale
     if cells is None:
         return exact
-    return max(exact, (problem.full_memory or problem.budget) / cells)
+    return max(exact, problem.budget / cells)
 
 
 def bytes_needed(problem: Problem, solver: str, cells: int | None) -> int:

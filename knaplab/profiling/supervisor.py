@@ -78,12 +78,12 @@ class Supervisor:
         check_request(problem, solver, SOLVERS + stock.TORCH_SOLVERS)
         if solver in stock.TORCH_SOLVERS and not stock.has_torch():
             raise ImportError(f"{solver} needs PyTorch: {stock.INSTALL_TORCH}")
+        # Totals that are too large are the caller's fault, not a crash of the worker.
+        scaling.to_int64(problem, scaling.budget_digits(problem), sizes_up=False)
         if not (self._worker and self._worker.is_running()):
             self._worker = Child("knaplab.profiling.worker")
         cap = int(min(available_memory(), math.inf if control.ram_cap is None else control.ram_cap))
-        numbers = Problem(
-            problem.memory, problem.runtime, problem.budget, full_memory=problem.full_memory
-        )
+        numbers = Problem(problem.memory, problem.runtime, problem.budget)
         job = Job(numbers, solver, dataclasses.replace(control, ram_cap=cap), self._hard_cap)
         history = _History(on_sample)
         self._worker.send(job)

@@ -1,6 +1,7 @@
 """The worker's side of a measurement: warm up, take the baseline, cap itself, solve."""
 
 import dataclasses
+import threading
 import time
 
 from knaplab.problem import Problem
@@ -64,4 +65,5 @@ def handle(job: Job, send: Send) -> Finished:
 
 
 if __name__ == "__main__":
+    threading.stack_size(2**19)  # The hard cap counts a thread's whole stack, used or not.
     serve(handle)

@@ -75,7 +75,7 @@ def checked_control(
     ):
         raise InvalidProblem(f"time_limit is {time_limit!r}: give seconds, zero or more.")
     return Control(
-        None if time_limit is None or time_limit == math.inf else float(time_limit),
+        None if time_limit is None or time_limit > 1e12 else float(time_limit),
         None if ram_cap is None else int(parse_size(ram_cap, "ram_cap")),
         None if cells is None else whole_number(cells, "cells", 1),
         1 if threads == 1 else whole_number(threads, "threads", 1, 256),

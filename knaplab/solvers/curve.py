@@ -15,6 +15,7 @@ from knaplab.solvers.instance import Integers, Mask
 from knaplab.units import format_runtime
 
 _WORK = 4 * 10**8  # Points times bundles: a few seconds, and 100 MB of decisions at most.
+_SECOND_LOOKS = 64
 
 
 class _Points(NamedTuple):
@@ -44,6 +45,7 @@ class Frontier:
     tolerance: int | float
     _scaled: scaling.Scaled
     _points: _Points
+    _max_points: int
 
     def at(self, budget: float | str) -> Solution:
         """Look up the plan for a budget: a number, "2 GiB" or "30%"."""
@@ -53,9 +55,16 @@ class Frontier:
             return int(points.memory.searchsorted(min(room, INT64_MAX), side="right")) - 1
 
         room = scaling.budget_digits(problem) // scaled.memory_unit
-        hope = points.runtime[point(room + len(problem) * scaled.memory_is_rounded)]
-        bound = min(int(hope) + points.tolerance, int(points.runtime[-1])) * scaled.runtime_unit
-        return scaling.verified(problem, "frontier", points.plan(point(room)), bound)
+        surely, perhaps = point(room), point(room + len(problem) * scaled.memory_is_rounded)
+        hope = min(int(points.runtime[perhaps]) + points.tolerance, int(points.runtime[-1]))
+        # Where sizes had to be rounded up, a point just past the budget may fit after all.
+        plans = map(points.plan, range(perhaps, surely, -1)[:_SECOND_LOOKS])
+        plan = next((plan for plan in plans if scaling.fits(problem, plan)), None)
+        plan = points.plan(surely) if plan is None else plan
+        return scaling.verified(problem, "frontier", plan, hope * scaled.runtime_unit)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return trace, (self.problem, self._max_points)
 
     def __len__(self) -> int:
         return len(self.memory)
@@ -83,6 +92,7 @@ def trace(problem: Problem, max_points: int) -> Frontier:
         costs.value(points.tolerance * scaled.runtime_unit),
         scaled,
         points,
+        max_points,
     )
 
 

@@ -36,7 +36,7 @@ class Chart(AnyWidget):
 
 
 class Stylesheet(AnyWidget):
-    _esm = "export default { render({ el }) { el.hidden = true; el.style.display = 'none'; } };"
+    _esm = _asset("stylesheet.js")
     _css = _asset("style.css")
 
 

@@ -115,7 +115,9 @@ class Dial(widgets.VBox):  # type: ignore[misc]
             readout=False,
             continuous_update=False,
         ).add_class("knap-bare")
-        super().__init__([self.field, self.slider])
+        self._fixed = widgets.Text(description=label, tooltip=hint, disabled=True)
+        super().__init__([self.field, self._fixed.add_class("knap-field"), self.slider])
+        self.fix_at(None)
         self._following = False
 
         def slid(change: Any) -> None:
@@ -137,8 +139,11 @@ class Dial(widgets.VBox):  # type: ignore[misc]
         self.slider.value = float(min(max(value, 10**self.slider.min), 10**self.slider.max))
         self._following = False
 
-    def enable(self, enabled: bool) -> None:
-        self.field.disabled = self.slider.disabled = not enabled
+    def fix_at(self, value: str | None) -> None:
+        """Show a value that cannot be turned, or with None the dial's own again."""
+        self._fixed.value, self.slider.disabled = value or "", value is not None
+        set_visible(self._fixed, value is not None)
+        set_visible(self.field, value is None)
 
 
 def solver_picker(state: State) -> Widget:

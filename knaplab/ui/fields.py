@@ -12,8 +12,7 @@ _GROUPED = re.compile(r"\d{1,3}([, ]\d{3})+")
 
 def count(text: str, label: str, low: int, high: int) -> int:
     """A whole number, as "2000", "2,000" or "2e3"."""
-    text = text.strip()
-    number = _number(re.sub("[, ]", "", text) if _GROUPED.fullmatch(text) else text)
+    number = _number(_ungrouped(text))
     if not (low <= number <= high and number.is_integer()):
         raise InvalidProblem(
             f"{label} is {text!r:.40}: give a whole number from {low:,} to {high:,}."
@@ -28,13 +27,17 @@ def seconds(text: str) -> float:
     return number
 
 
+def size(text: str, label: str) -> int | float:
+    return parse_size(_ungrouped(text), label)
+
+
 def ram_cap(text: str) -> int:
-    return int(parse_size(text, "Solver RAM cap"))
+    return int(size(text, "Solver RAM cap"))
 
 
 def with_budget(problem: Problem, text: str) -> Problem:
     try:
-        return problem.with_budget(text)
+        return problem.with_budget(_ungrouped(text))
     except InvalidProblem as error:
         raise InvalidProblem(f"RAM {error}") from None
 
@@ -43,6 +46,11 @@ def some_solvers(solvers: tuple[str, ...]) -> tuple[str, ...]:
     if not solvers:
         raise InvalidProblem("No solver is chosen: tick at least one.")
     return solvers
+
+
+def _ungrouped(text: str) -> str:
+    """The page writes "3,800" for thousands, so that is what it means here."""
+    return re.sub("[, ]", "", text) if _GROUPED.fullmatch(text.strip()) else text
 
 
 def _number(text: str) -> float:

@@ -95,7 +95,7 @@ class RacePanel(Panel):
     def _draw_dials(self) -> None:
         state, (problem, solvers, control) = self.state, self.state.setup
         self._source.draw()
-        self._items.enable(state.source in FAMILIES)
+        self._items.fix_at(None if state.source in FAMILIES else f"{len(problem):,}")
         self._seed.disabled = state.source not in FAMILIES
         if "%" in state.budget:
             self._budget.point_at(problem.budget)

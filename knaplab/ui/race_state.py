@@ -17,7 +17,7 @@ from knaplab.solvers import SOLVERS, needs
 from knaplab.solvers.control import Control
 from knaplab.ui import fields
 from knaplab.ui.source_state import OWN, SourceState
-from knaplab.units import format_size, parse_size
+from knaplab.units import format_size
 
 _OPENING = {
     "source": "uncorrelated",
@@ -99,26 +99,32 @@ class RaceState(SourceState):
 
     def prepare(self, problem: Problem, has_budget: bool) -> Callable[[], None]:
         needs.shape(problem)
-        return partial(
-            self.turn, source=OWN, budget=str(problem.budget) if has_budget else self.budget
-        )
+        return lambda: self.turn(source=OWN, budget=self._own_budget())
+
+    def _own_budget(self) -> str:
+        """The file's budget, or else the dial's, unless nobody has turned it."""
+        if self.own is not None and self.own.budget:
+            return str(self.own.budget)
+        return "30%" if self.budget == _OPENING["budget"] else self.budget
 
     def _turned(self, change: Any) -> None:
         if self._turning:
             return
-        # A family's budget makes no sense for a model, nor a share for a family.
-        if change.name == "source" and change.new in FAMILIES and change.old not in FAMILIES:
-            self.turn(budget=_OPENING["budget"])
-        elif change.name == "source" and change.old in FAMILIES and change.new not in FAMILIES:
-            self.turn(budget="30%")
-        else:
+        # One source's bytes make no sense for another, nor does a share for a family.
+        if change.name != "source" or {change.old, change.new} <= set(FAMILIES):
             self.turn()
+        elif change.new in FAMILIES:
+            self.turn(budget=_OPENING["budget"])
+        elif change.new == OWN:
+            self.turn(budget=self._own_budget())
+        else:
+            self.turn(budget=self.budget if "%" in self.budget else "30%")
 
     def _read_dials(self) -> None:
         if self.source in FAMILIES:
             items = fields.count(self.items, "Items", 10, 1_000_000)
             seed = fields.count(self.seed, "Seed", 0, 10**15)
-            problem = generate(self.source, items, parse_size(self.budget, "RAM budget"), seed)
+            problem = generate(self.source, items, fields.size(self.budget, "RAM budget"), seed)
         else:
             base = self.own if self.source == OWN and self.own is not None else example(self.source)
             problem = fields.with_budget(base, self.budget)

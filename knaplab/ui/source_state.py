@@ -22,6 +22,7 @@ class SourceState(State):
         self.instances: tuple[str, ...] = ()
         self.notice = ""
         self._file = ("", b"")
+        self._reading, self._wanted = False, ""
 
     def sources(self) -> list[tuple[str, str]]:
         """Labels and keys for the menu."""
@@ -49,11 +50,27 @@ class SourceState(State):
                 self.own, self.instances = problem, names
                 self._file = (name, data if names else b"")
                 self.notice = problem.about.get("notes", "")
-                self.instance = chosen or ""
+                self.instance = self._wanted or chosen or ""
 
             steps.extend([remember, self.prepare(problem, problem.budget > 0)])
 
-        self.start(read, after=lambda: [step() for step in steps])
+        def choose() -> None:
+            self.instance = instance or self.instance
+
+        self.start(read, before=choose, after=lambda: [step() for step in steps])
+        if self.task:
+            self._reading = True
+            self.task.add_done_callback(self._read_next)
+
+    def _read_next(self, _: object) -> None:
+        wanted, self._reading, self._wanted = self._wanted, False, ""
+        if wanted:
+            with self.reporting():
+                self.choose_instance(wanted)
 
     def choose_instance(self, instance: str) -> None:
-        self.upload(*self._file, instance)
+        """A choice made while the file is being read waits for that to end."""
+        if self._reading:
+            self.instance = self._wanted = instance
+        else:
+            self.upload(*self._file, instance)

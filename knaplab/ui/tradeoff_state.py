@@ -1,7 +1,6 @@
 """A problem's whole curve, and the point on it that the user has chosen."""
 
 import asyncio
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ from traitlets import Bool
 from knaplab.charts import plan, tradeoff
 from knaplab.instances import example
 from knaplab.problem import Problem, Solution
-from knaplab.profiling.stock import TORCH_CELLS
+from knaplab.profiling.stock import cells_in_compile
 from knaplab.solvers import frontier, scaling, solve
 from knaplab.ui import fields
 from knaplab.ui.source_state import OWN, SourceState
@@ -58,11 +57,9 @@ class Landscape:
         """The share of the curve's saving that a coarse grid, and greedy, would give up."""
         rest = self.rest.with_budget(max(0, budget - self.reserved))
         best = self.curve.at(rest.budget).runtime_saved
-        # PyTorch's cells divide full_memory, so a smaller budget gets fewer of them.
-        share = rest.budget / self.problem.full_memory if self.problem.full_memory else 1
         found = {"greedy": solve(rest, "greedy").runtime_saved}
         if len(rest) <= 100_000:
-            cells = max(1, math.floor(TORCH_CELLS * min(share, 1)))
+            cells = cells_in_compile(self.problem.with_budget(rest.budget))
             found["grid"] = solve(rest, "hirschberg", cells=cells).runtime_saved
         return {name: max(0, best - saved) / (best or 1) for name, saved in found.items()}
 
@@ -94,7 +91,8 @@ class TradeoffState(SourceState):
 
         def switch() -> None:
             self.landscape, self.source = landscape, OWN
-            self.move(problem.budget if has_budget else "30%")
+            dial = self.budget if self.budget < landscape.reach else "30%"
+            self.move(problem.budget if has_budget else dial)
 
         return switch
 

@@ -2,6 +2,8 @@ import csv
 import io
 import json
 
+import pytest
+
 from tests.browser.driving import Dashboard, Server
 from tests.support import wait_until
 
@@ -17,7 +19,7 @@ def watch_the_table_die(board):
     board.button("Run").click()
     death = board.trace(MEMORY, "dp out of memory")
     assert 600e6 < death["y"][0] < 645e6
-    board.text("dp ran out of memory")
+    assert "hirschberg finished in" in board.text("dp ran out of memory").inner_text()
     assert max(board.trace(MEMORY, "hirschberg")["y"]) < 40e6
     row = board.page.get_by_role("row").filter(has_text="hirschberg").first.inner_text()
     assert "done" in row
@@ -47,6 +49,20 @@ def test_the_opening_race_and_llama(dashboard):
     plan = dashboard.figure("of 296 items saved")
     assert any("mlp.down_proj" in text for text in plan["data"][0]["hovertext"])
     dashboard.text("Earlier races")
+
+
+def test_pytorchs_own_solvers_join_the_race(dashboard):
+    pytest.importorskip("torch")
+    dashboard.button("Inside torch.compile").click()
+    dashboard.text("177 items")
+    for solver in ("torch-dp", "torch-hirschberg", "torch-ilp", "torch-greedy"):
+        dashboard.field(solver).check()
+    dashboard.figure("will need", lambda figure: len(figure["data"][0]["y"]) == 9)
+    dashboard.button("Run").click()
+    dashboard.figure("far below the cap", lambda figure: len(figure["data"]) == 9)
+    assert dashboard.field("Items").input_value() == "177"
+    assert dashboard.page.get_by_role("slider", name="RAM budget slider").is_visible()
+    dashboard.screenshot("torch")
 
 
 def test_live_points_stop_and_an_impatient_user(dashboard, voila):

@@ -7,7 +7,7 @@ import threading
 import psutil
 import pytest
 
-from knaplab import Problem, example, generate, measure, solve
+from knaplab import InvalidProblem, Problem, example, generate, measure, solve
 from knaplab.profiling import audit
 from knaplab.profiling.supervisor import Supervisor
 from knaplab.profiling.sweep import sweep
@@ -84,6 +84,16 @@ def test_each_fault_is_an_outcome_and_the_next_run_works():
         assert supervisor.measure(SMALL, "core", Control()).solution == solve(SMALL)
 
 
+def test_a_second_thread_needs_no_room_under_the_cap():
+    run = measure(generate("uncorrelated"), "hirschberg", threads=2, ram_cap="35 MB")
+    assert (run.outcome, run.threads) == ("done", 2)
+
+
+def test_bad_input_is_an_error_and_not_a_crash():
+    with pytest.raises(InvalidProblem, match="beyond 64-bit"):
+        measure(Problem([2**62, 2**62 - 1, 2**62 - 3], [1, 2, 3], 2**63))
+
+
 def test_cancel():
     cancel = threading.Event()
     run = measure(ENDLESS, "hirschberg", cancel=cancel, on_sample=lambda _: cancel.set())
@@ -129,10 +139,10 @@ def test_a_sweep_drops_a_failed_solver_from_larger_sizes():
 
 def test_pytorch_plans_are_audited():
     pytest.importorskip("torch")
-    crumbs = Problem([4] * 10, [1] * 10, 10, full_memory=100_000)
+    crumbs = Problem([4] * 10, [1] * 10, 10)
     trap = Problem([1, 5000], [1, 1000], 5000)
     with Supervisor() as supervisor:
-        over = supervisor.measure(crumbs, "torch-dp", Control(cells=10_000))
+        over = supervisor.measure(crumbs, "torch-dp", Control(cells=1))
         short = supervisor.measure(trap, "torch-greedy", Control())
         full = supervisor.measure(example("gpt2"), "torch-dp", Control(ram_cap=50 * MB))
     assert (over.solution, audit.verdict(over, 2, True)) == (None, "over budget by 300%")

@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -168,3 +169,9 @@ def test_totals_beyond_int64_are_exact_or_refused():
 def test_rounded_sizes_never_let_a_plan_through():
     solution = solve(Problem([1.0, 1e-30, 0.5], [5, 1, 1], 1.0))
     assert plan_totals(solution) <= 5 <= solution.bound
+
+
+def test_a_frontier_of_long_floats_finds_an_exact_fit_and_pickles():
+    sizes = [37501.060101230345, 0.0014093691800647014, 47.41356260589152, 754555337.946424]
+    curve = pickle.loads(pickle.dumps(frontier(Problem(sizes, [1, 2, 9, 4], 0))))
+    assert [curve.at(size).saved for size in sizes[1:3]] == [(1,), (2,)]

@@ -5,7 +5,7 @@ import plotly.graph_objects as go
 import psutil
 import pytest
 
-from knaplab import Problem, example, solve, ui
+from knaplab import Problem, example, formats, solve, ui
 from knaplab.ui.browser import Chart
 from knaplab.ui.race_state import PRESETS, RaceState
 from knaplab.ui.tradeoff_state import TradeoffState
@@ -143,6 +143,33 @@ def test_a_failed_upload_changes_nothing(make):
     finish(state, lambda: state.upload("b.csv", b"name,memory,runtime\na,4,\n"))
     assert "b.csv" in state.error
     assert state.own is good
+
+
+def test_each_source_gets_a_budget_that_suits_it():
+    state, table = RaceState(), b"memory,runtime\n60,1\n40,1\n"
+    finish(state, lambda: state.upload("a.csv", table))
+    assert state.setup.problem.budget == 30
+    state.budget = "1,000"
+    finish(state, lambda: state.upload("a.csv", table))
+    assert state.setup.problem.budget == 1000
+    state.source = "gpt2"
+    assert state.setup.problem == example("gpt2")
+
+
+def test_the_last_of_several_quick_choices_of_instance_wins():
+    state = RaceState()
+    many = formats.dumps([Problem([2, 3], [1, 1], n, title=f"p{n}") for n in (1, 2, 3, 4)])
+    finish(state, lambda: state.upload("many.json", many))
+
+    async def choose():
+        for name in ("p2", "p3", "p4"):
+            state.choose_instance(name)
+        while state.running:
+            await state.task
+            await asyncio.sleep(0)
+
+    asyncio.run(choose())
+    assert (state.instance, state.setup.problem.budget, state.error) == ("p4", 4, "")
 
 
 def test_an_upload_over_the_limit_says_so():
