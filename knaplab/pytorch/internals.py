@@ -38,6 +38,7 @@ try:
         must_recompute,
         solve_min_cut,
     )
+    from torch._inductor import config as inductor_config
     from torch._inductor.custom_graph_pass import CustomKnapsackSolver
     from torch._inductor.fx_utils import get_node_storage
     from torch._subclasses.fake_tensor import (
@@ -165,9 +166,17 @@ def forgetting_shapes() -> Iterator[None]:
         yield
 
 
-def compiling_both_passes() -> AbstractContextManager[Any]:
-    """Compile the backward pass with the forward pass, and not when it first runs."""
-    return config.patch(force_non_lazy_backward_lowering=True)  # type: ignore[no-any-return]
+@contextmanager
+def compiling_for_a_peak() -> Iterator[None]:
+    """Compile the backward pass now, not when it first runs, and free buffers when they die.
+
+    Inductor otherwise holds a dead buffer for a later tensor of its size, which raises the peak.
+    """
+    with (
+        config.patch(force_non_lazy_backward_lowering=True),
+        inductor_config.patch(allow_buffer_reuse=False),
+    ):
+        yield
 
 
 def is_profiling() -> bool:

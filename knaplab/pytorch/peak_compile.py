@@ -111,7 +111,7 @@ class _RehearsingBackend(PlannedBackend):
         planner.target = None
         for attempt in range(1, _ATTEMPTS + 2):
             planner.chosen.clear()
-            with internals.compiling_both_passes():
+            with internals.compiling_for_a_peak():
                 compiled = super().__call__(copy.deepcopy(module), inputs)
             if not planner.chosen:
                 _check_no_backward(module, inputs)

@@ -221,3 +221,18 @@ def test_the_manuals_examples_run():
     assert names["step"].plans[0].flops > 0
     exec(exploring, names)
     assert names["plan"].peak <= 25e6
+
+
+def test_a_model_inside_an_eager_one_holds_its_limit_under_autocast():
+    (model, x), stem = mlp(), nn.Linear(16, 16)
+    model[0].requires_grad_(False)
+    step = within(model, "900 kB")
+
+    def gradient(body):
+        with torch.autocast("cpu", torch.bfloat16):
+            return torch.autograd.grad(body(stem(x)).float().sum(), stem.weight)
+
+    torch.testing.assert_close(gradient(step), gradient(model))
+    assert step.plans[0].flops > 0
+    with torch.autocast("cpu", torch.bfloat16):
+        assert measure_peak(step, stem(x).detach().requires_grad_()) <= 900_000
