@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 from typing import NamedTuple
 
-from knaplab.bench.report import Report, counting
+from knaplab.bench.report import Report, counting, times
 from knaplab.peak import Plan, Step, search, simulate
 from knaplab.peak.planner import Planner, undominated
 from knaplab.pytorch.peak_compile import RESERVE
@@ -167,7 +167,10 @@ def _report_comparisons(report: Report, comparisons: list[_Comparison]) -> None:
     ]
     report.table("Recompute at equal peak, against 21 stock budgets (simulated)", head, rows)
     losses = sum(each.losses for each in comparisons)
-    report.target("Never more recompute than stock", f"more at {losses} peaks", not losses)
+    worst = max(0.0, *(-gain for each in comparisons for gain in each.gains))
+    peaks = sum(len(each.pairs) for each in comparisons)
+    figure = f"more at {losses} of {peaks} peaks, by at most {worst:.2%}"
+    report.target("Never more recompute than stock", figure, not losses)
     fair = [each for each in comparisons if each.pricing == "fair" and "ResNet" not in each.title]
     for count, where in ((1, "lowest peak"), (_TIGHT_PEAKS, f"{_TIGHT_PEAKS} lowest peaks")):
         least = min(gain for each in fair for gain in each.gains[:count])
@@ -179,11 +182,19 @@ def _plan_a_large_model(report: Report) -> None:
     model, inputs = RECIPES["llama3-8b"].build()
     stages: list[float] = []
     step = capture_step(model, (), inputs, progress=lambda _: stages.append(time.perf_counter()))
+    traced, captured = stages[1] - stages[0], time.perf_counter()
     plan = search(step, "18 GiB")
-    # Asking PyTorch for its plans, from which the search starts, counts as planning.
-    capturing, planning = stages[1] - stages[0], time.perf_counter() - stages[1]
-    figure = (
-        f"{format_seconds(planning)} against {format_seconds(capturing)}, for a simulated peak of "
-        f"{format_size(plan.peak)} with {plan.recompute:.1%} recomputed"
+    searched, asked = time.perf_counter() - captured, captured - stages[1]
+    report.table(
+        "Llama-3 8B under a limit of 18 GiB",
+        ("Simulated peak", "Recompute", "Tracing", "PyTorch's 21 plans", "Our search"),
+        [
+            (
+                format_size(plan.peak),
+                f"{plan.recompute:.1%}",
+                *map(format_seconds, (traced, asked, searched)),
+            )
+        ],
     )
-    report.target("A plan for Llama-3 8B is quicker than its capture", figure, planning < capturing)
+    for what, seconds in (("One search", searched), ("With PyTorch's plans, it", searched + asked)):
+        report.target(f"{what} is quicker than tracing", times(seconds / traced), seconds < traced)
