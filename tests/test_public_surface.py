@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from knaplab import Solution
 from knaplab.cli import main
 from knaplab.problem import Status
 from knaplab.profiling.run import Outcome, Run, Sample
@@ -15,7 +14,20 @@ from knaplab.solvers import SOLVERS
 from knaplab.solvers.curve import Frontier
 
 PINNED = Path(__file__).with_name("public_surface.txt").read_text().splitlines()
-MODULES = ["knaplab", "knaplab.compat", "knaplab.formats", "knaplab.ui", "knaplab.pytorch"]
+MODULES = [
+    "knaplab",
+    "knaplab.compat",
+    "knaplab.formats",
+    "knaplab.ui",
+    "knaplab.peak",
+    "knaplab.pytorch",
+]
+LOOSE = {
+    "knaplab.instances.steps": ["example_step"],
+    "knaplab.formats.step": ["read_step", "write_step"],
+}
+# The partitioner calls these. They are not for users.
+HOOKS = ("choose_cut", "cut_by_knapsack", "record")
 
 
 def call(function):
@@ -29,7 +41,7 @@ def members(name, kind):
         [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     )
     for member in sorted({*vars(kind), *fields}):
-        if not member.startswith("_"):
+        if not member.startswith("_") and member not in HOOKS:
             value = vars(kind).get(member)
             yield f"{name}.{member}{call(value) if inspect.isfunction(value) else ''}"
 
@@ -38,7 +50,9 @@ def surface(module):
     for name in module.__all__:
         value, full = getattr(module, name), f"{module.__name__}.{name}"
         is_error = isinstance(value, type) and issubclass(value, Exception)
-        made_by_us = value is Solution or is_error or not callable(value)
+        made_by_us = (
+            name in ("Solution", "Capture", "Compiled", "Plan") or is_error or not callable(value)
+        )
         yield (
             full
             if made_by_us
@@ -59,9 +73,14 @@ def test_names_and_arguments(name):
     assert list(surface(importlib.import_module(name))) == pinned
 
 
+def others():
+    yield from [*members("Run", Run), *members("Frontier", Frontier)]
+    for module, names in LOOSE.items():
+        yield from (name + call(getattr(importlib.import_module(module), name)) for name in names)
+
+
 def test_results():
-    found = [*members("Run", Run), *members("Frontier", Frontier)]
-    assert found == [line for line in PINNED if not line.startswith("knaplab")]
+    assert list(others()) == [line for line in PINNED if not line.startswith("knaplab")]
     assert Sample._fields == ("seconds", "bytes", "progress")
     assert list(Status) == ["optimal", "feasible"]
     assert list(Outcome) == ["done", "out_of_memory", "timed_out", "cancelled", "crashed"]

@@ -31,9 +31,9 @@ def forecast(needs: Mapping[str, int], floors: Sequence[str], cap: int) -> Figur
     low, high = min(300, max(cap, 1) / 3), 1000 * max([*sizes, cap / 100, 1000])
     return style.figure(
         "Memory each solver will need (estimate)",
-        [_bars(list(needs), sizes, text)],
+        _bars(list(needs), sizes, text),
         style.log_axis("Solver memory (log scale)", low, high, format_size),
-        {"autorange": "reversed", "showgrid": False},
+        {"range": [len(needs) - 0.5, -0.5], "showgrid": False},
         shapes=[style.rule("x", max(cap, 1), f"cap {format_size(cap)}")],
         height=max(250, 110 + 24 * len(needs)),
     )
@@ -104,9 +104,9 @@ def elapsed(lanes: Sequence[Lane]) -> Figure:
     ]
     return style.figure(
         title,
-        [_bars([lane.solver for lane in lanes], seconds, text)],
+        _bars([lane.solver for lane in lanes], seconds, text),
         _time_axis("Time (log scale)", lanes, 200),
-        {"autorange": "reversed", "showgrid": False},
+        {"range": [len(lanes) - 0.5, -0.5], "showgrid": False},
     )
 
 
@@ -120,16 +120,23 @@ def _time_axis(title: str, lanes: Sequence[Lane], headroom: float) -> Part:
     return style.log_axis(title, low, headroom * max([0.1, *times]), format_seconds)
 
 
-def _bars(solvers: list[str], values: Sequence[float], text: list[str]) -> Part:
-    return {
+def _bars(solvers: list[str], values: Sequence[float], text: list[str]) -> list[Part]:
+    """Labels are a trace of their own: on a log axis plotly sometimes drops a bar's own."""
+    places = {"y": solvers, "x": list(values), "showlegend": False}
+    bars = {
         "type": "bar",
         "orientation": "h",
-        "y": solvers,
-        "x": list(values),
         "text": text,
-        "textposition": "outside",
-        "cliponaxis": False,
+        "textposition": "none",
         "width": 0.6,
         "marker": {"color": [SOLVER_COLOURS[solver] for solver in solvers]},
         "hovertemplate": "%{y}: %{text}<extra></extra>",
     }
+    labels = {
+        "mode": "text",
+        "text": [f"\u00a0{label}" for label in text],
+        "textposition": "middle right",
+        "cliponaxis": False,
+        "hoverinfo": "skip",
+    }
+    return [places | bars, places | labels]

@@ -47,7 +47,8 @@ def summary(runs: Sequence[Run], best: float, proved: bool) -> str:
 
 
 def _cost(run: Run) -> str:
-    return f"in {format_seconds(run.seconds)} with {format_size(run.peak_bytes)}"
+    memory = format_size(run.peak_bytes) if run.peak_bytes else "too little memory to measure"
+    return f"in {format_seconds(run.seconds)} with {memory}"
 
 
 def _failure(run: Run) -> str:
