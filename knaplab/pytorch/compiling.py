@@ -51,11 +51,14 @@ def compile(
     if not callable(model):
         raise TypeError(f"model is {model!r:.60}: give a torch.nn.Module or a function.")
     if (budget is None) == (peak is None):
-        raise TypeError("Give either budget=, for the saved activations, or peak=, for the step.")
+        raise InvalidProblem(
+            f"budget is {budget!r} and peak is {peak!r}: give either budget=, for the saved "
+            "activations, or peak=, for the whole step."
+        )
     model = internals.uncompiled(model.model if isinstance(model, Wrapper) else model)
     if peak is not None:
         if solver != "core":
-            raise TypeError("solver= belongs to budget=: a peak is planned by its own search.")
+            raise InvalidProblem("solver= belongs to budget=: a peak has its own search.")
         return WithinPeak(model, peak, backend, **options)
     assert budget is not None
     own = Solver(solver.name, cells=solver.cells) if isinstance(solver, Solver) else Solver(solver)
