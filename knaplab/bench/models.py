@@ -37,6 +37,7 @@ def models(report: Report) -> None:
     if not stock.has_torch():
         report.skip("the real models", stock.INSTALL_TORCH)
         return
+    frontier(example("gpt2"))  # Loading the kernels belongs to the suite "startup".
     rows, ratios, curves = [], {}, []
     for name in counting(example_names(), "models"):
         curve_seconds, curve = timed(partial(frontier, example(name)), 0.3)

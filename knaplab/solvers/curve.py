@@ -106,6 +106,7 @@ def _undominated(
     if limit < min(max_points, 1000):
         return None
     current = np.array([(0, scaled.runtime.dot(free), 0)], dtype=states.STATE)
+    lists = [np.empty(0, dtype=states.STATE)] * 2
     cursor = np.zeros(1, dtype=states.CURSOR)[0]
     chapters, length, tolerance, start = [np.zeros(1, dtype=np.int64)], 1, 0, 0
     for step, count in enumerate(copies):
@@ -114,7 +115,9 @@ def _undominated(
             current["history"] = (length + np.arange(len(current))) << states.CHAPTER
             length += len(current)
         change = (count * int(memory[start]), count * int(runtime[start]))
-        merged, start = np.empty(2 * len(current), dtype=states.STATE), start + count
+        if len(lists[step % 2]) < 2 * len(current):  # Fresh pages would cost more than the merge.
+            lists[step % 2] = np.empty(8 * len(current), dtype=states.STATE)
+        merged, start = lists[step % 2], start + count
         while not states.merge(current, merged, cursor, change, step, INT64_MAX, 0, (1, 0), (0, 1)):
             pass
         current = merged[: cursor["written"]]

@@ -52,7 +52,9 @@ def solve(instance: Instance, control: Control) -> Answer:
                 spare = 1 - int(searches["steps"][0]) % 2
                 held -= lists[spare].nbytes
                 lists[spare] = np.empty(0, STATE)
-                lists[spare] = np.empty(grown(2 * states, 6 * states, STATE.itemsize), STATE)
+                # Short lists grow in long strides. Long ones would use up the cap with empty room.
+                wanted = 2 * states + min(4 * states, 2**20 + states // 4)
+                lists[spare] = np.empty(grown(2 * states, wanted, STATE.itemsize), STATE)
                 held += lists[spare].nbytes
             elif reason == NEEDS_TRAIL:
                 used = int(searches["trail"][0])
