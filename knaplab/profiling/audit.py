@@ -52,11 +52,11 @@ def _cost(run: Run) -> str:
 
 
 def _failure(run: Run) -> str:
-    after = f"after {format_seconds(run.seconds)}"
+    after, reached = f"after {format_seconds(run.seconds)}", format_size(run.peak_bytes)
     return (
         f"{run.solver} "
         + {
-            Outcome.OUT_OF_MEMORY: f"ran out of memory {after}, having reached {format_size(run.peak_bytes)}",
+            Outcome.OUT_OF_MEMORY: f"ran out of memory {after}, having reached {reached}",
             Outcome.TIMED_OUT: f"ran out of time {after}",
             Outcome.CANCELLED: "was stopped",
             Outcome.CRASHED: f"crashed: {run.message}",
