@@ -6,7 +6,8 @@ small items first keep the window narrow, and the halves are equal work for two 
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from threading import Lock
 
 import numpy as np
 
@@ -51,6 +52,12 @@ class _Recursion:
     plan: Mask
     control: Control
     done: float = 0.0
+    reporting: Lock = field(default_factory=Lock)
+
+    def _advance(self, share: float) -> None:
+        with self.reporting:  # The caller's progress function need not be safe for threads.
+            self.done = min(self.done + share, 1.0)
+            self.control.check(self.done)
 
     def divide(
         self, items: Integers, budget: int, left: Row, right: Row, threads: int, share: float
@@ -58,10 +65,9 @@ class _Recursion:
         """Plan ``items``, which are ``share`` of all the work."""
         memory, runtime = self.instance.memory[items], self.instance.runtime[items]
         total = int(memory.sum())
-        self.control.check(self.done)
         if len(items) * budget <= grid.BURST or not memory[0] <= budget < total:
             self.plan[items] = _conquer(memory, runtime, budget, left, right)
-            self.done += share
+            self._advance(share)
             return
 
         def profile(half: int) -> None:
@@ -89,8 +95,7 @@ class _Recursion:
         while not finished:
             first = int(place[0])
             finished = window.slide(row, memory, runtime, total, place, grid.BURST)
-            self.done += share * (int(place[0]) - first) / len(memory)
-            self.control.check(min(self.done, 1.0))
+            self._advance(share * (int(place[0]) - first) / len(memory))
 
     def _both(self, task: Callable[[int], None], threads: int) -> None:
         if threads == 1:

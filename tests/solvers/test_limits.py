@@ -145,8 +145,9 @@ def test_wrong_options_are_named(options, cause):
 
 
 INTERRUPTED = """
-import knaplab, sys
+import knaplab, signal, sys
 from tests.support import hard_problem
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore".
 solver = sys.argv[1]
 problem = knaplab.generate("uncorrelated", 50_000, 10**7)
 if solver in ("core", "ilp"):
