@@ -111,6 +111,8 @@ def _faster(claim: str, setting: str, quick: Run, slow: Run, margin: float) -> F
     saving = 1 - quick.seconds / slow.seconds
     times = " against ".join(f"{run.solver} {format_seconds(run.seconds)}" for run in runs)
     change = f"{format_share(abs(saving))} {'less' if saving > 0 else 'more'} time"
+    if saving < -2:
+        change = f"{1 - saving:,.0f} times as long"
     return Finding(claim, setting, saving > margin, f"{times}: {change}", runs)
 
 
