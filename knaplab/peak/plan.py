@@ -76,7 +76,7 @@ class Plan:
 
     def timeline(self) -> Timeline:
         """Replay the step under this plan."""
-        step, graph, tensors = self.step, self.step.graph, len(self.step.size)
+        step, graph, tensors = self.step, self.step._graph, len(self.step.size)
         saved, twice, order, turn = unfold(graph, mask(self.saved, tensors))
         born, dies = lifetimes(graph, saved, order, turn)
         kinds = np.full(2 * tensors, KINDS.index("temporary"))
@@ -128,7 +128,7 @@ def simulate(step: Step, saved: Iterable[int]) -> Plan:
 
 def plan_of(step: Step, kept: Mask) -> Plan:
     """`simulate`, for a mask."""
-    graph = step.graph
+    graph = step._graph
     saved, twice, order, turn = unfold(graph, kept & graph.free | graph.forced)
     used = memory_in_use(graph, order, *lifetimes(graph, saved, order, turn))
     return Plan(

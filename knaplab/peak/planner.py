@@ -24,6 +24,8 @@ _ROUNDS = (
     ((0.5, 0.0005), 0.0, 0.1),
     ((0.1, 0.001), 1.0, 0.0),  # Spend the memory that is left on cheap tensors.
 )
+# One search can stick short of the best plan, so a step that is quick to simulate gets two.
+_SMALL_STEP_OPS = 2000
 _KNAPSACK_SHARES = (0.0, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 1.0)
 
 
@@ -38,7 +40,7 @@ def search(step: Step, limit: float | str, *, moves: int = MOVES, seed: int = 0)
     limit
         Bytes, or a size such as "6 GiB".
     moves
-        How many changes the local search tries.
+        How many changes the local search tries. On a step of up to 2,000 operations it runs twice.
 
     Raises
     ------
@@ -104,7 +106,7 @@ class Planner:
         self.moves = whole_number(moves, "moves", len(_ROUNDS), 10**8)
         self.seed = whole_number(seed, "seed", 0)
         self.twins = twins(step)
-        self.fastest = plan_of(step, ~step.graph.movable[step.graph.producer])
+        self.fastest = plan_of(step, ~step._graph.movable[step._graph.producer])
         self.stock = {budget: simulate(step, saved) for budget, saved in step.stock.items()}
         self.starts = [self.fastest, *_starting_plans(step), *self.stock.values()]
 
@@ -112,7 +114,8 @@ class Planner:
         """The cheapest plan found within the limit, or else the one with the lowest peak."""
         if self.fastest.peak <= limit:
             return self.fastest
-        plan = self._improve(self.starts, limit)
+        tries = range(2 if len(self.step.ops) <= _SMALL_STEP_OPS else 1)
+        plan = _best((self._improve(self.starts, limit, attempt) for attempt in tries), limit)
         if plan.peak <= limit:
             return plan
         # The lowest peak does not depend on the limit, so asking for it next time succeeds.
@@ -140,25 +143,21 @@ class Planner:
             tried[limit] = self._improve([*self.starts, *tried.values()], limit)
             yield tried[limit]
 
-    def _improve(self, starts: list[Plan], limit: int) -> Plan:
+    def _improve(self, starts: list[Plan], limit: int, attempt: int = 0) -> Plan:
         """Anneal from the best start. Each round begins with whole layers and ends with tensors."""
-
-        def rank(plan: Plan) -> tuple[int, int, int]:
-            return max(plan.peak, limit), plan.flops, plan.rewritten
-
-        graph, best = self.step.graph, min(starts, key=rank)
+        graph, best = self.step._graph, _best(starts, limit)
         if graph.free.any():
-            for schedule in self._schedules(lowering=not limit):
+            for schedule in self._schedules(attempt, lowering=not limit):
                 start = mask(best.saved, len(graph.size)) | graph.forced
                 best = plan_of(self.step, anneal(graph, self.twins, start, limit, schedule))
         return best
 
-    def _schedules(self, *, lowering: bool) -> Iterator[Schedule]:
+    def _schedules(self, attempt: int, *, lowering: bool) -> Iterator[Schedule]:
         """The rounds, in units of a typical tensor. For ``lowering`` only the peak counts."""
-        graph, moves = self.step.graph, self.moves // len(_ROUNDS)
+        graph, moves = self.step._graph, self.moves // len(_ROUNDS)
         size = max(float(graph.size[graph.free].mean()), 1.0)
         cost = size + float(graph.flops[graph.producer[graph.free]].mean())
-        random = np.random.default_rng(self.seed)
+        random = np.random.default_rng([self.seed, attempt])
         for heat, write_price, hold_price in _ROUNDS:
             excess_price = np.geomspace(1, 30, moves) * (1000 if lowering else 1)
             prices = np.broadcast_arrays(
@@ -173,6 +172,10 @@ class Planner:
             )
 
 
+def _best(plans: Iterable[Plan], limit: int) -> Plan:
+    return min(plans, key=lambda plan: (max(plan.peak, limit), plan.flops, plan.rewritten))
+
+
 def _middle_of_largest_gap(tried: dict[int, Plan]) -> int:
     def area(gap: tuple[int, int]) -> int:
         low, high = tried[gap[0]], tried[gap[1]]
@@ -184,7 +187,7 @@ def _middle_of_largest_gap(tried: dict[int, Plan]) -> int:
 
 def _starting_plans(step: Step) -> Iterator[Plan]:
     """Each cut at block boundaries, with the costly tensors that a knapsack adds to it."""
-    graph = step.graph
+    graph = step._graph
     flops = graph.flops[graph.producer]
     items = np.flatnonzero(graph.free & (flops > 0))
     knapsack = Problem(graph.size[items], flops[items], budget=0)

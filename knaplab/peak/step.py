@@ -127,7 +127,7 @@ class Step:
         return sum(self.size[tensor] for tensor in self.gradients)
 
     @cached_property
-    def graph(self) -> Graph:
+    def _graph(self) -> Graph:
         """The arrays that the kernels read."""
         ops, tensors = len(self.ops), len(self.size)
         producer, size = np.array(self.producer, np.int64), np.array(self.size, np.int64)

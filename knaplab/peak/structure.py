@@ -74,7 +74,7 @@ def _boundaries(step: Step, blocks: Sequence[object]) -> Mask:
     """The tensors that are made outside every block, or that leave the block that made them."""
     kept = np.array([not blocks[op] for op in step.producer], np.bool_)
     for op in range(step.first_backward):
-        if not step.graph.movable[op]:
+        if not step._graph.movable[op]:
             for tensor in step.reads[op]:
                 kept[tensor] |= blocks[op] != blocks[step.producer[tensor]]
-    return kept & ~step.graph.movable[step.graph.producer]
+    return kept & ~step._graph.movable[step._graph.producer]

@@ -101,7 +101,7 @@ def capture_as(
     with torch.enable_grad():
         found = [graph.result for graph in trace(model, args, kwargs, inspect, backend)]
     if not found:
-        raise ValueError(
+        raise InvalidProblem(
             f"torch.compile made no graph with a backward pass of {title}. It needs a parameter or "
             "an input that requires a gradient, and a backend that plans memory, such as "
             "'inductor' or 'aot_eager'."

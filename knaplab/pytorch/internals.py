@@ -17,6 +17,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from knaplab.errors import InvalidProblem
+
 SUPPORTED = ("2.13", "2.14")
 _ADVICE = (
     f"knaplab understands the memory planner of PyTorch {' and '.join(SUPPORTED)}, "
@@ -440,7 +442,9 @@ class PlannedBackend:
         settings = options.get("mode"), options.get("options"), options.get("dynamic")
         known = torch.compiler.list_backends(exclude_tags=())
         if isinstance(backend, str) and backend not in known:
-            raise ValueError(f"backend is {backend!r}: give one such as 'inductor' or 'aot_eager'.")
+            raise InvalidProblem(
+                f"backend is {backend!r}: give one such as 'inductor' or 'aot_eager'."
+            )
         self._compile: Any = (
             torch._TorchCompileInductorWrapper(*settings)
             if backend == "inductor"

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from knaplab.errors import InvalidProblem
 from knaplab.pytorch.internals import tensors_in
 
 
@@ -13,7 +14,7 @@ def loss_of(output: Any) -> torch.Tensor:
     own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     parts = [part for part in tensors_in(output if own is None else own) if part.requires_grad]
     if not parts:
-        raise ValueError(
+        raise InvalidProblem(
             "Nothing that the model returned needs a gradient, so there is no backward pass. "
             "Return a loss, a tensor or a Hugging Face output, with gradients enabled."
         )

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch.fx import GraphModule, Node
 
+from knaplab.errors import InvalidProblem
 from knaplab.pytorch import internals, stand_ins
 from knaplab.pytorch.internals import Backend, JointGraph, PlannedBackend, Planner
 
@@ -48,7 +49,7 @@ def trace(
     except Exception as error:
         if any(tensor.is_meta for tensor in stand_ins.tensors_of(model, (args, kwargs))):
             if internals.is_about_data(error):
-                raise ValueError(
+                raise InvalidProblem(
                     f"The model reads the values of a tensor ({error}), and on the meta device "
                     "there are none. Build it and its inputs on a real device."
                 ) from error

@@ -38,6 +38,15 @@ def test_never_recomputes_more_than_pytorch_or_a_checkpoint():
     assert unaided.flops <= 0.9 * stock[0].flops
 
 
+def test_a_second_search_only_improves_a_small_step(monkeypatch):
+    step, limits = example_step("small-llama"), ["25 MB", "28 MB", "34 MB", "40 MB"]
+    twice = [search(step, limit, moves=1000).flops for limit in limits]
+    monkeypatch.setattr("knaplab.peak.planner._SMALL_STEP_OPS", 0)
+    once = [search(step, limit, moves=1000).flops for limit in limits]
+    assert all(better <= first for better, first in zip(twice, once, strict=True))
+    assert twice != once
+
+
 def test_the_curve_never_rises_and_ends_at_no_recompute():
     step = example_step("small-llama")
     plans = curve(step, points=6, moves=3000)

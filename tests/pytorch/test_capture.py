@@ -158,7 +158,7 @@ def test_a_terabyte_model_needs_no_memory():
 def test_a_meta_model_that_reads_its_data_gets_advice():
     with torch.device("meta"):
         model, x = Stateful(reads_data=True), small.convnet()[1]
-    with pytest.raises(ValueError, match="on a real device"):
+    with pytest.raises(knaplab.InvalidProblem, match="on a real device"):
         capture(model, x)
 
 
@@ -176,7 +176,7 @@ def test_attention_priced_at_one_flop_is_reported_and_is_not_random():
 
 def test_a_model_with_nothing_to_train_is_refused():
     model, x = small.mlp()
-    with pytest.raises(ValueError, match="no graph with a backward pass"):
+    with pytest.raises(knaplab.InvalidProblem, match="no graph with a backward pass"):
         capture(model.requires_grad_(False), x)
 
 
@@ -203,7 +203,7 @@ def test_loss_of_prefers_the_outputs_own_loss():
     x = torch.tensor([1.0, 2.0], requires_grad=True)
     assert loss_of({"logits": x, "loss": x.prod()}) == 2
     assert loss_of((x, [x * 2, torch.ones(3)], None)) == 9
-    with pytest.raises(ValueError, match="needs a gradient"):
+    with pytest.raises(knaplab.InvalidProblem, match="needs a gradient"):
         loss_of(x.detach())
 
 

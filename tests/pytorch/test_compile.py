@@ -142,7 +142,7 @@ def test_a_bad_budget_is_refused(budget):
 def test_a_bad_model_or_backend_is_refused():
     with pytest.raises(TypeError, match="model is 'gpt2'"):
         kt.compile("gpt2", 0.3)
-    with pytest.raises(ValueError, match="backend is 'fast'"):
+    with pytest.raises(knaplab.InvalidProblem, match="backend is 'fast'"):
         kt.compile(small.mlp()[0], 0.3, backend="fast")
 
 
