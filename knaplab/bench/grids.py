@@ -24,7 +24,7 @@ def _describe(report: Report, run: Run) -> str:
     best = solve(run.problem).runtime_saved
     verdict = audit.verdict(run, best, True)
     if run.outcome is not Outcome.DONE:
-        verdict = run.outcome.replace("_", " ")
+        verdict = run.outcome.words
     elif run.solver in SOLVERS and run.solver != "greedy":
         report.check(verdict == "optimal", f"{run.solver} on {run.problem}")
     return f"{format_seconds(run.seconds)}, {format_size(run.peak_bytes)}, {verdict}"

@@ -65,11 +65,11 @@ def memory_over_time(lanes: Sequence[Lane], cap: int) -> Figure:
         if outcome and failed:
             traces.append(
                 {
-                    "name": f"{solver} {_words(outcome)}",
+                    "name": f"{solver} {outcome.words}",
                     "x": [last.seconds],
                     "y": [last.bytes],
                     "mode": "markers+text",
-                    "text": [_words(outcome)],
+                    "text": [outcome.words],
                     "textposition": "top center",
                     "marker": {"symbol": "x", "size": 13, "color": colour},
                     "cliponaxis": False,
@@ -99,7 +99,7 @@ def elapsed(lanes: Sequence[Lane]) -> Figure:
     seconds = [lane.samples[-1].seconds if lane.samples else 0 for lane in lanes]
     text = [
         (format_seconds(time) if lane.samples else "")
-        + (f" {_words(lane.outcome)}" if lane.outcome not in (None, Outcome.DONE) else "")
+        + (f" {lane.outcome.words}" if lane.outcome and lane.outcome is not Outcome.DONE else "")
         for lane, time in zip(lanes, seconds, strict=True)
     ]
     return style.figure(
@@ -108,10 +108,6 @@ def elapsed(lanes: Sequence[Lane]) -> Figure:
         _time_axis("Time (log scale)", lanes, 200),
         {"range": [len(lanes) - 0.5, -0.5], "showgrid": False},
     )
-
-
-def _words(outcome: Outcome | None) -> str:
-    return str(outcome).replace("_", " ")
 
 
 def _time_axis(title: str, lanes: Sequence[Lane], headroom: float) -> Part:

@@ -44,7 +44,7 @@ def lines(runs: Sequence[Run], axis: str, quantity: str) -> Figure:
             traces.append(_theory(solver, min(repeats), max(repeats), repeats, 0 if flat else 1))
         traces += [
             {
-                "name": f"{solver}: {run.outcome.replace('_', ' ')}",
+                "name": f"{solver}: {run.outcome.words}",
                 "x": [size(run)],
                 "y": [value(run)],
                 "mode": "markers",
@@ -119,7 +119,7 @@ def winners(runs: Sequence[Run]) -> Figure:
         done = [run for run in here if run.outcome is Outcome.DONE and run.solution]
         best = min(done, key=lambda run: (-(run.runtime_saved or 0), run.seconds), default=None)
         out = {
-            f"✕ {run.solver}: {run.outcome.replace('_', ' ')}"
+            f"✕ {run.solver}: {run.outcome.words}"
             for run in failures
             if len(run.problem) <= items and run.problem.budget <= cells
         }

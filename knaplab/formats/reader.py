@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BufferedIOBase
 from pathlib import Path
 from typing import BinaryIO
 
@@ -51,13 +52,13 @@ def read(
         If the file is wrong, ambiguous or over a limit. The message says where, and the mend.
     """
     file = Path(path).expanduser()
-    with _naming(file.name), file.open("rb") as stream:
+    with naming(file.name), file.open("rb") as stream:
         check_size(file.stat().st_size)
         data = read_limited(stream)
     return loads(data, name=file.name, budget=budget, instance=instance)
 
 
-def read_limited(stream: BinaryIO) -> bytes:
+def read_limited(stream: BinaryIO | BufferedIOBase) -> bytes:
     """Read a stream, but no more of it than shows that it is over the limit."""
     return stream.read(MAX_FILE_BYTES + 1)
 
@@ -83,7 +84,7 @@ def loads(
     instance
         One of `instance_names`, or a position from 1.
     """
-    with _naming(name):
+    with naming(name):
         instances, notes = _find_instances(data, Path(name).name)
         draft = _pick(instances, instance).parse()
         arguments, notes = draft.arguments, notes + draft.notes
@@ -142,7 +143,8 @@ def _pick(instances: list[Instance], wanted: str | int | None) -> Instance:
 
 
 @contextmanager
-def _naming(name: str) -> Iterator[None]:
+def naming(name: str) -> Iterator[None]:
+    """Put a file's name before the message of a fault in it."""
     try:
         yield
     except InvalidProblem as error:

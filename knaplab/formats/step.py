@@ -10,7 +10,8 @@ from pathlib import Path
 from knaplab.errors import InvalidProblem
 from knaplab.formats.atomic import write_atomically
 from knaplab.formats.envelope import parse_json, seal, unseal
-from knaplab.formats.limits import MAX_FILE_BYTES, check_size
+from knaplab.formats.limits import check_size
+from knaplab.formats.reader import naming, read_limited
 from knaplab.peak.step import Step
 
 _GZIP_START = b"\x1f\x8b"
@@ -29,18 +30,15 @@ def write_step(step: Step, path: str | os.PathLike[str]) -> None:
 def read_step(path: str | os.PathLike[str]) -> Step:
     """Read a step that `write_step` or ``knaplab capture --step`` wrote."""
     file = Path(path).expanduser()
-    try:
-        with file.open("rb") as stream:
-            return _parse(stream.read(MAX_FILE_BYTES + 1))
-    except InvalidProblem as error:
-        raise InvalidProblem(f"{file.name}: {error}") from None
+    with naming(file.name), file.open("rb") as stream:
+        return _parse(read_limited(stream))
 
 
 def _parse(data: bytes) -> Step:
     check_size(len(data))
     try:
         if data.startswith(_GZIP_START):
-            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_FILE_BYTES + 1)
+            data = read_limited(gzip.GzipFile(fileobj=io.BytesIO(data)))
             check_size(len(data))
         text = data.decode("utf-8-sig")
     except (OSError, EOFError, zlib.error, UnicodeDecodeError):

@@ -17,6 +17,11 @@ class Outcome(StrEnum):
     CANCELLED = "cancelled"
     CRASHED = "crashed"
 
+    @property
+    def words(self) -> str:
+        """Such as "out of memory"."""
+        return self.replace("_", " ")
+
 
 class Sample(NamedTuple):
     """One reading: resident bytes above the baseline, and progress from 0 to 1 where known."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -50,10 +50,15 @@ def _bert_base(hf: Any) -> Built:
     return hf.BertForMaskedLM(hf.BertConfig()), _text(16, 512)
 
 
-def _gpt2(hf: Any) -> Built:
-    model = hf.GPT2LMHeadModel(hf.GPT2Config(use_cache=False))
+def gpt2_model(hf: Any, **sizes: int) -> nn.Module:
+    """A GPT-2 that trains as one graph."""
+    model: Any = hf.GPT2LMHeadModel(hf.GPT2Config(use_cache=False, **sizes))
     model.loss_type = "ForCausalLM"  # Without it a logged warning breaks the graph.
-    return model, _text(8, 1024)
+    return cast(nn.Module, model)
+
+
+def _gpt2(hf: Any) -> Built:
+    return gpt2_model(hf), _text(8, 1024)
 
 
 def _llama3_8b(hf: Any) -> Built:

@@ -26,9 +26,13 @@ def modules_of(model: Callable[..., Any]) -> list[nn.Module]:
     return list({id(module): module for module in found}.values())
 
 
+def _tables_of(model: Callable[..., Any]) -> list[dict[str, Any]]:
+    return [table for module in modules_of(model) for table in internals.tensor_tables(module)]
+
+
 def tensors_of(model: Callable[..., Any], inputs: Any) -> list[Tensor]:
     """The tensors of a model and its inputs. Shared ones come once for each use."""
-    tables = [table for module in modules_of(model) for table in internals.tensor_tables(module)]
+    tables = _tables_of(model)
     own = [value for table in tables for value in table.values() if isinstance(value, Tensor)]
     return own + internals.tensors_in(inputs)
 
@@ -77,7 +81,7 @@ def _replaced(
     """Swap every tensor, keeping tied ones tied. Afterwards undo all that a run may have set."""
     originals = {id(tensor): tensor for tensor in tensors_of(model, inputs)}
     stand_ins = {key: make(tensor) for key, tensor in originals.items()}
-    tables = [table for module in modules_of(model) for table in internals.tensor_tables(module)]
+    tables = _tables_of(model)
     before = [dict(table) for table in tables]
     gpus = sorted({tensor.device.index for tensor in originals.values() if tensor.is_cuda})
     python_state, numpy_state = random.getstate(), np.random.get_state()

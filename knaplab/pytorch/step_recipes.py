@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from knaplab.pytorch.recipes import Built, Recipe
+from knaplab.pytorch.recipes import Built, Recipe, gpt2_model
 
 _VOCABULARY = 512
 
@@ -44,7 +44,8 @@ def _llama(hf: Any) -> Built:
 
 
 def _gpt2(hf: Any) -> Built:
-    config = hf.GPT2Config(
+    model = gpt2_model(
+        hf,
         vocab_size=_VOCABULARY,
         n_embd=128,
         n_layer=6,
@@ -52,10 +53,7 @@ def _gpt2(hf: Any) -> Built:
         n_positions=128,
         bos_token_id=0,
         eos_token_id=0,
-        use_cache=False,
     )
-    model = hf.GPT2LMHeadModel(config)
-    model.loss_type = "ForCausalLM"  # Without it a logged warning breaks the graph.
     return model, _text(8, 128)
 
 

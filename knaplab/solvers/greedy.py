@@ -16,12 +16,16 @@ def solve(instance: Instance, control: Control) -> Answer:
 
 
 def answer(instance: Instance) -> Answer:
+    return Answer(best_plan(instance), linear_bound(instance))
+
+
+def best_plan(instance: Instance) -> Mask:
     """The greedy plan, or the best single item where that saves more."""
     memory, runtime, _ = instance
     plan = topped_up(instance, np.zeros(len(memory), dtype=np.bool_))
     if runtime.max() > runtime.dot(plan):
         plan = topped_up(instance, np.arange(len(memory)) == runtime.argmax())
-    return Answer(plan, linear_bound(instance))
+    return plan
 
 
 def topped_up(instance: Instance, plan: Mask) -> Mask:

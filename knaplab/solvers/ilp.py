@@ -20,7 +20,7 @@ _ROUNDS = 8
 def solve(instance: Instance, control: Control) -> Answer:
     control.require(needs.ilp(len(instance.memory)), "ilp", "Use the solver 'core'.")
     memory, runtime, budget = instance
-    best, bound = greedy.answer(instance).is_saved, greedy.linear_bound(instance)
+    best, bound = greedy.best_plan(instance), greedy.linear_bound(instance)
     # Whole numbers stay whole where they can. Huge ones are scaled by a power of two.
     memory_scale, runtime_scale = _scale(budget), _scale(int(runtime.max()))
     trusted = (

@@ -22,7 +22,6 @@ class Scaled(NamedTuple):
     memory_unit: int = 1
     runtime_unit: int = 1
     memory_is_rounded: bool = False
-    runtime_is_rounded: bool = False
 
 
 def budget_digits(problem: Problem) -> int:
@@ -42,11 +41,9 @@ def to_int64(problem: Problem, budget: int, *, sizes_up: bool) -> Scaled:
         return Scaled(memory, runtime, min(budget, INT64_MAX))
     useful = (memory <= budget) & (runtime > 0)
     sizes, memory_unit, memory_is_rounded = _shrink(memory * useful, problem, "memory", sizes_up)
-    costs, runtime_unit, runtime_is_rounded = _shrink(runtime * useful, problem, "runtime", True)
+    costs, runtime_unit, _ = _shrink(runtime * useful, problem, "runtime", True)
     budget = min(budget // memory_unit, INT64_MAX)
-    return Scaled(
-        sizes, costs, budget, memory_unit, runtime_unit, memory_is_rounded, runtime_is_rounded
-    )
+    return Scaled(sizes, costs, budget, memory_unit, runtime_unit, memory_is_rounded)
 
 
 def _shrink(

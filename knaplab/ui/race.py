@@ -143,7 +143,7 @@ class RacePanel(Panel):
 
 
 def _row(run: Run, best: float, proved: bool) -> list[str]:
-    outcome = run.outcome.replace("_", " ")
+    outcome = run.outcome.words
     if run.solver == "hirschberg":
         outcome += f" ({run.threads} thread{'s' * (run.threads > 1)})"
     cells = [run.solver, outcome, format_seconds(run.seconds), format_size(run.peak_bytes)]

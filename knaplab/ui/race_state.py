@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from traitlets import Tuple, Unicode
 
-from knaplab.instances import FAMILIES, example, generate
+from knaplab.instances import FAMILIES, generate
 from knaplab.problem import Problem, Solution
 from knaplab.profiling import audit, stock
 from knaplab.profiling.run import Run, Sample
@@ -97,7 +97,7 @@ class RaceState(SourceState):
     def apply_preset(self, name: str) -> None:
         self.turn(**_OPENING | PRESETS[name][1])
 
-    def prepare(self, problem: Problem, has_budget: bool) -> Callable[[], None]:
+    def prepare(self, problem: Problem) -> Callable[[], None]:
         needs.shape(problem)
         return lambda: self.turn(source=OWN, budget=self._own_budget())
 
@@ -126,8 +126,7 @@ class RaceState(SourceState):
             seed = fields.count(self.seed, "Seed", 0, 10**15)
             problem = generate(self.source, items, fields.size(self.budget, "RAM budget"), seed)
         else:
-            base = self.own if self.source == OWN and self.own is not None else example(self.source)
-            problem = fields.with_budget(base, self.budget)
+            problem = fields.with_budget(self.chosen_problem(), self.budget)
         exact = self.cells.strip().lower() in ("", "exact")
         cells = None if exact else fields.count(self.cells, "Grid cells (or 'exact')", 1, 10**12)
         threads = fields.count(self.threads, "Threads", 1, max(2, os.cpu_count() or 1))

@@ -31,7 +31,11 @@ class SourceState(State):
             models.append((self.own.title[:60] or "Your problem", OWN))
         return models
 
-    def prepare(self, problem: Problem, has_budget: bool) -> Callable[[], None]:
+    def chosen_problem(self) -> Problem:
+        """The user's own problem or the bundled model, as ``source`` says."""
+        return self.own if self.source == OWN and self.own is not None else example(self.source)
+
+    def prepare(self, problem: Problem) -> Callable[[], None]:
         """Do the slow work that a new problem needs, and return the step that switches to it."""
         raise NotImplementedError
 
@@ -52,7 +56,7 @@ class SourceState(State):
                 self.notice = problem.about.get("notes", "")
                 self.instance = self._wanted or chosen or ""
 
-            steps.extend([remember, self.prepare(problem, problem.budget > 0)])
+            steps.extend([remember, self.prepare(problem)])
 
         def choose() -> None:
             self.instance = instance or self.instance

@@ -8,7 +8,6 @@ import numpy as np
 from traitlets import Bool
 
 from knaplab.charts import plan, tradeoff
-from knaplab.instances import example
 from knaplab.problem import Problem, Solution
 from knaplab.profiling.stock import cells_in_compile
 from knaplab.solvers import frontier, scaling, solve
@@ -80,19 +79,19 @@ class TradeoffState(SourceState):
         self.observe(self._survey, ["source", "keep_random"])
 
     def _survey(self, change: Any = None) -> None:
-        problem = self.own if self.source == OWN and self.own is not None else example(self.source)
+        problem = self.chosen_problem()
         same_problem = change is not None and change.name == "keep_random"
         if same_problem or change is None or self.landscape.problem is not problem:
             self.landscape = Landscape(problem, self.keep_random)
             self.move(self.budget if same_problem else problem.budget or "30%")
 
-    def prepare(self, problem: Problem, has_budget: bool) -> Callable[[], None]:
+    def prepare(self, problem: Problem) -> Callable[[], None]:
         landscape = Landscape(problem, self.keep_random)
 
         def switch() -> None:
             self.landscape, self.source = landscape, OWN
             dial = self.budget if self.budget < landscape.reach else "30%"
-            self.move(problem.budget if has_budget else dial)
+            self.move(problem.budget or dial)
 
         return switch
 
