@@ -11,6 +11,7 @@ dependencies:
   - jupyterlab>=4.2
   - numba>=0.61
   - numpy>=2.0
+  - openpyxl>=3.1
   - plotly>=6.0
   - psutil>=6.0
   - scipy>=1.15

@@ -12,9 +12,9 @@ import numpy as np
 
 from knaplab.problem import Problem
 from knaplab.solvers import solve
-from knaplab.solvers.compiled import kernel
-from knaplab.solvers.instance import Integers, Mask
-from knaplab.solvers.scaling import budget_digits, totals
+from knaplab.solvers.support.compiled import kernel
+from knaplab.solvers.support.instance import Integers, Mask
+from knaplab.solvers.support.integers import budget_digits, totals
 from knaplab.units import as_fraction
 
 __all__ = ["dp_knapsack", "dp_knapsack_sliding_hirschberg", "greedy_knapsack", "ilp_knapsack"]

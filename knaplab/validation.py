@@ -55,7 +55,8 @@ def text_column(values: Iterable[str] | None, field: str) -> Names:
 
 def index_column(values: Iterable[int], field: str, items: int) -> tuple[int, ...]:
     """Sort item indices, and refuse any that names no item."""
-    column = list(map(unwrapped, as_list(values, field)))
+    listed = list(values) if isinstance(values, Set) else as_list(values, field)
+    column = list(map(unwrapped, listed))
     for value in column:
         if not is_whole(value) or not 0 <= value < items:
             raise InvalidProblem(f"{field} holds {value!r:.60}: give item indices below {items}.")

@@ -45,8 +45,8 @@ def dashboard(report: Report) -> None:
 
 async def _drag() -> list[float]:
     """Each move includes drawing the figures, and turning them into JSON as a kernel does."""
-    from knaplab.ui.browser import Chart
-    from knaplab.ui.tradeoff import TradeoffPanel
+    from knaplab.ui.shared.browser import Chart
+    from knaplab.ui.tradeoff.panel import TradeoffPanel
 
     panel = TradeoffPanel()
     charts = [part for part in vars(panel).values() if isinstance(part, Chart)]

@@ -4,10 +4,10 @@ from knaplab.bench.report import Report, counting, times
 from knaplab.instances import generate
 from knaplab.problem import Problem
 from knaplab.profiling import audit, stock
-from knaplab.profiling.run import Outcome, Run
 from knaplab.profiling.supervisor import Supervisor
+from knaplab.run import Outcome, Run
 from knaplab.solvers import SOLVERS, solve
-from knaplab.solvers.control import Control
+from knaplab.solvers.support.control import Control
 from knaplab.units import format_seconds, format_size
 
 _SMALL, _LARGE, _CAP = 5000, 3_800_000, 640 * 10**6

@@ -7,8 +7,9 @@ from knaplab.bench.report import Report, counting, timed, times
 from knaplab.instances import example, example_names
 from knaplab.problem import Problem, Status
 from knaplab.profiling import stock
-from knaplab.solvers import frontier, scaling, solve
-from knaplab.solvers.instance import Mask
+from knaplab.solvers import frontier, solve
+from knaplab.solvers.support import integers
+from knaplab.solvers.support.instance import Mask
 from knaplab.units import format_seconds, format_share
 
 _NOTICEABLE_FLOPS = 1000
@@ -77,7 +78,7 @@ def audit(report: Report) -> None:
     for solver in counting(solvers, "audit"):
         over, short = [], []
         for problem in problems:
-            memory, runtime = scaling.totals(problem, _plan(problem, solver))
+            memory, runtime = integers.totals(problem, _plan(problem, solver))
             best = solve(problem).runtime_saved
             if memory > problem.budget:
                 over.append(memory / problem.budget - 1)

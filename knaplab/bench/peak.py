@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from knaplab.bench.report import Report, counting, times
 from knaplab.peak import Plan, Step, search, simulate
-from knaplab.peak.planner import Planner, undominated
-from knaplab.pytorch.peak_compile import RESERVE
-from knaplab.pytorch.peak_trials import Trial, Trials
+from knaplab.peak.searching import Search, undominated
+from knaplab.pytorch.peak.compiled import RESERVE
+from knaplab.pytorch.peak.trials import Trial, Trials
 from knaplab.pytorch.recipes import RECIPES
 from knaplab.pytorch.step_capture import capture_step
 from knaplab.pytorch.step_recipes import SMALL_RECIPES
@@ -79,7 +79,7 @@ def inductor(report: Report) -> None:
 
 def _real_runs(step: Step, trials: Trials) -> list[_Run]:
     """Eager mode, a checkpoint, stock at its lowest peak, and ours at five limits."""
-    planner = Planner(step)
+    planner = Search(step)
     plans = planner.stock
     budget = min(plans, key=lambda budget: (plans[budget].peak, plans[budget].flops))
     checkpointed, stock = trials.checkpointed(), trials.stock(budget)
@@ -106,7 +106,7 @@ def _compare(step: Step, rival: Step, pricing: str) -> _Comparison:
     front = undominated(simulate(rival, saved) for saved in rival.stock.values())
     # Past the first plan that recomputes no FLOPs there is nothing left to compare.
     front = front[: 1 + sum(plan.flops > 0 for plan in front)]
-    planner = Planner(step)
+    planner = Search(step)
     return _Comparison(step.title, pricing, [(plan, planner.nearest(plan.peak)) for plan in front])
 
 

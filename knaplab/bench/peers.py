@@ -11,9 +11,9 @@ import numpy as np
 
 from knaplab.bench.report import timed
 from knaplab.problem import Problem
-from knaplab.solvers import scaling
-from knaplab.solvers.child import Child, serve
-from knaplab.solvers.instance import Integers, Mask
+from knaplab.solvers.support import integers
+from knaplab.solvers.support.child import Child, serve
+from knaplab.solvers.support.instance import Integers, Mask
 
 LIMIT_SECONDS = 1.0
 
@@ -35,7 +35,7 @@ class Peers:
             self._children[name] = Child(__name__)
             self._children[name].send((name, np.array([4, 2]), np.array([3, 2]), 5))
             self._children[name].receive(None)
-        scaled = scaling.to_int64(problem, scaling.budget_digits(problem), sizes_up=True)
+        scaled = integers.to_int64(problem, integers.budget_digits(problem), sizes_up=True)
         self._children[name].send((name, *scaled[:3]))
         reply = self._children[name].receive(LIMIT_SECONDS + 1)
         if not isinstance(reply, tuple):

@@ -16,8 +16,9 @@ from knaplab.bench.report import Report, counting, timed, times
 from knaplab.formats import read
 from knaplab.problem import Problem, Status
 from knaplab.profiling.supervisor import Supervisor
-from knaplab.solvers import scaling, solve
-from knaplab.solvers.control import Control
+from knaplab.solvers import solve
+from knaplab.solvers.support import integers
+from knaplab.solvers.support.control import Control
 from knaplab.units import format_seconds, format_share, format_size
 
 _HARD_SECONDS, _HARD_CAP = 10, 10**9
@@ -61,7 +62,7 @@ def public(report: Report) -> None:
             if math.isinf(taken) or plan is None:
                 cells.append(f"over {LIMIT_SECONDS:g} s")
                 continue
-            right = scaling.fits(problem, plan) and scaling.totals(problem, plan)[1] == best
+            right = integers.fits(problem, plan) and integers.totals(problem, plan)[1] == best
             cells.append(format_seconds(taken) + ", wrong" * (not right))
         rows.append(cells)
     report.table("kplib and instances_01_KP", ("File", "core", "Against COMBO", *peers.names), rows)

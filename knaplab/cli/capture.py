@@ -80,8 +80,8 @@ def run(options: argparse.Namespace) -> int:
     model, args, kwargs = _unpack((recipe.build if recipe else _factory(options.model))())
     title = recipe.title if recipe else ""
     if options.step:
-        from knaplab.formats.step import write_step
-        from knaplab.pytorch.peak_trials import Trials, with_measurements
+        from knaplab.peak.files import write_step
+        from knaplab.pytorch.peak.trials import Trials, with_measurements
         from knaplab.pytorch.step_capture import capture_step
 
         trials = Trials(model, args, kwargs, backend) if options.measure else None

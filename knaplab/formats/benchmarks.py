@@ -7,9 +7,9 @@ from functools import partial
 from itertools import islice
 
 from knaplab.errors import InvalidProblem
-from knaplab.formats.draft import Draft, Instance
+from knaplab.formats.draft import Draft, Entry
 from knaplab.formats.limits import check_items, check_lines
-from knaplab.formats.notation import Column, parse_columns
+from knaplab.formats.tables.notation import Column, parse_columns
 from knaplab.units import parse_size
 
 _Line = tuple[int, str]
@@ -22,7 +22,7 @@ _MAX_INSTANCES = 100_000
 _CUT_SHORT = "copy the file again if it was cut short"
 
 
-def find_benchmarks(text: str, title: str) -> list[Instance] | None:
+def find_benchmarks(text: str, title: str) -> list[Entry] | None:
     """Return the instances of a file in one of the four layouts, or None for other text."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     head = [content for _, content in islice(_lines(text), 3)]
@@ -38,7 +38,7 @@ def find_benchmarks(text: str, title: str) -> list[Instance] | None:
         parse = _parse_count_and_capacity
     else:
         parse = _parse_capacity_last if widths[-1] == 3 else _parse_capacity_second
-    return [Instance("", lambda: _titled(parse(_lines(text)), title))]
+    return [Entry("", lambda: _titled(parse(_lines(text)), title))]
 
 
 def _lines(text: str, start: int = 0, line: int = 1) -> Iterator[_Line]:
@@ -89,14 +89,14 @@ def _parse_capacity_last(lines: Iterator[_Line]) -> Draft:
     return draft
 
 
-def _find_named(text: str) -> list[Instance]:
+def _find_named(text: str) -> list[Entry]:
     """Pisinger's CSV: many instances, each of which starts with a name and then an `n` line."""
     instances, position, line = [], 0, 1
     for match in re.finditer(r"^[^\S\n]*+(\S[^\n]*+)\n\s*+n\s", text, re.MULTILINE):
         line += text.count("\n", position, match.start())
         position = match.start()
         name = match[1].strip().rstrip(",")
-        instances.append(Instance(name, partial(_parse_named, text, position, line, name)))
+        instances.append(Entry(name, partial(_parse_named, text, position, line, name)))
         if len(instances) > _MAX_INSTANCES:
             raise InvalidProblem(f"The file has over {_MAX_INSTANCES:,} instances: split it.")
     return instances

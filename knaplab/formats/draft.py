@@ -21,7 +21,7 @@ class Draft:
     notes: list[str] = field(default_factory=list)
 
 
-class Instance(NamedTuple):
+class Entry(NamedTuple):
     """One of a file's problems, which is parsed only if it is picked."""
 
     name: str

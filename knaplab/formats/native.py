@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from knaplab.errors import InvalidProblem
-from knaplab.formats.draft import Draft, Instance, listing
+from knaplab.formats.draft import Draft, Entry, listing
 from knaplab.formats.envelope import unseal
 from knaplab.problem import Problem, Solution
 
@@ -38,7 +38,7 @@ def solution_fields(solution: Solution) -> dict[str, Any]:
     }
 
 
-def find_problems(document: Any) -> list[Instance]:
+def find_problems(document: Any) -> list[Entry]:
     """Return the problems in a parsed file. A plan holds the one that it solves."""
     kind, fields = unseal(document)
     if kind == "problem":
@@ -55,14 +55,14 @@ def find_problems(document: Any) -> list[Instance]:
     return [_instance(each, f"problem {number}") for number, each in enumerate(problems, start=1)]
 
 
-def _instance(fields: Any, fallback: str) -> Instance:
+def _instance(fields: Any, fallback: str) -> Entry:
     if not isinstance(fields, dict):
         raise InvalidProblem(
             f'A problem is {fields!r:.60}: give an object with "memory" and "runtime".'
         )
     title = fields.get("title")
     name = title if title and isinstance(title, str) else fallback
-    return Instance(name, partial(_parse_problem, fields))
+    return Entry(name, partial(_parse_problem, fields))
 
 
 def _parse_problem(fields: dict[str, Any]) -> Draft:

@@ -10,11 +10,11 @@ from typing import BinaryIO
 
 from knaplab.errors import InvalidProblem
 from knaplab.formats.benchmarks import find_benchmarks
-from knaplab.formats.draft import Instance, distinct, listing
+from knaplab.formats.draft import Entry, distinct, listing
 from knaplab.formats.envelope import parse_json
 from knaplab.formats.limits import MAX_FILE_BYTES, check_items, check_size
 from knaplab.formats.native import find_problems
-from knaplab.formats.table import parse_table
+from knaplab.formats.tables.table import parse_table
 from knaplab.formats.text import decode
 from knaplab.formats.trace import find_graphs, is_artifact, parse_artifact
 from knaplab.problem import Problem
@@ -107,7 +107,7 @@ def instance_names(data: bytes) -> tuple[str, ...]:
     return distinct(each.name for each in instances) if len(instances) > 1 else ()
 
 
-def _find_instances(data: bytes, title: str) -> tuple[list[Instance], list[str]]:
+def _find_instances(data: bytes, title: str) -> tuple[list[Entry], list[str]]:
     check_size(len(data))
     text, notes = decode(bytes(data))
     if not text or text.isspace():
@@ -115,15 +115,15 @@ def _find_instances(data: bytes, title: str) -> tuple[list[Instance], list[str]]
     if _JSON_START.match(text):
         document = parse_json(text)
         if is_artifact(document):
-            return [Instance("", lambda: parse_artifact(document, title))], notes
+            return [Entry("", lambda: parse_artifact(document, title))], notes
         return find_problems(document), notes
     if _JSON_AFTER_A_LINE.match(text):
         raise InvalidProblem("Line 1: JSON allows no comment or code fence: delete it.")
     found = find_graphs(text) or find_benchmarks(text, title)
-    return found or [Instance("", lambda: parse_table(text, title))], notes
+    return found or [Entry("", lambda: parse_table(text, title))], notes
 
 
-def _pick(instances: list[Instance], wanted: str | int | None) -> Instance:
+def _pick(instances: list[Entry], wanted: str | int | None) -> Entry:
     if wanted is None and len(instances) == 1:
         return instances[0]
     names = distinct(each.name for each in instances)

@@ -2,35 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from knaplab.formats.environment import environment
-from knaplab.problem import Problem, Solution
+from knaplab.problem import Problem
+from knaplab.run import Run
 
 _RESULTS = ("seconds", "peak_bytes", "memory", "runtime_saved", "message")
 _SETTINGS = ("ram_cap", "time_limit", "cells", "threads")
 
 
-@runtime_checkable
-class RunLike(Protocol):
-    """A `knaplab.profiling.Run`, which lies in a layer above this one.
-
-    The fields in ``_RESULTS`` and ``_SETTINGS`` are copied by name.
-    """
-
-    @property
-    def problem(self) -> Problem: ...
-    @property
-    def solver(self) -> str: ...
-    @property
-    def outcome(self) -> str: ...
-    @property
-    def solution(self) -> Solution | None: ...
-    @property
-    def samples(self) -> Sequence[tuple[float, int, float | None]]: ...
-
-
-def runs_fields(runs: Sequence[RunLike]) -> dict[str, Any]:
+def runs_fields(runs: Sequence[Run]) -> dict[str, Any]:
     """Return runs as JSON holds them."""
     records = [
         {"problem": _problem_record(run.problem), **_run_record(run), "samples": run.samples}
@@ -39,7 +21,7 @@ def runs_fields(runs: Sequence[RunLike]) -> dict[str, Any]:
     return {"environment": environment(), "runs": records}
 
 
-def runs_table(runs: Sequence[RunLike]) -> dict[str, list[Any]]:
+def runs_table(runs: Sequence[Run]) -> dict[str, list[Any]]:
     """Return runs as columns, with the environment on every row so that tables can be joined."""
     machine, rows = environment(), []
     for run in runs:
@@ -60,7 +42,7 @@ def _problem_record(problem: Problem) -> dict[str, Any]:
     }
 
 
-def _run_record(run: RunLike) -> dict[str, Any]:
+def _run_record(run: Run) -> dict[str, Any]:
     settings = {name: getattr(run, name) for name in _SETTINGS}
     return {
         "solver": run.solver,

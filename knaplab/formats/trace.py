@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from knaplab.errors import InvalidProblem
-from knaplab.formats.draft import Draft, Instance
+from knaplab.formats.draft import Draft, Entry
 from knaplab.formats.envelope import parse_json
 from knaplab.formats.limits import check_items
 from knaplab.units import as_fraction, format_runtime, format_size
@@ -38,14 +38,14 @@ def is_artifact(document: Any) -> bool:
     return isinstance(document, dict) and (_RUNTIMES in document or "Joint Graph Size" in document)
 
 
-def find_graphs(log: str) -> list[Instance] | None:
+def find_graphs(log: str) -> list[Entry] | None:
     """Return the knapsacks in a TORCH_TRACE log, or None for other text."""
-    graphs: list[Instance] = []
+    graphs: list[Entry] = []
     for match in _ARTIFACT.finditer(log):
         ids = dict(re.findall(r'"(rank|frame_id|frame_compile_id)": (\d{1,9})', match["context"]))
         name = f"graph {ids.get('frame_id', len(graphs))}/{ids.get('frame_compile_id', 0)}"
         name = f"rank {ids['rank']} {name}" if "rank" in ids else name
-        graphs.append(Instance(name, partial(_parse_logged, match, name)))
+        graphs.append(Entry(name, partial(_parse_logged, match, name)))
     if not graphs and _LOG_LINE.search(log, 0, 10_000):
         raise InvalidProblem(
             "This TORCH_TRACE log has no min_cut_information: run again with "

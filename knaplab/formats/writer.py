@@ -9,14 +9,15 @@ from typing import Any
 from knaplab.errors import InvalidProblem
 from knaplab.formats.atomic import write_atomically
 from knaplab.formats.envelope import seal
-from knaplab.formats.header import parse_heading
-from knaplab.formats.labels import guard
 from knaplab.formats.native import problem_fields, solution_fields
-from knaplab.formats.rows import join_rows
-from knaplab.formats.runs import RunLike, runs_fields, runs_table
+from knaplab.formats.runs import runs_fields, runs_table
+from knaplab.formats.tables.header import parse_heading
+from knaplab.formats.tables.labels import guard
+from knaplab.formats.tables.rows import join_rows
 from knaplab.problem import Problem, Solution
+from knaplab.run import Run
 
-Writable = Problem | Solution | RunLike | Sequence[Problem] | Sequence[RunLike]
+Writable = Problem | Solution | Run | Sequence[Problem] | Sequence[Run]
 
 
 def write(thing: Writable, path: str | os.PathLike[str]) -> None:
@@ -58,7 +59,7 @@ def dumps(thing: Writable, format: str = "json") -> bytes:
     things: list[Any] = list(thing) if isinstance(thing, Iterable) else [thing]
     if not things:
         raise InvalidProblem("There is nothing to write: give at least one run or problem.")
-    if all(isinstance(each, RunLike) for each in things):
+    if all(isinstance(each, Run) for each in things):
         return seal("runs", runs_fields(things)) if as_json else _csv(runs_table(things))
     if not all(isinstance(each, Problem) for each in things):
         raise InvalidProblem(

@@ -6,7 +6,7 @@ import numpy as np
 
 from knaplab.errors import InvalidProblem
 from knaplab.problem import Problem
-from knaplab.solvers.instance import Integers
+from knaplab.solvers.support.instance import Integers
 from knaplab.units import parse_size
 from knaplab.validation import whole_number
 

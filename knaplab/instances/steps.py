@@ -1,26 +1,5 @@
-"""The training steps of real models that ship with the package."""
+"""A released path to the planner's bundled steps. Nothing in the lab imports it."""
 
-from functools import cache
-from pathlib import Path
+from knaplab.peak.bundled import example_step, step_names
 
-from knaplab.errors import InvalidProblem
-from knaplab.formats.step import read_step
-from knaplab.peak import Step
-
-_FOLDER = Path(__file__).with_name("step_files")
-_SUFFIX = ".json.gz"
-
-
-def step_names() -> tuple[str, ...]:
-    """Return the names that `example_step` takes, in alphabetical order."""
-    return tuple(sorted(path.name.removesuffix(_SUFFIX) for path in _FOLDER.glob(f"*{_SUFFIX}")))
-
-
-@cache
-def example_step(name: str) -> Step:
-    """Return one training step of a real model, such as "llama3-8b": one of `step_names`."""
-    if name not in step_names():
-        raise InvalidProblem(
-            f"There is no example step {name!r:.60}: choose from {', '.join(step_names())}."
-        )
-    return read_step(_FOLDER / f"{name}{_SUFFIX}")
+__all__ = ["example_step", "step_names"]

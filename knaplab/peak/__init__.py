@@ -1,7 +1,9 @@
-"""Simulate the memory of a training step, and plan for its peak. Nothing here needs torch."""
+"""The planner without torch: records of a training step, and searches for plans that fit."""
 
+from knaplab.peak.bundled import example_step
+from knaplab.peak.files import read_step, write_step
 from knaplab.peak.plan import Plan, simulate
-from knaplab.peak.planner import curve, search
+from knaplab.peak.searching import curve, search
 from knaplab.peak.step import Step
 
-__all__ = ["Plan", "Step", "curve", "search", "simulate"]
+__all__ = ["Plan", "Step", "curve", "example_step", "read_step", "search", "simulate", "write_step"]

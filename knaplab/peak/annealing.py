@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from knaplab.peak.liveness import lifetimes, memory_in_use, unfold
 from knaplab.peak.step import Graph, Ints, Mask
-from knaplab.solvers.compiled import kernel
+from knaplab.solvers.support.compiled import kernel
 
 Floats = NDArray[np.float64]
 

@@ -7,7 +7,7 @@ backward pass. A *moment* is a position in the order of the whole step.
 import numpy as np
 
 from knaplab.peak.step import Graph, Ints, Mask
-from knaplab.solvers.compiled import kernel
+from knaplab.solvers.support.compiled import kernel
 
 NEVER = 2**62
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from knaplab.problem import Status
-from knaplab.profiling.run import Outcome, Run
+from knaplab.run import Outcome, Run
 from knaplab.units import format_seconds, format_share, format_size
 
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from knaplab.instances import example, generate
 from knaplab.problem import Problem
 from knaplab.profiling import audit, stock
-from knaplab.profiling.run import Outcome, Run
 from knaplab.profiling.supervisor import Supervisor
-from knaplab.solvers.control import Control
+from knaplab.run import Outcome, Run
+from knaplab.solvers.support.control import Control
 from knaplab.units import format_seconds, format_share, format_size
 
 CLAIMS = (

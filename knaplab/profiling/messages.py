@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from knaplab.problem import Problem, Status
-from knaplab.profiling.run import Outcome
-from knaplab.solvers.control import Control
-from knaplab.solvers.instance import Mask
+from knaplab.run import Outcome
+from knaplab.solvers.support.control import Control
+from knaplab.solvers.support.instance import Mask
 
 
 class Job(NamedTuple):

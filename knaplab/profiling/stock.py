@@ -1,6 +1,5 @@
 """PyTorch's own four solvers, called unchanged on one of our problems."""
 
-import importlib
 import importlib.util
 import math
 from collections.abc import Callable
@@ -9,10 +8,16 @@ from functools import cache
 import numpy as np
 
 from knaplab.problem import Problem
-from knaplab.solvers import needs
-from knaplab.solvers.instance import Mask
+from knaplab.solvers.support import needs
+from knaplab.solvers.support.instance import Mask
 
-TORCH_SOLVERS = ("torch-dp", "torch-hirschberg", "torch-ilp", "torch-greedy")
+_FUNCTIONS = {
+    "torch-dp": "dp_knapsack",
+    "torch-hirschberg": "dp_knapsack_sliding_hirschberg",
+    "torch-ilp": "ilp_knapsack",
+    "torch-greedy": "greedy_knapsack",
+}
+TORCH_SOLVERS = tuple(_FUNCTIONS)
 INSTALL_TORCH = 'pip install "torch>=2.13,<2.15"'
 TORCH_CELLS = 10_000  # Its two DPs make this many cells of each 1.0 of memory.
 
@@ -24,8 +29,10 @@ def has_torch() -> bool:
 
 def prepare(problem: Problem, solver: str, cells: int | None) -> Callable[[], Mask]:
     """Convert the input now, so that the call that is returned is PyTorch's work alone."""
-    internals = importlib.import_module("knaplab.pytorch.internals")
-    function = internals.stock_solver(solver.removeprefix("torch-"))
+    # The lab's one use of PyTorch's private API: it races these with no planner installed.
+    from torch._functorch._activation_checkpointing import knapsack
+
+    function = getattr(knapsack, _FUNCTIONS[solver])
     one = TORCH_CELLS * cell_size(problem, cells)
     memory, runtime = (problem.memory / one).tolist(), problem.runtime.astype(float).tolist()
 

@@ -9,10 +9,11 @@ from threading import Event
 from knaplab.problem import Problem, Solution
 from knaplab.profiling import resident, stock
 from knaplab.profiling.messages import Finished, Job, Started
-from knaplab.profiling.run import Outcome, Run, Sample
-from knaplab.solvers import SOLVERS, check_request, scaling
-from knaplab.solvers.child import Child, ChildEnded
-from knaplab.solvers.control import Control, available_memory, checked_control
+from knaplab.run import Outcome, Run, Sample
+from knaplab.solvers import SOLVERS, check_request
+from knaplab.solvers.support import integers
+from knaplab.solvers.support.child import Child, ChildEnded
+from knaplab.solvers.support.control import Control, available_memory, checked_control
 from knaplab.units import format_seconds, format_size
 
 OnSample = Callable[[Sample], object]
@@ -79,7 +80,7 @@ class Supervisor:
         if solver in stock.TORCH_SOLVERS and not stock.has_torch():
             raise ImportError(f"{solver} needs PyTorch: {stock.INSTALL_TORCH}")
         # Totals that are too large are the caller's fault, not a crash of the worker.
-        scaling.to_int64(problem, scaling.budget_digits(problem), sizes_up=False)
+        integers.to_int64(problem, integers.budget_digits(problem), sizes_up=False)
         if not (self._worker and self._worker.is_running()):
             self._worker = Child("knaplab.profiling.worker")
         cap = int(min(available_memory(), math.inf if control.ram_cap is None else control.ram_cap))
@@ -97,11 +98,11 @@ class Supervisor:
         samples = history.close(end.seconds, peak, end.outcome is Outcome.DONE)
         memory = runtime = solution = None
         if end.plan is not None:
-            memory, runtime = scaling.totals(problem, end.plan)
+            memory, runtime = integers.totals(problem, end.plan)
             if end.proof:
                 solution = Solution(problem, solver, end.plan, memory, runtime, *end.proof)
-            elif scaling.fits(problem, end.plan):
-                solution = scaling.unproved(problem, solver, end.plan)
+            elif integers.fits(problem, end.plan):
+                solution = integers.unproved(problem, solver, end.plan)
         if end.outcome is Outcome.OUT_OF_MEMORY:
             limit = "its RAM cap" if cap == control.ram_cap else "this machine's free memory"
             message = f"needs more than {limit} of {format_size(cap)}"

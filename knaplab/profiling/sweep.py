@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from threading import Event
 
 from knaplab.instances import generate
-from knaplab.profiling.run import Outcome, Run
 from knaplab.profiling.supervisor import Supervisor
-from knaplab.solvers.control import checked_control
+from knaplab.run import Outcome, Run
+from knaplab.solvers.support.control import checked_control
 
 
 def sweep(

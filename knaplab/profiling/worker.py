@@ -7,8 +7,8 @@ import time
 from knaplab.problem import Problem
 from knaplab.profiling import resident, stock
 from knaplab.profiling.messages import Finished, Job, Started
-from knaplab.profiling.run import Outcome
-from knaplab.solvers.child import Send, serve
+from knaplab.run import Outcome
+from knaplab.solvers.support.child import Send, serve
 
 _WARM_UP = Problem([4, 2, 3], [10, 7, 8], 5)
 _REPORT_SECONDS = 0.02
@@ -31,7 +31,7 @@ def handle(job: Job, send: Send) -> Finished:
         stock.prepare(_WARM_UP, solver, None)()
         call = stock.prepare(problem, solver, control.cells)
     else:
-        from knaplab.solvers import dispatch
+        from knaplab.solvers.support import dispatch
 
         dispatch.ready(solver, True)
 

@@ -10,9 +10,9 @@ except ModuleNotFoundError as error:
         '(or pip install ".[torch]" in a clone of knaplab).'
     ) from None
 
+from knaplab.pytorch.budget.solver import Plan, Solver
 from knaplab.pytorch.capturing import Capture, capture
 from knaplab.pytorch.compiling import Compiled, compile
-from knaplab.pytorch.peak_measure import measure_peak
-from knaplab.pytorch.solver import Plan, Solver
+from knaplab.pytorch.measuring import measure_peak
 
 __all__ = ["Capture", "Compiled", "Plan", "Solver", "capture", "compile", "measure_peak"]

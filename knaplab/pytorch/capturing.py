@@ -11,12 +11,12 @@ from knaplab.errors import InvalidProblem
 from knaplab.peak import Step
 from knaplab.problem import Problem
 from knaplab.pytorch import internals
+from knaplab.pytorch.graphs.knapsack import Knapsack
+from knaplab.pytorch.graphs.nodes import unpriced_ops
+from knaplab.pytorch.graphs.recording import NoFixedSize
+from knaplab.pytorch.graphs.tracing import describe_call, trace
 from knaplab.pytorch.internals import Backend, JointGraph
-from knaplab.pytorch.knapsack import Knapsack
-from knaplab.pytorch.nodes import unpriced_ops
 from knaplab.pytorch.step_capture import step_recorder
-from knaplab.pytorch.step_graph import NoFixedSize
-from knaplab.pytorch.tracing import describe_call, trace
 
 STARTING_BUDGET = "30%"
 

@@ -11,10 +11,10 @@ import torch
 
 from knaplab.errors import InvalidProblem
 from knaplab.pytorch import internals, stand_ins
+from knaplab.pytorch.budget.sharing import SharingSolver, survey
+from knaplab.pytorch.budget.solver import Plan, Solver
 from knaplab.pytorch.internals import Backend, PlannedBackend
-from knaplab.pytorch.peak_compile import WithinPeak
-from knaplab.pytorch.sharing import SharingSolver, survey
-from knaplab.pytorch.solver import Plan, Solver
+from knaplab.pytorch.peak.compiled import WithinPeak
 from knaplab.pytorch.wrapper import Wrapper
 from knaplab.units import format_size, parse_size
 

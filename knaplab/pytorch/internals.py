@@ -2,7 +2,7 @@
 
 PyTorch's knapsack hook is not enough to keep gradients right: the partitioner redraws random
 operations in plans that never reach the knapsack. So this module also wraps the step that chooses
-what to save. The wrapper does nothing unless the configured solver is a `Planner`.
+what to save. The wrapper does nothing unless the configured solver is a `Chooser`.
 """
 
 from abc import abstractmethod
@@ -395,7 +395,7 @@ def _is_pinned(node: Node) -> bool:
     return node.meta.get("recompute") == CheckpointPolicy.MUST_SAVE
 
 
-class Planner(CustomKnapsackSolver):
+class Chooser(CustomKnapsackSolver):
     """A knapsack solver that is asked about every graph, at every budget."""
 
     @abstractmethod
@@ -421,7 +421,7 @@ class Planner(CustomKnapsackSolver):
 
 def _choose_cut(joint_graph: Graph, node_info: NodeInfo, memory_budget: float = 1) -> list[Node]:
     planner: object = config.activation_memory_budget_solver
-    if isinstance(planner, Planner) and 0 <= memory_budget <= 1:
+    if isinstance(planner, Chooser) and 0 <= memory_budget <= 1:
         return planner.choose_cut(JointGraph(joint_graph, node_info), memory_budget)
     return choose_saved_values_set(joint_graph, node_info, memory_budget)
 
@@ -437,7 +437,7 @@ class PlannedBackend:
     """
 
     def __init__(
-        self, backend: Backend, planner: Planner, share: float = 1.0, **options: Any
+        self, backend: Backend, planner: Chooser, share: float = 1.0, **options: Any
     ) -> None:
         settings = options.get("mode"), options.get("options"), options.get("dynamic")
         known = torch.compiler.list_backends(exclude_tags=())

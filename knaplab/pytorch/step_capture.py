@@ -8,10 +8,10 @@ import torch
 from knaplab.errors import InvalidProblem
 from knaplab.peak import Step
 from knaplab.pytorch import internals, stand_ins
+from knaplab.pytorch.graphs.recording import flops, record
+from knaplab.pytorch.graphs.tracing import describe_call, trace
+from knaplab.pytorch.graphs.workspace import Workspaces
 from knaplab.pytorch.internals import Backend, JointGraph
-from knaplab.pytorch.step_graph import flops, record
-from knaplab.pytorch.step_workspace import Workspaces
-from knaplab.pytorch.tracing import describe_call, trace
 
 STOCK_BUDGETS = tuple(percent / 100 for percent in range(0, 101, 5))
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from knaplab.errors import InvalidProblem
 from knaplab.problem import Problem, Solution
-from knaplab.solvers.control import Progress, checked_control
+from knaplab.solvers.support.control import Progress, checked_control
 from knaplab.validation import whole_number
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def solve(
     check_request(problem, solver, SOLVERS)
     control = checked_control(time_limit, ram_cap, cells, threads)
     control.progress = progress
-    from knaplab.solvers.dispatch import run
+    from knaplab.solvers.support.dispatch import run
 
     return run(problem, solver, control)
 

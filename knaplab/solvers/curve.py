@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from knaplab.decimals import INT64_MAX
 from knaplab.problem import Problem, Solution
-from knaplab.solvers import scaling, states
-from knaplab.solvers.instance import Integers, Mask
+from knaplab.solvers.support import integers, states
+from knaplab.solvers.support.instance import Integers, Mask
 from knaplab.units import format_runtime
 
 _WORK = 4 * 10**8  # Points times bundles: a few seconds, and 100 MB of decisions at most.
@@ -43,7 +43,7 @@ class Frontier:
     memory: NDArray[Any]
     runtime_saved: NDArray[Any]
     tolerance: int | float
-    _scaled: scaling.Scaled
+    _scaled: integers.Scaled
     _points: _Points
     _max_points: int
 
@@ -54,14 +54,14 @@ class Frontier:
         def point(room: int) -> int:
             return int(points.memory.searchsorted(min(room, INT64_MAX), side="right")) - 1
 
-        room = scaling.budget_digits(problem) // scaled.memory_unit
+        room = integers.budget_digits(problem) // scaled.memory_unit
         surely, perhaps = point(room), point(room + len(problem) * scaled.memory_is_rounded)
         hope = min(int(points.runtime[perhaps]) + points.tolerance, int(points.runtime[-1]))
         # Where sizes had to be rounded up, a point just past the budget may fit after all.
         plans = map(points.plan, range(perhaps, surely, -1)[:_SECOND_LOOKS])
-        plan = next((plan for plan in plans if scaling.fits(problem, plan)), None)
+        plan = next((plan for plan in plans if integers.fits(problem, plan)), None)
         plan = points.plan(surely) if plan is None else plan
-        return scaling.verified(problem, "frontier", plan, hope * scaled.runtime_unit)
+        return integers.verified(problem, "frontier", plan, hope * scaled.runtime_unit)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return trace, (self.problem, self._max_points)
@@ -77,7 +77,7 @@ class Frontier:
 
 def trace(problem: Problem, max_points: int) -> Frontier:
     sizes, costs = problem._exact_memory, problem._exact_runtime
-    scaled = scaling.to_int64(problem, sizes.total(), sizes_up=True)
+    scaled = integers.to_int64(problem, sizes.total(), sizes_up=True)
     memory, runtime = scaled.memory, scaled.runtime
     free = (memory == 0) & (runtime > 0)
     order = np.flatnonzero((memory > 0) & (runtime > 0))
@@ -97,7 +97,7 @@ def trace(problem: Problem, max_points: int) -> Frontier:
 
 
 def _undominated(
-    scaled: scaling.Scaled, order: Integers, free: Mask, max_points: int
+    scaled: integers.Scaled, order: Integers, free: Mask, max_points: int
 ) -> _Points | None:
     """Merge in each bundle of identical items. Give up if greedy prefixes would be closer."""
     memory, runtime = scaled.memory[order], scaled.runtime[order]
@@ -136,7 +136,7 @@ def _undominated(
     return _Points(current["memory"].copy(), current["runtime"].copy(), tolerance, plan)
 
 
-def _prefixes(scaled: scaling.Scaled, order: Integers, free: Mask, max_points: int) -> _Points:
+def _prefixes(scaled: integers.Scaled, order: Integers, free: Mask, max_points: int) -> _Points:
     """The best items first. No plan beats a prefix by more than the next item's runtime."""
     memory = np.concatenate(([0], scaled.memory[order])).cumsum()
     runtime = np.concatenate(([scaled.runtime.dot(free)], scaled.runtime[order])).cumsum()

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from knaplab.solvers import grid, needs
-from knaplab.solvers.compiled import kernel
-from knaplab.solvers.control import Control
-from knaplab.solvers.grid import Row
-from knaplab.solvers.instance import Answer, Instance, Integers, Mask
+from knaplab.solvers.support import grid, needs
+from knaplab.solvers.support.compiled import kernel
+from knaplab.solvers.support.control import Control
+from knaplab.solvers.support.grid import Row
+from knaplab.solvers.support.instance import Answer, Instance, Integers, Mask
 
 _BLOCK_CELLS = 2**21
 

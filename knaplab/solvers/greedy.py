@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from knaplab.solvers import needs, ratios
-from knaplab.solvers.compiled import kernel
-from knaplab.solvers.control import Control
-from knaplab.solvers.instance import Answer, Instance, Integers, Mask, Records
+from knaplab.solvers.support import needs, ratios
+from knaplab.solvers.support.compiled import kernel
+from knaplab.solvers.support.control import Control
+from knaplab.solvers.support.instance import Answer, Instance, Integers, Mask, Records
 
 
 def solve(instance: Instance, control: Control) -> Answer:

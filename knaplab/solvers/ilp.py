@@ -5,9 +5,10 @@ import time
 
 import numpy as np
 
-from knaplab.solvers import greedy, highs, needs
-from knaplab.solvers.control import Control
-from knaplab.solvers.instance import Answer, Instance, Mask
+from knaplab.solvers import greedy
+from knaplab.solvers.support import highs, needs
+from knaplab.solvers.support.control import Control
+from knaplab.solvers.support.instance import Answer, Instance, Mask
 
 # HiGHS works to tolerances near 1e-6. With sizes of 1e8, or runtimes of 1e7, it has called a
 # worse plan optimal.

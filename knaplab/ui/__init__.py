@@ -4,12 +4,12 @@ import importlib
 from typing import Any
 
 _HOMES = {
-    "Dashboard": "dashboard",
-    "RacePanel": "race",
-    "WalkthroughPanel": "walkthrough",
-    "ScalingPanel": "scaling",
-    "TradeoffPanel": "tradeoff",
-    "PeakPanel": "peak",
+    "Dashboard": "knaplab.ui.dashboard",
+    "RacePanel": "knaplab.ui.race.panel",
+    "WalkthroughPanel": "knaplab.ui.walkthrough.panel",
+    "ScalingPanel": "knaplab.ui.scaling.panel",
+    "TradeoffPanel": "knaplab.ui.tradeoff.panel",
+    "PeakPanel": "knaplab.peak.tabs.peak.panel",  # The planner's, under its released name.
 }
 __all__ = list(_HOMES)
 
@@ -18,4 +18,4 @@ def __getattr__(name: str) -> Any:
     """Import a panel when it is first used, so that a page loads only what it shows."""
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(_HOMES[name]), name)

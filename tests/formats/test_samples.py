@@ -9,7 +9,7 @@ import pytest
 
 from knaplab.formats import dumps, instance_names, read
 from knaplab.problem import Problem, Solution, Status
-from knaplab.profiling.run import Outcome, Run, Sample
+from knaplab.run import Outcome, Run, Sample
 
 SAMPLES = Path(__file__).with_name("samples")
 PROBLEM = Problem(

@@ -5,9 +5,9 @@ from dataclasses import asdict
 import pytest
 
 from knaplab import InvalidProblem
-from knaplab.formats.step import read_step, write_step
-from knaplab.instances.steps import example_step, step_names
 from knaplab.peak import simulate
+from knaplab.peak.bundled import example_step, step_names
+from knaplab.peak.files import read_step, write_step
 from tests.peak.toy_steps import chain
 
 

@@ -3,10 +3,10 @@ import asyncio
 import pytest
 
 from knaplab import InvalidProblem
-from knaplab.charts import peak as charts
 from knaplab.peak import simulate
-from knaplab.ui.peak import PeakPanel
-from knaplab.ui.peak_state import PeakState
+from knaplab.peak.tabs.peak import charts
+from knaplab.peak.tabs.peak.panel import PeakPanel
+from knaplab.peak.tabs.peak.state import PeakState
 from tests.peak.toy_steps import chain
 
 

@@ -1,6 +1,6 @@
 from knaplab import Problem
 from knaplab.profiling import claims
-from knaplab.profiling.run import Outcome, Run
+from knaplab.run import Outcome, Run
 
 PROBLEM = Problem([1], [1], 1)
 

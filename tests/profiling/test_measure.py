@@ -11,7 +11,7 @@ from knaplab import InvalidProblem, Problem, example, generate, measure, solve
 from knaplab.profiling import audit
 from knaplab.profiling.supervisor import Supervisor
 from knaplab.profiling.sweep import sweep
-from knaplab.solvers.control import Control
+from knaplab.solvers.support.control import Control
 from tests.support import descendants, hard_problem, is_gone, wait_until
 
 MB = 10**6

@@ -14,8 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 import knaplab.pytorch as kt
 from knaplab import InvalidProblem, OutOfMemory
-from knaplab.pytorch import measure_peak, peak_compile
+from knaplab.pytorch import measure_peak
 from knaplab.pytorch.outputs import loss_of
+from knaplab.pytorch.peak import compiled
 
 
 def within(model, peak, backend="aot_eager", **options):
@@ -139,11 +140,9 @@ def test_the_models_own_checkpoint_is_kept_with_its_dropout():
 
 def test_a_rehearsal_that_runs_over_gets_a_new_plan(monkeypatch):
     """Without workspaces the simulation of a convolution is low, as it can be under inductor."""
-    monkeypatch.setattr(peak_compile, "Workspaces", lambda: None)
-    rehearse, peaks = peak_compile._rehearse, []
-    monkeypatch.setattr(
-        peak_compile, "_rehearse", lambda *a: peaks.append(rehearse(*a)) or peaks[-1]
-    )
+    monkeypatch.setattr(compiled, "Workspaces", lambda: None)
+    rehearse, peaks = compiled._rehearse, []
+    monkeypatch.setattr(compiled, "_rehearse", lambda *a: peaks.append(rehearse(*a)) or peaks[-1])
     model = stack(lambda: nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.Tanh()), 16)
     x = torch.randn(16, 8, 16, 16)
     limit = int(0.8 * measure_peak(model, x))

@@ -8,8 +8,8 @@ torch = pytest.importorskip("torch")
 import knaplab.pytorch as kt
 from knaplab import InvalidProblem
 from knaplab.cli import main
-from knaplab.formats.step import read_step
 from knaplab.peak import simulate
+from knaplab.peak.files import read_step
 from tests.pytorch import small_models as small
 
 

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from knaplab import InvalidProblem, OutOfMemory, Problem, example, generate, solve
-from knaplab.solvers import SOLVERS, needs
-from knaplab.solvers.control import Control, container_room
+from knaplab.solvers import SOLVERS
+from knaplab.solvers.support import needs
+from knaplab.solvers.support.control import Control, container_room
 from tests.support import hard_problem, plan_totals
 
 
@@ -182,7 +183,7 @@ def test_every_process_makes_the_same_plan():
 def test_kernels_run_where_no_cache_can_be_written(monkeypatch):
     from numba.core import caching
 
-    from knaplab.solvers.compiled import kernel
+    from knaplab.solvers.support.compiled import kernel
 
     monkeypatch.setattr(caching._CacheLocator, "ensure_cache_path", _refuse)
     assert kernel(lambda number: number + 1)(1) == 2
@@ -195,7 +196,7 @@ def _refuse(self):
 def test_the_update_in_place_is_vectorised():
     import numba
 
-    from knaplab.solvers import window
+    from knaplab.solvers.support import window
 
     slide, one = numba.njit(window.slide.py_func), np.ones(1, dtype=np.int64)
     slide(np.zeros(2, dtype=np.int32), one, one, 1, np.zeros(3, dtype=np.int64), 1)

@@ -6,9 +6,9 @@ import psutil
 import pytest
 
 from knaplab import Problem, example, formats, solve, ui
-from knaplab.ui.browser import Chart
-from knaplab.ui.race_state import PRESETS, RaceState
-from knaplab.ui.tradeoff_state import TradeoffState
+from knaplab.ui.race.state import PRESETS, RaceState
+from knaplab.ui.shared.browser import Chart
+from knaplab.ui.tradeoff.state import TradeoffState
 from tests.support import descendants
 
 
@@ -182,7 +182,7 @@ def test_an_upload_over_the_limit_says_so():
 def test_a_drag_solves_nothing_until_it_rests(monkeypatch):
     panel, calls = ui.TradeoffPanel(), []
     monkeypatch.setattr(
-        "knaplab.ui.tradeoff_state.solve", lambda *a, **k: calls.append(a) or solve(*a, **k)
+        "knaplab.ui.tradeoff.state.solve", lambda *a, **k: calls.append(a) or solve(*a, **k)
     )
 
     async def drag():

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from knaplab.solvers.compiled import kernel
-from knaplab.solvers.instance import Records
+from knaplab.solvers.support.compiled import kernel
+from knaplab.solvers.support.instance import Records
 
 Floats = NDArray[np.float64]
 

@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from knaplab.solvers import needs
-from knaplab.solvers.control import Control
 from knaplab.solvers.core import marginal, search
 from knaplab.solvers.core.layout import (
     FINISHED,
@@ -15,9 +13,11 @@ from knaplab.solvers.core.layout import (
     STEP,
     WANTS_GUESS,
 )
-from knaplab.solvers.instance import Answer, Instance, Mask
-from knaplab.solvers.ratios import ITEM
-from knaplab.solvers.states import STATE
+from knaplab.solvers.support import needs
+from knaplab.solvers.support.control import Control
+from knaplab.solvers.support.instance import Answer, Instance, Mask
+from knaplab.solvers.support.ratios import ITEM
+from knaplab.solvers.support.states import STATE
 
 _FIRST_LENGTH = 2048
 _TRAIL_BYTES = 12  # An entry, and its new place while the trail is thinned.

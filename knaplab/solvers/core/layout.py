@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from knaplab.solvers.states import CURSOR
+from knaplab.solvers.support.states import CURSOR
 
 
 def _integers(names: str) -> list[tuple[str, type[np.int64]]]:

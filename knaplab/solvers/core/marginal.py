@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from knaplab.solvers.instance import Instance, Mask, Records
+from knaplab.solvers.support.instance import Instance, Mask, Records
 
 _ITEMS = 20
 

@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from knaplab.solvers import ratios
-from knaplab.solvers.compiled import kernel
 from knaplab.solvers.core import counts
 from knaplab.solvers.core.layout import FINISHED, NEEDS_STATES, NEEDS_TRAIL, PAUSED, WANTS_GUESS
 from knaplab.solvers.core.sides import (
@@ -19,8 +17,10 @@ from knaplab.solvers.core.sides import (
     take_bundle,
     worth_flipping,
 )
-from knaplab.solvers.instance import Integers, Mask, Records
-from knaplab.solvers.states import (
+from knaplab.solvers.support import ratios
+from knaplab.solvers.support.compiled import kernel
+from knaplab.solvers.support.instance import Integers, Mask, Records
+from knaplab.solvers.support.states import (
     BURST,
     CHAPTER,
     close_chapter,

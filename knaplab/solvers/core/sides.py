@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from knaplab.solvers import ratios
-from knaplab.solvers.compiled import kernel, product_at_least
-from knaplab.solvers.instance import Integers, Records
-from knaplab.solvers.states import Ratio
+from knaplab.solvers.support import ratios
+from knaplab.solvers.support.compiled import kernel, product_at_least
+from knaplab.solvers.support.instance import Integers, Records
+from knaplab.solvers.support.states import Ratio
 
 
 @kernel

@@ -1,0 +1,1 @@
+"""The one table reader: rows, headings, units and numbers as people write them."""

@@ -1,0 +1,183 @@
+"""Finding a table's delimiter and header, and what each column holds."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import NamedTuple
+
+from knaplab.errors import InvalidProblem
+from knaplab.formats.draft import listing
+from knaplab.formats.limits import MAX_COLUMNS
+from knaplab.formats.tables.measures import find_unit, is_unclear_size
+from knaplab.formats.tables.notation import is_number
+from knaplab.formats.tables.rows import DELIMITERS, SPACES, Row, split_rows
+
+NUMBER_WORDS = {
+    "memory": ("memory", "size", "bytes", "weight", "mem"),
+    "runtime": ("runtime", "time", "flops", "value", "profit"),
+}
+_ROLES = {
+    spelling: role
+    for role, words in NUMBER_WORDS.items()
+    for word in words
+    for spelling in (word, f"{word}s")
+}
+_ROWS_SEARCHED = 100
+_LONGEST_HEADING = 100
+_BRACKETS = re.compile(r"[(\[]([^()\[\]]*)[)\]]")
+_RAISED = re.compile("[⁰¹²³⁴-⁹]+")
+_SPLIT_WORD = re.compile(
+    r"(?<![a-z])(run|kilo|mega|giga|tera|[kmgt](?!.t))[ _-](time|bytes?|flops?)"
+)
+_CAMEL_HUMP = re.compile(r"(?<=[a-z]{2})(?=[A-Z])")
+
+
+class Heading(NamedTuple):
+    """A header cell: its words in lower case, its unit, and the number that it may stand for."""
+
+    words: tuple[str, ...]
+    unit: str
+    role: str | None
+
+    @property
+    def is_exact(self) -> bool:
+        """True of "Size (MB)", and false of "Activation size"."""
+        return self.role is not None and len(self.words) == 1
+
+
+def parse_heading(cell: str) -> Heading:
+    """Take apart a heading such as "Memory (MiB)", "time_ms" or "Recompute time in s"."""
+    cell = unicodedata.normalize("NFKC", _RAISED.sub(r"^\g<0>", cell[:_LONGEST_HEADING]))
+    brackets = [text.strip().removeprefix("in ") for text in _BRACKETS.findall(cell)]
+    spaced = _CAMEL_HUMP.sub(" ", _BRACKETS.sub(" ", cell)).casefold()
+    words = re.findall(r"[^\W_]+", _SPLIT_WORD.sub(r"\1\2", spaced))
+    parts = [part for text in brackets for part in re.split(", |[ /]", text)]
+    # An unclear scale comes first, so that "(1000 bytes)" is refused and not read as bytes.
+    units = [part for part in parts + words[1:] if is_unclear_size(part)]
+    # "min" outside brackets is a minimum far more often than minutes.
+    units += filter(find_unit, parts + [word for word in words if word != "min"])
+    unit = next(iter(units + brackets), "")
+    rest = [word for word in words if word not in (unit, "in")]
+    roles = {_ROLES[word] for word in rest if word in _ROLES}
+    if not roles and unit in words and re.fullmatch(".?(bytes|flops?)", unit):
+        return Heading((*rest, unit), unit, "memory" if "bytes" in unit else "runtime")
+    return Heading(tuple(rest), unit, roles.pop() if len(roles) == 1 else None)
+
+
+@dataclass
+class Header:
+    """A row that may name a table's columns."""
+
+    row: Row
+    delimiter: str
+
+    def __post_init__(self) -> None:
+        self.cells = self.row.cells
+        if self.delimiter == SPACES and self.cells[0] == "#":
+            self.cells = self.cells[1:]
+        self.headings = [parse_heading(cell) for cell in self.cells]
+
+    @cached_property
+    def likeness(self) -> tuple[int, bool, int]:
+        """For ranking: the numbers named, whether it is delimited, and the exact names."""
+        roles = {heading.role for heading in self.headings if heading.role}
+        exact = {heading.role for heading in self.headings if heading.is_exact}
+        return len(roles), self.delimiter != SPACES and len(self.cells) > 1, len(exact)
+
+    def candidates(self, role: str) -> list[int]:
+        """The columns that may be memory or runtime. An exact name beats a longer one."""
+        found = [i for i, heading in enumerate(self.headings) if heading.role == role]
+        return [i for i in found if self.headings[i].is_exact] or found
+
+    def column(self, role: str) -> int:
+        """The one column for memory or runtime."""
+        found = self.candidates(role)
+        if not found:
+            raise InvalidProblem(
+                f"Line {self.row.line}: none of the columns {listing(self.cells)} is the {role}: "
+                f"name one {_choices(role)}."
+            )
+        if len(found) > 1:
+            raise InvalidProblem(
+                f"Line {self.row.line}, columns {self.label(found[0])} and {self.label(found[1])}: "
+                f"either could be the {role}: rename or delete one."
+            )
+        return found[0]
+
+    def named(self, *names: str) -> int | None:
+        """The first column with one of these names, which are in order of preference."""
+        plain = [" ".join(heading.words).removesuffix("s") for heading in self.headings]
+        return next((plain.index(name) for name in names if name in plain), None)
+
+    def label(self, column: int) -> str:
+        return f"{column + 1} ({self.cells[column][:40]!r})"
+
+    def align(self, cells: list[str]) -> list[str]:
+        """Where spaces divide the cells, put "1.5" and "GB" together again."""
+        if self.delimiter != SPACES or len(cells) <= len(self.cells):
+            return cells
+        joined = cells[:1]
+        for cell in cells[1:]:
+            if find_unit(cell) and is_number(f"{joined[-1]} {cell}"):
+                joined[-1] += f" {cell}"
+            else:
+                joined.append(cell)
+        return joined
+
+    def describes(self, row: Row) -> bool:
+        """Whether a row has numbers under both a memory and a runtime heading."""
+        cells = self.align(row.cells)
+        return all(
+            any(i < len(cells) and is_number(cells[i]) for i in self.candidates(role))
+            for role in NUMBER_WORDS
+        )
+
+
+def find_header(text: str) -> Header:
+    """Find the first row that names both numbers and has numbers under it.
+
+    Failing that, return the likeliest row, so that the error can say what is wrong with it.
+    """
+    likely: list[Header] = []
+    faults: list[InvalidProblem] = []
+    for delimiter in DELIMITERS:
+        # A title's words can pass for a header, so they never beat a delimited one.
+        if delimiter == SPACES and any(header.likeness[:2] == (2, True) for header in likely):
+            break
+        above = None
+        for row in _first_rows(text, delimiter, faults):
+            if above and above.describes(row):
+                return above
+            above = Header(row, delimiter)
+            likely.append(above)
+    best = max(likely, key=lambda header: header.likeness, default=None)
+    if best and best.likeness[0] and (best.likeness[0] == 2 or not faults):
+        return best
+    if faults:
+        raise faults[-1]
+    raise InvalidProblem(
+        f"Line {likely[0].row.line if likely else 1}: found no header. A table needs a row that "
+        f"names a column {_choices('memory')}, and another {_choices('runtime')}."
+    )
+
+
+def _first_rows(text: str, delimiter: str, faults: list[InvalidProblem]) -> Iterator[Row]:
+    cells = 0
+    try:
+        for row in islice(split_rows(text, delimiter), _ROWS_SEARCHED):
+            yield row
+            cells += len(row.cells)
+            if cells > 2 * MAX_COLUMNS:
+                break
+    except InvalidProblem as fault:
+        # Quotes look unclosed under the wrong delimiter, so only the usual one is believed.
+        if delimiter == ",":
+            faults.append(fault)
+
+
+def _choices(role: str) -> str:
+    *others, last = NUMBER_WORDS[role]
+    return f"{', '.join(others)} or {last}"

@@ -1,0 +1,201 @@
+"""A table with a row for each item: CSV, TSV or text in columns."""
+
+import re
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from knaplab.errors import InvalidProblem
+from knaplab.formats.draft import Draft, listing
+from knaplab.formats.limits import check_lines
+from knaplab.formats.tables.header import NUMBER_WORDS, Header, find_header
+from knaplab.formats.tables.labels import is_total, unguard
+from knaplab.formats.tables.measures import find_unit
+from knaplab.formats.tables.notation import Column, is_number, parse_columns
+from knaplab.formats.tables.rows import SPACES, Row, split_rows
+
+_NAME_HEADINGS = ("name", "item", "op name", "item name", "node", "node name", "layer", "op")
+_YES_OR_NO = {"yes": True, "true": True, "no": False, "false": False, "": False}
+_MAYBE_TOTAL = re.compile(r"(?:sum|total|all|overall|Σ)\b", re.IGNORECASE)
+
+
+@dataclass
+class _Body:
+    """The cells of the columns that we read, and the first and last rows in full."""
+
+    columns: dict[str, list[str]]
+    lines: "array[int]"
+    first: Row
+    last: Row
+
+
+def parse_table(text: str, title: str) -> Draft:
+    """Read a table. A line above its header replaces ``title``."""
+    header = find_header(text)
+    check_lines(text, spare=header.row.last_line)
+    places = _find_columns(header)
+    rows = split_rows(text, header.delimiter)
+    notes: list[str] = []
+    title = _read_preamble(rows, header, notes) or title
+    units = {role: header.headings[places[role]].unit for role in NUMBER_WORDS}
+
+    first = next(rows, None)
+    if first and (below := _units_row(first, places)):
+        units |= below
+        notes.append(f"Read line {first.line} as the columns' units.")
+        first = next(rows, None)
+    if first is None:
+        raise InvalidProblem(
+            f"Line {header.row.line}: the header has no rows under it: add one for each item."
+        )
+    body = _read_body(first, rows, header, places, notes)
+    if len(body.last.cells) < _width(header) and not text.endswith(("\n", "\r")):
+        raise _too_few_cells(body.last, header)
+
+    memory, runtime = (
+        Column(body.columns.pop(role), body.lines, header.label(places[role]), units[role])
+        for role in NUMBER_WORDS
+    )
+    draft = parse_columns(memory, runtime, delimiter=header.delimiter)
+    _check_for_sums(draft, body, header, places)
+    marks = [_YES_OR_NO.get(cell.casefold()) for cell in body.columns.pop("random", ())]
+    if None in marks:
+        del places["random"]
+    else:
+        draft.arguments["random"] = [index for index, mark in enumerate(marks) if mark]
+    for field, cells in body.columns.items():
+        draft.arguments[field] = list(map(unguard, cells))
+    draft.arguments["title"] = title
+    draft.notes += notes + _notes_on_columns(header, places)
+    return draft
+
+
+def _find_columns(header: Header) -> dict[str, int]:
+    if header.named("solver") is not None and header.named("outcome") is not None:
+        raise InvalidProblem("This is a table of runs: give one with a row for each item.")
+    numbers = {role: header.column(role) for role in NUMBER_WORDS}
+    names, ops = header.named(*_NAME_HEADINGS), header.named("operator", "op")
+    others = {
+        "names": names,
+        "ops": None if ops == names else ops,
+        "modules": header.named("module"),
+        "random": header.named("random"),
+    }
+    return numbers | {field: place for field, place in others.items() if place is not None}
+
+
+def _read_preamble(rows: Iterator[Row], header: Header, notes: list[str]) -> str:
+    """Consume the rows down to the header, and return the title among them."""
+    title, above = "", []
+    for row in rows:
+        if row.line >= header.row.line:
+            break
+        if header.describes(row):
+            raise InvalidProblem(
+                f"Line {row.line} looks like an item, but the header is on line "
+                f"{header.row.line}: move the header to the top, or delete the line."
+            )
+        cells = list(filter(None, row.cells))
+        if not title and (len(cells) == 1 or header.delimiter == SPACES):
+            title = " ".join(cells).lstrip("# ")[:200]
+        else:
+            above.append(f"{header.delimiter.strip()} ".join(cells))
+    if above:
+        notes.append(f"Left out above the header: {listing(above, 3)}.")
+    return title
+
+
+def _units_row(row: Row, places: dict[str, int]) -> dict[str, str]:
+    """Return the units, if that is what the row under the header holds."""
+    cells = {
+        role: row.cells[places[role]].strip("()[] ")
+        for role in NUMBER_WORDS
+        if places[role] < len(row.cells)
+    }
+    if any(map(is_number, cells.values())) or not any(map(find_unit, cells.values())):
+        return {}
+    return {role: unit for role, unit in cells.items() if unit.strip("-")}
+
+
+def _read_body(
+    first: Row, rows: Iterator[Row], header: Header, places: dict[str, int], notes: list[str]
+) -> _Body:
+    body = _Body({field: [] for field in places}, array("q"), first, first)
+    takers = [(body.columns[field].append, place) for field, place in places.items()]
+    width, needed, name = _width(header), max(places.values()) + 1, places.get("names", 0)
+    remarks: dict[str, int] = {}
+    for row in chain([first], rows):
+        cells = header.align(row.cells)
+        if is_total(cells[0]) or (0 < name < len(cells) and is_total(cells[name])):
+            raise _totals_error(row, "put an apostrophe before its name")
+        if len(cells) < width:
+            if len(cells) < needed or header.delimiter == SPACES:
+                raise _too_few_cells(row, header)
+            remarks.setdefault("has fewer cells than the header", row.line)
+        elif any(cells[width:]):
+            raise InvalidProblem(
+                f"Line {row.line}, column {width + 1}: the row has more cells than the header has "
+                f"names: put quotes around a cell that holds {header.delimiter!r}, "
+                "or name the column."
+            )
+        if cells == header.cells:
+            raise InvalidProblem(f"Line {row.line} repeats the header: delete it.")
+        if row.last_line > row.line:
+            remarks.setdefault("has a quoted cell that runs on to the next line", row.line)
+        for take, place in takers:
+            take(cells[place])
+        body.lines.append(row.line)
+    body.last = row
+    notes += [f"Line {line} {remark}." for remark, line in remarks.items()]
+    return body
+
+
+def _width(header: Header) -> int:
+    return max(place for place, cell in enumerate(header.cells) if cell) + 1
+
+
+def _too_few_cells(row: Row, header: Header) -> InvalidProblem:
+    return InvalidProblem(
+        f"Line {row.line}, column {header.label(len(header.align(row.cells)))}: the row ends "
+        "before this column: complete or delete it, or copy the file again if it was cut short."
+    )
+
+
+def _totals_error(row: Row, mend: str) -> InvalidProblem:
+    return InvalidProblem(
+        f"Line {row.line} looks like a row of totals: delete it, or {mend} if it is an item."
+    )
+
+
+def _check_for_sums(draft: Draft, body: _Body, header: Header, places: dict[str, int]) -> None:
+    """Catch a first or last row that is the sum of the others, but is not called "Total"."""
+    numbers = np.array([draft.arguments[role] for role in NUMBER_WORDS], np.float64)
+    # Scaled, so that no sum overflows.
+    numbers /= np.abs(numbers).max(axis=1, keepdims=True).clip(min=1)
+    for index, row in ((-1, body.last), (0, body.first)):
+        own, others = numbers[:, index], np.delete(numbers, index, axis=1)
+        parts = np.count_nonzero(others.any(axis=0))
+        # A spreadsheet adds before it rounds, so a total may be a little off.
+        if parts < 2 or not own.all() or not np.allclose(others.sum(axis=1), own, 0.005, 0):
+            continue
+        taken = (places["memory"], places["runtime"])
+        labels = [c for i, c in enumerate(header.align(row.cells)) if c and i not in taken]
+        if len(labels) == 1 and _MAYBE_TOTAL.match(labels[0]):
+            raise _totals_error(row, "rename it")
+        if not labels and ("names" in places or parts > 2):
+            raise _totals_error(row, "give it a name")
+        draft.notes.append(f"Line {row.line} is the sum of the others, but was read as an item.")
+
+
+def _notes_on_columns(header: Header, places: dict[str, int]) -> list[str]:
+    notes = [
+        f"Read column {header.label(places[role])} as the {role}."
+        for role in NUMBER_WORDS
+        if not header.headings[places[role]].is_exact
+    ]
+    used = {*places.values(), header.named("index")}
+    unused = [cell for place, cell in enumerate(header.cells) if cell and place not in used]
+    return [*notes, f"Columns left out: {listing(unused)}."] if unused else notes

@@ -1,0 +1,1 @@
+"""The Peak tab: a compiled step under a limit on its peak."""

@@ -1,0 +1,197 @@
+"""Memory through a training step, and recompute against the peak."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from knaplab.peak.plan import Plan, Timeline
+from knaplab.peak.step import CHECKPOINT, OURS, STOCK, Step
+from knaplab.peak.structure import any_layer
+from knaplab.ui.shared import style
+from knaplab.ui.shared.style import NEUTRAL, RECOMPUTED, SAVED, Figure, Part
+from knaplab.units import format_size
+
+KIND_COLOURS = {
+    "gradient": "#009E73",
+    "saved": SAVED,
+    "recomputed": RECOMPUTED,
+    "temporary": "#E69F00",
+}
+_PLANNER_MARKS = {
+    OURS: (SAVED, "circle"),
+    STOCK: ("#D55E00", "square"),
+    CHECKPOINT: ("#009E73", "diamond"),
+}
+_MOST_MOMENTS = 900
+_MOST_BARS = 9
+# These charts have long legends, which wrap on a narrow page.
+_LEGEND_BELOW = {"orientation": "h", "x": 0, "y": 0, "yref": "container", "yanchor": "bottom"}
+_MARGIN = {"l": 8, "r": 16, "t": 52, "b": 48}
+
+
+def timeline(step: Step, line: Timeline, limit: int, top: int) -> Figure:
+    """Stack each kind of memory. A long step is thinned to the fullest moment of each stretch."""
+    total = np.sum(list(line.memory.values()), axis=0)
+    stretches = np.array_split(np.arange(len(total)), min(len(total), _MOST_MOMENTS))
+    moments = [int(stretch[total[stretch].argmax()]) for stretch in stretches]
+    traces: list[Part] = [
+        {
+            "name": kind,
+            "x": moments,
+            "y": memory[moments].tolist(),
+            "stackgroup": "memory",
+            "mode": "none",
+            "line": {"shape": "hvh"},
+            "fillcolor": KIND_COLOURS[kind],
+            "hoverinfo": "skip",
+        }
+        for kind, memory in line.memory.items()
+    ]
+    traces.append(
+        {
+            "name": "total",
+            "x": moments,
+            "y": total[moments].tolist(),
+            "text": [style.plain(step.describe(op)) for op in line.order[moments]],
+            "mode": "none",
+            "showlegend": False,
+            "hovertemplate": "%{y:.3s}B during %{text}<extra></extra>",
+        }
+    )
+    top = max(top, int(total.max()))
+    shapes = [style.rule("x", line.turn, "backward pass begins")]
+    if limit <= 2 * top:
+        top = max(top, limit)
+        shapes.append(style.rule("y", limit, f"limit, {format_size(limit)}"))
+    return style.figure(
+        "Memory through the step (simulated)",
+        traces,
+        {"title": {"text": "Operations run"}, "range": [0, len(total) - 1], "showgrid": False},
+        style.size_axis("Memory", 1.08 * top),
+        shapes=shapes,
+        hovermode="x",
+        height=380,
+        margin=_MARGIN,
+        legend=_LEGEND_BELOW | {"traceorder": "normal"},
+    )
+
+
+def tradeoff(
+    ours: Sequence[Plan], stock: dict[float, Plan], checkpoint: Plan | None, chosen: Plan
+) -> Figure:
+    """Simulated plans are hollow and measured runs are filled."""
+    step = chosen.step
+
+    def points(
+        planner: str, rows: Sequence[tuple[str, int, int]], *, measured: bool = False
+    ) -> Part:
+        colour, symbol = _PLANNER_MARKS.get(planner, (NEUTRAL, "cross"))
+        how = "measured" if measured else "simulated"
+        return {
+            "name": f"{style.plain(planner)}, {how}",
+            "x": [peak for _, peak, _ in rows],
+            "y": [flops / max(step.forward_flops, 1) for _, _, flops in rows],
+            "text": [style.plain(setting) for setting, _, _ in rows],
+            "mode": "markers",
+            "marker": {"color": colour, "size": 7 if measured else 10, "line": {"width": 0}}
+            | (
+                {"symbol": symbol}
+                if measured
+                else {"symbol": f"{symbol}-open", "line": {"width": 1.5}}
+            ),
+            "cliponaxis": False,
+            "hovertemplate": f"%{{text}}: %{{x:.3s}}B, %{{y:.1%}} ({how})<extra></extra>",
+        }
+
+    curve = points(OURS, [(OURS, plan.peak, plan.flops) for plan in ours])
+    traces: list[Part] = [curve | {"mode": "lines", "line": {"color": SAVED, "shape": "hv"}}]
+    if stock:
+        traces.append(points(STOCK, [(f"budget {b:g}", p.peak, p.flops) for b, p in stock.items()]))
+    if checkpoint:
+        traces.append(points(CHECKPOINT, [(CHECKPOINT, checkpoint.peak, checkpoint.flops)]))
+    for planner in dict.fromkeys(run.planner for run in step.measurements):
+        runs = [run[1:] for run in step.measurements if run.planner == planner]
+        traces.append(points(planner, runs, measured=True))
+    here = points(OURS, [("this plan", chosen.peak, chosen.flops)])
+    here["marker"] |= {"size": 16, "line": {"width": 2.5}}
+    traces.append(here | {"name": "this plan"})
+    return style.figure(
+        "Recompute against peak",
+        traces,
+        style.size_axis("Peak", 1.04 * max(x for trace in traces for x in trace["x"])),
+        {"title": {"text": "Forward FLOPs recomputed"}, "tickformat": ".0%", "range": [0, 1.03]},
+        height=380,
+        margin=_MARGIN,
+        legend=_LEGEND_BELOW | {"font": {"size": 11}},
+    )
+
+
+def alive(line: Timeline) -> Figure:
+    """What fills the peak, with the same tensor of every layer in one bar."""
+    sizes: Counter[tuple[str, str]] = Counter()
+    for block in line.alive:
+        operation, _, module = any_layer(block.source).rpartition(" in ")
+        short = ".".join(module.split(".")[-2:])
+        sizes[block.kind, f"{_short(operation)} in {short}" if operation else _short(module)] += (
+            block.size
+        )
+    rows = sizes.most_common(_MOST_BARS)
+    colours = [KIND_COLOURS[kind] for (kind, _), _ in rows]
+    names, values = [style.plain(name, 48) for (_, name), _ in rows], [size for _, size in rows]
+    texts = [f"{format_size(size)} {kind}" for (kind, _), size in rows]
+    if rest := sizes.total() - sum(values):
+        names, values = [*names, "all the rest"], [*values, rest]
+        colours, texts = [*colours, style.FAINT], [*texts, format_size(rest)]
+    bars = {"type": "bar", "orientation": "h", "x": values, "y": list(range(len(values)))}
+    return style.figure(
+        "Alive at the peak",
+        [
+            bars
+            | {"marker": {"color": colours}, "text": texts, "textposition": "outside"}
+            | {"hoverinfo": "skip", "cliponaxis": False}
+        ],
+        {"visible": False, "range": [0, 1.7 * max(values, default=1)]},
+        {"tickvals": bars["y"], "ticktext": names, "autorange": "reversed", "showgrid": False},
+        height=300,
+        margin=_MARGIN | {"t": 36, "b": 8},
+    )
+
+
+def _short(operation: str) -> str:
+    return operation.removeprefix("_scaled_dot_product").replace("_for_cpu", "").strip("_")
+
+
+def device(parameters: int, optimizer: int, peak: int, capacity: int) -> Figure:
+    """The peak on top of what exists before the step, against the size of a device."""
+    parts = {
+        "parameters": (parameters, NEUTRAL),
+        "optimizer state (estimate)": (optimizer, "#CC79A7"),
+        "peak of the step": (peak, SAVED),
+    }
+    traces = [
+        {
+            "name": name,
+            "type": "bar",
+            "orientation": "h",
+            "x": [size],
+            "y": [0],
+            "marker": {"color": colour},
+            "text": [format_size(size)],
+            "textposition": "inside",
+            "hovertemplate": f"{name}: %{{text}}<extra></extra>",
+        }
+        for name, (size, colour) in parts.items()
+        if size
+    ]
+    return style.figure(
+        "On the device",
+        traces,
+        style.size_axis("Memory", 1.12 * max(capacity, parameters + optimizer + peak)),
+        {"visible": False, "range": [-0.8, 0.8]},
+        shapes=[style.rule("x", capacity, f"device, {format_size(capacity)}")],
+        barmode="stack",
+        height=220,
+        margin=_MARGIN,
+        legend=_LEGEND_BELOW | {"traceorder": "normal"},
+    )

@@ -1,0 +1,133 @@
+"""A step's curve of plans, the limit that the user has chosen on it, and the device."""
+
+import asyncio
+import itertools
+import math
+from typing import Any
+
+from traitlets import Int, Unicode
+
+from knaplab.peak import Plan, Step
+from knaplab.peak.bundled import example_step, step_names
+from knaplab.peak.searching import CURVE_MOVES, CURVE_POINTS, Search, undominated
+from knaplab.peak.structure import checkpoint_blocks
+from knaplab.ui.shared.state import State
+from knaplab.units import format_size, parse_size
+
+OWN = "your step"
+OPTIMIZERS = {"SGD": 0, "SGD with momentum": 1, "Adam": 2}  # Tensors kept for each gradient.
+
+
+class Survey:
+    """All that is known of one step. A search in another thread adds to `found`."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self.planner = Search(step, CURVE_MOVES)
+        self.stock = self.planner.stock
+        self.checkpoint = checkpoint_blocks(step)
+        self.found: list[Plan] = []
+        self.sweep = self.planner.sweep(CURVE_POINTS)
+
+    @property
+    def curve(self) -> list[Plan]:
+        """The best plans so far. The starting plans stand in until the search improves on them."""
+        return undominated(self.planner.starts + self.found)
+
+    @property
+    def progress(self) -> float:
+        return len(self.found) / CURVE_POINTS
+
+
+class PeakState(State):
+    """``plan`` is the best on the curve within ``limit``, or the lowest if none is."""
+
+    source = Unicode()
+    optimizer_tensors = Int(OPTIMIZERS["Adam"])
+    device = Unicode()
+
+    survey: Survey
+    limit: int
+    capacity: int
+
+    def __init__(self, step: Step | None = None) -> None:
+        super().__init__()
+        if step is not None and not isinstance(step, Step):
+            raise TypeError(f"step is {step!r:.60}: give a Step, such as capture(...).steps[0].")
+        self._surveys = {} if step is None else {OWN: Survey(step)}
+        self.source = "small-llama" if step is None else OWN
+        self.observe(self._read_device, "device")
+        self.observe(lambda _: self.changed(), "optimizer_tensors")
+        self.observe(self._open, "source")
+        self._open()
+
+    def sources(self) -> list[tuple[str, str]]:
+        """Each step's title and name."""
+        own = self._surveys.get(OWN)
+        bundled = [(example_step(name).title, name) for name in step_names()]
+        return [(f"Your step: {own.step.title}".rstrip(": "), OWN), *bundled] if own else bundled
+
+    @property
+    def plan(self) -> Plan:
+        curve = self.survey.curve
+        return [curve[0], *(plan for plan in curve if plan.peak <= self.limit)][-1]
+
+    @property
+    def optimizer_bytes(self) -> int:
+        return self.optimizer_tensors * self.survey.step.gradient_bytes
+
+    def move(self, limit: float | str) -> None:
+        """Choose a limit: bytes, or a size such as "6 GiB"."""
+        self.limit, self.error = int(parse_size(limit, "Peak limit")), ""
+        self.changed()
+
+    def fit_device(self) -> None:
+        """Set the limit to what the parameters and the optimizer leave of the device."""
+        fixed = self.survey.step.parameter_bytes + self.optimizer_bytes
+        if fixed >= self.capacity:
+            raise ValueError(
+                f"Parameters and optimizer state alone take {format_size(fixed)}, more than the "
+                f"device's {format_size(self.capacity)}."
+            )
+        self.move(self.capacity - fixed)
+
+    def search(self) -> None:
+        """Carry on with the curve: in the background where there is an event loop, else now."""
+
+        def work() -> None:
+            # The step is looked up each time, so a search follows the user to another model.
+            while not self.cancel.is_set() and (survey := self.survey).progress < 1:
+                survey.found += itertools.islice(survey.sweep, 1)
+
+        def resume() -> None:
+            if not self.cancel.is_set() and self.survey.progress < 1:
+                asyncio.get_running_loop().call_soon(self.search)
+
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            work()
+            self.changed()
+        else:
+            self.start(work, after=resume)
+
+    def _open(self, _: Any = None) -> None:
+        if self.source not in self._surveys:
+            self._surveys[self.source] = Survey(example_step(self.source))
+        self.survey = survey = self._surveys[self.source]
+        curve = survey.curve
+        self.limit = int((2 * curve[0].peak + curve[-1].peak) / 3)
+        self.capacity = _round_up(survey.step.parameter_bytes + self.optimizer_bytes + self.limit)
+        self.device, self.error = format_size(self.capacity), ""
+        self.search()
+        self.changed()
+
+    def _read_device(self, _: Any) -> None:
+        self.capacity, self.error = int(parse_size(self.device, "Device size")), ""
+        self.changed()
+
+
+def _round_up(size: int) -> int:
+    """The next size with one leading digit, such as 80 GB."""
+    power = 10 ** int(math.log10(max(size, 1)))
+    return int(-(-size // power) * power)

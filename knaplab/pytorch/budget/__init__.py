@@ -1,0 +1,1 @@
+"""`compile(budget=)`: our solvers inside PyTorch's own planner."""

@@ -1,0 +1,1 @@
+"""`compile(peak=)`: one graph, planned for its peak and then rehearsed."""

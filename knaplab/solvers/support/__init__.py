@@ -1,0 +1,1 @@
+"""What the algorithms stand on: exact integers, limits, shared kernels and child processes."""

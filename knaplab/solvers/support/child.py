@@ -1,0 +1,128 @@
+"""A child process that answers pickled jobs, and ends when its parent does."""
+
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+Send = Callable[[object], None]
+
+
+class ChildEnded(Exception):
+    """The child's output closed: it exited, or it was killed."""
+
+
+class Child:
+    """Runs ``python -m module``, which calls `serve`."""
+
+    def __init__(self, module: str) -> None:
+        root = Path(__file__).parents[3]
+        paths = [str(root), *filter(None, [os.environ.get("PYTHONPATH")])]
+        environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+        if root.name != "site-packages":
+            environment["PYTHONPATH"] = os.pathsep.join(paths)
+        # -P: a file in the user's folder must not stand in for a module.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=environment,
+        )
+        self.pid = self._process.pid
+        self._watch = psutil.Process(self.pid)
+        self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.close = weakref.finalize(self, _end, self._process, self._jobs, os.getpid())
+        self._parent = os.getpid()
+        # Threads do the piping, so that a large job or a slow start never blocks a Stop.
+        _start(_write_all, self._jobs, self._process.stdin)
+        _start(_read_all, self._process.stdout, self._replies.put)
+
+    def is_running(self) -> bool:
+        return self._parent == os.getpid() and self._process.poll() is None
+
+    def exit_status(self) -> int:
+        return self._process.wait()
+
+    def send(self, job: object) -> None:
+        self._jobs.put(job)
+
+    def receive(self, seconds: float | None) -> Any:
+        """The next reply, `ChildEnded` once there can be no more, or None after the wait."""
+        try:
+            return self._replies.get(timeout=seconds)
+        except queue.Empty:
+            return None
+
+    def resident_bytes(self) -> int:
+        try:
+            return int(self._watch.memory_info().rss)
+        except psutil.Error:
+            return 0
+
+
+def serve(handle: Callable[[Any, Send], object]) -> None:
+    """In the child: reply to each job with what ``handle`` returns or raises."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C ends.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    sending = threading.Lock()
+
+    def send(reply: object) -> None:
+        with sending:
+            try:
+                replies.write(pickle.dumps(reply))
+                replies.flush()
+            except OSError:
+                os._exit(0)
+
+    def accept(job: object) -> None:
+        if isinstance(job, ChildEnded):
+            os._exit(0)
+        jobs.put(job)
+
+    _start(_read_all, sys.stdin.buffer, accept)
+    while True:
+        try:
+            reply = handle(jobs.get(), send)
+        except MemoryError:
+            reply = MemoryError()
+        except Exception as error:
+            reply = RuntimeError(f"{type(error).__name__}: {error}")
+        send(reply)
+
+
+def _start(target: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=target, args=arguments, daemon=True).start()
+
+
+def _read_all(stream: IO[bytes], accept: Send) -> None:
+    with stream, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+        while True:
+            accept(pickle.load(stream))
+    accept(ChildEnded("its process ended"))
+
+
+def _write_all(jobs: "queue.SimpleQueue[Any]", stream: IO[bytes]) -> None:
+    with contextlib.suppress(OSError), stream:
+        while (job := jobs.get()) is not None:
+            pickle.dump(job, stream)
+            stream.flush()
+
+
+def _end(process: "subprocess.Popen[bytes]", jobs: "queue.SimpleQueue[Any]", parent: int) -> None:
+    if os.getpid() == parent:  # A forked copy of the parent does not own the child.
+        jobs.put(None)
+        process.kill()
+        process.wait()

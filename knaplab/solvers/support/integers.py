@@ -1,0 +1,97 @@
+"""From a problem's own numbers to int64, and from a plan back to a checked solution."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from knaplab.decimals import INT64_MAX
+from knaplab.errors import InvalidProblem
+from knaplab.problem import Problem, Solution, Status
+from knaplab.solvers.support.instance import Integers, Mask
+from knaplab.units import as_fraction
+
+
+class Scaled(NamedTuple):
+    """Columns whose totals fit in int64. A unit is that many of the problem's exact digits."""
+
+    memory: Integers
+    runtime: Integers
+    budget: int
+    memory_unit: int = 1
+    runtime_unit: int = 1
+    memory_is_rounded: bool = False
+
+
+def budget_digits(problem: Problem) -> int:
+    """The budget on the scale of the problem's exact sizes."""
+    budget, scale = problem.budget, problem._exact_memory.scale
+    return budget * scale if isinstance(budget, int) else math.floor(as_fraction(budget) * scale)
+
+
+def to_int64(problem: Problem, budget: int, *, sizes_up: bool) -> Scaled:
+    """Scale exactly where that fits. Otherwise round decimals, and refuse to round integers.
+
+    Runtimes round up, so a bound stays true. Sizes rounded up admit only plans that fit; rounded
+    down, they admit every plan that fits.
+    """
+    memory, runtime = problem._exact_memory.digits, problem._exact_runtime.digits
+    if not (memory.dtype.hasobject or runtime.dtype.hasobject):
+        return Scaled(memory, runtime, min(budget, INT64_MAX))
+    useful = (memory <= budget) & (runtime > 0)
+    sizes, memory_unit, memory_is_rounded = _shrink(memory * useful, problem, "memory", sizes_up)
+    costs, runtime_unit, _ = _shrink(runtime * useful, problem, "runtime", True)
+    budget = min(budget // memory_unit, INT64_MAX)
+    return Scaled(sizes, costs, budget, memory_unit, runtime_unit, memory_is_rounded)
+
+
+def _shrink(
+    digits: NDArray[Any], problem: Problem, field: str, up: bool
+) -> tuple[Integers, int, bool]:
+    digits = digits.astype(object)
+    total, unit = int(digits.sum()), math.gcd(*digits) or 1
+    rounded = total // unit > INT64_MAX
+    if rounded and getattr(problem, field).dtype.kind == "i":
+        raise InvalidProblem(
+            f"{field} totals {total:,}, beyond 64-bit integers: use a larger unit, "
+            "or give floats to let it be rounded safely."
+        )
+    if rounded:
+        unit = total // (INT64_MAX - len(digits)) + 1
+    column = (-(-digits // unit) if up else digits // unit).astype(np.int64)
+    column.flags.writeable = False  # As a problem's columns are, so that one compilation serves.
+    return column, unit, rounded
+
+
+def fits(problem: Problem, is_saved: Mask) -> bool:
+    return problem._exact_memory.total(is_saved) <= budget_digits(problem)
+
+
+def totals(problem: Problem, is_saved: Mask) -> tuple[int | float, int | float]:
+    """The memory and the runtime of any plan, within the budget or not."""
+    memory, runtime = problem._exact_memory, problem._exact_runtime
+    return memory.value(memory.total(is_saved)), runtime.value(runtime.total(is_saved))
+
+
+def verified(problem: Problem, solver: str, is_saved: Mask, bound: int) -> Solution:
+    """Hold a plan and its bound, in exact digits, to the problem. No solver checks its own."""
+    memory, runtime = problem._exact_memory, problem._exact_runtime
+    used, saved = memory.total(is_saved), runtime.total(is_saved)
+    if used > budget_digits(problem) or saved > bound:
+        raise RuntimeError(f"{solver} broke the budget or its own bound: this is a bug in knaplab.")
+    status = Status.OPTIMAL if saved == bound else Status.FEASIBLE
+    return Solution(
+        problem,
+        solver,
+        is_saved,
+        memory.value(used),
+        runtime.value(saved),
+        status,
+        runtime.value(bound),
+    )
+
+
+def unproved(problem: Problem, solver: str, is_saved: Mask) -> Solution:
+    """A solution for another program's plan, under the plainest bound: saving everything."""
+    return verified(problem, solver, is_saved, problem._exact_runtime.total(problem.runtime > 0))

@@ -1,0 +1,1 @@
+"""The Race tab: solvers measured on one problem."""

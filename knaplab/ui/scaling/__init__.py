@@ -1,0 +1,1 @@
+"""The Scaling tab: sweeps, a map of winners, and the published claims."""

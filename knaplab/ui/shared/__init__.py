@@ -1,0 +1,1 @@
+"""What the tabs share: controls, fields, markup, chart styles and the browser's scripts."""

@@ -1,0 +1,1 @@
+"""The Trade-off tab: every budget of one problem."""

@@ -1,0 +1,1 @@
+"""The How it works tab: the algorithms, one step at a time."""

@@ -1,0 +1,144 @@
+"""One frame of an algorithm, drawn."""
+
+from collections.abc import Sequence
+
+from knaplab.problem import Problem
+from knaplab.solvers.walkthrough import Frame
+from knaplab.ui.shared import style
+from knaplab.ui.shared.style import NEUTRAL, RECOMPUTED, SAVED, SOLVER_COLOURS, Figure, Part
+
+
+def _names(problem: Problem) -> list[str]:
+    return [style.plain(name, 16) for name in problem.names or map(str, range(len(problem)))]
+
+
+def knapsack(problem: Problem, picked: Sequence[int]) -> Figure:
+    """The picked items end to end, against the budget."""
+    names, sizes = _names(problem), [problem.memory[item].item() for item in picked]
+    trace = {
+        "type": "bar",
+        "orientation": "h",
+        "x": sizes,
+        "y": [0] * len(picked),
+        "text": [f"{names[item]}<br>saves {problem.runtime[item]}" for item in picked],
+        "insidetextanchor": "middle",
+        "textposition": "inside",
+        "textfont": {"color": "white"},
+        "hovertemplate": "%{text}<extra></extra>",
+        "marker": {"color": SAVED, "line": {"color": "white", "width": 2}},
+    }
+    return style.figure(
+        "Your knapsack",
+        [trace],
+        {"title": {"text": "Memory (cells)"}, "range": [0, max(sum(sizes), problem.budget) * 1.08]},
+        {"visible": False},
+        shapes=[style.rule("x", problem.budget, f"RAM budget {problem.budget}")],
+        barmode="stack",
+        height=220,
+    )
+
+
+def rows(problem: Problem, frame: Frame, solver: str) -> Figure:
+    """The cells that are alive. A solid box is the current cell, and dotted ones its sources."""
+    width, height = int(problem.budget) + 1, len(problem) + 1
+    alive = [*frame.rows, *[()] * (height - len(frame.rows))]
+    cells = [[*row, *[None] * (width - len(row))] for row in alive]
+    red, green, blue = bytes.fromhex(SOLVER_COLOURS[solver][1:])
+    trace = {
+        "type": "heatmap",
+        "z": cells,
+        "text": [["" if cell is None else str(cell) for cell in row] for row in cells],
+        "texttemplate": "%{text}",
+        "textfont": {"size": 12 if width <= 24 else 9},
+        "colorscale": [[end, f"rgba({red},{green},{blue},{0.12 + 0.5 * end})"] for end in (0, 1)],
+        "zmin": 0,
+        "zmax": max(1, int(problem.runtime.clip(0).sum())),
+        "showscale": False,
+        "xgap": 2,
+        "ygap": 2,
+        "hoverinfo": "skip",
+    }
+    boxes = [_box(*cell, "dot") for cell in frame.sources]
+    boxes += [_box(*frame.target, "solid")] if frame.target else []
+    labels = [
+        f"{'✓ ' * (item in frame.saved)}{name} ({problem.memory[item]}, {problem.runtime[item]})"
+        for item, name in enumerate(_names(problem))
+    ]
+    return style.figure(
+        "The most runtime saved, by items allowed and memory allowed",
+        [trace],
+        {"title": {"text": "Memory allowed (cells)"}, "dtick": 1 + width // 24, "showgrid": False},
+        {"tickvals": list(range(height)), "ticktext": ["no items", *labels]}
+        | {"range": [height - 0.5, -0.5], "showgrid": False},
+        shapes=boxes,
+        height=120 + 34 * height,
+    )
+
+
+def _box(row: int, column: int, dash: str) -> Part:
+    corners = {"x0": column - 0.47, "x1": column + 0.47, "y0": row - 0.46, "y1": row + 0.46}
+    return {"type": "rect", "line": {"color": SAVED, "width": 3, "dash": dash}} | corners
+
+
+def tree(problem: Problem, frame: Frame) -> Figure:
+    """The parts reached so far, each above its items, with its share of the budget."""
+    places = [((part.start + part.stop - 1) / 2, part.depth) for part in frame.parts]
+    edges: list[tuple[float | None, float | None]] = []
+    for number, part in enumerate(frame.parts[1:], start=1):
+        parent = max(n for n in range(number) if frame.parts[n].depth == part.depth - 1)
+        edges += [places[parent], places[number], (None, None)]
+    leaves = {True: SAVED, False: RECOMPUTED}
+    colours = [
+        leaves[part.start in frame.saved] if part.stop - part.start == 1 else "#CFE3F1"
+        for part in frame.parts
+    ]
+    traces: list[Part] = [
+        {"x": [x for x, _ in edges], "y": [y for _, y in edges], "mode": "lines"}
+        | {"line": {"color": NEUTRAL, "width": 1}, "hoverinfo": "skip"},
+        {
+            "x": [x for x, _ in places],
+            "y": [y for _, y in places],
+            "text": [str(part.budget) for part in frame.parts],
+            "mode": "markers+text",
+            "textfont": {"color": ["white" if colour == SAVED else "black" for colour in colours]},
+            "marker": {
+                "size": 30,
+                "color": colours,
+                "line": {"color": SOLVER_COLOURS["dp"], "width": [0] * (len(places) - 1) + [3]},
+            },
+            "hoverinfo": "skip",
+        },
+    ]
+    count = len(problem)
+    return style.figure(
+        "The recursion: each part's budget. Dark leaves are saved",
+        traces,
+        {"tickvals": list(range(count)), "ticktext": _names(problem), "range": [-0.6, count - 0.4]},
+        {"visible": False, "range": [(count - 1).bit_length() + 0.5, -0.5]},
+        showlegend=False,
+        height=340,
+    )
+
+
+def profiles(frame: Frame) -> Figure:
+    title = "The two halves' profiles, and their sum"
+    if not frame.profiles:
+        return style.empty(title, "A single item needs no rows: it fits or it does not.", 340)
+    lines = {"left half": frame.profiles[0]}
+    if len(frame.profiles) == 2:
+        lines["right half, with the rest"] = frame.profiles[1][::-1]
+    if frame.split is not None:
+        lines["sum"] = tuple(map(sum, zip(*lines.values(), strict=True)))
+    colours = (SOLVER_COLOURS["torch-hirschberg"], NEUTRAL, SOLVER_COLOURS["hirschberg"])
+    return style.figure(
+        title,
+        [
+            {"name": name, "y": list(values), "mode": "lines+markers", "line": {"color": colour}}
+            for (name, values), colour in zip(lines.items(), colours, strict=False)
+        ],
+        {"title": {"text": "Memory given to the left half (cells)"}, "tickformat": "d"},
+        {"title": {"text": "Runtime saved"}, "rangemode": "tozero"},
+        shapes=[] if frame.split is None else [style.rule("x", frame.split, "")],
+        showlegend=True,
+        height=340,
+    )

@@ -1,0 +1,152 @@
+"""The "How it works" tab."""
+
+from functools import partial
+from typing import Any
+
+import ipywidgets as widgets
+
+from knaplab.ui.shared import markup
+from knaplab.ui.shared.browser import Chart
+from knaplab.ui.shared.controls import Panel, box, button, error_line, set_visible, text, tie
+from knaplab.ui.shared.downloads import Downloads
+from knaplab.ui.walkthrough import charts
+from knaplab.ui.walkthrough.state import MOST_ITEMS, WalkthroughState
+
+_VIEWS = {
+    "pick": (
+        "1. Pick a plan",
+        "Saving an operation's output takes memory, and spares the runtime of computing it again. "
+        "Choose what to save within the budget.",
+    ),
+    "table": (
+        "2. The full table",
+        "Each cell is the better of two in the row above: without this item, or with it. "
+        "Walking back from the last cell finds the plan, so every row must be kept.",
+    ),
+    "window": (
+        "3. The sliding window",
+        "The same rows, with only two alive. That finds the best total, but not the plan.",
+    ),
+    "hirschberg": (
+        "4. Hirschberg's recursion",
+        "Slide a row over each half of the items, see how they best share the budget, and repeat "
+        "within each half. The plan comes back, for about twice the work.",
+    ),
+}
+
+
+class WalkthroughPanel(Panel):
+    """Step through the table, the sliding window and Hirschberg's recursion on a small problem."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        state = self.state = WalkthroughState()
+        table = widgets.Textarea(
+            description="Items",
+            tooltip=f"Up to {MOST_ITEMS} lines of name, memory and runtime. Click away to apply",
+            rows=9,
+            continuous_update=False,
+        ).add_class("knap-field")
+        budget = text(
+            state, "budget", "RAM budget", "Cells of memory for the saved items, up to 40"
+        )
+        self._views = {
+            view: button(state, label, hint, partial(state.set_trait, "view", view))
+            for view, (label, hint) in _VIEWS.items()
+        }
+        self._picks = [
+            widgets.ToggleButton(tooltip="Save this operation, or recompute it")
+            for _ in range(MOST_ITEMS)
+        ]
+        for item, toggle in enumerate(self._picks):
+            toggle.observe(partial(self._toggled, item), "value")
+        self._play = button(
+            state, "Play", "Play or pause the steps", state.play_or_pause, "primary"
+        )
+        self._place = widgets.IntSlider(
+            description="Step slider", tooltip="Jump to a step", readout=False
+        )
+        self._place.add_class("knap-bare").layout.flex = "1"
+        self._player = box(
+            "row",
+            self._play,
+            button(state, "Back", "One step back", partial(state.step, -1)),
+            button(state, "Step", "One step on", partial(state.step, 1)),
+            tie(state, "position", self._place),
+        )
+        self._picker = box("row", *self._picks)
+        self._idea, self._caption, self._counter = (widgets.HTML() for _ in range(3))
+        self._caption.layout.min_height = "44px"
+        self._main, self._side = Chart(), Chart()
+        save = Downloads(state, "Problem", lambda: state.problem)
+        save.enable(True)
+        self.show(
+            state,
+            self._draw,
+            box("row", *self._views.values()),
+            self._idea,
+            self._picker,
+            self._player,
+            self._caption,
+            box("columns", self._main, self._side),
+            self._counter,
+            box(
+                "card",
+                error_line(state),
+                box("fields", tie(state, "table", table), box("stack", budget, save)),
+            ),
+        )
+
+    def _toggled(self, item: int, change: Any) -> None:
+        self.state.pick(item, change.new)
+
+    def _draw(self) -> None:
+        state, problem, view = self.state, self.state.problem, self.state.view
+        for name, tab in self._views.items():
+            (tab.add_class if name == view else tab.remove_class)("mod-active")
+        self._idea.value = markup.paragraph(_VIEWS[view][1])
+        set_visible(self._picker, view == "pick")
+        set_visible(self._player, view != "pick")
+        set_visible(self._side, view == "hirschberg")
+        if view == "pick":
+            self._draw_pick()
+            return
+        frame = state.frame
+        self._place.max, self._play.description = state.last, "Pause" if state.playing else "Play"
+        self._caption.value = markup.paragraph(frame.caption, "lead")
+        if view == "hirschberg":
+            self._main.figure = charts.tree(problem, frame)
+            self._side.figure = charts.profiles(frame)
+        else:
+            solver = "dp" if view == "table" else "hirschberg"
+            self._main.figure = charts.rows(problem, frame, solver)
+        whole = state.frames["table"][-1]
+        saved = ", ".join((problem.names or ())[item] for item in frame.saved)
+        self._counter.value = markup.tiles(
+            [
+                ("Step", f"{state.position + 1} of {state.last + 1}", ""),
+                ("Cells alive", str(frame.alive), f"the full table ends with {whole.alive}"),
+                (
+                    "Cells computed",
+                    str(frame.computed),
+                    f"the full table computes {whole.computed}",
+                ),
+                (
+                    "Optimum",
+                    "…" if frame.best is None else str(frame.best),
+                    saved and f"saving {saved}",
+                ),
+            ]
+        )
+
+    def _draw_pick(self) -> None:
+        state, problem = self.state, self.state.problem
+        for item, toggle in enumerate(self._picks):
+            set_visible(toggle, item < len(problem))
+            toggle.value = item in state.picked
+            if problem.names and item < len(problem):
+                costs = f"memory {problem.memory[item]}, runtime {problem.runtime[item]}"
+                toggle.description = f"{problem.names[item][:24]}: {costs}"
+        self._caption.value = markup.paragraph(state.judge_pick(), "lead")
+        self._main.figure = charts.knapsack(problem, sorted(state.picked))
+        self._counter.value = ""

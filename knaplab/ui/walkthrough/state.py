@@ -1,0 +1,114 @@
+"""A small problem that the user edits, and a place in one algorithm's steps."""
+
+import asyncio
+from typing import Any
+
+import numpy as np
+from traitlets import Bool, Int, Unicode
+
+from knaplab import formats
+from knaplab.errors import InvalidProblem
+from knaplab.problem import Problem
+from knaplab.solvers import walkthrough
+from knaplab.solvers.support import integers
+from knaplab.solvers.walkthrough import Frame
+from knaplab.ui.shared import fields
+from knaplab.ui.shared.state import State
+
+MOST_ITEMS, _MOST_CELLS = 12, 40
+_STEP_SECONDS = {"table": 0.25, "window": 0.9, "hirschberg": 1.2}
+_EXAMPLE = """name, memory, runtime
+qkv, 3, 7
+scores, 6, 8
+attn_out, 2, 5
+mlp_up, 4, 9
+gelu, 4, 1
+mlp_down, 5, 11
+norm, 1, 1
+logits, 7, 14"""
+
+
+class WalkthroughState(State):
+    """``view`` is "pick", or the name of an algorithm in ``frames``."""
+
+    table = Unicode(_EXAMPLE)
+    budget = Unicode("12")
+    view = Unicode("pick")
+    position = Int()
+    playing = Bool(False)
+
+    problem: Problem
+    frames: dict[str, list[Frame]]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.picked: set[int] = set()
+        self._edited()
+        self.observe(self._edited, ["table", "budget"])
+        self.observe(self._rewind, "view")
+        self.observe(lambda _: self.changed(), ["position", "playing"])
+
+    def _edited(self, _: Any = None) -> None:
+        budget = fields.count(self.budget, "RAM budget", 1, _MOST_CELLS)
+        problem = formats.loads(self.table.encode(), name="Items", budget=budget)
+        if not 1 <= len(problem) <= MOST_ITEMS:
+            raise InvalidProblem(f"There are {len(problem)} items: give from 1 to {MOST_ITEMS}.")
+        for field in ("memory", "runtime"):
+            column = getattr(problem, field)
+            if (wrong := (column % 1 != 0) | (column < 0) | (column > 999)).any():
+                raise InvalidProblem(
+                    f"Item {wrong.argmax() + 1} has {field} {column[wrong.argmax()]}: "
+                    "here, give whole numbers from 0 to 999."
+                )
+        names = problem.names or [f"item {item + 1}" for item in range(len(problem))]
+        self.problem = Problem(
+            problem.memory.astype(int), problem.runtime.astype(int), budget, names
+        )
+        self.frames = {
+            name: list(getattr(walkthrough, name)(self.problem)) for name in _STEP_SECONDS
+        }
+        self.picked &= set(range(len(problem)))
+        self.error = ""
+        self._rewind()
+
+    def _rewind(self, _: Any = None) -> None:
+        self.position, self.playing = 0, False
+        self.changed()
+
+    @property
+    def last(self) -> int:
+        return len(self.frames.get(self.view, [None])) - 1
+
+    @property
+    def frame(self) -> Frame:
+        return self.frames[self.view][min(self.position, self.last)]
+
+    def step(self, by: int) -> None:
+        self.playing = False
+        self.position = max(0, min(self.last, self.position + by))
+
+    def play_or_pause(self) -> None:
+        self.playing = not self.playing
+        if self.playing and self.position == self.last:
+            self.position = 0
+        if self.task is None or self.task.done():
+            self.task = asyncio.get_running_loop().create_task(self._play())
+
+    async def _play(self) -> None:
+        while self.playing and self.position < self.last:
+            self.position += 1
+            await asyncio.sleep(_STEP_SECONDS[self.view])
+        self.playing = False
+
+    def pick(self, item: int, saved: bool) -> None:
+        self.picked = self.picked | {item} if saved else self.picked - {item}
+        self.changed()
+
+    def judge_pick(self) -> str:
+        chosen = np.isin(np.arange(len(self.problem)), list(self.picked))
+        memory, runtime = integers.totals(self.problem, chosen)
+        best, budget = self.frames["table"][-1].best or 0, self.problem.budget
+        if memory > budget:
+            return f"This plan takes {memory}, which is {memory - budget} over the budget."
+        gap = f"{best - runtime} short of the optimum, {best}" if runtime < best else "the optimum"
+        return f"This plan takes {memory} of {budget} and saves {runtime}: {gap}."
