@@ -1,8 +1,12 @@
-"""The two errors that callers are meant to catch."""
+"""The two errors that callers are meant to catch, and advice that several messages share."""
+
+INSTALL_TORCH = (
+    'run `make torch` in a clone of knaplab, or: pip install "torch>=2.13" transformers peft'
+)
 
 
 class InvalidProblem(ValueError):
-    """Input that cannot be used. The message names the field, the item or line, and the mend."""
+    """Input that cannot be used. The message names the field, item or line, and how to fix it."""
 
 
 class OutOfMemory(MemoryError):
