@@ -1,13 +1,12 @@
-"""Columns of numbers as exact integers: a float stands for the decimal that it prints as."""
+"""Columns of numbers as exact integers: see `as_fraction` for what a float stands for."""
 
-from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from knaplab.units import as_number
+from knaplab.units import as_fraction, as_number
 
 INT64_MAX = 2**63 - 1
 _FLOAT_DIGITS = 15  # No two decimals this short share a float.
@@ -32,8 +31,8 @@ class Decimals(NamedTuple):
 
 
 def to_decimals(values: NDArray[Any]) -> Decimals:
-    """Scale an int64 or float64 column to integers, losing nothing."""
-    digits, scale = (values, 1) if values.dtype.kind == "i" else _scale_floats(values)
+    """Turn an int64 or float64 column into integers, losing nothing."""
+    digits, scale = (values, 1) if values.dtype.kind == "i" else _float_digits(values)
     # Float sums are a quick screen: only totals near the limit need exact arithmetic.
     if digits.dtype == object or np.abs(digits, dtype=np.float64).sum() > INT64_MAX / 2:
         digits = digits.astype(object)
@@ -43,7 +42,7 @@ def to_decimals(values: NDArray[Any]) -> Decimals:
     return Decimals(digits, scale)
 
 
-def _scale_floats(values: NDArray[np.float64]) -> tuple[NDArray[Any], int]:
+def _float_digits(values: NDArray[np.float64]) -> tuple[NDArray[Any], int]:
     largest = float(np.abs(values).max(initial=0))
     for places in range(_FLOAT_DIGITS + 1):
         scale = 10**places
@@ -52,7 +51,7 @@ def _scale_floats(values: NDArray[np.float64]) -> tuple[NDArray[Any], int]:
         digits = np.rint(values * scale)
         if np.array_equal(digits / scale, values):
             return digits.astype(np.int64), scale
-    ratios = [Decimal(repr(value)).as_integer_ratio() for value in values.tolist()]
+    ratios = [as_fraction(value).as_integer_ratio() for value in values.tolist()]
     scale = 1
     for denominator in {denominator for _, denominator in ratios}:
         while scale % denominator:

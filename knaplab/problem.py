@@ -160,10 +160,10 @@ class Problem:
         }
 
     def __repr__(self) -> str:
-        return _as_text("Problem", self._summary())
+        return summary_text("Problem", self._summary())
 
     def _repr_html_(self) -> str:
-        return _as_html("Problem", self._summary())
+        return summary_html("Problem", self._summary())
 
 
 class Status(StrEnum):
@@ -185,6 +185,8 @@ class Solution:
         Totals of the saved items, from the problem's own numbers.
     bound
         No plan within the budget saves more runtime than this.
+    reason
+        Why the plan is not proved the best. It is empty for an optimal one.
     """
 
     problem: Problem
@@ -194,6 +196,7 @@ class Solution:
     runtime_saved: int | float
     status: Status
     bound: int | float
+    reason: str = ""
 
     def __post_init__(self) -> None:
         self.is_saved.flags.writeable = False
@@ -233,13 +236,14 @@ class Solution:
             "saved": f"{np.count_nonzero(self.is_saved):,} of {len(self.problem):,} items",
             "memory": f"{format_size(self.memory)} of {format_size(self.problem.budget)}",
             "runtime saved": format_runtime(self.runtime_saved, self.problem.runtime_unit),
+            **({"unproved because": self.reason} if self.reason else {}),
         }
 
     def __repr__(self) -> str:
-        return _as_text("Solution", self._summary())
+        return summary_text("Solution", self._summary())
 
     def _repr_html_(self) -> str:
-        return _as_html("Solution", self._summary())
+        return summary_html("Solution", self._summary())
 
 
 def _rebuild_problem(arguments: dict[str, Any]) -> Problem:
@@ -258,11 +262,11 @@ def _check_descriptions(title: object, unit: object, about: object, share: objec
         raise InvalidProblem(f"knapsack_used_up_to is {share!r:.60}: give a share from 0 to 1.")
 
 
-def _as_text(kind: str, summary: dict[str, str]) -> str:
+def summary_text(kind: str, summary: dict[str, str]) -> str:
     return f"<{kind} {'; '.join(f'{key}: {value}' for key, value in summary.items())}>"
 
 
-def _as_html(kind: str, summary: dict[str, str]) -> str:
+def summary_html(kind: str, summary: dict[str, str]) -> str:
     head = "".join(f"<th>{key}</th>" for key in summary)
     cells = "".join(f"<td>{html.escape(value)}</td>" for value in summary.values())
     return (

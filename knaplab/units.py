@@ -26,9 +26,10 @@ _QUANTITY = re.compile(
 )
 
 
-def as_fraction(number: float) -> Fraction:
-    """Return the decimal that a number prints as."""
-    return Fraction(number) if isinstance(number, int) else Fraction(str(number))
+def as_fraction(number: Any) -> Fraction:
+    """Return what a number stands for: a whole one that integer, any other its printed decimal."""
+    whole = int(number)
+    return Fraction(whole) if whole == number else Fraction(str(number))
 
 
 def as_number(exact: Fraction) -> int | float:
@@ -45,22 +46,27 @@ def unwrapped(value: Any) -> Any:
 
 def as_array(values: Any) -> NDArray[Any]:
     try:
-        return np.asarray(values)
+        return np.asanyarray(values)  # Not asarray, which would drop a mask.
     except (RuntimeError, TypeError):  # A tensor with a gradient, on a GPU, or of bfloat16.
         return np.asarray(values.tolist())
 
 
-def parse_size(size: object, field: str, *, whole: Fraction | None = None) -> int | float:
+def is_number(value: object) -> bool:
+    """NumPy counts a duration as an integer, and Python a truth value. Neither is one here."""
+    return isinstance(value, numbers.Real | Decimal) and not isinstance(
+        value, bool | np.timedelta64
+    )
+
+
+def parse_size(size: Any, field: str, *, whole: Fraction | None = None) -> int | float:
     """Read a size that is a number, text such as "2 GiB", or a percentage of ``whole``."""
     size = unwrapped(size)
     if isinstance(size, str):
         exact = _parse_text(size, field, whole)
-    elif isinstance(size, bool) or not isinstance(size, numbers.Real | Decimal):
+    elif not is_number(size):
         raise InvalidProblem(f"{field} is {size!r}: give a number, or a size such as '2 GiB'.")
-    elif isinstance(size, numbers.Integral):
-        exact = Fraction(int(size))
-    elif math.isfinite(size):
-        exact = Fraction(str(size))
+    elif isinstance(size, numbers.Integral) or math.isfinite(size):
+        exact = as_fraction(size)
     else:
         raise InvalidProblem(f"{field} is {size}: give a finite number.")
     if exact < 0:
@@ -76,8 +82,8 @@ def _parse_text(text: str, field: str, whole: Fraction | None) -> Fraction:
         number, unit = Fraction(Decimal(match["number"].replace(",", ""))), match["unit"]
         if not unit:
             return number
-        if unit in BYTE_UNITS:
-            return Fraction(math.floor(number * BYTE_UNITS[unit]))
+        if factor := BYTE_UNITS.get(unit) or BYTE_UNITS.get(f"{unit}b"):  # "64G" is "64 GB".
+            return Fraction(math.floor(number * factor))
         if unit == "%" and whole is not None:
             return number * whole / 100
     if "," in text:

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Iterable, Mapping, Set
-from decimal import Decimal
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from knaplab.decimals import INT64_MAX
 from knaplab.errors import InvalidProblem
-from knaplab.units import as_array, unwrapped
+from knaplab.units import as_array, is_number, unwrapped
 
 Names = tuple[str, ...] | None
 
@@ -21,21 +21,24 @@ def number_column(values: Any, field: str, names: Names, *, signed: bool) -> NDA
         values = as_array(values)
         if values.ndim != 1:
             raise InvalidProblem(f"{field} has shape {values.shape}: give one number per item.")
+        if np.any(masked := getattr(values, "mask", False)):
+            where = _where(field, int(np.argmax(masked)), names)
+            raise InvalidProblem(f"{where} is masked: fill it in, or leave that item out.")
+        values = np.asarray(values)
     kind = values.dtype.kind if isinstance(values, np.ndarray) else None
     column: NDArray[Any]
     if kind == "i":
         column = values.astype(np.int64)
     elif kind == "f":
-        # Through text, so that float32's 0.1 stays 0.1.
-        column = (values if values.itemsize == 8 else values.astype(str)).astype(np.float64)
+        column = _widened(values)
     else:
         column = _from_objects(as_list(values, field), field, names)
 
     wrong = ~np.isfinite(column) if signed else ~np.isfinite(column) | (column < 0)
     if wrong.any():
         index = int(wrong.argmax())
-        mend = "give a finite number" + ("" if signed else ", zero or more")
-        raise InvalidProblem(f"{_where(field, index, names)} is {column[index]}: {mend}.")
+        advice = "give a finite number" + ("" if signed else ", zero or more")
+        raise InvalidProblem(f"{_where(field, index, names)} is {column[index]}: {advice}.")
     column.flags.writeable = False
     return column
 
@@ -74,13 +77,21 @@ def whole_number(value: object, field: str, low: int, high: int = INT64_MAX) -> 
 
 
 def is_whole(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return isinstance(value, numbers.Integral) and is_number(value)
 
 
 def as_list(values: Any, field: str) -> list[Any]:
     if isinstance(values, str | bytes | Mapping | Set) or not isinstance(values, Iterable):
         raise InvalidProblem(f"{field} is a {type(values).__name__}: give a list, in item order.")
     return list(values)
+
+
+def _widened(values: Any) -> NDArray[np.float64]:
+    """Whole values stay exact. The others go through text, so that float32's 0.1 stays 0.1."""
+    wide: NDArray[np.float64] = values.astype(np.float64)
+    if values.itemsize == 8:
+        return wide
+    return np.where(np.floor(wide) == wide, wide, values.astype(str).astype(np.float64))
 
 
 def _from_objects(values: list[Any], field: str, names: Names) -> NDArray[Any]:
@@ -92,8 +103,11 @@ def _from_objects(values: list[Any], field: str, names: Names) -> NDArray[Any]:
 
     values = list(map(unwrapped, values))
     for index, value in enumerate(values):
-        if isinstance(value, bool) or not isinstance(value, numbers.Real | Decimal):
-            raise InvalidProblem(f"{_where(field, index, names)} is {value!r:.60}: give a number.")
+        if not is_number(value):
+            advice = "give a number"
+            if isinstance(value, timedelta | np.timedelta64):
+                advice += ", such as the duration divided by np.timedelta64(1, 'ms')"
+            raise InvalidProblem(f"{_where(field, index, names)} is {value!r:.60}: {advice}.")
         if isinstance(value, numbers.Rational) and abs(int(value.numerator)) > INT64_MAX:
             raise InvalidProblem(
                 f"{_where(field, index, names)} is beyond 64-bit integers: use a larger unit."
@@ -101,9 +115,9 @@ def _from_objects(values: list[Any], field: str, names: Names) -> NDArray[Any]:
     if all(isinstance(value, numbers.Integral) for value in values):
         return np.array([int(value) for value in values], dtype=np.int64)
 
-    floats = [float(str(v)) if isinstance(v, np.floating) else float(v) for v in values]
+    floats = [float(_widened(v) if isinstance(v, np.floating) else v) for v in values]
     for index, (value, nearest) in enumerate(zip(values, floats, strict=True)):
-        if abs(nearest) >= 2**53 and is_whole(value) and Decimal(repr(nearest)) != int(value):
+        if abs(nearest) >= 2**53 and is_whole(value) and int(nearest) != int(value):
             raise InvalidProblem(
                 f"{_where(field, index, names)} is {value}, which a column with decimals would "
                 f"round: make all of {field} whole numbers."

@@ -113,19 +113,25 @@ def test_bad_input_is_refused(function, memory, runtime, budget, field):
 
 
 FEW_ROWS = """
-import random, resource, sys
+import random, sys
 sys.modules["torch"] = None
-from knaplab.compat import dp_knapsack_sliding_hirschberg as solve
+from knaplab import compat
+from knaplab.profiling import resident
+solve = getattr(compat, sys.argv[1])
 rng = random.Random(0)
 memory, runtime = [rng.random() / 5 for _ in range(600)], [rng.random() for _ in range(600)]
 solve(memory[:50], runtime[:50], 1)
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+before = resident.take_baseline()
 assert solve(memory, runtime, 30)[1]
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+print(resident.peak_bytes() - before)
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in KiB only on Linux")
-def test_hirschberg_needs_a_few_rows_and_no_torch():
-    row = 300_000 * 8 / 1024
-    assert int(subprocess.check_output([sys.executable, "-c", FEW_ROWS])) < 20 * row
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux keeps a peak that can be reset")
+def test_hirschberg_needs_a_few_rows_where_the_table_needs_them_all_and_no_torch():
+    table, window = (
+        int(subprocess.check_output([sys.executable, "-c", FEW_ROWS, function.__name__]))
+        for function in DPS
+    )
+    row = 300_000 * 8
+    assert window < 20 * row < 500 * row < table

@@ -1,6 +1,7 @@
 """The grid solvers beside PyTorch's, each measured in a worker process on one thread."""
 
 from knaplab.bench.report import Report, counting, times
+from knaplab.errors import INSTALL_TORCH
 from knaplab.instances import generate
 from knaplab.problem import Problem
 from knaplab.profiling import audit, stock
@@ -31,7 +32,7 @@ def _describe(report: Report, run: Run) -> str:
 
 
 def grid(report: Report) -> None:
-    solvers = SOLVERS + stock.TORCH_SOLVERS * stock.has_torch()
+    solvers = stock.available_solvers()
     runs = {}
     with Supervisor() as supervisor:
         for solver, cells in counting(((s, c) for s in solvers for c in (_SMALL, _LARGE)), "grid"):
@@ -46,10 +47,10 @@ def grid(report: Report) -> None:
     per_cell = runs["hirschberg", _LARGE].peak_bytes / _LARGE
     report.target("hirschberg in at most 17 bytes a cell", f"{per_cell:.1f}", per_cell <= 17)
     if not stock.has_torch():
-        report.skip("the ratios to PyTorch", stock.INSTALL_TORCH)
+        report.skip("the ratios to PyTorch", INSTALL_TORCH)
         return
     for solver, cells, wanted in (
-        ("hirschberg", _SMALL, 50),
+        ("hirschberg", _SMALL, 120),
         ("hirschberg", _LARGE, 5),
         ("dp", _SMALL, 3),
     ):

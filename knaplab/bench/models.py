@@ -4,12 +4,14 @@ from functools import partial
 from statistics import median
 
 from knaplab.bench.report import Report, counting, timed, times
+from knaplab.errors import INSTALL_TORCH
 from knaplab.instances import example, example_names
 from knaplab.problem import Problem, Status
 from knaplab.profiling import stock
 from knaplab.solvers import frontier, solve
 from knaplab.solvers.support import integers
 from knaplab.solvers.support.instance import Mask
+from knaplab.solvers.table import TORCH_SOLVERS
 from knaplab.units import format_seconds, format_share
 
 _NOTICEABLE_FLOPS = 1000
@@ -36,7 +38,7 @@ def saved_by_core(problem: Problem) -> tuple[int, ...]:
 
 def models(report: Report) -> None:
     if not stock.has_torch():
-        report.skip("the real models", stock.INSTALL_TORCH)
+        report.skip("the real models", INSTALL_TORCH)
         return
     frontier(example("gpt2"))  # Loading the kernels belongs to the suite "startup".
     rows, ratios, curves = [], {}, []
@@ -60,7 +62,9 @@ def models(report: Report) -> None:
     report.table("Real models: the median of ten budgets, 5% to 50%", head, rows)
     overall = median(ratio for own in ratios.values() for ratio in own)
     llama = median(ratios["llama3-8b"])
-    report.target("Median 30× faster than PyTorch's dp", times(overall), overall >= 30)
+    whisper = median(ratios["whisper-small"])
+    report.target("Median 100× faster than PyTorch's dp", times(overall), overall >= 100)
+    report.target("Whisper 20× faster", times(whisper), whisper >= 20)
     report.target("Llama-3 8B 20× faster", times(llama), llama >= 20)
     figure = f"at least {times(min(curves))}"
     report.target("Each frontier faster than ten calls of PyTorch's dp", figure, min(curves) > 1)
@@ -74,7 +78,7 @@ def audit(report: Report) -> None:
         if problem.budget <= (problem.knapsack_used_up_to or 1) * (problem.full_memory or 0)
     ]
     rows = []
-    solvers = ("core", "hirschberg", "ilp", "greedy", *stock.TORCH_SOLVERS * stock.has_torch())
+    solvers = [solver for solver in stock.available_solvers() if solver != "dp"]  # As hirschberg.
     for solver in counting(solvers, "audit"):
         over, short = [], []
         for problem in problems:
@@ -86,7 +90,7 @@ def audit(report: Report) -> None:
                 report.check(runtime <= best, f"{solver} beats core on {problem}")
             if runtime < best - _NOTICEABLE_FLOPS:
                 short.append(1 - runtime / best)
-        report.check(not over or solver in stock.TORCH_SOLVERS, f"{solver} is over budget")
+        report.check(not over or solver in TORCH_SOLVERS, f"{solver} is over budget")
         rows.append(
             [solver, *(f"{len(s)} ({format_share(max(s))})" if s else 0 for s in (over, short))]
         )
@@ -98,6 +102,6 @@ def audit(report: Report) -> None:
 def _plan(problem: Problem, solver: str) -> Mask:
     """Grid solvers get the grid that torch.compile would give them."""
     cells = stock.cells_in_compile(problem)
-    if solver in stock.TORCH_SOLVERS:
+    if solver in TORCH_SOLVERS:
         return stock.prepare(problem, solver, cells)()
     return solve(problem, solver, cells=cells, time_limit=5).is_saved

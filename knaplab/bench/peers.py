@@ -35,8 +35,8 @@ class Peers:
             self._children[name] = Child(__name__)
             self._children[name].send((name, np.array([4, 2]), np.array([3, 2]), 5))
             self._children[name].receive(None)
-        scaled = integers.to_int64(problem, integers.budget_digits(problem), sizes_up=True)
-        self._children[name].send((name, *scaled[:3]))
+        int64 = integers.to_int64(problem, integers.budget_digits(problem), sizes_up=True)
+        self._children[name].send((name, *int64[:3]))
         reply = self._children[name].receive(LIMIT_SECONDS + 1)
         if not isinstance(reply, tuple):
             self._children.pop(name).close()

@@ -1,9 +1,11 @@
 """The `knaplab` command. Each subcommand's module imports its heavy parts only when it runs."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from typing import Any, NoReturn
 
 from knaplab.cli import bench, capture, serve, solve
@@ -19,6 +21,7 @@ EXAMPLES = """examples:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
+    sys.stderr = sys.stderr or io.StringIO()  # A closed stream is None.
     parser = _Parser(
         prog="knaplab",
         description="A lab for PyTorch's activation-memory planner.",
@@ -30,7 +33,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         module.register(commands)
     options = parser.parse_args(arguments)
     try:
-        return int(options.run(options))
+        if sys.stdout is None and getattr(options, "output", "none needed") is None:
+            raise OSError("Standard output is closed: open it, or write a file with -o.")
+        with redirect_stdout(sys.stdout or io.StringIO()):
+            return int(options.run(options))
     except BrokenPipeError:
         # The reader has gone, so keep Python's last flush from failing too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -12,6 +12,7 @@ _SUITES = {
     "models": ("models", "core and frontier on the real models"),
     "audit": ("models", "how often each solver is over budget or short"),
     "scale": ("scale", "a million items"),
+    "ratios": ("ratios", "problems in which many items share one ratio"),
     "public": ("public", "public files, beside milp and OR-Tools (needs KNAPLAB_BENCHMARKS)"),
     "hard": ("public", "Jooken's instances (needs KNAPLAB_BENCHMARKS)"),
     "dashboard": ("dashboard", "the first chart and a budget drag"),
@@ -19,11 +20,11 @@ _SUITES = {
     "peak": ("peak", "plans for a peak limit, on real training steps: minutes"),
     "inductor": ("peak", "the same under inductor: minutes"),
 }
-_BY_DEFAULT = list(_SUITES)[:7]
+_BY_DEFAULT = list(_SUITES)[:8]
 
 
 def register(commands: Any) -> None:
-    listing = "\n".join(f"  {name:<10} {about}" for name, (_, about) in _SUITES.items())
+    listing = "\n".join(f"  {name:<11} {about}" for name, (_, about) in _SUITES.items())
     parser = commands.add_parser(
         "bench",
         help="time the solvers beside their peers",

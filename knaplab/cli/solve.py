@@ -26,6 +26,7 @@ EXAMPLES = """examples:
 """
 _SECONDS_BEFORE_PROGRESS = 1.0
 _NAMES_SHOWN = 8
+_COLUMN_ROLES = ("memory", "runtime", "name")
 
 
 def register(commands: Any) -> None:
@@ -37,9 +38,13 @@ def register(commands: Any) -> None:
         epilog=EXAMPLES,
     )
     add = parser.add_argument
-    add("file", metavar="FILE", help="JSON, a table, a benchmark or a TORCH_TRACE log; - for stdin")
+    add("file", metavar="FILE", help="JSON, a table, .xlsx, a benchmark or a trace; - for stdin")
     add("--budget", metavar="B", help='a number, "2 GiB" or 30%%; replaces the file\'s own')
     add("--instance", metavar="NAME", help="one of a file's many problems: name, or number from 1")
+    for role in _COLUMN_ROLES:
+        add(f"--{role}-column", metavar="HEADING", help=f"the table's column for the {role}")
+    for role, example in zip(_COLUMN_ROLES, ("MB", "ms"), strict=False):
+        add(f"--{role}-unit", metavar="UNIT", help=f"the unit of bare numbers, such as {example}")
     add("--solver", choices=SOLVERS, default="core", help="default: %(default)s")
     add("--time-limit", type=float, metavar="SECONDS", help="then give the best plan so far")
     add("--ram-cap", metavar="SIZE", help="memory that the solver itself may use")
@@ -86,7 +91,12 @@ def _check_output(output: Path, source: Path) -> None:
 
 def _read(options: argparse.Namespace) -> Problem:
     choices = {"budget": options.budget, "instance": options.instance}
+    for option in ("column", "unit"):
+        given = {role: getattr(options, f"{role}_{option}", None) for role in _COLUMN_ROLES}
+        choices[f"{option}s"] = {role: text for role, text in given.items() if text is not None}
     if options.file == "-":
+        if sys.stdin is None:
+            raise InvalidProblem("Standard input is closed: name a file.")
         return loads(read_limited(sys.stdin.buffer), name="standard input", **choices)
     try:
         return read(options.file, **choices)
@@ -133,6 +143,8 @@ def _summary(solution: Solution) -> dict[str, str]:
         "saved": _items(problem, solution.saved),
         "recomputed": _items(problem, solution.recomputed),
     }
+    if solution.reason:
+        rows["unproved"] = f"because {solution.reason}"
     return rows | {key: problem.about[key] for key in ("PyTorch's plan",) if key in problem.about}
 
 

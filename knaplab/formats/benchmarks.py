@@ -2,9 +2,9 @@
 
 import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 from knaplab.errors import InvalidProblem
 from knaplab.formats.draft import Draft, Entry
@@ -23,7 +23,7 @@ _CUT_SHORT = "copy the file again if it was cut short"
 
 
 def find_benchmarks(text: str, title: str) -> list[Entry] | None:
-    """Return the instances of a file in one of the four layouts, or None for other text."""
+    """Return the instances of a file in one of the layouts below, or None for other text."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     head = [content for _, content in islice(_lines(text), 3)]
     if len(head) == 3 and head[1][0] == "n" and all(map(_SETTING.fullmatch, head[1:])):
@@ -34,11 +34,37 @@ def find_benchmarks(text: str, title: str) -> list[Entry] | None:
     widths = [len(content.split(maxsplit=3)) for content in head[:2]]
     if widths[0] > 2:
         return None
+    parse: Callable[[Iterator[_Line]], Draft]
     if widths[0] == 2:
         parse = _parse_count_and_capacity
     else:
         parse = _parse_capacity_last if widths[-1] == 3 else _parse_capacity_second
+    if parse is not _parse_capacity_last and _is_capacity_first(text, widths[0]):
+        parse = partial(_parse_capacity_first, parse)
     return [Entry("", lambda: _titled(parse(_lines(text)), title))]
+
+
+def _is_capacity_first(text: str, width: int) -> bool:
+    """Whether the second number, and not the first, is the count of the lines that follow."""
+    check_lines(text, spare=_LINES_AROUND_ITEMS)
+    lines = _FILLED_LINE.findall(text)
+    numbers, items = " ".join(lines[: 3 - width]).split(), lines[3 - width :]
+    if items and len(items[-1].split(maxsplit=2)) != 2:  # A published plan.
+        items.pop()
+    return len(numbers) == 2 and numbers[0] != numbers[1] == str(len(items))
+
+
+def _parse_capacity_first(
+    parse: Callable[[Iterator[_Line]], Draft], lines: Iterator[_Line]
+) -> Draft:
+    """Either layout with its first two numbers the other way round."""
+    line, content = next(lines)
+    swapped = [(line, " ".join(reversed(content.split())))]
+    if len(content.split()) == 1:
+        swapped.insert(0, next(lines))
+    draft = parse(chain(swapped, lines))
+    draft.notes.append("Read the first number as the capacity, and the second as the item count.")
+    return draft
 
 
 def _lines(text: str, start: int = 0, line: int = 1) -> Iterator[_Line]:
@@ -139,7 +165,7 @@ def _read_items(lines: Iterator[_Line], count: _Line, layout: str) -> Draft:
         if len(cells) != len(fields):
             raise InvalidProblem(
                 f"Line {line}: expected `{layout}` for item {len(places) + 1:,} of {items:,}, "
-                f"but found {content[:40]!r}: mend the line or the count, or {_CUT_SHORT}."
+                f"but found {content[:40]!r}: fix the line or the count, or {_CUT_SHORT}."
             )
         profits.append(cells[profit])
         weights.append(cells[weight])
@@ -147,7 +173,8 @@ def _read_items(lines: Iterator[_Line], count: _Line, layout: str) -> Draft:
     if len(places) < items:
         raise InvalidProblem(
             f"Line {count[0]} promises {items:,} items, but the file ends after {len(places):,}: "
-            f"{_CUT_SHORT}, or add a header such as `memory runtime` if this is a table."
+            f"fix the count, {_CUT_SHORT}, or add a header such as `memory runtime` if this "
+            "is a table."
         )
     return parse_columns(
         Column(weights, places, f"{weight + 1} (weight)"),
@@ -165,5 +192,5 @@ def _check_end(extra: _Line | None) -> None:
     if extra:
         raise InvalidProblem(
             f"Line {extra[0]}: {extra[1][:40]!r} comes after the last item that the count allows: "
-            "mend the count, or add a header such as `memory runtime` if this is a table."
+            "fix the count, or add a header such as `memory runtime` if this is a table."
         )

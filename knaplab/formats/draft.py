@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from knaplab.formats.tables.source import Table
+
 
 @dataclass
 class Draft:
@@ -26,6 +28,7 @@ class Entry(NamedTuple):
 
     name: str
     parse: Callable[[], Draft]
+    table: Table | None = None
 
 
 def listing(names: Sequence[str], most: int = 6) -> str:

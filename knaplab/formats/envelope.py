@@ -24,6 +24,11 @@ def seal(kind: str, fields: Mapping[str, Any]) -> bytes:
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
 
+def has_envelope(document: Any) -> bool:
+    """Whether a document claims a format. A table may have a column called "format", too."""
+    return isinstance(document, dict) and isinstance(document.get("format"), str)
+
+
 def unseal(document: Any) -> tuple[str, dict[str, Any]]:
     """Check a parsed document's envelope, and return its kind and its other fields."""
     if not isinstance(document, dict) or document.get("format") != FORMAT:
@@ -52,10 +57,10 @@ def parse_json(text: str) -> Any:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
         cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
-        mend = "it looks cut short, so copy it again" if cut else "mend it there, or copy it again"
+        advice = "it looks cut short, so copy it again" if cut else "fix it there, or copy it again"
         raise InvalidProblem(
             f"Line {error.lineno}, column {error.colno}: the JSON is broken "
-            f"({error.msg.removesuffix(' at')}): {mend}."
+            f"({error.msg.removesuffix(' at')}): {advice}."
         ) from None
     except InvalidProblem:
         raise

@@ -35,7 +35,7 @@ def solution_fields(solution: Solution) -> dict[str, Any]:
         "gap": solution.gap,
         "saved": solution.saved,
         "recomputed": solution.recomputed,
-    }
+    } | ({"reason": solution.reason} if solution.reason else {})
 
 
 def find_problems(document: Any) -> list[Entry]:

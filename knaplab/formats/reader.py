@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from io import BufferedIOBase
 from pathlib import Path
 from typing import BinaryIO
@@ -11,10 +12,14 @@ from typing import BinaryIO
 from knaplab.errors import InvalidProblem
 from knaplab.formats.benchmarks import find_benchmarks
 from knaplab.formats.draft import Entry, distinct, listing
-from knaplab.formats.envelope import parse_json
+from knaplab.formats.envelope import has_envelope, parse_json
 from knaplab.formats.limits import MAX_FILE_BYTES, check_items, check_size
 from knaplab.formats.native import find_problems
-from knaplab.formats.tables.table import parse_table
+from knaplab.formats.tables import workbook
+from knaplab.formats.tables.printed import printed_table
+from knaplab.formats.tables.records import as_one_document, json_table
+from knaplab.formats.tables.source import Choices, Table, delimited
+from knaplab.formats.tables.table import Layout, layout_of, parse_table
 from knaplab.formats.text import decode
 from knaplab.formats.trace import find_graphs, is_artifact, parse_artifact
 from knaplab.problem import Problem
@@ -29,8 +34,10 @@ def read(
     *,
     budget: float | str | None = None,
     instance: str | int | None = None,
+    columns: Mapping[str, str] | None = None,
+    units: Mapping[str, str] | None = None,
 ) -> Problem:
-    """Read a problem from our JSON, a table, a benchmark file or a PyTorch trace.
+    """Read a problem from JSON, a table, a workbook, a benchmark file or a PyTorch trace.
 
     Parameters
     ----------
@@ -40,6 +47,11 @@ def read(
         A number, "2 GiB" or "30%". It replaces the file's budget, and a table needs it.
     instance
         Which problem of a file that holds several: its name, or its position from 1.
+    columns
+        A table's columns by their headings, such as ``{"memory": "Self CPU Mem"}``. The keys are
+        "memory", "runtime", "name", "operator" and "module".
+    units
+        The units of a table's bare numbers, such as ``{"memory": "MB", "runtime": "ms"}``.
 
     Returns
     -------
@@ -49,13 +61,15 @@ def read(
     Raises
     ------
     InvalidProblem
-        If the file is wrong, ambiguous or over a limit. The message says where, and the mend.
+        If the file is wrong, ambiguous or over a limit. The message says where, and how to fix it.
     """
     file = Path(path).expanduser()
     with naming(file.name), file.open("rb") as stream:
         check_size(file.stat().st_size)
         data = read_limited(stream)
-    return loads(data, name=file.name, budget=budget, instance=instance)
+    return loads(
+        data, name=file.name, budget=budget, instance=instance, columns=columns, units=units
+    )
 
 
 def read_limited(stream: BinaryIO | BufferedIOBase) -> bytes:
@@ -70,6 +84,8 @@ def loads(
     budget: float | str | None = None,
     default_budget: float | str | None = None,
     instance: str | int | None = None,
+    columns: Mapping[str, str] | None = None,
+    units: Mapping[str, str] | None = None,
 ) -> Problem:
     """Read a problem from a file's bytes, as `read` does.
 
@@ -85,8 +101,12 @@ def loads(
         One of `instance_names`, or a position from 1.
     """
     with naming(name):
-        instances, notes = _find_instances(data, Path(name).name)
-        draft = _pick(instances, instance).parse()
+        choices = Choices({} if columns is None else columns, {} if units is None else units)
+        instances, notes = _find_instances(data, Path(name).name, choices)
+        entry = _pick(instances, instance)
+        if (columns or units) and not entry.table:
+            raise InvalidProblem("Columns and units can be chosen in a table, and this is not one.")
+        draft = entry.parse()
         arguments, notes = draft.arguments, notes + draft.notes
         check_items(len(arguments["memory"]))
         budgets = (budget, arguments.get("budget"), default_budget)
@@ -103,24 +123,54 @@ def loads(
 
 def instance_names(data: bytes) -> tuple[str, ...]:
     """Return the names that ``instance=`` takes, or none where the file holds one problem."""
-    instances, _ = _find_instances(data, "")
+    instances, _ = _find_instances(data, "", Choices())
     return distinct(each.name for each in instances) if len(instances) > 1 else ()
 
 
-def _find_instances(data: bytes, title: str) -> tuple[list[Entry], list[str]]:
+def table_layout(
+    data: bytes, instance: str | None = None, columns: Mapping[str, str] | None = None
+) -> Layout | None:
+    """Return a table's headings and which would be read, or None for any other file."""
+    with suppress(InvalidProblem):
+        choices = Choices(columns or {})
+        table = _pick(_find_instances(data, "", choices)[0], instance).table
+        return layout_of(table, choices) if table else None
+    return None
+
+
+def _find_instances(data: bytes, title: str, choices: Choices) -> tuple[list[Entry], list[str]]:
+    def entry(table: Table, name: str = "") -> Entry:
+        return Entry(name, partial(parse_table, table, title, choices), table)
+
     check_size(len(data))
-    text, notes = decode(bytes(data))
+    data = bytes(data)
+    if workbook.is_zip(data):
+        sheets = workbook.sheets(data)
+        tables = [name for name, sheet in sheets.items() if _has_header(sheet)] or list(sheets)
+        others = [name for name in sheets if name not in tables]
+        notes = [f"Sheets left out: {listing(others)}."] if others else []
+        return [entry(sheets[name], name) for name in tables], notes
+    text, notes = decode(data)
     if not text or text.isspace():
         raise InvalidProblem("The file is empty: save or copy it again.")
     if _JSON_START.match(text):
-        document = parse_json(text)
+        document = parse_json(as_one_document(text))
         if is_artifact(document):
             return [Entry("", lambda: parse_artifact(document, title))], notes
-        return find_problems(document), notes
+        if has_envelope(document):
+            return find_problems(document), notes
+        return [entry(json_table(document, choices))], notes
     if _JSON_AFTER_A_LINE.match(text):
         raise InvalidProblem("Line 1: JSON allows no comment or code fence: delete it.")
     found = find_graphs(text) or find_benchmarks(text, title)
-    return found or [Entry("", lambda: parse_table(text, title))], notes
+    return found or [entry(printed_table(text) or delimited(text))], notes
+
+
+def _has_header(sheet: Table) -> bool:
+    """A sheet of notes is no instance. This ignores the caller's choices, so names stay put."""
+    with suppress(InvalidProblem):
+        return len(layout_of(sheet, Choices()).headings) > 1
+    return False
 
 
 def _pick(instances: list[Entry], wanted: str | int | None) -> Entry:

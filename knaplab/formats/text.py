@@ -6,8 +6,7 @@ from knaplab.errors import InvalidProblem
 
 _AS_CSV = "save the sheet as CSV"
 _NOT_TEXT = {
-    b"PK\x03\x04": f"an Excel workbook or another zip archive: {_AS_CSV}, or unpack it",
-    b"\xd0\xcf\x11\xe0": f"an Excel workbook: {_AS_CSV}",
+    b"\xd0\xcf\x11\xe0": f"an old or encrypted Excel workbook: {_AS_CSV} or .xlsx",
     b"\x1f\x8b": "a gzip archive: unpack it",
     b"\x28\xb5\x2f\xfd": "a Zstandard archive: unpack it",
     b"\xfd7zXZ": "an xz archive: unpack it",

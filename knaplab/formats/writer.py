@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from knaplab.errors import InvalidProblem
 from knaplab.formats.atomic import write_atomically
@@ -17,7 +17,15 @@ from knaplab.formats.tables.rows import join_rows
 from knaplab.problem import Problem, Solution
 from knaplab.run import Run
 
-Writable = Problem | Solution | Run | Sequence[Problem] | Sequence[Run]
+
+@runtime_checkable
+class Sealable(Protocol):
+    """Something of the planner's that knows its own JSON."""
+
+    def _sealed(self) -> bytes: ...
+
+
+Writable = Sealable | Problem | Solution | Run | Sequence[Problem] | Sequence[Run]
 
 
 def write(thing: Writable, path: str | os.PathLike[str]) -> None:
@@ -26,7 +34,7 @@ def write(thing: Writable, path: str | os.PathLike[str]) -> None:
     Parameters
     ----------
     thing
-        A `Problem`, a `Solution`, a `Run`, or a list of runs or of problems.
+        A `Problem`, a `Solution`, a `Run`, a list of runs or of problems, or a checkpoint plan.
     path
         A name that ends in ".json" or ".csv". JSON keeps everything about a problem. CSV keeps
         its items, but not its budget or description.
@@ -47,6 +55,10 @@ def dumps(thing: Writable, format: str = "json") -> bytes:
     if format not in ("json", "csv"):
         raise InvalidProblem(f"format is {format!r:.60}: give 'json' or 'csv'.")
     as_json = format == "json"
+    if isinstance(thing, Sealable):
+        if not as_json:
+            raise InvalidProblem("A checkpoint plan has no CSV form: end the name in .json.")
+        return thing._sealed()
     if isinstance(thing, Problem):
         return seal("problem", problem_fields(thing)) if as_json else _csv(_items_table(thing))
     if isinstance(thing, Solution):

@@ -1,4 +1,5 @@
-"""Seeded problems: the classic families of the knapsack literature, and one like a transformer."""
+"""Seeded problems: the classic families of the knapsack literature, one like a transformer, and
+three in which every item has the same ratio, so that bounds prune nothing."""
 
 from collections.abc import Callable
 
@@ -17,6 +18,9 @@ FAMILIES = (
     "inversely-correlated",
     "subset-sum",
     "transformer-like",
+    "odd-one-out",
+    "powers-of-two",
+    "bandwidth-bound",
 )
 MAX_ITEMS = 10_000_000
 _MAX_BUDGET = 10**17
@@ -44,7 +48,8 @@ def generate(
     ----------
     family
         "uncorrelated", "weakly-correlated", "strongly-correlated", "inversely-correlated",
-        "subset-sum" or "transformer-like". The first word is enough.
+        "subset-sum", "transformer-like", "odd-one-out", "powers-of-two" or "bandwidth-bound". The
+        first word is enough.
     seed
         The same arguments give the same problem on every machine.
     """
@@ -61,6 +66,9 @@ def generate(
 
     title, about = f"{family}, seed {seed}", {"family": family, "seed": str(seed)}
     largest = max(2, int(4 * room) // max(1, items))
+    if family in _ONE_RATIO:
+        memory = _ONE_RATIO[family](items, int(room), draw)
+        return Problem(memory, memory, room, title=title, about=about)
     if family != "transformer-like":
         return Problem(*_classic(family, items, largest, draw), room, title=title, about=about)
     width = len(_LAYER)
@@ -98,3 +106,36 @@ def _layer_kinds(largest: int, draw: Draw) -> tuple[Integers, Integers]:
     hidden = max(1, int(largest / 2 / widths.mean()))
     memory = widths * hidden + draw(0, hidden // 16, len(_LAYER))
     return memory, np.maximum(1, memory * rates)
+
+
+def _odd_one_out(items: int, budget: int, draw: Draw) -> Integers:
+    """Multiples of one number and a single 1, which together cannot fill the budget."""
+    factor = next((factor for factor in range(3, 100) if budget % factor > 1), 3)
+    memory = factor * draw(1, max(2, 4 * budget // (factor * max(1, items))), items)
+    memory[:1] = 1
+    return memory
+
+
+def _powers_of_two(items: int, budget: int, draw: Draw) -> Integers:
+    """Runs of up to 12 sizes that double, each from a seed of its own."""
+    mean = 2 * budget // max(1, items)
+    length = max(1, min(12, items // 2, mean.bit_length() - 5))
+    doublings = np.arange(items) % length
+    middle = max(2, 2 * budget // max(1, int((1 << doublings).sum())))
+    seeds = draw(middle - middle // 4, middle + middle // 4, items // length + 1)
+    return seeds.repeat(length)[:items] << doublings
+
+
+def _bandwidth_bound(items: int, budget: int, draw: Draw) -> Integers:
+    """A transformer's tensors, each a few bytes over a multiple of a power of two."""
+    widths = np.resize([width for _, width, _ in _LAYER], items)
+    hidden = max(1, 2 * budget // max(1, int(widths.sum())))
+    unit = 1 << max(0, hidden.bit_length() - 6)
+    return widths * (hidden // unit * unit) + draw(0, min(63, unit - 1), items)
+
+
+_ONE_RATIO = {
+    "odd-one-out": _odd_one_out,
+    "powers-of-two": _powers_of_two,
+    "bandwidth-bound": _bandwidth_bound,
+}

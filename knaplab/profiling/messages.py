@@ -12,7 +12,7 @@ class Job(NamedTuple):
     problem: Problem
     solver: str
     control: Control
-    hard_cap: bool
+    hard_cap: int | None
 
 
 class Started(NamedTuple):
@@ -21,10 +21,10 @@ class Started(NamedTuple):
 
 
 class Finished(NamedTuple):
-    """``proof`` is a plan's status and bound. PyTorch's solvers give none."""
+    """``proof`` is a plan's status, bound and reason. PyTorch's solvers give none."""
 
     outcome: Outcome
     seconds: float
     peak_bytes: int
     plan: Mask | None = None
-    proof: tuple[Status, int | float] | None = None
+    proof: tuple[Status, int | float, str] | None = None

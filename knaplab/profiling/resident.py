@@ -24,12 +24,12 @@ def take_baseline() -> int:
 
 
 def peak_bytes(pid: int | None = None) -> int:
-    """The high-water mark on Linux, and the present size elsewhere. 0 once the process is gone.
+    """The high-water mark where the system keeps one, and else the present size.
 
-    ``ru_maxrss`` would not do: a child inherits its parent's.
+    ``ru_maxrss`` would not do: a child inherits its parent's. A process that is gone has 0.
     """
     try:
-        return _status("VmHWM", pid) if ON_LINUX else psutil.Process(pid).memory_info().rss
+        return (_status("VmHWM", pid) if ON_LINUX else 0) or psutil.Process(pid).memory_info().rss
     except (OSError, psutil.Error):
         return 0
 
@@ -37,7 +37,7 @@ def peak_bytes(pid: int | None = None) -> int:
 @contextmanager
 def hard_cap(extra: int | None) -> Iterator[None]:
     """Make allocations beyond ``extra`` more bytes raise MemoryError. Only Linux honours this."""
-    if extra is None or sys.platform != "linux":
+    if extra is None or sys.platform != "linux" or not _status("VmData"):
         yield
         return
     import resource

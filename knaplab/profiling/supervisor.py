@@ -1,19 +1,20 @@
 """The measuring side: start a worker, watch its memory and its clock, and name the outcome."""
 
-import dataclasses
 import math
 import time
 from collections.abc import Callable
 from threading import Event
 
+from knaplab.errors import INSTALL_TORCH
 from knaplab.problem import Problem, Solution
-from knaplab.profiling import resident, stock
+from knaplab.profiling import precompile, resident, stock
 from knaplab.profiling.messages import Finished, Job, Started
 from knaplab.run import Outcome, Run, Sample
-from knaplab.solvers import SOLVERS, check_request
-from knaplab.solvers.support import integers
-from knaplab.solvers.support.child import Child, ChildEnded
+from knaplab.solvers import check_request
+from knaplab.solvers.support import integers, needs
+from knaplab.solvers.support.child import START_SECONDS, Child, ChildEnded
 from knaplab.solvers.support.control import Control, available_memory, checked_control
+from knaplab.solvers.table import TABLE
 from knaplab.units import format_seconds, format_size
 
 OnSample = Callable[[Sample], object]
@@ -76,19 +77,23 @@ class Supervisor:
     def measure(
         self, problem: Problem, solver: str, control: Control, on_sample: OnSample | None = None
     ) -> Run:
-        check_request(problem, solver, SOLVERS + stock.TORCH_SOLVERS)
-        if solver in stock.TORCH_SOLVERS and not stock.has_torch():
-            raise ImportError(f"{solver} needs PyTorch: {stock.INSTALL_TORCH}")
+        check_request(problem, solver, TABLE)
+        info = TABLE[solver]
+        if info.torch_function and not stock.has_torch():
+            raise ImportError(f"{solver} needs PyTorch: {INSTALL_TORCH}")
         # Totals that are too large are the caller's fault, not a crash of the worker.
         integers.to_int64(problem, integers.budget_digits(problem), sizes_up=False)
         if not (self._worker and self._worker.is_running()):
             self._worker = Child("knaplab.profiling.worker")
         cap = int(min(available_memory(), math.inf if control.ram_cap is None else control.ram_cap))
         numbers = Problem(problem.memory, problem.runtime, problem.budget)
-        job = Job(numbers, solver, dataclasses.replace(control, ram_cap=cap), self._hard_cap)
+        job = Job(numbers, solver, control, cap if self._hard_cap else None)
         history = _History(on_sample)
         self._worker.send(job)
-        end, message = self._watch(self._worker, job, cap, history)
+        try:
+            end, message = self._watch(self._worker, job, cap, history)
+        finally:
+            precompile.set_paused(False)
         # Only on Linux can a worker give back its memory and reset its peak, and even there not
         # after a failed allocation: what the heap then keeps would hide a later run's memory.
         if not self._hard_cap or end.outcome is Outcome.OUT_OF_MEMORY:
@@ -103,15 +108,29 @@ class Supervisor:
                 solution = Solution(problem, solver, end.plan, memory, runtime, *end.proof)
             elif integers.fits(problem, end.plan):
                 solution = integers.unproved(problem, solver, end.plan)
-        if end.outcome is Outcome.OUT_OF_MEMORY:
-            limit = "its RAM cap" if cap == control.ram_cap else "this machine's free memory"
-            message = f"needs more than {limit} of {format_size(cap)}"
-        elif end.outcome is Outcome.TIMED_OUT:
+        outcome = end.outcome
+        if outcome is Outcome.DONE and peak > cap:
+            # The hard cap counts new memory only, and not pages that were reserved before.
+            outcome = Outcome.OUT_OF_MEMORY
+        if outcome is Outcome.OUT_OF_MEMORY:
+            message = _shortage(problem, solver, control, cap)
+        elif outcome is Outcome.TIMED_OUT and not message:
             message = f"needs more than its time limit of {format_seconds(control.time_limit or 0)}"
         return Run(
-            *(problem, solver, end.outcome, end.seconds, peak, samples, solution, memory, runtime),
-            *(message, control.ram_cap, control.time_limit, control.cells),
-            threads=control.threads if solver == "hirschberg" else 1,
+            problem,
+            solver,
+            outcome,
+            seconds=end.seconds,
+            peak_bytes=peak,
+            samples=samples,
+            solution=solution,
+            memory=memory,
+            runtime_saved=runtime,
+            message=message,
+            ram_cap=control.ram_cap,
+            time_limit=control.time_limit,
+            cells=control.cells,
+            threads=control.threads if info.uses_threads else 1,
         )
 
     def _watch(
@@ -122,7 +141,9 @@ class Supervisor:
         progress: float | None = None
         seconds, peak, outcome, message = 0.0, 0, None, ""
         patience = math.inf if job.control.time_limit is None else job.control.time_limit
-        patience += _GRACE_SECONDS * (job.solver in SOLVERS)
+        if not TABLE[job.solver].torch_function:
+            patience += _GRACE_SECONDS
+        start_by = time.monotonic() + START_SECONDS
         while outcome is None:
             reply = worker.receive(_POLL_SECONDS)
             if isinstance(reply, Finished):
@@ -150,10 +171,24 @@ class Supervisor:
                 outcome = Outcome.TIMED_OUT
             elif start:
                 history.add(Sample(seconds, max(0, used), progress))
+            elif time.monotonic() > start_by:
+                outcome = Outcome.TIMED_OUT
+                message = f"did not start: its worker was still loading after {START_SECONDS} s"
         if start:
             peak = max(peak, resident.peak_bytes(worker.pid) - start.baseline)
         self._dismiss()
         return Finished(outcome, seconds, peak), message
+
+
+def _shortage(problem: Problem, solver: str, control: Control, cap: int) -> str:
+    """A grid's need is known, and says more than the little that a refused allocation reaches."""
+    limit = "its share of this machine's free memory"
+    if cap == control.ram_cap:
+        limit = f"its RAM cap of {format_size(cap)}"
+    needed = TABLE[solver].bytes_for(needs.shape(problem, control.cells))
+    if TABLE[solver].uses_grid and needed > cap:
+        return f"needs {format_size(needed)}, which is more than {limit}"
+    return f"needs more than {limit}"
 
 
 def _obituary(status: int) -> str:

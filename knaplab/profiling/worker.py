@@ -5,10 +5,11 @@ import threading
 import time
 
 from knaplab.problem import Problem
-from knaplab.profiling import resident, stock
+from knaplab.profiling import precompile, resident, stock
 from knaplab.profiling.messages import Finished, Job, Started
 from knaplab.run import Outcome
 from knaplab.solvers.support.child import Send, serve
+from knaplab.solvers.table import TABLE
 
 _WARM_UP = Problem([4, 2, 3], [10, 7, 8], 5)
 _REPORT_SECONDS = 0.02
@@ -27,7 +28,7 @@ def handle(job: Job, send: Send) -> Finished:
             send(done)
 
     control = dataclasses.replace(control, progress=report, supervised=True)
-    if solver in stock.TORCH_SOLVERS:
+    if TABLE[solver].torch_function:
         stock.prepare(_WARM_UP, solver, None)()
         call = stock.prepare(problem, solver, control.cells)
     else:
@@ -35,17 +36,18 @@ def handle(job: Job, send: Send) -> Finished:
 
         dispatch.ready(solver, True)
 
+    precompile.set_paused(True)  # The supervisor resumes it, however this run ends.
     baseline = resident.take_baseline()
     send(Started(time.monotonic(), baseline))
     plan = proof = None
     try:
-        with resident.hard_cap(control.ram_cap if job.hard_cap else None):
+        with resident.hard_cap(job.hard_cap):
             began = time.perf_counter()
-            if solver in stock.TORCH_SOLVERS:
+            if TABLE[solver].torch_function:
                 plan = call()
             else:
                 solution = dispatch.run(problem, solver, control)
-                plan, proof = solution.is_saved, (solution.status, solution.bound)
+                plan, proof = solution.is_saved, (solution.status, solution.bound, solution.reason)
             seconds = time.perf_counter() - began
     except (MemoryError, RuntimeError) as error:
         seconds = time.perf_counter() - began
@@ -59,7 +61,7 @@ def handle(job: Job, send: Send) -> Finished:
         outcome = Outcome.OUT_OF_MEMORY
     elif control.expired:
         outcome = Outcome.TIMED_OUT
-        if solver in ("dp", "hirschberg"):  # What they return then is the greedy plan, not theirs.
+        if TABLE[solver].uses_grid:  # What it returns then is the greedy plan, not its own.
             plan = proof = None
     return Finished(outcome, seconds, peak, plan, proof)
 

@@ -1,17 +1,20 @@
 """The knapsack algorithms. Importing this package loads none of them, nor numba."""
 
+import warnings
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from knaplab.errors import InvalidProblem
 from knaplab.problem import Problem, Solution
-from knaplab.solvers.support.control import Progress, checked_control
+from knaplab.solvers.support.control import MACHINE_MEMORY, Progress, checked_control
+from knaplab.solvers.table import SOLVERS
+from knaplab.units import format_share
 from knaplab.validation import whole_number
 
 if TYPE_CHECKING:
     from knaplab.solvers.curve import Frontier
 
-SOLVERS = ("dp", "hirschberg", "ilp", "greedy", "core")
+__all__ = ["SOLVERS", "frontier", "solve"]
 
 
 def solve(
@@ -34,7 +37,8 @@ def solve(
         Seconds of solving, not counting compilation, after which the best plan so far is returned
         with a true bound. For `dp` and `hirschberg` that is the greedy plan.
     ram_cap
-        Memory that the solver itself may use. `core` stops there with its best plan so far.
+        Memory that the solver itself may use. `core` stops there with its best plan so far. With
+        no cap it stops, with a warning, at half of the machine's free memory.
     cells
         The most cells in the grid of `dp` and `hirschberg`. The default is the exact grid.
     threads
@@ -52,7 +56,14 @@ def solve(
     control.progress = progress
     from knaplab.solvers.support.dispatch import run
 
-    return run(problem, solver, control)
+    solution = run(problem, solver, control)
+    if solution.reason == MACHINE_MEMORY:
+        warnings.warn(
+            f"This plan is not proved the best, because {solution.reason}. The gap is at most "
+            f"{format_share(solution.gap)}. Pass ram_cap= to choose the limit yourself.",
+            stacklevel=2,
+        )
+    return solution
 
 
 def frontier(problem: Problem, *, max_points: int = 1_000_000) -> "Frontier":

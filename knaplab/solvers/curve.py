@@ -19,7 +19,7 @@ _SECOND_LOOKS = 64
 
 
 class _Points(NamedTuple):
-    """A curve in scaled units, the most that it may be missing, and each point's plan."""
+    """A curve in int64 units, the most that it may be missing, and each point's plan."""
 
     memory: Integers
     runtime: Integers
@@ -43,25 +43,26 @@ class Frontier:
     memory: NDArray[Any]
     runtime_saved: NDArray[Any]
     tolerance: int | float
-    _scaled: integers.Scaled
+    _int64: integers.Int64Problem
     _points: _Points
     _max_points: int
 
     def at(self, budget: float | str) -> Solution:
         """Look up the plan for a budget: a number, "2 GiB" or "30%"."""
-        problem, scaled, points = self.problem.with_budget(budget), self._scaled, self._points
+        problem, int64, points = self.problem.with_budget(budget), self._int64, self._points
 
         def point(room: int) -> int:
             return int(points.memory.searchsorted(min(room, INT64_MAX), side="right")) - 1
 
-        room = integers.budget_digits(problem) // scaled.memory_unit
-        surely, perhaps = point(room), point(room + len(problem) * scaled.memory_is_rounded)
-        hope = min(int(points.runtime[perhaps]) + points.tolerance, int(points.runtime[-1]))
+        room = integers.budget_digits(problem) // int64.memory_unit
+        surely, perhaps = point(room), point(room + len(problem) * int64.memory_is_rounded)
+        bound = min(int(points.runtime[perhaps]) + points.tolerance, int(points.runtime[-1]))
         # Where sizes had to be rounded up, a point just past the budget may fit after all.
         plans = map(points.plan, range(perhaps, surely, -1)[:_SECOND_LOOKS])
         plan = next((plan for plan in plans if integers.fits(problem, plan)), None)
         plan = points.plan(surely) if plan is None else plan
-        return integers.verified(problem, "frontier", plan, hope * scaled.runtime_unit)
+        reason = "the curve was thinned" if points.tolerance else ""
+        return integers.verified(problem, "frontier", plan, bound * int64.runtime_unit, reason)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return trace, (self.problem, self._max_points)
@@ -77,42 +78,42 @@ class Frontier:
 
 def trace(problem: Problem, max_points: int) -> Frontier:
     sizes, costs = problem._exact_memory, problem._exact_runtime
-    scaled = integers.to_int64(problem, sizes.total(), sizes_up=True)
-    memory, runtime = scaled.memory, scaled.runtime
+    int64 = integers.to_int64(problem, sizes.total(), sizes_up=True)
+    memory, runtime = int64.memory, int64.runtime
     free = (memory == 0) & (runtime > 0)
     order = np.flatnonzero((memory > 0) & (runtime > 0))
     order = order[np.lexsort((runtime[order], memory[order], -(runtime[order] / memory[order])))]
-    points = _undominated(scaled, order, free, max_points) or _prefixes(
-        scaled, order, free, max_points
+    points = _undominated(int64, order, free, max_points) or _prefixes(
+        int64, order, free, max_points
     )
     return Frontier(
         problem,
-        _in_own_units(points.memory, scaled.memory_unit, sizes.scale),
-        _in_own_units(points.runtime, scaled.runtime_unit, costs.scale),
-        costs.value(points.tolerance * scaled.runtime_unit),
-        scaled,
+        _in_own_units(points.memory, int64.memory_unit, sizes.scale),
+        _in_own_units(points.runtime, int64.runtime_unit, costs.scale),
+        costs.value(points.tolerance * int64.runtime_unit),
+        int64,
         points,
         max_points,
     )
 
 
 def _undominated(
-    scaled: integers.Scaled, order: Integers, free: Mask, max_points: int
+    int64: integers.Int64Problem, order: Integers, free: Mask, max_points: int
 ) -> _Points | None:
     """Merge in each bundle of identical items. Give up if greedy prefixes would be closer."""
-    memory, runtime = scaled.memory[order], scaled.runtime[order]
-    copies = _bundles(memory, runtime)
+    memory, runtime = int64.memory[order], int64.runtime[order]
+    copies = states.bundles(memory, runtime)
     limit = min(max_points, _WORK // max(1, len(copies)))
     if limit < min(max_points, 1000):
         return None
-    current = np.array([(0, scaled.runtime.dot(free), 0)], dtype=states.STATE)
+    current = np.array([(0, int64.runtime.dot(free), 0)], dtype=states.STATE)
     lists = [np.empty(0, dtype=states.STATE)] * 2
     cursor = np.zeros(1, dtype=states.CURSOR)[0]
-    chapters, length, tolerance, start = [np.zeros(1, dtype=np.int64)], 1, 0, 0
+    words, length, tolerance, start = [np.zeros(1, dtype=np.int64)], 1, 0, 0
     for step, count in enumerate(copies):
-        if step and step % states.CHAPTER == 0:
-            chapters.append(current["history"].copy())
-            current["history"] = (length + np.arange(len(current))) << states.CHAPTER
+        if step and step % states.WORD_BITS == 0:
+            words.append(current["history"].copy())
+            current["history"] = (length + np.arange(len(current))) << states.WORD_BITS
             length += len(current)
         change = (count * int(memory[start]), count * int(runtime[start]))
         if len(lists[step % 2]) < 2 * len(current):  # Fresh pages would cost more than the merge.
@@ -126,7 +127,7 @@ def _undominated(
             current, tolerance = current[survivors], tolerance + lost
             if tolerance > int(runtime.max()) + int(runtime.sum()) // max_points:
                 return None
-    trail, histories = np.concatenate(chapters), current["history"].copy()
+    trail, histories = np.concatenate(words), current["history"].copy()
 
     def plan(point: int) -> Mask:
         is_saved = free.copy()
@@ -136,10 +137,12 @@ def _undominated(
     return _Points(current["memory"].copy(), current["runtime"].copy(), tolerance, plan)
 
 
-def _prefixes(scaled: integers.Scaled, order: Integers, free: Mask, max_points: int) -> _Points:
+def _prefixes(
+    int64: integers.Int64Problem, order: Integers, free: Mask, max_points: int
+) -> _Points:
     """The best items first. No plan beats a prefix by more than the next item's runtime."""
-    memory = np.concatenate(([0], scaled.memory[order])).cumsum()
-    runtime = np.concatenate(([scaled.runtime.dot(free)], scaled.runtime[order])).cumsum()
+    memory = np.concatenate(([0], int64.memory[order])).cumsum()
+    runtime = np.concatenate(([int64.runtime.dot(free)], int64.runtime[order])).cumsum()
     counts, lost = np.arange(len(memory)), 0
     if len(memory) > max_points:
         counts, lost = _thin(runtime, max_points)
@@ -150,20 +153,8 @@ def _prefixes(scaled: integers.Scaled, order: Integers, free: Mask, max_points: 
         is_saved[order[: counts[point]]] = True
         return is_saved
 
-    tolerance = int(scaled.runtime[order].max()) + lost + misordered
+    tolerance = int(int64.runtime[order].max()) + lost + misordered
     return _Points(memory[counts], runtime[counts], tolerance, plan)
-
-
-def _bundles(memory: Integers, runtime: Integers) -> list[int]:
-    """Cut each run of identical items into 1, 2, 4, ... copies."""
-    starts = np.flatnonzero(np.diff(memory, prepend=0) | np.diff(runtime, prepend=0))
-    copies = []
-    for left in np.diff(starts, append=len(memory)).tolist():
-        bundle = 1
-        while left:
-            copies.append(min(bundle, left))
-            left, bundle = left - copies[-1], 2 * bundle
-    return copies
 
 
 def _thin(runtime: Integers, points: int) -> tuple[Integers, int]:

@@ -16,7 +16,7 @@ def solve(instance: Instance, control: Control) -> Answer:
 
 
 def answer(instance: Instance) -> Answer:
-    return Answer(best_plan(instance), linear_bound(instance))
+    return Answer(best_plan(instance), linear_bound(instance), "greedy does not search")
 
 
 def best_plan(instance: Instance) -> Mask:

@@ -19,10 +19,10 @@ from knaplab.solvers.support.instance import Answer, Instance, Integers, Mask
 
 
 def solve(instance: Instance, control: Control) -> Answer:
-    return grid.solve_on_grid(instance, control, "hirschberg", 2, _plan)
+    return grid.solve_on_grid(instance, control, "hirschberg", 2, plan_of)
 
 
-def warm_up() -> None:
+def warm_up(everything: bool) -> None:
     """Compile the upper levels, which a small problem never reaches."""
     one = np.ones(1, dtype=np.int64)
     for row in (np.zeros(2, dtype=np.int32), np.zeros(2, dtype=np.int64)):
@@ -31,7 +31,8 @@ def warm_up() -> None:
         window.best_split(row, row)
 
 
-def _plan(instance: Instance, control: Control) -> Mask:
+def plan_of(instance: Instance, control: Control) -> Mask:
+    """The best plan on the exact grid."""
     order = np.argsort(instance.memory, kind="stable")
     # Each thread works in its own stretch of the rows, which takes one cell more than its budget.
     rows = np.empty((2, instance.budget + control.threads), dtype=needs.cell_type(instance.runtime))

@@ -7,7 +7,7 @@ import numpy as np
 
 from knaplab.solvers import greedy
 from knaplab.solvers.support import highs, needs
-from knaplab.solvers.support.control import Control
+from knaplab.solvers.support.control import TIME_LIMIT, Control
 from knaplab.solvers.support.instance import Answer, Instance, Mask
 
 # HiGHS works to tolerances near 1e-6. With sizes of 1e8, or runtimes of 1e7, it has called a
@@ -51,8 +51,8 @@ def solve(instance: Instance, control: Control) -> Answer:
                 bound = min(bound, proved)
         if not over_budget:
             break
-    control.may_continue()
-    return Answer(best, bound)
+    reason = "HiGHS's tolerances could hide a better plan among numbers this large"
+    return Answer(best, bound, reason if control.may_continue() else TIME_LIMIT)
 
 
 def _scale(largest: int) -> float:

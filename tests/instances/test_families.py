@@ -26,6 +26,6 @@ def test_families_have_their_shapes():
 
 
 def test_wrong_arguments_are_named():
-    for arguments, cause in [(("odd",), "family"), (("weakly", -1), "items")]:
+    for arguments, cause in [(("even",), "family"), (("weakly", -1), "items")]:
         with pytest.raises(InvalidProblem, match=cause):
             generate(*arguments)

@@ -86,7 +86,7 @@ def test_a_thinned_frontier_keeps_its_promises(problem, points):
 
 
 def mid_sized(seed):
-    """Large enough for grouping, pairing, the count bounds and several chapters of history."""
+    """Large enough for grouping, pairing, the count bounds and several words of history."""
     random = np.random.default_rng(seed)
     count, largest = int(random.integers(20, 260)), int(random.choice([12, 100, 1000]))
     memory = random.integers(1, largest, count)

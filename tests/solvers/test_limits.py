@@ -12,6 +12,7 @@ from knaplab import InvalidProblem, OutOfMemory, Problem, example, generate, sol
 from knaplab.solvers import SOLVERS
 from knaplab.solvers.support import needs
 from knaplab.solvers.support.control import Control, container_room
+from knaplab.solvers.table import TABLE
 from tests.support import hard_problem, plan_totals
 
 
@@ -59,7 +60,7 @@ def test_a_cap_too_small_for_anything(solver):
 def test_the_forecast_is_what_is_allocated(solver, items):
     problem = generate("uncorrelated", items, 500_000)
     solve(Problem([1], [1], 1), solver)
-    forecast = needs.shape(problem).bytes_for(solver)
+    forecast = TABLE[solver].bytes_for(needs.shape(problem))
     assert traced_peak(lambda: solve(problem, solver)) == pytest.approx(forecast, rel=0.05)
 
 
@@ -147,6 +148,7 @@ def test_wrong_options_are_named(options, cause):
 
 INTERRUPTED = """
 import knaplab, signal, sys
+from knaplab.solvers.table import TABLE
 from tests.support import hard_problem
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore".
 solver = sys.argv[1]
@@ -208,7 +210,7 @@ def test_core_can_stop_at_every_pause_even_inside_a_step(monkeypatch):
     problem, pauses = hard_problem(25), []
     best = solve(problem, progress=pauses.append)
     assert plan_totals(best) == best.bound
-    monkeypatch.setattr(Control, "may_continue", lambda _: next(allowed, False))
+    monkeypatch.setattr(Control, "may_continue", lambda *_: next(allowed, False))
     for count in (len(pauses) - 1, len(pauses) - 2, len(pauses) - 3):
         allowed = iter([True] * count)
         early = solve(problem)

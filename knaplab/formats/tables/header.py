@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
@@ -13,11 +13,12 @@ from knaplab.formats.draft import listing
 from knaplab.formats.limits import MAX_COLUMNS
 from knaplab.formats.tables.measures import find_unit, is_unclear_size
 from knaplab.formats.tables.notation import is_number
-from knaplab.formats.tables.rows import DELIMITERS, SPACES, Row, split_rows
+from knaplab.formats.tables.rows import SPACES, Row
+from knaplab.formats.tables.source import Choices, Table
 
 NUMBER_WORDS = {
     "memory": ("memory", "size", "bytes", "weight", "mem"),
-    "runtime": ("runtime", "time", "flops", "value", "profit"),
+    "runtime": ("runtime", "time", "flops", "value", "profit", "duration", "latency"),
 }
 _ROLES = {
     spelling: role
@@ -25,6 +26,9 @@ _ROLES = {
     for word in words
     for spelling in (word, f"{word}s")
 }
+_NO_COSTS = {("batch", "size"), ("start", "time"), ("end", "time"), ("finish", "time")}
+_RATE = re.compile(r"/|(?<![a-z])per(?![a-z])", re.IGNORECASE)
+_CELL_UNIT = re.compile(r"[^\W\d]*+\Z")
 _ROWS_SEARCHED = 100
 _LONGEST_HEADING = 100
 _BRACKETS = re.compile(r"[(\[]([^()\[\]]*)[)\]]")
@@ -61,7 +65,7 @@ def parse_heading(cell: str) -> Heading:
     units += filter(find_unit, parts + [word for word in words if word != "min"])
     unit = next(iter(units + brackets), "")
     rest = [word for word in words if word not in (unit, "in")]
-    roles = {_ROLES[word] for word in rest if word in _ROLES}
+    roles = {_ROLES[word] for word in rest if word in _ROLES and tuple(rest) not in _NO_COSTS}
     if not roles and unit in words and re.fullmatch(".?(bytes|flops?)", unit):
         return Heading((*rest, unit), unit, "memory" if "bytes" in unit else "runtime")
     return Heading(tuple(rest), unit, roles.pop() if len(roles) == 1 else None)
@@ -73,6 +77,8 @@ class Header:
 
     row: Row
     delimiter: str
+    choices: Choices
+    below: list[str] = field(default_factory=list)  # The first item's cells.
 
     def __post_init__(self) -> None:
         self.cells = self.row.cells
@@ -84,28 +90,64 @@ class Header:
     def likeness(self) -> tuple[int, bool, int]:
         """For ranking: the numbers named, whether it is delimited, and the exact names."""
         roles = {heading.role for heading in self.headings if heading.role}
+        roles |= {role for role in NUMBER_WORDS if self.chosen(role)}
         exact = {heading.role for heading in self.headings if heading.is_exact}
         return len(roles), self.delimiter != SPACES and len(self.cells) > 1, len(exact)
 
+    def chosen(self, role: str) -> list[int]:
+        """The columns with the name that the caller gave for a role."""
+        if (name := self.choices.columns.get(role)) is None:
+            return []
+        same = [i for i, cell in enumerate(self.cells) if cell == name]
+        loose = name.strip().casefold()
+        return same or [i for i, cell in enumerate(self.cells) if cell.casefold() == loose]
+
     def candidates(self, role: str) -> list[int]:
-        """The columns that may be memory or runtime. An exact name beats a longer one."""
-        found = [i for i, heading in enumerate(self.headings) if heading.role == role]
-        return [i for i in found if self.headings[i].is_exact] or found
+        """The columns that may be memory or runtime, of the best kind that there is."""
+        if role in self.choices.columns:
+            return self.chosen(role)
+        named = [i for i, heading in enumerate(self.headings) if heading.role == role]
+        exact = [i for i in named if self.headings[i].is_exact]
+        measured = [i for i in range(len(self.cells)) if self._role_of_unit(i) == role]
+        literal = [i for i in exact if self.headings[i].words == (role,)]
+        scaled = [
+            i
+            for i in exact
+            if i in measured and self.headings[i].unit not in self.headings[i].words
+        ]
+        if scaled:
+            return sorted({*scaled, *literal})
+        # "Size" or "time" alone could be anything, so it gives way to a column with a unit.
+        return exact if literal or len(exact) > 1 else measured or exact or named
+
+    def _role_of_unit(self, column: int) -> str | None:
+        heading, cell = self.headings[column], "".join(self.below[column : column + 1])
+        written = _CELL_UNIT.search(cell) if is_number(cell) else None
+        unit = find_unit(heading.unit) or (find_unit(written[0]) if written else None)
+        is_rate = _RATE.search(self.cells[column][:_LONGEST_HEADING]) and not heading.role
+        if not unit or is_rate or heading.words in _NO_COSTS:
+            return None
+        role = "memory" if unit.measures == "bytes" else "runtime"
+        return role if heading.role in (None, role) else None
 
     def column(self, role: str) -> int:
-        """The one column for memory or runtime."""
+        """The one column for memory or runtime, or for a role that the caller chose."""
         found = self.candidates(role)
-        if not found:
+        if len(found) == 1:
+            return found[0]
+        option = f"columns={{'{role}': ...}} or --{role}-column"
+        if found:
             raise InvalidProblem(
-                f"Line {self.row.line}: none of the columns {listing(self.cells)} is the {role}: "
-                f"name one {_choices(role)}."
+                f"Line {self.row.line}, columns {' and '.join(map(self.label, found[:8]))}: "
+                f"{'either' if len(found) == 2 else 'any of them'} could be the {role}: rename or "
+                f"delete the others, or choose one with {option}."
             )
-        if len(found) > 1:
-            raise InvalidProblem(
-                f"Line {self.row.line}, columns {self.label(found[0])} and {self.label(found[1])}: "
-                f"either could be the {role}: rename or delete one."
-            )
-        return found[0]
+        fault = f"is called {self.choices.columns.get(role)!r:.60}: choose one of them"
+        if role not in self.choices.columns:
+            fault = f"is the {role}: name one {_words(role)}, or choose one with {option}"
+        raise InvalidProblem(
+            f"Line {self.row.line}: none of the columns {listing(self.cells, 20)} {fault}."
+        )
 
     def named(self, *names: str) -> int | None:
         """The first column with one of these names, which are in order of preference."""
@@ -136,38 +178,42 @@ class Header:
         )
 
 
-def find_header(text: str) -> Header:
+def find_header(table: Table, choices: Choices) -> Header:
     """Find the first row that names both numbers and has numbers under it.
 
     Failing that, return the likeliest row, so that the error can say what is wrong with it.
     """
     likely: list[Header] = []
     faults: list[InvalidProblem] = []
-    for delimiter in DELIMITERS:
+    for delimiter in table.delimiters:
         # A title's words can pass for a header, so they never beat a delimited one.
         if delimiter == SPACES and any(header.likeness[:2] == (2, True) for header in likely):
             break
         above = None
-        for row in _first_rows(text, delimiter, faults):
-            if above and above.describes(row):
-                return above
-            above = Header(row, delimiter)
+        for row in _first_rows(table, delimiter, faults):
+            if above:
+                above.below = above.align(row.cells)
+                if above.describes(row):
+                    return above
+            above = Header(row, delimiter, choices)
             likely.append(above)
     best = max(likely, key=lambda header: header.likeness, default=None)
     if best and best.likeness[0] and (best.likeness[0] == 2 or not faults):
         return best
     if faults:
         raise faults[-1]
+    if best and any(map(is_number, best.below)) and not any(map(is_number, best.cells)):
+        return best  # Its columns have other names, which the caller can choose from.
     raise InvalidProblem(
         f"Line {likely[0].row.line if likely else 1}: found no header. A table needs a row that "
-        f"names a column {_choices('memory')}, and another {_choices('runtime')}."
+        f"names a column {_words('memory')}, and another {_words('runtime')}."
     )
 
 
-def _first_rows(text: str, delimiter: str, faults: list[InvalidProblem]) -> Iterator[Row]:
+def _first_rows(table: Table, delimiter: str, faults: list[InvalidProblem]) -> Iterator[Row]:
     cells = 0
     try:
-        for row in islice(split_rows(text, delimiter), _ROWS_SEARCHED):
+        for row in islice(table.rows(delimiter), _ROWS_SEARCHED):
             yield row
             cells += len(row.cells)
             if cells > 2 * MAX_COLUMNS:
@@ -178,6 +224,6 @@ def _first_rows(text: str, delimiter: str, faults: list[InvalidProblem]) -> Iter
             faults.append(fault)
 
 
-def _choices(role: str) -> str:
+def _words(role: str) -> str:
     *others, last = NUMBER_WORDS[role]
     return f"{', '.join(others)} or {last}"

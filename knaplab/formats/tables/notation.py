@@ -220,6 +220,8 @@ def _scale(
     numbers: list[int | float] = []
     for row, (text, unit) in enumerate(zip(digits, written, strict=True)):
         exact = _EXACT.multiply(Decimal(text), factors.get(unit, 1))
+        if abs(exact) >= 2**53 and exact == Decimal(text) and "e" in text.lower():
+            exact = Decimal(float(text))  # A float was printed, and it stands for its own integer.
         if -INT64_MAX <= exact <= INT64_MAX:
             numbers.append(whole if (whole := int(exact)) == exact else float(exact))
         elif text.lstrip("+-").isdigit() or math.isinf(exact):

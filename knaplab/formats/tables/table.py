@@ -1,10 +1,11 @@
-"""A table with a row for each item: CSV, TSV or text in columns."""
+"""A table with a row for each item, read as a problem."""
 
 import re
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,8 @@ from knaplab.formats.tables.header import NUMBER_WORDS, Header, find_header
 from knaplab.formats.tables.labels import is_total, unguard
 from knaplab.formats.tables.measures import find_unit
 from knaplab.formats.tables.notation import Column, is_number, parse_columns
-from knaplab.formats.tables.rows import SPACES, Row, split_rows
+from knaplab.formats.tables.rows import SPACES, Row
+from knaplab.formats.tables.source import Choices, Table
 
 _NAME_HEADINGS = ("name", "item", "op name", "item name", "node", "node name", "layer", "op")
 _YES_OR_NO = {"yes": True, "true": True, "no": False, "false": False, "": False}
@@ -32,12 +34,50 @@ class _Body:
     last: Row
 
 
-def parse_table(text: str, title: str) -> Draft:
+class Layout(NamedTuple):
+    """A table's headings, those that would be read as its numbers, and its memory's unit."""
+
+    headings: list[str]
+    memory: str | None
+    runtime: str | None
+    memory_unit: str
+
+
+def layout_of(table: Table, choices: Choices) -> Layout:
+    """Look at the header alone, so that a table with doubtful columns has a layout too."""
+    header = find_header(table, choices)
+    memory, runtime = (header.candidates(role) for role in NUMBER_WORDS)
+    return Layout(
+        list(dict.fromkeys(filter(None, header.cells))),
+        header.cells[memory[0]] if len(memory) == 1 else None,
+        header.cells[runtime[0]] if len(runtime) == 1 else None,
+        header.headings[memory[0]].unit if len(memory) == 1 else "",
+    )
+
+
+def parse_table(table: Table, title: str, choices: Choices) -> Draft:
     """Read a table. A line above its header replaces ``title``."""
-    header = find_header(text)
-    check_lines(text, spare=header.row.last_line)
+    try:
+        draft = _parse(table, title, choices)
+    except InvalidProblem as error:
+        raise InvalidProblem(_reworded(str(error), table.place)) from None
+    draft.notes = [*table.notes, *(_reworded(note, table.place) for note in draft.notes)]
+    draft.arguments["budget"] = table.budget
+    return draft
+
+
+def _reworded(message: str, place: str) -> str:
+    """A workbook has rows and JSON has records, where text has lines."""
+    message = message.replace("Line 0", "The keys")
+    message = re.sub(r"\bLine(?= \d)", place.capitalize(), message)
+    return re.sub(r"\bline(?= \d)", place, message)
+
+
+def _parse(table: Table, title: str, choices: Choices) -> Draft:
+    header = find_header(table, choices)
+    check_lines(table.text, spare=header.row.last_line)
     places = _find_columns(header)
-    rows = split_rows(text, header.delimiter)
+    rows = table.rows(header.delimiter)
     notes: list[str] = []
     title = _read_preamble(rows, header, notes) or title
     units = {role: header.headings[places[role]].unit for role in NUMBER_WORDS}
@@ -47,12 +87,13 @@ def parse_table(text: str, title: str) -> Draft:
         units |= below
         notes.append(f"Read line {first.line} as the columns' units.")
         first = next(rows, None)
+    units |= choices.units
     if first is None:
         raise InvalidProblem(
             f"Line {header.row.line}: the header has no rows under it: add one for each item."
         )
     body = _read_body(first, rows, header, places, notes)
-    if len(body.last.cells) < _width(header) and not text.endswith(("\n", "\r")):
+    if len(body.last.cells) < _width(header) and not table.text.endswith(("\n", "\r")):
         raise _too_few_cells(body.last, header)
 
     memory, runtime = (
@@ -84,6 +125,17 @@ def _find_columns(header: Header) -> dict[str, int]:
         "modules": header.named("module"),
         "random": header.named("random"),
     }
+    for field, role in (("names", "name"), ("ops", "operator"), ("modules", "module")):
+        if role in header.choices.columns:
+            others[field] = header.column(role)
+    if (
+        numbers["memory"] == numbers["runtime"]
+        and len(header.chosen("memory") + header.chosen("runtime")) < 2
+    ):
+        raise InvalidProblem(
+            f"Column {header.label(numbers['memory'])} would be both the memory and the runtime: "
+            "choose both columns."
+        )
     return numbers | {field: place for field, place in others.items() if place is not None}
 
 
@@ -164,9 +216,9 @@ def _too_few_cells(row: Row, header: Header) -> InvalidProblem:
     )
 
 
-def _totals_error(row: Row, mend: str) -> InvalidProblem:
+def _totals_error(row: Row, advice: str) -> InvalidProblem:
     return InvalidProblem(
-        f"Line {row.line} looks like a row of totals: delete it, or {mend} if it is an item."
+        f"Line {row.line} looks like a row of totals: delete it, or {advice} if it is an item."
     )
 
 
@@ -194,7 +246,7 @@ def _notes_on_columns(header: Header, places: dict[str, int]) -> list[str]:
     notes = [
         f"Read column {header.label(places[role])} as the {role}."
         for role in NUMBER_WORDS
-        if not header.headings[places[role]].is_exact
+        if not header.headings[places[role]].is_exact and role not in header.choices.columns
     ]
     used = {*places.values(), header.named("index")}
     unused = [cell for place, cell in enumerate(header.cells) if cell and place not in used]

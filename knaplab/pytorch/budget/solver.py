@@ -16,6 +16,7 @@ from knaplab.pytorch.graphs.knapsack import Knapsack
 from knaplab.pytorch.graphs.nodes import outputs_of, random_nodes
 from knaplab.pytorch.internals import Chooser, JointGraph
 from knaplab.solvers import solve
+from knaplab.solvers.random_first import RandomFirst
 from knaplab.units import as_fraction, format_size
 
 
@@ -153,23 +154,11 @@ class Solver(Chooser):
 
     def _solve(self, knapsack: Knapsack, budget: int) -> Solution:
         """Save the random items, and fill what is left of the budget with the best of the rest."""
-        reserved = knapsack.random_bytes
-        problem = knapsack.problem(max(budget - knapsack.pinned_bytes, reserved))
-        is_free = np.ones(len(problem), dtype=bool)
-        is_free[knapsack.random] = False
-        rest = Problem(problem.memory[is_free], problem.runtime[is_free], problem.budget - reserved)
-        best = solve(rest, self.name, cells=self.cells)
-        is_saved = ~is_free
-        is_saved[is_free] = best.is_saved
-        random_runtime = problem.runtime[~is_free].sum().item()
-        return Solution(
-            problem,
-            best.solver,
-            is_saved,
-            memory=best.memory + reserved,
-            runtime_saved=best.runtime_saved + random_runtime,
-            status=best.status,
-            bound=best.bound + random_runtime,
+        problem = knapsack.problem(max(budget - knapsack.pinned_bytes, 0))
+        split = RandomFirst(problem)
+        return split.solve(
+            problem.budget,
+            lambda room: solve(split.rest.with_budget(room), self.name, cells=self.cells),
         )
 
 

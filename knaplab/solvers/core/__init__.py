@@ -9,6 +9,15 @@ counts    bounds from the number of items in a plan
 marginal  a guess at the best plan, from those bounds
 search    the loop
 driver    memory, time and the answer
+
+Where many items share one ratio, the bounds prune nothing. The driver then tries other exact ways:
+
+detours   which of them to try, and for how long
+flips     what the bounds have left open
+halves    two lists that meet in the middle
+residues  a bound from the sizes modulo a common factor
+coarse    the grid, where the sizes nearly lie on one
+swaps     exchanges that fill the last bytes
 """
 
 from knaplab.solvers.core.driver import solve, warm_up

@@ -19,6 +19,7 @@ SEARCH = np.dtype(
     + _integers("guessed")  # Whether the count bounds' prices have been tried for a plan.
     + _integers("states steps trail")  # Lengths in use.
     + _integers("turn work review")  # The side to take from; states visited; when to look wider.
+    + _integers("pause")  # The work at which to hand back to Python.
 )
 
 # Side 0 holds saved items that might be dropped, and side 1 the others, which might be added.
@@ -30,7 +31,9 @@ SIDE = np.dtype(
 )
 
 # A bundle of copies, and whether more of its kind are left.
-# It is barren if no state with it survived.
-STEP = np.dtype(_integers("start copies memory runtime more barren"))
+# It is fathomed if every state with it was dominated, or pruned by its bound.
+STEP = np.dtype(_integers("start copies memory runtime more fathomed"))
+
+FIRST_LENGTH = 2048  # Of the two lists of states, and of the trail.
 
 FINISHED, PAUSED, NEEDS_STATES, NEEDS_TRAIL, WANTS_GUESS = range(5)

@@ -9,7 +9,17 @@ from typing import Any
 import numpy as np
 
 from knaplab.solvers.core import counts
-from knaplab.solvers.core.layout import FINISHED, NEEDS_STATES, NEEDS_TRAIL, PAUSED, WANTS_GUESS
+from knaplab.solvers.core.layout import (
+    FINISHED,
+    FIRST_LENGTH,
+    NEEDS_STATES,
+    NEEDS_TRAIL,
+    PAUSED,
+    SEARCH,
+    SIDE,
+    STEP,
+    WANTS_GUESS,
+)
 from knaplab.solvers.core.sides import (
     is_dominated,
     next_kind,
@@ -20,10 +30,12 @@ from knaplab.solvers.core.sides import (
 from knaplab.solvers.support import ratios
 from knaplab.solvers.support.compiled import kernel
 from knaplab.solvers.support.instance import Integers, Mask, Records
+from knaplab.solvers.support.ratios import ITEM
 from knaplab.solvers.support.states import (
     BURST,
-    CHAPTER,
-    close_chapter,
+    STATE,
+    WORD_BITS,
+    close_word,
     decisions,
     forget,
     last_within,
@@ -36,6 +48,7 @@ def begin(
     memory: Integers,
     runtime: Integers,
     budget: int,
+    pause: int,
     searches: Records,
     sides: Records,
     items: Records,
@@ -54,6 +67,7 @@ def begin(
     search.break_memory = items[search.split].memory
     search.break_runtime = items[search.split].runtime
     search.budget, search.best, search.partner = budget, search.runtime, -1
+    search.pause = pause
     search.states, search.trail, search.turn, search.review = 1, 1, 1, 2 * len(items) + 256
     states[0].memory, states[0].runtime, states[0].history = search.memory, search.runtime, 0
     sides[0].sign, sides[1].sign = -1, 1
@@ -75,7 +89,7 @@ def advance(
 ) -> int:
     """Search on, and say why it stopped. The states are in ``even`` after an even step count."""
     search = searches[0]
-    pause = search.work + BURST
+    pause = min(search.work + BURST, search.pause)
     while search.states and (search.merging or sides[0].copies or sides[1].copies):
         states, spare = (odd, even) if search.steps % 2 else (even, odd)
         states = states[: search.states]
@@ -105,14 +119,28 @@ def advance(
 
         if len(spare) < 2 * len(states):
             return NEEDS_STATES
-        if search.steps and search.steps % CHAPTER == 0:
+        if search.steps and search.steps % WORD_BITS == 0:
             if search.trail + len(states) > len(trail):
                 search.trail = forget(states, search, trail[: search.trail])
                 if 2 * search.trail + len(states) > len(trail):
                     return NEEDS_TRAIL
-            search.trail = close_chapter(states, trail, search.trail)
+            search.trail = close_word(states, trail, search.trail)
         _open_step(search, sides, side, items, spans, steps[search.steps], states)
     return FINISHED
+
+
+@kernel
+def solve_if_easy(memory: Integers, runtime: Integers, budget: int, work: int, plan: Mask) -> bool:
+    """The whole search in one call, if it needs nothing from Python, which would take longer."""
+    searches, sides = np.zeros(1, SEARCH), np.zeros(2, SIDE)
+    items, steps = np.empty(len(memory), ITEM), np.empty(len(memory), STEP)
+    spans, trail = np.empty((len(memory), 2), np.int64), np.empty(FIRST_LENGTH, np.int64)
+    even, odd, trail[0] = np.empty(FIRST_LENGTH, STATE), np.empty(FIRST_LENGTH, STATE), 0
+    begin(memory, runtime, budget, work, searches, sides, items, spans, even, plan)
+    if advance(searches, sides, items, spans, steps, even, odd, trail) != FINISHED:
+        return False
+    write_best(searches, items, steps, trail, plan)
+    return True
 
 
 @kernel
@@ -128,7 +156,7 @@ def _open_step(
     """Bring one more bundle into the core."""
     take_bundle(side, items, step)
     if _improves(search, states, step.memory, step.runtime):
-        search.history |= 1 << search.steps % CHAPTER
+        search.history |= 1 << search.steps % WORD_BITS
         search.best_steps, search.partner = search.steps + 1, -1
     step.more = side.copies > 0
     if not step.more:
@@ -153,8 +181,8 @@ def _merge_step(
     if not merge(states, spare, search, change, search.steps, search.budget, target, gain, loss):
         return
     side = sides[1 if search.merging > 0 else 0]
-    step.barren = 0 if search.marks >> search.steps % CHAPTER & 1 else side.sign
-    if step.more and step.barren:  # More of the same would fare no better.
+    step.fathomed = 0 if search.marks >> search.steps % WORD_BITS & 1 else side.sign
+    if step.more and step.fathomed:  # More of the same would fare no better.
         next_kind(search, sides, side, items, spans)
     search.states, search.steps = search.written, search.steps + 1
     search.merging, search.turn = 0, side.sign < 0
@@ -205,7 +233,16 @@ def write_best(
 
 
 @kernel
-def highest_hope(
+def mark_open(searches: Records, sides: Records, items: Records, is_open: Mask) -> None:
+    """Mark the items that a better plan might flip. The bounds fix the others where they are."""
+    search = searches[0]
+    for place in range(len(items)):
+        sign = -1 if place < search.split else 1
+        is_open[items[place].index] = worth_flipping(search, sides, sign, items[place])
+
+
+@kernel
+def upper_bound(
     searches: Records, sides: Records, items: Records, steps: Records, states: Records
 ) -> float:
     """A runtime that no plan still in the search exceeds, with room for rounding."""
@@ -215,10 +252,10 @@ def highest_hope(
         gain = steps[search.steps].memory, steps[search.steps].runtime
     elif search.merging < 0:
         loss = -steps[search.steps].memory, -steps[search.steps].runtime
-    hope = 0.0
+    bound = 0.0
     for state in states[: search.states]:
         size, cost = gain if state.memory <= search.budget else loss
         if size:
             change = (search.budget - state.memory) / size * cost
-            hope = max(hope, state.runtime + change + 1e-14 * (state.runtime + abs(change)))
-    return float(min(hope, max(sides[0].ceiling, sides[1].ceiling)))
+            bound = max(bound, state.runtime + change + 1e-14 * (state.runtime + abs(change)))
+    return float(min(bound, max(sides[0].ceiling, sides[1].ceiling)))

@@ -62,13 +62,13 @@ def take_bundle(side: Any, items: Records, step: Any) -> None:
 
 @kernel
 def is_dominated(sign: int, item: Any, earlier: Records) -> bool:
-    """Whether a barren step on the same side was at least as good a change as this item.
+    """Whether a fathomed step on the same side was at least as good a change as this item.
 
     A plan could then swap this item for that step, and every plan with that step has a match.
     """
     memory, runtime = sign * item.memory, sign * item.runtime
     for step in earlier:
-        if step.barren == sign and step.memory <= memory and step.runtime >= runtime:
+        if step.fathomed == sign and step.memory <= memory and step.runtime >= runtime:
             return True
     return False
 

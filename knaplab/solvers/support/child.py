@@ -10,12 +10,15 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import psutil
 
 Send = Callable[[object], None]
+
+START_SECONDS = 300  # For a child to load, and to compile on a first run.
 
 
 class ChildEnded(Exception):
@@ -39,14 +42,13 @@ class Child:
             env=environment,
         )
         self.pid = self._process.pid
-        self._watch = psutil.Process(self.pid)
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.close = weakref.finalize(self, _end, self._process, self._jobs, os.getpid())
         self._parent = os.getpid()
         # Threads do the piping, so that a large job or a slow start never blocks a Stop.
         _start(_write_all, self._jobs, self._process.stdin)
-        _start(_read_all, self._process.stdout, self._replies.put)
+        _start(_read_all, self._process.stdout, partial(_accept, weakref.ref(self), self._replies))
 
     def is_running(self) -> bool:
         return self._parent == os.getpid() and self._process.poll() is None
@@ -66,9 +68,22 @@ class Child:
 
     def resident_bytes(self) -> int:
         try:
-            return int(self._watch.memory_info().rss)
+            return int(psutil.Process(self.pid).memory_info().rss)
         except psutil.Error:
             return 0
+
+
+class _Hello(NamedTuple):
+    """A child's first reply. In a Windows virtual environment, `Popen` knows only its launcher."""
+
+    pid: int
+
+
+def _accept(owner: "weakref.ref[Child]", replies: "queue.SimpleQueue[Any]", reply: object) -> None:
+    if not isinstance(reply, _Hello):
+        replies.put(reply)
+    elif child := owner():
+        child.pid = reply.pid
 
 
 def serve(handle: Callable[[Any, Send], object]) -> None:
@@ -92,7 +107,11 @@ def serve(handle: Callable[[Any, Send], object]) -> None:
             os._exit(0)
         jobs.put(job)
 
-    _start(_read_all, sys.stdin.buffer, accept)
+    # On Windows, a library that loads while a thread is reading descriptor 0 deadlocks.
+    requests = os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    send(_Hello(os.getpid()))
+    _start(_read_all, requests, accept)
     while True:
         try:
             reply = handle(jobs.get(), send)
@@ -124,5 +143,11 @@ def _write_all(jobs: "queue.SimpleQueue[Any]", stream: IO[bytes]) -> None:
 def _end(process: "subprocess.Popen[bytes]", jobs: "queue.SimpleQueue[Any]", parent: int) -> None:
     if os.getpid() == parent:  # A forked copy of the parent does not own the child.
         jobs.put(None)
+        family = []
+        with contextlib.suppress(psutil.Error):
+            family = psutil.Process(process.pid).children() if process.poll() is None else []
+        for member in family:  # The real child, where ``process`` is a launcher.
+            with contextlib.suppress(psutil.Error):
+                member.kill()
         process.kill()
         process.wait()

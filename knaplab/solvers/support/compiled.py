@@ -1,27 +1,47 @@
 """How hot loops are compiled, and the one wide-integer operation that they need."""
 
 import hashlib
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import ir
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_IMPORT = re.compile(r"^from (knaplab[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+
+
+class _ForgivingCache(FunctionCache):  # type: ignore[misc]
+    """A cache only saves time, so a damaged or unwritable one must not fail a solve."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:
+            with suppress(OSError):
+                self.flush()  # An empty index, so that the next save replaces the damaged file.
+            return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with suppress(Exception):
+            super().save_overload(signature, compiled)
+
 
 def kernel(function: Function) -> Function:
     """Compile on first use, keep the result on disk, and release the GIL while it runs."""
-    # numba checks only a kernel's own file, so a change to one that it calls would go unnoticed.
-    function.__qualname__ += "_" + _fingerprint(function.__module__.rpartition(".")[0])
-    options: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
-    try:
-        return cast(Function, numba.njit(function, cache=True, **options))
-    except RuntimeError:  # Neither the install folder nor the user's cache folder is writable.
-        return cast(Function, numba.njit(function, **options))
+    # numba checks only a kernel's own file, so a change to one that it uses would go unnoticed.
+    function.__qualname__ += "_" + fingerprint(function.__module__)
+    compiled = numba.njit(function, nogil=True, error_model="numpy")
+    with suppress(RuntimeError):  # Neither the install folder nor the user's cache is writable.
+        compiled._cache = _ForgivingCache(function)
+    return cast(Function, compiled)
 
 
 def inlined(function: Function) -> Function:
@@ -30,15 +50,25 @@ def inlined(function: Function) -> Function:
 
 
 @cache
-def _fingerprint(package: str) -> str:
-    """Hash the files with kernels in a package and in the packages around it."""
-    digest, folder = hashlib.sha256(), Path(__file__).parents[3]
-    for part in package.split("."):
-        folder /= part
-        for source in map(Path.read_bytes, sorted(folder.glob("*.py"))):
-            if any(mark in source for mark in (b"@kernel", b"@inlined", b"numba")):
-                digest.update(source)
-    return digest.hexdigest()[:8]
+def fingerprint(module: str, root: Path = Path(__file__).parents[3]) -> str:
+    """Hash a module's source, and that of every module of ours that it imports in the end."""
+    sources: dict[str, bytes] = {}
+    waiting = [module]
+    while waiting:
+        if (name := waiting.pop()) not in sources:
+            sources[name], imported = _read(root.joinpath(*name.split(".")).with_suffix(".py"))
+            waiting += imported
+    return hashlib.sha256(b"".join(sources[name] for name in sorted(sources))).hexdigest()[:8]
+
+
+@cache
+def _read(path: Path) -> tuple[bytes, list[str]]:
+    """A file's source, and the names that its imports may stand for."""
+    source = path.read_bytes() if path.is_file() else b""
+    imported = []
+    for package, names in _IMPORT.findall(source.decode()):
+        imported += [package, *(f"{package}.{name}" for name in re.findall(r"\w+", names))]
+    return source, imported
 
 
 def _product_at_least(context: Any, a: Any, b: Any, c: Any, d: Any) -> Any:

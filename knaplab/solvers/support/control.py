@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,10 @@ from knaplab.units import format_size, parse_size
 from knaplab.validation import whole_number
 
 Progress = Callable[[float | None], object]
+
+TIME_LIMIT = "the time limit passed"
+RAM_CAP = "the solver reached its RAM cap"
+MACHINE_MEMORY = "the solver reached its share of this machine's free memory"
 
 _ALWAYS_AVAILABLE = 32 * 2**20  # Asking the system would take longer than a small solve.
 
@@ -56,6 +61,19 @@ class Control:
         """Bytes that the solve may use in all, given that it already holds ``held``."""
         machine = _ALWAYS_AVAILABLE if wanted <= _ALWAYS_AVAILABLE else available_memory() + held
         return machine if self.ram_cap is None else min(machine, self.ram_cap)
+
+    def room_to_search(self, wanted: int, held: int) -> int:
+        """`room` for a search that would take all it can: with no cap, half of what is free."""
+        if self.ram_cap is None and wanted > _ALWAYS_AVAILABLE:
+            return (available_memory() + held) // 2
+        return self.room(wanted, held)
+
+    @contextmanager
+    def clock_stopped(self) -> Iterator[None]:
+        """Leave loading and compiling out of the time limit."""
+        began = time.monotonic()
+        yield
+        self.deadline += time.monotonic() - began
 
     def require(self, needed: int, solver: str, advice: str) -> None:
         """Refuse, before allocating, work that cannot fit."""

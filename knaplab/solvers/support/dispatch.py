@@ -1,4 +1,4 @@
-"""The way from a problem to an algorithm and back."""
+"""The way from a problem to an algorithm and back. Run as a module, it compiles every solver."""
 
 import importlib
 from functools import cache
@@ -7,9 +7,10 @@ from types import ModuleType
 from knaplab.problem import Problem, Solution
 from knaplab.solvers import greedy
 from knaplab.solvers.support import integers
-from knaplab.solvers.support.control import Control, Expired
+from knaplab.solvers.support.control import TIME_LIMIT, Control, Expired
 from knaplab.solvers.support.instance import Answer, Instance
 from knaplab.solvers.support.presolve import solve_open_items
+from knaplab.solvers.table import SOLVERS
 
 # One for each width of a grid's cells.
 _WARM_UPS = [Problem([4, 2, 3], [runtime, 7, 8], 5) for runtime in (10, 10**12)]
@@ -24,14 +25,18 @@ def run(problem: Problem, solver: str, control: Control) -> Solution:
 
 @cache
 def ready(solver: str, supervised: bool) -> ModuleType:
-    """Import an algorithm's module and compile its kernels, or load them from the disk."""
+    """Import an algorithm's module and compile its kernels, or load them from the disk.
+
+    Kernels that few problems reach compile when first needed, with the clock stopped. A measured
+    run cannot allow that, so ``supervised`` compiles those too.
+    """
     algorithm = importlib.import_module(f"knaplab.solvers.{solver}")
     for problem in _WARM_UPS:
         _run(problem, solver, algorithm, Control(supervised=supervised))
     if hasattr(algorithm, "warm_up"):
-        algorithm.warm_up()
-    if solver != "core":  # The others fall back on it.
-        _run(_WARM_UPS[0], "greedy", greedy, Control())
+        algorithm.warm_up(supervised)
+    if supervised:
+        _run(_WARM_UPS[0], "greedy", greedy, Control())  # Every solver falls back on it.
     return algorithm
 
 
@@ -40,12 +45,19 @@ def _run(problem: Problem, solver: str, algorithm: ModuleType, control: Control)
         try:
             return algorithm.solve(instance, control)  # type: ignore[no-any-return]
         except Expired:
-            return greedy.answer(instance)
+            return greedy.answer(instance)._replace(reason=TIME_LIMIT)
 
     budget = integers.budget_digits(problem)
     # Where sizes must be rounded, rounding down gives the bound, and nearly always the plan too.
-    scaled = integers.to_int64(problem, budget, sizes_up=False)
-    plan, bound = solve_open_items(scaled, answer)
-    if scaled.memory_is_rounded and not integers.fits(problem, plan):
-        plan, _ = solve_open_items(integers.to_int64(problem, budget, sizes_up=True), answer)
-    return integers.verified(problem, solver, plan, bound)
+    int64 = integers.to_int64(problem, budget, sizes_up=False)
+    plan, bound, reason = solve_open_items(int64, answer)
+    if int64.memory_is_rounded and not integers.fits(problem, plan):
+        safe, _, _ = solve_open_items(integers.to_int64(problem, budget, sizes_up=True), answer)
+        plans = [integers.repaired(problem, start) for start in (safe, plan)]
+        plan = max(plans, key=problem._exact_runtime.total)
+    return integers.verified(problem, solver, plan, bound, reason)
+
+
+if __name__ == "__main__":
+    for name in SOLVERS:
+        ready(name, True)

@@ -49,7 +49,8 @@ def solve_on_grid(
     # Sizes round up, so whatever fits the grid fits the budget.
     wide = memory.astype(object) if budget * cells > INT64_MAX else memory
     coarse = Instance((-(-wide * cells // budget)).astype(np.int64), runtime, cells)
-    return Answer(algorithm(coarse, control), greedy.linear_bound(instance))
+    reason = f"sizes were rounded up to a grid of {cells:,} cells"
+    return Answer(algorithm(coarse, control), greedy.linear_bound(instance), reason)
 
 
 # Only inlined can the compiler see that an update in place is safe to vectorise.

@@ -1,7 +1,7 @@
 """One call of `scipy.optimize.milp`, in a child process that can be ended.
 
 HiGHS cannot be interrupted, overruns its time limit while presolving, knows no memory limit and
-prints to the standard output. A child process mends all four. It is kept for the next call.
+prints to the standard output. A child process solves all four. It is kept for the next call.
 """
 
 import math
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from knaplab.errors import OutOfMemory
-from knaplab.solvers.support.child import Child, serve
+from knaplab.solvers.support.child import START_SECONDS, Child, serve
 from knaplab.solvers.support.control import Control
 from knaplab.units import format_size
 
@@ -36,10 +36,12 @@ def maximise(
         if child is None or not child.is_running():
             child = Child(__name__)
             # A first call loads SciPy, which counts against neither the clock nor the cap.
-            began = time.monotonic()
-            child.send((np.ones(1), [np.ones(1)], [1.0], math.inf))
-            child.receive(None)
-            control.deadline += time.monotonic() - began
+            with control.clock_stopped():
+                child.send((np.ones(1), [np.ones(1)], [1.0], math.inf))
+                if child.receive(START_SECONDS) is None:
+                    raise RuntimeError(
+                        f"ilp failed: its process did not start in {START_SECONDS} s."
+                    )
         result = _await(child, job, control)
     except BaseException:
         if child:

@@ -22,7 +22,11 @@ class Instance(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """A plan, and a runtime that no plan exceeds. ``None`` says that the plan is proved best."""
+    """A plan, a runtime that no plan exceeds, and why the plan may fall short of that.
+
+    A bound of ``None`` says that the plan is proved best.
+    """
 
     is_saved: Mask
     bound: int | None = None
+    reason: str = ""

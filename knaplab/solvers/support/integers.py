@@ -1,6 +1,7 @@
 """From a problem's own numbers to int64, and from a plan back to a checked solution."""
 
 import math
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +13,10 @@ from knaplab.problem import Problem, Solution, Status
 from knaplab.solvers.support.instance import Integers, Mask
 from knaplab.units import as_fraction
 
+ROUNDED = "the numbers have too many digits for 64 bits, and were rounded"
 
-class Scaled(NamedTuple):
+
+class Int64Problem(NamedTuple):
     """Columns whose totals fit in int64. A unit is that many of the problem's exact digits."""
 
     memory: Integers
@@ -30,20 +33,20 @@ def budget_digits(problem: Problem) -> int:
     return budget * scale if isinstance(budget, int) else math.floor(as_fraction(budget) * scale)
 
 
-def to_int64(problem: Problem, budget: int, *, sizes_up: bool) -> Scaled:
-    """Scale exactly where that fits. Otherwise round decimals, and refuse to round integers.
+def to_int64(problem: Problem, budget: int, *, sizes_up: bool) -> Int64Problem:
+    """Convert exactly where that fits. Otherwise round decimals, and refuse to round integers.
 
     Runtimes round up, so a bound stays true. Sizes rounded up admit only plans that fit; rounded
     down, they admit every plan that fits.
     """
     memory, runtime = problem._exact_memory.digits, problem._exact_runtime.digits
     if not (memory.dtype.hasobject or runtime.dtype.hasobject):
-        return Scaled(memory, runtime, min(budget, INT64_MAX))
+        return Int64Problem(memory, runtime, min(budget, INT64_MAX))
     useful = (memory <= budget) & (runtime > 0)
     sizes, memory_unit, memory_is_rounded = _shrink(memory * useful, problem, "memory", sizes_up)
     costs, runtime_unit, _ = _shrink(runtime * useful, problem, "runtime", True)
     budget = min(budget // memory_unit, INT64_MAX)
-    return Scaled(sizes, costs, budget, memory_unit, runtime_unit, memory_is_rounded)
+    return Int64Problem(sizes, costs, budget, memory_unit, runtime_unit, memory_is_rounded)
 
 
 def _shrink(
@@ -74,24 +77,45 @@ def totals(problem: Problem, is_saved: Mask) -> tuple[int | float, int | float]:
     return memory.value(memory.total(is_saved)), runtime.value(runtime.total(is_saved))
 
 
-def verified(problem: Problem, solver: str, is_saved: Mask, bound: int) -> Solution:
+def repaired(problem: Problem, is_saved: Mask) -> Mask:
+    """Drop the worst items until a plan fits, then add the best that still do, in exact digits."""
+    sizes, costs = problem._exact_memory.digits.tolist(), problem._exact_runtime.digits.tolist()
+    useful = [item for item, size in enumerate(sizes) if size and costs[item] > 0]
+    order = sorted(useful, key=lambda item: Fraction(costs[item], sizes[item]))
+    plan, room = is_saved.copy(), budget_digits(problem) - problem._exact_memory.total(is_saved)
+    while room < 0:
+        saved = [item for item in order if plan[item]]
+        enough = [item for item in saved if sizes[item] >= -room]
+        dropped = min(enough, key=costs.__getitem__) if enough else saved[0]
+        plan[dropped], room = False, room + sizes[dropped]
+    for item in reversed(order):
+        if not plan[item] and sizes[item] <= room:
+            plan[item], room = True, room - sizes[item]
+    return plan
+
+
+def verified(
+    problem: Problem, solver: str, is_saved: Mask, bound: int, reason: str = ""
+) -> Solution:
     """Hold a plan and its bound, in exact digits, to the problem. No solver checks its own."""
     memory, runtime = problem._exact_memory, problem._exact_runtime
     used, saved = memory.total(is_saved), runtime.total(is_saved)
     if used > budget_digits(problem) or saved > bound:
         raise RuntimeError(f"{solver} broke the budget or its own bound: this is a bug in knaplab.")
-    status = Status.OPTIMAL if saved == bound else Status.FEASIBLE
+    proved = saved == bound
     return Solution(
         problem,
         solver,
         is_saved,
         memory.value(used),
         runtime.value(saved),
-        status,
+        Status.OPTIMAL if proved else Status.FEASIBLE,
         runtime.value(bound),
+        "" if proved else reason or ROUNDED,
     )
 
 
 def unproved(problem: Problem, solver: str, is_saved: Mask) -> Solution:
     """A solution for another program's plan, under the plainest bound: saving everything."""
-    return verified(problem, solver, is_saved, problem._exact_runtime.total(problem.runtime > 0))
+    everything = problem._exact_runtime.total(problem.runtime > 0)
+    return verified(problem, solver, is_saved, everything, f"{solver} gives no bound")

@@ -10,32 +10,39 @@ from knaplab.solvers.support.instance import Integers
 
 
 class Shape(NamedTuple):
-    """The table that a problem makes, once the items that need no decision are gone."""
+    """The table that a problem makes.
+
+    Our solvers first drop the items that need no decision. PyTorch's keep all, in float32 cells.
+    """
 
     items: int
     cells: int
     cell_bytes: int
+    all_items: int
+    torch_row_bytes: int
 
-    def bytes_for(self, solver: str) -> int:
-        """Exact for the rows of `dp` and `hirschberg`; a rough floor for the others."""
-        if not self.items:
-            return 0
-        row = (self.cells + 1) * self.cell_bytes
-        by_count = {"ilp": ilp, "greedy": greedy, "core": core}
-        if solver in by_count:
-            return by_count[solver](self.items)
-        return row * {"dp": self.items + 1, "hirschberg": 2}[solver]
+    @property
+    def row_bytes(self) -> int:
+        return (self.cells + 1) * self.cell_bytes
 
 
 def shape(problem: Problem, cells: int | None = None) -> Shape:
-    scaled = integers.to_int64(problem, integers.budget_digits(problem), sizes_up=False)
-    in_doubt = (scaled.runtime > 0) & (scaled.memory > 0) & (scaled.memory <= scaled.budget)
-    memory, runtime = scaled.memory[in_doubt], scaled.runtime[in_doubt]
-    if memory.sum() <= scaled.budget:
-        return Shape(0, 0, 4)
-    exact = scaled.budget // int(np.gcd.reduce(memory))
+    exact = integers.to_int64(problem, integers.budget_digits(problem), sizes_up=False)
+    in_doubt = (exact.runtime > 0) & (exact.memory > 0) & (exact.memory <= exact.budget)
+    memory, runtime = exact.memory[in_doubt], exact.runtime[in_doubt]
+    torch_row = 4 * int(problem.budget / cell_size(problem, cells) + 1)
+    if memory.sum() <= exact.budget:
+        return Shape(0, 0, 4, len(problem), torch_row)
+    finest = exact.budget // int(np.gcd.reduce(memory))
     width = cell_type(runtime // np.gcd.reduce(runtime)).itemsize
-    return Shape(len(memory), min(exact, cells or exact), width)
+    return Shape(len(memory), min(finest, cells or finest), width, len(problem), torch_row)
+
+
+def cell_size(problem: Problem, cells: int | None) -> float:
+    """The memory in one cell of a grid over all the items. ``cells`` divide the budget."""
+    sizes = problem._exact_memory
+    finest = max(1, int(np.gcd.reduce(sizes.digits))) / sizes.scale
+    return finest if cells is None else max(finest, problem.budget / cells)
 
 
 def cell_type(runtime: Integers) -> np.dtype[Any]:

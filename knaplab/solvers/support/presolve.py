@@ -7,20 +7,23 @@ import numpy as np
 
 from knaplab.solvers.support.compiled import kernel
 from knaplab.solvers.support.instance import Answer, Instance, Integers, Mask
-from knaplab.solvers.support.integers import Scaled
+from knaplab.solvers.support.integers import Int64Problem
 
 
-def solve_open_items(scaled: Scaled, algorithm: Callable[[Instance], Answer]) -> tuple[Mask, int]:
-    """Run an algorithm on the items that are in doubt. Return the whole plan and its bound."""
-    is_saved = np.empty(len(scaled.memory), dtype=np.bool_)
+def solve_open_items(
+    int64: Int64Problem, algorithm: Callable[[Instance], Answer]
+) -> tuple[Mask, int, str]:
+    """Run an algorithm on the items that are in doubt. Return its `Answer` for all the items."""
+    reason = ""
+    is_saved = np.empty(len(int64.memory), dtype=np.bool_)
     index, memory, runtime, budget, unit, certain = _presolve(
-        scaled.memory, scaled.runtime, scaled.budget, is_saved
+        int64.memory, int64.runtime, int64.budget, is_saved
     )
     if len(index):
-        plan, bound = algorithm(Instance(memory, runtime, budget))
-        is_saved[index] = plan
-        certain += unit * (int(runtime.dot(plan)) if bound is None else bound)
-    return is_saved, certain * scaled.runtime_unit
+        plan, bound, reason = algorithm(Instance(memory, runtime, budget))
+        saved = _merge_plan(plan, index, runtime, is_saved)
+        certain += unit * (saved if bound is None else bound)
+    return is_saved, certain * int64.runtime_unit, reason
 
 
 @kernel
@@ -46,6 +49,16 @@ def _presolve(
     budget //= _divide_by_gcd(sizes[:count])
     unit = _divide_by_gcd(costs[:count])
     return index[:count], sizes[:count], costs[:count], budget, unit, certain
+
+
+@kernel
+def _merge_plan(plan: Mask, index: Integers, runtime: Integers, is_saved: Mask) -> int:
+    """Write the open items' plan into the whole one, and return its runtime."""
+    total = 0
+    for place in range(len(index)):
+        is_saved[index[place]] = plan[place]
+        total += runtime[place] * plan[place]
+    return total
 
 
 @kernel

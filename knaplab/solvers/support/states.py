@@ -1,10 +1,12 @@
 """Lists of undominated partial plans, and how each remembers its decisions.
 
-In a list both memory and runtime strictly rise. A state's ``history`` holds its decisions in the
-current chapter of 32 steps, one bit each, and above them the place in the trail of its history
-at the end of the chapter before. The trail's first entry is the root.
+This is Nemhauser and Ullmann's dynamic programming by reaching: in a list both memory and runtime
+strictly rise. As in Pisinger's minimal algorithm, a state keeps only a word of recent decisions.
+The low 32 bits of its ``history`` are that word, and the high bits point into the *trail*, at the
+history that it had when the word before was full. The trail's first entry is the root.
 """
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ STATE = np.dtype([("memory", np.int64), ("runtime", np.int64), ("history", np.in
 # A merge's place in each of its two inputs and in its output, the most runtime seen, and the
 # union of the histories written.
 CURSOR = [(name, np.int64) for name in ("plain", "changed", "written", "top", "marks")]
-CHAPTER = 32
+WORD_BITS = 32
 BURST = 2**22  # States visited between looks at the clock and at Ctrl-C.
 Ratio = tuple[int, int]  # Memory and runtime.
 
@@ -35,11 +37,11 @@ def merge(
 ) -> bool:
     """Write to ``new`` the states with and without a change that could still reach ``target``.
 
-    A state's hope is linear: spare budget fills at the ratio ``gain`` at best, and an excess is
-    shed at the ratio ``loss`` at least. A long merge pauses, to go on from ``cursor`` at the next
-    call. Return whether it is complete.
+    A state's upper bound is Dantzig's: spare budget fills at the ratio ``gain`` at best, and an
+    excess is shed at the ratio ``loss`` at least. A long merge pauses, to go on from ``cursor`` at
+    the next call. Return whether it is complete.
     """
-    count, bit, one = np.uint64(len(old)), 1 << step % CHAPTER, np.uint64(1)
+    count, bit, one = np.uint64(len(old)), 1 << step % WORD_BITS, np.uint64(1)
     if cursor.plain == cursor.changed == 0:
         cursor.written, cursor.top, cursor.marks = 0, -1, 0
     plain, changed = np.uint64(cursor.plain), np.uint64(cursor.changed)
@@ -85,10 +87,10 @@ def last_within(states: Records, memory: int) -> int:
 
 
 @kernel
-def close_chapter(states: Records, trail: Integers, length: int) -> int:
+def close_word(states: Records, trail: Integers, length: int) -> int:
     """Move each state's history to the trail, and return the trail's new length."""
     for state in states:
-        trail[length], state.history = state.history, length << CHAPTER
+        trail[length], state.history = state.history, length << WORD_BITS
         length += 1
     return length
 
@@ -97,11 +99,11 @@ def close_chapter(states: Records, trail: Integers, length: int) -> int:
 def forget(states: Records, kept: Any, trail: Integers) -> int:
     """Drop from the trail what neither a state nor ``kept`` descends from. Return its length."""
     moved = np.zeros(len(trail), dtype=np.int32)
-    moved[0] = moved[kept.history >> CHAPTER] = 1
+    moved[0] = moved[kept.history >> WORD_BITS] = 1
     for state in states:
-        moved[state.history >> CHAPTER] = 1
+        moved[state.history >> WORD_BITS] = 1
     for entry in range(len(trail) - 1, 0, -1):
-        moved[trail[entry] >> CHAPTER] |= moved[entry]
+        moved[trail[entry] >> WORD_BITS] |= moved[entry]
     length = 0
     for entry in range(len(trail)):
         if moved[entry]:
@@ -116,7 +118,7 @@ def forget(states: Records, kept: Any, trail: Integers) -> int:
 
 @kernel
 def _relinked(history: int, moved: Any) -> int:
-    return int(np.int64(moved[history >> CHAPTER])) << CHAPTER | history & (1 << CHAPTER) - 1
+    return int(np.int64(moved[history >> WORD_BITS])) << WORD_BITS | history & (1 << WORD_BITS) - 1
 
 
 @kernel
@@ -124,7 +126,20 @@ def decisions(history: int, steps: int, trail: Integers) -> Mask:
     """Which of the first ``steps`` changes a state has."""
     taken = np.empty(steps, dtype=np.bool_)
     for step in range(steps - 1, -1, -1):
-        taken[step] = history >> step % CHAPTER & 1
-        if step % CHAPTER == 0:
-            history = trail[history >> CHAPTER]
+        taken[step] = history >> step % WORD_BITS & 1
+        if step % WORD_BITS == 0:
+            history = trail[history >> WORD_BITS]
     return taken
+
+
+def bundles(memory: Integers, runtime: Integers) -> list[int]:
+    """Cut each run of identical items into 1, 2, 4, ... copies: any count is a sum of those."""
+    differs = (memory[1:] != memory[:-1]) | (runtime[1:] != runtime[:-1])
+    edges = [0, *(differs.nonzero()[0] + 1).tolist(), len(memory)]
+    copies = []
+    for start, stop in itertools.pairwise(edges):
+        left, bundle = stop - start, 1
+        while left:
+            copies.append(min(bundle, left))
+            left, bundle = left - copies[-1], 2 * bundle
+    return copies

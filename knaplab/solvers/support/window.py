@@ -3,11 +3,12 @@
 import numpy as np
 
 from knaplab.solvers.support import grid
-from knaplab.solvers.support.compiled import kernel
+from knaplab.solvers.support.compiled import inlined, kernel
 from knaplab.solvers.support.grid import Row
 from knaplab.solvers.support.instance import Integers
 
 _BLOCK = 1024  # Cells that stay in the first-level cache from one item to the next.
+_VECTOR_SPAN = 64  # Cells that one pass of a vectorised loop may cover.
 _BATCH_CELLS = 2**17  # Cells that a batch of items may span and stay in the second level.
 
 
@@ -26,6 +27,20 @@ def open_row(row: Row, memory: Integers, runtime: Integers) -> None:
     row[:stop] = total
 
 
+@inlined
+def _relax_in_place(row: Row, spare: Row, memory: int, runtime: int, start: int, stop: int) -> None:
+    """The compiler will not vectorise a loop that reads just ahead of where it writes."""
+    if memory >= _VECTOR_SPAN:
+        grid.relax(row, row, memory, runtime, start, stop)
+        return
+    cell, count = row.dtype.type, np.uint64(stop - start)
+    gain, here, ahead = cell(runtime), np.uint64(start), np.uint64(start + memory)
+    for place in range(count):
+        spare[place] = cell(row[ahead + place] + gain)
+    for place in range(count):
+        row[here + place] = max(row[here + place], spare[place])
+
+
 @kernel
 def slide(
     row: Row, memory: Integers, runtime: Integers, total: int, place: Integers, work: int
@@ -37,7 +52,7 @@ def slide(
     items and of all that share the budget with them. ``place`` holds the batch's first item, the
     memory before it and its front, so that a later call can go on.
     """
-    budget = len(row) - 1
+    budget, spare = len(row) - 1, np.empty(_BLOCK, row.dtype)
     first, before, front = place[0], place[1], place[2]
     while first < len(memory) and work > 0:
         last, span = first, 0
@@ -54,7 +69,7 @@ def slide(
                     front - lag + _BLOCK, min(budget - memory[item], total - before - lag) + 1
                 )
                 if start < stop:
-                    grid.relax(row, row, memory[item], runtime[item], start, stop)
+                    _relax_in_place(row, spare, memory[item], runtime[item], start, stop)
                 work -= max(stop - start, 16)
             front += _BLOCK
         if front > budget + span:

@@ -1,0 +1,60 @@
+"""The one rule for random operations: save them all, then plan the rest in what is left.
+
+Recomputing dropout draws a new mask, and gives wrong gradients. `solve` ignores that, because it
+answers PyTorch's knapsack as it stands. Whatever plans a real training step comes through here.
+"""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+
+import numpy as np
+
+from knaplab.problem import Problem, Solution
+from knaplab.solvers.support import integers
+from knaplab.units import as_fraction, as_number
+
+
+class RandomFirst:
+    """A problem, split into its random items and the ``rest``.
+
+    Attributes
+    ----------
+    memory, runtime
+        The totals of the random items.
+    """
+
+    def __init__(self, problem: Problem, *, enabled: bool = True) -> None:
+        self._problem = problem
+        self._kept = np.zeros(len(problem), dtype=np.bool_)
+        self._kept[list(problem.random) if enabled else []] = True
+        sizes = problem._exact_memory
+        self._reserved = Fraction(sizes.total(self._kept), sizes.scale)
+        self.memory, self.runtime = integers.totals(problem, self._kept)
+        self.rest = Problem(problem.memory[~self._kept], problem.runtime[~self._kept], 0)
+
+    def room(self, budget: float) -> int | float:
+        """What a budget leaves for the rest. Where no float says that exactly, the one below."""
+        exact = max(as_fraction(budget) - self._reserved, Fraction(0))
+        nearest = as_number(exact)
+        return nearest if as_fraction(nearest) <= exact else math.nextafter(nearest, 0)
+
+    def solve(self, budget: float, solve_rest: Callable[[int | float], Solution]) -> Solution:
+        """Complete a plan for the rest. Its status and bound are among plans that keep the rule.
+
+        Where the random items alone pass the budget they are saved all the same, and the
+        solution's problem has their size as its budget.
+        """
+        budget = max(budget, self.memory)
+        if as_fraction(budget) < self._reserved:
+            budget = math.nextafter(budget, math.inf)
+        room, costs = self.room(budget), self._problem._exact_runtime
+        rest = ceiling = solve_rest(room)
+        if as_fraction(room) + self._reserved < as_fraction(budget):
+            ceiling = solve_rest(math.nextafter(room, math.inf))
+        is_saved, at_best = self._kept.copy(), self._kept.copy()
+        is_saved[~self._kept], at_best[~self._kept] = rest.is_saved, ceiling.is_saved
+        gap = as_fraction(ceiling.bound) - as_fraction(ceiling.runtime_saved)
+        bound = max(costs.total(is_saved), costs.total(at_best) + math.ceil(gap * costs.scale))
+        problem = self._problem.with_budget(budget)
+        return integers.verified(problem, rest.solver, is_saved, bound, rest.reason)
