@@ -9,9 +9,8 @@ from knaplab.peak import Plan, Step, search, simulate
 from knaplab.peak.searching import Search, undominated
 from knaplab.pytorch.peak.compiled import RESERVE
 from knaplab.pytorch.peak.trials import Trial, Trials
-from knaplab.pytorch.recipes import RECIPES
+from knaplab.pytorch.recipes import RECIPES, SMALL_RECIPES
 from knaplab.pytorch.step_capture import capture_step
-from knaplab.pytorch.step_recipes import SMALL_RECIPES
 from knaplab.units import format_seconds, format_size
 
 _INDUCTOR_LIMITS = {"small-llama": (21_000_000, 32_000_000), "small-vit": (17_000_000, 28_000_000)}

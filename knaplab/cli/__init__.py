@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import Any, NoReturn
 
-from knaplab.cli import bench, capture, serve, solve
+from knaplab.cli import bench, capture, fit, serve, solve
 
 EXAMPLES = """examples:
   knaplab                                   open the dashboard
   knaplab lab                               open the notebooks in JupyterLab
+  knaplab fit llama3-8b --memory "80 GB"    will it fit?
   knaplab solve ops.csv --budget "2 GiB"    plan a table of operations
   knaplab capture my.module:make -o m.json  record a model's knapsack
   knaplab bench                             time the solvers beside their peers
@@ -29,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     serve.register(parser, commands)
-    for module in (solve, capture, bench):
+    for module in (fit, solve, capture, bench):
         module.register(commands)
     options = parser.parse_args(arguments)
     try:

@@ -57,7 +57,7 @@ def run(options: argparse.Namespace) -> int:
 
     from knaplab.pytorch import recipes
     from knaplab.pytorch.capturing import capture_as
-    from knaplab.pytorch.step_recipes import SMALL_RECIPES
+    from knaplab.pytorch.recipes import SMALL_RECIPES
 
     if options.measure and not options.step:
         raise ValueError("--measure adds real runs to a step: give --step too.")

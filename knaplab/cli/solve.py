@@ -74,9 +74,9 @@ def run(options: argparse.Namespace) -> int:
         print(json.dumps(solution_fields(solution)), flush=True)
     else:
         rows = _summary(solution)
-        print("\n".join(f"{key:<15}{_printable(text)}" for key, text in rows.items()), flush=True)
+        print("\n".join(f"{key:<15}{printable(text)}" for key, text in rows.items()), flush=True)
     for note in _notes(solution):
-        print(f"note: {_printable(note)}", file=sys.stderr)
+        print(f"note: {printable(note)}", file=sys.stderr)
     return 0
 
 
@@ -172,7 +172,7 @@ def _notes(solution: Solution) -> list[str]:
     return notes
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Keep a file's control codes from the terminal, and its names within the output's encoding."""
     plain = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
     encoding = sys.stdout.encoding or "utf-8"

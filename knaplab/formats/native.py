@@ -43,7 +43,7 @@ def find_problems(document: Any) -> list[Entry]:
     kind, fields = unseal(document)
     if kind == "problem":
         return [_instance(fields, "")]
-    if kind == "solution":
+    if kind in ("solution", "checkpoint plan"):
         return [_instance(fields.get("problem"), "")]
     if kind != "problems":
         raise InvalidProblem(

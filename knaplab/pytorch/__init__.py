@@ -1,18 +1,71 @@
-"""Capture a model's knapsacks from `torch.compile`, and plug our solvers back in."""
+"""The planner with torch: fit a model's training step into memory."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from knaplab.errors import INSTALL_TORCH
 
 try:
     import torch  # noqa: F401
 except ModuleNotFoundError as error:
     if error.name != "torch":
         raise
-    raise ImportError(
-        'This needs PyTorch: pip install "torch>=2.13,<2.15" '
-        '(or pip install ".[torch]" in a clone of knaplab).'
-    ) from None
+    raise ImportError(f"This needs PyTorch: {INSTALL_TORCH}") from None
 
-from knaplab.pytorch.budget.solver import Plan, Solver
-from knaplab.pytorch.capturing import Capture, capture
-from knaplab.pytorch.compiling import Compiled, compile
-from knaplab.pytorch.measuring import measure_peak
+from knaplab.pytorch import private
 
-__all__ = ["Capture", "Compiled", "Plan", "Solver", "capture", "compile", "measure_peak"]
+if TYPE_CHECKING:
+    from knaplab.peak.checkpoints import CheckpointPlan
+    from knaplab.pytorch.budget.compiled import Compiled
+    from knaplab.pytorch.budget.solver import Plan, Solver
+    from knaplab.pytorch.capturing import Capture, capture
+    from knaplab.pytorch.checkpoints.applying import apply
+    from knaplab.pytorch.checkpoints.comparing import compare
+    from knaplab.pytorch.checkpoints.planning import checkpoint
+    from knaplab.pytorch.compiling import compile
+    from knaplab.pytorch.measuring import measure_peak
+
+__all__ = [
+    "Capture",
+    "CheckpointPlan",
+    "Compiled",
+    "Plan",
+    "Solver",
+    "apply",
+    "capture",
+    "checkpoint",
+    "compare",
+    "compile",
+    "measure_peak",
+]
+
+_IN_EAGER_MODE = {
+    "CheckpointPlan": "knaplab.peak.checkpoints",
+    "apply": "knaplab.pytorch.checkpoints.applying",
+    "checkpoint": "knaplab.pytorch.checkpoints.planning",
+    "compare": "knaplab.pytorch.checkpoints.comparing",
+    "measure_peak": "knaplab.pytorch.measuring",
+}
+_IN_THE_COMPILER = {
+    "Capture": "knaplab.pytorch.capturing",
+    "Compiled": "knaplab.pytorch.budget.compiled",
+    "Plan": "knaplab.pytorch.budget.solver",
+    "Solver": "knaplab.pytorch.budget.solver",
+    "capture": "knaplab.pytorch.capturing",
+    "compile": "knaplab.pytorch.compiling",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import a feature when it is first used, so that a change in PyTorch costs only that one."""
+    if name in _IN_EAGER_MODE:
+        return getattr(importlib.import_module(_IN_EAGER_MODE[name]), name)
+    if name not in _IN_THE_COMPILER:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    private.warn_if_untested()
+    with private.needed_for(f"kt.{name}"):
+        return getattr(importlib.import_module(_IN_THE_COMPILER[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -10,12 +10,13 @@ import torch
 from knaplab.errors import InvalidProblem
 from knaplab.peak import Step
 from knaplab.problem import Problem
-from knaplab.pytorch import internals
 from knaplab.pytorch.graphs.knapsack import Knapsack
 from knaplab.pytorch.graphs.nodes import unpriced_ops
 from knaplab.pytorch.graphs.recording import NoFixedSize
 from knaplab.pytorch.graphs.tracing import describe_call, trace
-from knaplab.pytorch.internals import Backend, JointGraph
+from knaplab.pytorch.private.dynamo import Backend
+from knaplab.pytorch.private.partitioner import JointGraph
+from knaplab.pytorch.private.tensors import uncompiled
 from knaplab.pytorch.step_capture import step_recorder
 
 STARTING_BUDGET = "30%"
@@ -81,7 +82,7 @@ def capture_as(
         raise TypeError(f"model is {model!r:.60}: give a torch.nn.Module or a function.")
     if not all(isinstance(share, int | float) and 0 <= share <= 1 for share in stock_budgets):
         raise InvalidProblem(f"stock_budgets is {stock_budgets!r:.60}: give shares from 0 to 1.")
-    model = internals.uncompiled(model)
+    model = uncompiled(model)
     title = title or getattr(model, "__name__", type(model).__name__)
     about = describe_call(args, kwargs, backend)
     record_step = step_recorder(model, args, kwargs, backend, title)

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from knaplab.errors import InvalidProblem
-from knaplab.pytorch import internals, stand_ins
+from knaplab.pytorch import stand_ins
 from knaplab.pytorch.budget.sharing import SharingSolver, survey
 from knaplab.pytorch.budget.solver import Plan, Solver
-from knaplab.pytorch.internals import Backend, PlannedBackend
 from knaplab.pytorch.peak.compiled import WithinPeak
+from knaplab.pytorch.private.dynamo import Backend, PlannedBackend
+from knaplab.pytorch.private.tensors import tensors_in, uncompiled
 from knaplab.pytorch.wrapper import Wrapper
 from knaplab.units import format_size, parse_size
 
@@ -55,7 +56,7 @@ def compile(
             f"budget is {budget!r} and peak is {peak!r}: give either budget=, for the saved "
             "activations, or peak=, for the whole step."
         )
-    model = internals.uncompiled(model.model if isinstance(model, Wrapper) else model)
+    model = uncompiled(model.model if isinstance(model, Wrapper) else model)
     if peak is not None:
         if solver != "core":
             raise InvalidProblem("solver= belongs to budget=: a peak has its own search.")
@@ -127,7 +128,7 @@ class Compiled(Wrapper):
     ) -> Callable[..., Any]:
         """Bytes hold for one shape only, so each kind of input gets its own plan."""
         dynamic = self._options["dynamic"]
-        shapes = tuple(tensor.shape for tensor in internals.tensors_in((args, kwargs)))
+        shapes = tuple(tensor.shape for tensor in tensors_in((args, kwargs)))
         kind = self._kind_of(args, kwargs), None if dynamic else shapes
         elements = sum(shape.numel() for shape in shapes)
         if kind not in self._steps_by_inputs:
@@ -143,7 +144,7 @@ class Compiled(Wrapper):
 
     def _kind_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
         """What changes the activations besides shapes, and is cheap to check on every step."""
-        tensors = internals.tensors_in((args, kwargs))
+        tensors = tensors_in((args, kwargs))
         return (
             tuple((t.dtype, t.device, t.requires_grad) for t in tensors),
             tuple(module.training for module in self._modules_seen),

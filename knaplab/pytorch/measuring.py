@@ -1,19 +1,27 @@
 """Measure the memory that real work allocates."""
 
 import itertools
+import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from knaplab.errors import InvalidProblem
-from knaplab.pytorch import internals, stand_ins
+from knaplab.pytorch import stand_ins
 from knaplab.pytorch.outputs import loss_of
+from knaplab.pytorch.private.profiler import cpu_allocations, is_profiling
+
+# The profiler misses a tensor that one of gloo's threads happens to free, and then reads high.
+_TRIES_BESIDE_GLOO = 7
 
 
-def measure_peak(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> int:
+def measure_peak(
+    step: Callable[..., Any], /, *args: Any, accumulate: bool = False, **kwargs: Any
+) -> int:
     """Return the bytes at the peak of one real forward and backward pass of ``step``.
 
     The peak counts gradients and outputs, but not what existed before: parameters, inputs and
@@ -25,6 +33,8 @@ def measure_peak(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> int:
     step
         A module or a function, compiled or not. It may return a loss, tensors (which are summed)
         or a Hugging Face output.
+    accumulate
+        Measure two passes with no ``zero_grad`` between them.
     """
     if not callable(step):
         raise TypeError(f"step is {step!r:.60}: give a torch.nn.Module or a function.")
@@ -33,21 +43,33 @@ def measure_peak(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> int:
     buffers = [b for module in stand_ins.modules_of(step) for b in module.buffers(recurse=False)]
     contents = [buffer.clone() for buffer in buffers]
 
-    def train() -> None:
+    def forward() -> tuple[Any, Tensor]:
         output = step(*args, **kwargs)
-        loss = loss_of(output)
-        # The leaves are read off the graph, which reaches those that a function only closes over.
-        for leaf in _leaves_under(loss):
+        return output, loss_of(output)
+
+    def train() -> None:
+        for _ in range(2 if accumulate else 1):
+            _output, loss = forward()
+            loss.backward()
+
+    def warm_up() -> None:
+        _, loss = forward()
+        # The graph reaches leaves that a function only closes over, and the tensors FSDP2's shards.
+        leaves = [node.variable for node in graph_of(loss) if hasattr(node, "variable")]
+        for leaf in (*leaves, *(tensor for tensor in tensors if tensor.is_leaf)):
             before.setdefault(leaf, leaf.grad)
             leaf.grad = None
         loss.backward()
 
     try:
         with keeping_random_state(device_of(tensors)), torch.enable_grad():
-            train()
-            for leaf in before:
-                leaf.grad = None
-            return peak_of(train, device_of([*tensors, *before]))
+            warm_up()
+            device, peaks = device_of([*tensors, *before]), []
+            for _ in range(_TRIES_BESIDE_GLOO if device.type == "cpu" and is_distributed() else 1):
+                for leaf in before:
+                    leaf.grad = None
+                peaks.append(peak_of(train, device))
+            return min(peaks)
     finally:
         for leaf, gradient in before.items():
             leaf.grad = gradient
@@ -57,30 +79,31 @@ def measure_peak(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> int:
                     buffer.copy_(content)
 
 
-def _leaves_under(loss: Tensor) -> list[Tensor]:
-    """The tensors whose ``grad`` a backward pass from this loss would fill."""
+def graph_of(loss: Tensor) -> set[Any]:
+    """The nodes that a backward pass from this loss would run."""
     seen: set[Any] = set()
     waiting: list[Any] = [loss.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [parent for parent, _ in node.next_functions]
-    return [node.variable for node in seen if hasattr(node, "variable")]
+    return seen
 
 
 def peak_of(run: Callable[[], object], device: torch.device) -> int:
     """The high-water mark of the tensor memory that a call allocates on a device."""
     if device.type == "cuda":
+        # The bytes requested are the tensors'. Those allocated include the allocator's rounding.
         torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
+        before = torch.cuda.memory_stats(device)["requested_bytes.all.current"]
         run()
-        return torch.cuda.max_memory_allocated(device) - before
-    if internals.is_profiling():
+        return int(torch.cuda.memory_stats(device)["requested_bytes.all.peak"] - before)
+    if is_profiling():
         raise InvalidProblem(
             "Measuring a peak on the CPU needs PyTorch's profiler, and one is already running: "
             "make this call before you start yours."
         )
-    return max(itertools.accumulate(internals.cpu_allocations(run), initial=0))
+    return max(itertools.accumulate(cpu_allocations(run), initial=0))
 
 
 def device_of(tensors: Iterable[Tensor]) -> torch.device:
@@ -97,3 +120,17 @@ def device_of(tensors: Iterable[Tensor]) -> torch.device:
 def keeping_random_state(device: torch.device) -> AbstractContextManager[Any]:
     """Undo the draws that are made meanwhile."""
     return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
+def seconds_of(run: Callable[[], object], device: torch.device) -> float:
+    """The time of a call, with all the work that it queues on a GPU."""
+    wait = partial(torch.cuda.synchronize, device) if device.type == "cuda" else lambda: None
+    wait()
+    began = time.perf_counter()
+    run()
+    wait()
+    return time.perf_counter() - began
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from knaplab.errors import InvalidProblem
-from knaplab.pytorch.internals import tensors_in
+from knaplab.pytorch.private.tensors import tensors_in
 
 
 def loss_of(output: Any) -> torch.Tensor:

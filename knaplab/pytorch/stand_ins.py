@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from knaplab.pytorch import internals
+from knaplab.pytorch.private.fakes import fake_mode
+from knaplab.pytorch.private.tensors import map_tensors, tensor_tables, tensors_in
 
 
 def modules_of(model: Callable[..., Any]) -> list[nn.Module]:
@@ -27,14 +28,14 @@ def modules_of(model: Callable[..., Any]) -> list[nn.Module]:
 
 
 def _tables_of(model: Callable[..., Any]) -> list[dict[str, Any]]:
-    return [table for module in modules_of(model) for table in internals.tensor_tables(module)]
+    return [table for module in modules_of(model) for table in tensor_tables(module)]
 
 
 def tensors_of(model: Callable[..., Any], inputs: Any) -> list[Tensor]:
     """The tensors of a model and its inputs. Shared ones come once for each use."""
     tables = _tables_of(model)
     own = [value for table in tables for value in table.values() if isinstance(value, Tensor)]
-    return own + internals.tensors_in(inputs)
+    return own + tensors_in(inputs)
 
 
 @contextmanager
@@ -46,7 +47,7 @@ def faked(model: Callable[..., Any], inputs: Any) -> Iterator[Any]:
     """
     devices = [tensor.device for tensor in tensors_of(model, inputs) if not tensor.is_meta]
     home = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
-    mode = internals.fake_mode()
+    mode = fake_mode()
 
     def fake(tensor: Tensor) -> Tensor:
         if not tensor.is_meta:
@@ -59,7 +60,7 @@ def faked(model: Callable[..., Any], inputs: Any) -> Iterator[Any]:
                 return nn.Parameter(empty, tensor.requires_grad)
             return empty.requires_grad_(tensor.requires_grad)
 
-    with _replaced(model, inputs, fake) as stand_ins, mode:
+    with replaced(model, inputs, fake) as stand_ins, mode:
         yield stand_ins
 
 
@@ -70,12 +71,12 @@ def copied(model: Callable[..., Any], inputs: Any) -> Iterator[Any]:
     def copy(tensor: Tensor) -> Tensor:
         return tensor if isinstance(tensor, nn.Parameter) else tensor.clone()
 
-    with _replaced(model, inputs, copy) as stand_ins:
+    with replaced(model, inputs, copy) as stand_ins:
         yield stand_ins
 
 
 @contextmanager
-def _replaced(
+def replaced(
     model: Callable[..., Any], inputs: Any, make: Callable[[Tensor], Tensor]
 ) -> Iterator[Any]:
     """Swap every tensor, keeping tied ones tied. Afterwards undo all that a run may have set."""
@@ -89,7 +90,7 @@ def _replaced(
         for table in tables:
             table.update({k: stand_ins[id(v)] for k, v in table.items() if isinstance(v, Tensor)})
         with torch.random.fork_rng(devices=gpus):
-            yield internals.map_tensors(lambda tensor: stand_ins[id(tensor)], inputs)
+            yield map_tensors(lambda tensor: stand_ins[id(tensor)], inputs)
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)

@@ -7,11 +7,14 @@ import torch
 
 from knaplab.errors import InvalidProblem
 from knaplab.peak import Step
-from knaplab.pytorch import internals, stand_ins
+from knaplab.pytorch import stand_ins
 from knaplab.pytorch.graphs.recording import flops, record
 from knaplab.pytorch.graphs.tracing import describe_call, trace
 from knaplab.pytorch.graphs.workspace import Workspaces
-from knaplab.pytorch.internals import Backend, JointGraph
+from knaplab.pytorch.private.dynamo import Backend
+from knaplab.pytorch.private.partitioner import JointGraph
+from knaplab.pytorch.private.profiler import is_profiling
+from knaplab.pytorch.private.tensors import uncompiled
 
 STOCK_BUDGETS = tuple(percent / 100 for percent in range(0, 101, 5))
 
@@ -32,7 +35,7 @@ def step_recorder(
     """
     tensors = stand_ins.tensors_of(model, (args, kwargs))
     is_real = all(tensor.device.type in ("cpu", "cuda") for tensor in tensors)
-    workspaces = Workspaces() if is_real and not internals.is_profiling() else None
+    workspaces = Workspaces() if is_real and not is_profiling() else None
     about = {"torch": str(torch.__version__), **describe_call(args, kwargs, backend)}
     about["workspaces"] = "measured" if workspaces else "not counted"
 
@@ -58,7 +61,7 @@ def capture_step(
     progress: Callable[[str], None] = lambda _: None,
 ) -> Step:
     """Return the step of a model that is one graph, with what PyTorch saves at each budget."""
-    model = internals.uncompiled(model)
+    model = uncompiled(model)
     record_step = step_recorder(model, args, kwargs, backend, title, fair=fair)
 
     def inspect(graph: JointGraph) -> Step:

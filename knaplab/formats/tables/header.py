@@ -125,7 +125,7 @@ class Header:
         written = _CELL_UNIT.search(cell) if is_number(cell) else None
         unit = find_unit(heading.unit) or (find_unit(written[0]) if written else None)
         is_rate = _RATE.search(self.cells[column][:_LONGEST_HEADING]) and not heading.role
-        if not unit or is_rate or heading.words in _NO_COSTS:
+        if not unit or is_rate or heading.words in (*_NO_COSTS, ()):
             return None
         role = "memory" if unit.measures == "bytes" else "runtime"
         return role if heading.role in (None, role) else None

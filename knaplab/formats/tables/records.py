@@ -25,12 +25,12 @@ def as_one_document(text: str) -> str:
 
 
 def json_table(document: Any, choices: Choices) -> Table:
-    fields = dict(document) if isinstance(document, dict) else {"items": document}
+    fields = dict(document) if isinstance(document, dict) else {"": document}
     budget = next((_only(fields.pop(key)) for key in list(fields) if _is_budget(key, fields)), None)
     lists = {key: value for key, value in fields.items() if isinstance(value, list | dict)}
     left_out = [key for key in fields if key not in lists]
     columns = _columns(lists, choices, left_out)
-    if not any(map(len, columns.values())):
+    if not any(len(cells) for key, cells in columns.items() if key):
         raise InvalidProblem(
             "This JSON is not a knaplab file or a table: give a list of records, or the lists "
             '"memory" and "runtime".'

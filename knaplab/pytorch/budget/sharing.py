@@ -10,7 +10,8 @@ from knaplab.pytorch.budget.solver import Solver
 from knaplab.pytorch.graphs.knapsack import Knapsack
 from knaplab.pytorch.graphs.nodes import random_nodes
 from knaplab.pytorch.graphs.tracing import Traced, trace
-from knaplab.pytorch.internals import Backend, JointGraph
+from knaplab.pytorch.private.dynamo import Backend
+from knaplab.pytorch.private.partitioner import JointGraph
 
 
 @dataclass(frozen=True)

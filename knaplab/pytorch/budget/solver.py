@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from knaplab.problem import Problem, Solution
 from knaplab.pytorch.graphs.knapsack import Knapsack
 from knaplab.pytorch.graphs.nodes import outputs_of, random_nodes
-from knaplab.pytorch.internals import Chooser, JointGraph
+from knaplab.pytorch.private.partitioner import Chooser, JointGraph
 from knaplab.solvers import solve
 from knaplab.solvers.random_first import RandomFirst
 from knaplab.units import as_fraction, format_size

@@ -6,9 +6,9 @@ import torch
 from torch.fx import Node
 
 from knaplab.problem import Problem
-from knaplab.pytorch import internals
 from knaplab.pytorch.graphs.nodes import module_path, outputs_of, random_nodes
-from knaplab.pytorch.internals import JointGraph
+from knaplab.pytorch.private.nodes import runtime_of, runtime_unit, size_of
+from knaplab.pytorch.private.partitioner import JointGraph
 
 
 class Knapsack:
@@ -28,7 +28,7 @@ class Knapsack:
     @property
     def random_bytes(self) -> int:
         """The memory of the random items."""
-        return sum(internals.size_of(self.items[item]) for item in self.random)
+        return sum(size_of(self.items[item]) for item in self.random)
 
     @property
     def pinned_bytes(self) -> int:
@@ -40,15 +40,15 @@ class Knapsack:
         unpriced = [0] * (len(self.items) - len(self.offered))
         about = {"torch": str(torch.__version__)} | descriptions.pop("about", {})
         return Problem(
-            memory=[internals.size_of(node) for node in self.items],
-            runtime=[internals.runtime_of(node) for node in self.offered] + unpriced,
+            memory=[size_of(node) for node in self.items],
+            runtime=[runtime_of(node) for node in self.offered] + unpriced,
             budget=budget,
             names=[node.name for node in self.items],
             ops=[str(node.target) for node in self.items],
             modules=[module_path(node) for node in self.items],
             random=self.random,
             full_memory=self.graph.full_memory or None,
-            runtime_unit=internals.runtime_unit(),
+            runtime_unit=runtime_unit(),
             about=about,
             **descriptions,
         )

@@ -7,8 +7,14 @@ from collections.abc import Iterable
 import torch
 from torch.fx import GraphModule, Node
 
-from knaplab.pytorch import internals
-from knaplab.pytorch.internals import JointGraph
+from knaplab.pytorch.private.nodes import (
+    arguments_of,
+    is_checkpointed,
+    runtime_of,
+    runtime_unit,
+    size_of,
+)
+from knaplab.pytorch.private.partitioner import JointGraph
 
 _COSTLY_NAME = re.compile(r"attention|conv(?!ert)|(mm|mv|dot)$|rnn|lstm|gru|fft|linalg_(?!vector)")
 _OWN_NAMESPACES = {"aten", "prims", "inductor", "_c10d_functional", "c10d_functional"}
@@ -33,7 +39,7 @@ def is_random(node: Node) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return any(is_random(inner) for body in _bodies(node) for inner in body.graph.nodes)
     # Attention and recurrent kernels carry the tag even when their dropout is off.
-    arguments = internals.arguments_of(node)
+    arguments = arguments_of(node)
     if "attention" in str(node.target):
         return bool(arguments.get("dropout_p", 0))
     return bool(arguments.get("dropout", True)) and arguments.get("train") is not False
@@ -51,7 +57,7 @@ def random_nodes(graph: JointGraph) -> list[Node]:
     return [
         _smallest_form(node)
         for node in graph.forward
-        if is_random(node) and graph.feeds_backward(node) and not internals.is_checkpointed(node)
+        if is_random(node) and graph.feeds_backward(node) and not is_checkpointed(node)
     ]
 
 
@@ -62,8 +68,8 @@ def _smallest_form(draw: Node) -> Node:
         len(draw.users) == 1
         and user.all_input_nodes == [draw]
         and torch.Tag.pointwise in getattr(user.target, "tags", ())
-        and not internals.is_checkpointed(user)
-        and internals.size_of(user) < internals.size_of(draw)
+        and not is_checkpointed(user)
+        and size_of(user) < size_of(draw)
     )
     return user if is_mask else draw
 
@@ -81,14 +87,14 @@ def outputs_of(nodes: Iterable[Node]) -> list[Node]:
 
 def unpriced_ops(graph: JointGraph) -> list[str]:
     """The costly or custom operations of the forward pass that PyTorch prices at 1 FLOP."""
-    if internals.runtime_unit() != "FLOPs":
+    if runtime_unit() != "FLOPs":
         return []
     suspects = {
         str(node.target): node
         for node in graph.forward
         if hasattr(node.target, "tags") and _looks_costly(str(node.target))
     }
-    return [op for op, node in suspects.items() if internals.runtime_of(node) <= 1]
+    return [op for op, node in suspects.items() if runtime_of(node) <= 1]
 
 
 def _looks_costly(op: str) -> bool:

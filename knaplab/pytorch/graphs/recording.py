@@ -1,21 +1,20 @@
 """Turn PyTorch's joint graph into a `Step`, and a plan back into the nodes to save."""
 
-import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
-from torch.utils.flop_counter import flop_registry
 
 from knaplab.errors import InvalidProblem
 from knaplab.peak import Plan, Step
-from knaplab.pytorch import internals
+from knaplab.pytorch.flops import flops_of
 from knaplab.pytorch.graphs.nodes import is_random, module_path, outputs_of
-from knaplab.pytorch.internals import JointGraph, is_checkpointed
+from knaplab.pytorch.private.nodes import is_alias, is_checkpointed, is_mutation, is_operator
+from knaplab.pytorch.private.partitioner import JointGraph
 
 aten = torch.ops.aten
 
@@ -109,20 +108,10 @@ def record(
 
 
 def flops(node: fx.Node) -> int:
-    """A node's FLOPs by PyTorch's formulas, which lack one for attention on the CPU."""
-    packet = getattr(node.target, "overloadpacket", None)
-    if packet is not internals.CPU_ATTENTION and packet not in flop_registry:
+    if node.op != "call_function":
         return 0
-    args: Any = fx.map_arg(node.args, lambda arg: arg.meta["val"])
-    kwargs = fx.map_arg(node.kwargs, lambda arg: arg.meta["val"])
-    if packet is internals.CPU_ATTENTION:
-        return attention_flops(*(tensor.shape for tensor in args[:3]))
-    return int(flop_registry[packet](*args, **kwargs, out_val=node.meta["val"]))
-
-
-def attention_flops(query: Sequence[int], key: Sequence[int], value: Sequence[int]) -> int:
-    """The two products of attention, from the shapes of its arguments."""
-    return int(2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1]))
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda arg: arg.meta.get("val"))
+    return flops_of(node.target, args, kwargs, node.meta.get("val"))
 
 
 @dataclass
@@ -137,14 +126,14 @@ class _Table:
     mutated: set[fx.Node] = field(default_factory=set)
 
     def add(self, node: fx.Node, *, is_tangent: bool = False) -> None:
-        if internals.is_mutation(node):
+        if is_mutation(node):
             self.mutated.add(_base(node.all_input_nodes[0]))
         elif node in self.index or _base(node) is not node or node.target is operator.getitem:
             return
         if node.op != "call_function" and not is_tangent:
             return
         self.reads.append(self.tensors_of(node.all_input_nodes))
-        for value in () if internals.is_alias(node) else outputs_of([node]):
+        for value in () if is_alias(node) else outputs_of([node]):
             self.index[value] = len(self.tensors)
             self.tensors.append(value)
             self.producer.append(len(self.ops))
@@ -157,7 +146,7 @@ class _Table:
 def _base(node: fx.Node) -> fx.Node:
     """The node that allocated the storage behind a view."""
     source = node.all_input_nodes[0] if node.target is operator.getitem else node
-    return _base(source.all_input_nodes[0]) if internals.is_alias(source) else node
+    return _base(source.all_input_nodes[0]) if is_alias(source) else node
 
 
 def _rule(op: fx.Node, value: fx.Node, table: _Table) -> str | None:
@@ -168,7 +157,7 @@ def _rule(op: fx.Node, value: fx.Node, table: _Table) -> str | None:
         return "recompute"
     if isinstance(value.meta.get("val"), torch.SymFloat | torch.SymBool):
         return "recompute"
-    if is_random(op) or not internals.is_operator(op):
+    if is_random(op) or not is_operator(op):
         return "save"
     if any(_base(arg) in table.mutated for arg in op.all_input_nodes):
         # By the backward pass the input has changed. Batch norm's first three results, in
@@ -224,7 +213,7 @@ def _hoist(graph: fx.Graph, backward: set[fx.Node]) -> tuple[list[fx.Node], list
             continue
         # It follows its last input, so that saving it keeps no input alive for longer.
         inputs = (place[arg][0] for arg in node.all_input_nodes if arg in place)
-        is_hoisted = bool(late) and not internals.is_mutation(node) and not is_random(node)
+        is_hoisted = bool(late) and not is_mutation(node) and not is_random(node)
         place[node] = max(inputs, default=index) if is_hoisted else index, index
         early.append(node)
     early.sort(key=place.__getitem__)

@@ -9,8 +9,11 @@ import torch
 from torch.fx import GraphModule, Node
 
 from knaplab.errors import InvalidProblem
-from knaplab.pytorch import internals, stand_ins
-from knaplab.pytorch.internals import Backend, Chooser, JointGraph, PlannedBackend
+from knaplab.pytorch import stand_ins
+from knaplab.pytorch.private.dynamo import Backend, PlannedBackend, forgetting_shapes
+from knaplab.pytorch.private.fakes import is_about_data
+from knaplab.pytorch.private.partitioner import Chooser, JointGraph
+from knaplab.pytorch.private.tensors import tensors_in
 
 T = TypeVar("T")
 
@@ -40,7 +43,7 @@ def trace(
     def run(swap: Callable[[Any, Any], AbstractContextManager[Any]]) -> list[Traced[T]]:
         inspector = _Inspector(inspect)
         step = _DryBackend(backend, inspector, **{"dynamic": False} | options).compile(model)
-        with internals.forgetting_shapes(), swap(model, (args, kwargs)) as (positional, named):
+        with forgetting_shapes(), swap(model, (args, kwargs)) as (positional, named):
             step(*positional, **named)
         return inspector.graphs
 
@@ -48,7 +51,7 @@ def trace(
         return run(stand_ins.faked)
     except Exception as error:
         if any(tensor.is_meta for tensor in stand_ins.tensors_of(model, (args, kwargs))):
-            if internals.is_about_data(error):
+            if is_about_data(error):
                 raise InvalidProblem(
                     f"The model reads the values of a tensor ({error}), and on the meta device "
                     "there are none. Build it and its inputs on a real device."
@@ -81,7 +84,7 @@ class _DryBackend(PlannedBackend):
 
     def __call__(self, module: GraphModule, inputs: list[Any], **_: Any) -> Any:
         known = len(self._graphs)
-        if torch.is_grad_enabled() and any(t.requires_grad for t in internals.tensors_in(inputs)):
+        if torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(inputs)):
             with suppress(_Inspected):
                 super().__call__(module, inputs)
         mine = self._graphs[known:]
@@ -103,6 +106,6 @@ def describe_call(
     shapes = (
         f"{label} {list(tensor.shape)}".strip()
         for label, value in labelled
-        for tensor in internals.tensors_in(value)
+        for tensor in tensors_in(value)
     )
     return {"backend": getattr(backend, "__name__", str(backend)), "inputs": ", ".join(shapes)}

@@ -1,67 +1,41 @@
-"""The memory that an operation holds only while it runs, which no graph shows."""
-
-from typing import Any
+"""The workspaces of a graph's nodes."""
 
 import torch
 from torch import Tensor, fx
 
-from knaplab.pytorch import internals
-from knaplab.pytorch.graphs.nodes import is_random, outputs_of
-from knaplab.pytorch.measuring import device_of, keeping_random_state, peak_of
+from knaplab.pytorch.graphs.nodes import outputs_of
+from knaplab.pytorch.measuring import device_of
+from knaplab.pytorch.private.fakes import real_tensors
+from knaplab.pytorch.private.hollow import layout_of
+from knaplab.pytorch.private.nodes import is_operator
+from knaplab.pytorch.workspace import can_run_on_zeros, estimated_workspace, peak_on_zeros
 
 
 class Workspaces:
     """Finds a node's workspace by running it on zeros, once for each operator and layout."""
 
     def __init__(self) -> None:
-        self._peaks: dict[str, int] = {}
+        self._peaks: dict[str, int | None] = {}
 
     def __call__(self, node: fx.Node) -> int:
         """The bytes that a node allocates beyond the results that are used."""
         values = (result.meta.get("val") for result in outputs_of([node]))
         results = [value for value in values if isinstance(value, Tensor)]
-        if not results or not _runs_on_zeros(node):
+        inputs = [arg.meta.get("val") for arg in node.all_input_nodes]
+        tensors = [value for value in inputs if isinstance(value, Tensor)]
+        if not (results and is_operator(node) and can_run_on_zeros(node.target)):
             return 0
-        key = repr(
-            (node.target, fx.map_arg((node.args, node.kwargs), lambda a: _layout(a.meta["val"])))
-        )
+        sizes = (size for tensor in tensors + results for size in tensor.shape)
+        if len(tensors) < len(inputs) or any(isinstance(size, torch.SymInt) for size in sizes):
+            return 0
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda a: layout_of(a.meta["val"]))
+        key = repr((node.target, args, kwargs))
         if key not in self._peaks:
-            self._peaks[key] = _peak_on_zeros(node, device_of(results))
-        return max(self._peaks[key] - sum(r.untyped_storage().nbytes() for r in results), 0)
-
-
-def _runs_on_zeros(node: fx.Node) -> bool:
-    # Zeros are no distribution to draw from, and on CUDA a failed check ends the process.
-    draws = is_random(node) and not any(w in str(node.target) for w in ("dropout", "attention"))
-    values = [arg.meta.get("val") for arg in node.all_input_nodes]
-    return (
-        internals.is_operator(node)
-        and not draws
-        and all(isinstance(value, Tensor) for value in values)
-    )
-
-
-def _layout(tensor: Tensor) -> str:
-    return str((tensor.shape, tensor.stride(), tensor.dtype, tensor.device))
-
-
-def _peak_on_zeros(node: fx.Node, device: torch.device) -> int:
-    operator: Any = node.target
-    with (
-        internals.real_tensors(),
-        keeping_random_state(device),
-        torch.no_grad(),
-        torch.autocast(device.type, enabled=False),
-    ):
-        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda arg: _zeros(arg.meta["val"]))
-        try:
-            return peak_of(lambda: operator(*args, **kwargs), device)
-        except RuntimeError:  # Such as a singular matrix. The rehearsal still sees its workspace.
-            return 0
-
-
-def _zeros(like: Tensor) -> Tensor:
-    """Zeros with a fake tensor's layout. Zero is a valid index into anything."""
-    last = sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
-    storage = torch.zeros(max(last + 1, 0), dtype=like.dtype, device=like.device)
-    return storage.as_strided(like.shape, like.stride())
+            with real_tensors():
+                self._peaks[key] = peak_on_zeros(node.target, args, kwargs, device_of(results))
+        made, peak = sum(result.untyped_storage().nbytes() for result in results), self._peaks[key]
+        return (
+            estimated_workspace(str(node.target), tensors, made)
+            if peak is None
+            else max(peak - made, 0)
+        )

@@ -12,12 +12,20 @@ from torch import Tensor, fx
 from knaplab.errors import InvalidProblem
 from knaplab.peak import Plan
 from knaplab.peak.searching import Search, out_of_memory
-from knaplab.pytorch import internals
 from knaplab.pytorch.graphs.recording import Recording, flops, record
 from knaplab.pytorch.graphs.workspace import Workspaces
-from knaplab.pytorch.internals import Backend, Chooser, JointGraph, PlannedBackend, tensors_in
 from knaplab.pytorch.measuring import device_of, keeping_random_state, peak_of
 from knaplab.pytorch.outputs import loss_of
+from knaplab.pytorch.private.dynamo import (
+    Backend,
+    NotOneGraph,
+    PlannedBackend,
+    compiling_for_a_peak,
+    one_graph,
+)
+from knaplab.pytorch.private.fakes import real_tensors
+from knaplab.pytorch.private.partitioner import Chooser, JointGraph
+from knaplab.pytorch.private.tensors import tensors_in
 from knaplab.pytorch.step_capture import STOCK_BUDGETS
 from knaplab.pytorch.wrapper import Wrapper
 from knaplab.units import format_size, parse_size
@@ -60,9 +68,9 @@ class WithinPeak(Wrapper):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Run the model, planning first where the inputs are new."""
         try:
-            with internals.one_graph():
+            with one_graph():
                 return self._compiled[0](*args, **kwargs)
-        except internals.NotOneGraph as error:
+        except NotOneGraph as error:
             raise InvalidProblem(f"This model's peak cannot be held: {error}") from error.__cause__
 
 
@@ -110,7 +118,7 @@ class _RehearsingBackend(PlannedBackend):
         planner.target = None
         for attempt in range(1, _ATTEMPTS + 2):
             planner.chosen.clear()
-            with internals.compiling_for_a_peak():
+            with compiling_for_a_peak():
                 compiled = super().__call__(copy.deepcopy(module), inputs)
             if not planner.chosen:
                 _check_no_backward(module, inputs)
@@ -166,7 +174,7 @@ def _rehearse(compiled: Callable[..., Any], inputs: list[Any], mutated: list[fx.
         outputs = compiled(*values)
         loss_of(outputs).backward()
 
-    with internals.real_tensors(), keeping_random_state(device), torch.enable_grad():
+    with real_tensors(), keeping_random_state(device), torch.enable_grad():
         train([*map(stand_in, inputs)])  # A first run may tune kernels, with memory of its own.
         values = [*map(stand_in, inputs)]
         return peak_of(lambda: train(values), device)

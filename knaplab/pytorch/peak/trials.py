@@ -18,12 +18,13 @@ from knaplab.peak import Plan, Step, simulate
 from knaplab.peak.searching import Search
 from knaplab.peak.step import CHECKPOINT, OURS, STOCK, Measurement
 from knaplab.peak.structure import blocks_of
-from knaplab.pytorch import internals
-from knaplab.pytorch.graphs.recording import attention_flops, flops, record
-from knaplab.pytorch.internals import Chooser, JointGraph, PlannedBackend
+from knaplab.pytorch.flops import CPU_ATTENTION, attention_flops
+from knaplab.pytorch.graphs.recording import flops, record
 from knaplab.pytorch.measuring import device_of, measure_peak
 from knaplab.pytorch.outputs import loss_of
 from knaplab.pytorch.peak.compiled import RESERVE, WithinPeak
+from knaplab.pytorch.private.dynamo import PlannedBackend
+from knaplab.pytorch.private.partitioner import Chooser, JointGraph
 from knaplab.units import format_size
 
 _TIMED_STEPS = 3
@@ -97,7 +98,7 @@ class Trials:
         return [loss.detach(), *(p.grad for p in self._model.parameters() if p.grad is not None)]
 
     def _count_flops(self) -> int:
-        formulas = {internals.CPU_ATTENTION: lambda *shapes, **_: attention_flops(*shapes[:3])}
+        formulas = {CPU_ATTENTION: lambda *shapes, **_: attention_flops(*shapes[:3])}
         with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
             self._train(self._model)
         return int(counter.get_total_flops())

@@ -25,10 +25,15 @@ _local = threading.local()
 
 
 def maximise(
-    gains: Floats, rows: list[Floats], limits: list[float], seconds: float, control: Control
+    gains: Floats,
+    rows: list[Floats],
+    limits: list[float],
+    seconds: float,
+    control: Control,
+    nodes: int | None = None,
 ) -> Result:
     """Choose 0 or 1 of each item. Return the choice, if one was found, and HiGHS's bound."""
-    job = (gains, rows, limits, seconds)
+    job = (gains, rows, limits, seconds, nodes)
     if control.supervised:
         return _call_milp(job)
     child: Child | None = vars(_local).pop("child", None)
@@ -37,7 +42,7 @@ def maximise(
             child = Child(__name__)
             # A first call loads SciPy, which counts against neither the clock nor the cap.
             with control.clock_stopped():
-                child.send((np.ones(1), [np.ones(1)], [1.0], math.inf))
+                child.send((np.ones(1), [np.ones(1)], [1.0], math.inf, None))
                 if child.receive(START_SECONDS) is None:
                     raise RuntimeError(
                         f"ilp failed: its process did not start in {START_SECONDS} s."
@@ -72,14 +77,14 @@ def _await(child: Child, job: tuple[Any, ...], control: Control) -> Result:
 def _call_milp(job: tuple[Any, ...]) -> Result:
     from scipy.optimize import Bounds, LinearConstraint, milp
 
-    gains, rows, limits, seconds = job
+    gains, rows, limits, seconds, nodes = job
     result = milp(
         -gains,
         integrality=1,
         bounds=Bounds(0, 1),
         constraints=LinearConstraint(np.array(rows), ub=limits),
         # The default gap of 1e-4 would call a plan optimal that is not.
-        options={"mip_rel_gap": 0, "time_limit": max(seconds, 0)},
+        options={"mip_rel_gap": 0, "time_limit": max(seconds, 0), "node_limit": nodes},
     )
     if "memory" in result.message.lower():
         raise MemoryError

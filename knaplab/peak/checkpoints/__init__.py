@@ -1,0 +1,15 @@
+"""Plans for PyTorch's selective activation checkpoints, block by block. None of this needs torch.
+
+record    one eager step: what it allocates, and what autograd saves
+prices    what recomputing costs in time
+memory    the memory in use under a choice for each block
+menus     the choices worth considering for each block
+choosing  the cheapest choice from each menu that fits a limit
+device    what a device holds besides the step
+planning  from a record and a limit to a plan
+plan      the result, as an object, a file and plain code
+"""
+
+from knaplab.peak.checkpoints.plan import CheckpointPlan, read_plan
+
+__all__ = ["CheckpointPlan", "read_plan"]

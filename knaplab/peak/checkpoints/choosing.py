@@ -1,0 +1,178 @@
+"""One choice from each menu, for the least time within a limit: a multiple-choice knapsack.
+
+Its constraints nest, so a list of undominated (bytes held, time) states solves it call by call.
+Where that list grows too long, or a block that runs twice needs one choice for both, SciPy's
+integer programming takes over. No clock is consulted, so every process chooses alike.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from knaplab.peak.checkpoints.menus import Menu
+from knaplab.solvers.support import highs
+from knaplab.solvers.support.control import Control
+
+Picks = list[int]
+
+_BEAM, _MOST_STATES, _RATES, _MOST_NODES = 24, 20_000, 24, 2000
+
+
+def lowest_limit(menus: Sequence[Menu]) -> int:
+    """The least limit that some choices fit."""
+    low, high = 0, sum(int(np.abs(menu.held).max() + menu.top.max()) for menu in menus)
+    options = [sorted(zip(menu.held.tolist(), menu.top.tolist(), strict=True)) for menu in menus]
+
+    def fits(limit: int) -> bool:
+        for listed in options:
+            least = next((held for held, top in listed if top <= limit), None)
+            if least is None:
+                return False
+            limit -= least
+        return True
+
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if fits(middle) else (middle + 1, high)
+    return low
+
+
+def choose(menus: Sequence[Menu], blocks: Sequence[int], limit: int) -> tuple[Picks | None, bool]:
+    """Return each call's place in its menu, or None if nothing fits, and whether that is proved.
+
+    A menu holds the quickest set of items for any bytes held, but another set might have a lower
+    top. No set has a lower one than saving nothing, so a search with that top gives a bound.
+    """
+    if len(set(blocks)) < len(blocks):
+        return _by_ilp(menus, blocks, limit), False
+    hopeful = [
+        menu._replace(top=np.append(menu.top[:1], menu.top[1:2].repeat(len(menu.top) - 1)))
+        for menu in menus
+    ]
+    ideal, is_exact = _by_states(hopeful, limit)
+    if ideal is None:
+        return None, True
+    picks = ideal if _fits(menus, ideal, limit) else _by_states(menus, limit)[0]
+    if picks and not is_exact:
+        rival = _by_ilp(menus, blocks, limit)
+        picks = rival if rival and _time(menus, rival) < _time(menus, picks) else picks
+    is_complete = all(menu.is_complete for menu in menus)
+    return picks, bool(
+        picks and is_exact and is_complete and _time(menus, picks) == _time(menus, ideal)
+    )
+
+
+def estimate(menus: Sequence[Menu], limit: int) -> Picks | None:
+    """Good choices, quickly, for a chart of many limits."""
+    return _Search(menus, limit).run(math.inf, _BEAM)[0]
+
+
+def _time(menus: Sequence[Menu], picks: Picks) -> int:
+    return sum(int(menu.time[pick]) for menu, pick in zip(menus, picks, strict=True))
+
+
+def _fits(menus: Sequence[Menu], picks: Picks, limit: int) -> bool:
+    for menu, pick in zip(menus, picks, strict=True):
+        if menu.top[pick] > limit:
+            return False
+        limit -= int(menu.held[pick])
+    return True
+
+
+def _by_states(menus: Sequence[Menu], limit: int) -> tuple[Picks | None, bool]:
+    """A narrow search finds a good plan, whose time then prunes the full one."""
+    search = _Search(menus, limit)
+    good, is_exact = search.run(math.inf, _BEAM)
+    if good is None or is_exact:
+        return good, True
+    better, is_exact = search.run(_time(menus, good) - 0.5, _MOST_STATES)
+    return better or good, is_exact
+
+
+class _Search:
+    """Dynamic programming over the calls, pruned by Lagrangian bounds at a few prices for a byte."""
+
+    def __init__(self, menus: Sequence[Menu], limit: int) -> None:
+        self.menus, self.limit = menus, limit
+        self.rates = _rates(menus)
+        # For the calls from each one on: the most that earlier ones may hold, and at each rate
+        # the least time that they add, less the rate times what earlier ones hold.
+        self.rooms, self.ahead = [math.inf], [np.where(self.rates == 0, 0, -math.inf)]
+        for menu in reversed(menus):
+            self.rooms.insert(0, np.minimum(limit - menu.top, self.rooms[0] - menu.held).max())
+            passed_on = (menu.time + np.outer(self.rates, menu.held)).min(axis=1) + self.ahead[0]
+            own = (menu.time + np.outer(self.rates, menu.top - limit)).min(axis=1)
+            self.ahead.insert(0, np.maximum(own, passed_on))
+
+    def run(self, to_beat: float, width: int) -> tuple[Picks | None, bool]:
+        """Return the best choices that beat a time, and whether no state had to be dropped."""
+        held, time, links, is_exact = np.zeros(1, np.int64), np.zeros(1, np.int64), [], True
+        for menu, room, ahead in zip(self.menus, self.rooms[1:], self.ahead[1:], strict=True):
+            fits = (held[:, None] + menu.top <= self.limit) & (held[:, None] + menu.held <= room)
+            parent, pick = fits.nonzero()
+            held, time = held[parent] + menu.held[pick], time[parent] + menu.time[pick]
+            kept = np.lexsort((time, held))
+            quickest = np.minimum.accumulate(time[kept])
+            kept = np.concatenate((kept[:1], kept[1:][quickest[1:] < quickest[:-1]]))
+            bound = time[kept] + (held[kept, None] * self.rates + ahead).max(axis=1)
+            is_open = bound * (1 - 1e-12) <= to_beat
+            kept, bound = kept[is_open], bound[is_open]
+            if not len(kept):
+                return None, is_exact
+            if len(kept) > width:
+                kept, is_exact = kept[np.argsort(bound, kind="stable")[:width]], False
+            held, time = held[kept], time[kept]
+            links.append((parent[kept], pick[kept]))
+        state, picks = int(time.argmin()), []
+        for parent, pick in reversed(links):
+            picks.append(int(pick[state]))
+            state = parent[state]
+        return picks[::-1], is_exact
+
+
+def _rates(menus: Sequence[Menu]) -> np.ndarray:
+    """Nanoseconds for a byte: the slopes of the menus' lower convex hulls, at which bounds bind."""
+    slopes = {0.0}
+    for held, time in {
+        m.held.tobytes() + m.time.tobytes(): (m.held, m.time) for m in menus
+    }.values():
+        here = int(np.lexsort((time, held))[0])
+        while (further := np.flatnonzero((held > held[here]) & (time < time[here]))).size:
+            gains = (time[here] - time[further]) / (held[further] - held[here])
+            slopes.add(float(gains.max()))
+            here = further[gains.argmax()]
+    ordered = np.array(sorted(slopes))
+    return np.unique(ordered[np.linspace(0, len(ordered) - 1, _RATES).round().astype(int)])
+
+
+def _by_ilp(menus: Sequence[Menu], blocks: Sequence[int], limit: int) -> Picks | None:
+    """A variable for each block and each choice that all of its calls offer."""
+    offered: dict[int, list[object]] = {}
+    for menu, block in zip(menus, blocks, strict=True):
+        offered[block] = [each for each in offered.get(block, menu.choices) if each in menu.choices]
+    columns = [(block, choice) for block, choices in offered.items() for choice in choices]
+    owners = np.array([block for block, _ in columns])
+    time, held, rows, places = np.zeros(len(columns)), np.zeros(len(columns)), [], []
+    for menu, block in zip(menus, blocks, strict=True):
+        mine, top = owners == block, held.copy()
+        places.append([menu.choices.index(choice) for choice in offered[block]])  # type: ignore[arg-type]
+        top[mine] += menu.top[places[-1]]
+        time[mine] += menu.time[places[-1]]
+        held[mine] += menu.held[places[-1]]
+        rows.append(top / max(limit, 1))
+    exactly_one = [sign * (owners == block) for block in offered for sign in (1.0, -1.0)]
+    for ceiling in (1.0, 1 - 1e-5):  # HiGHS's tolerance can let a plan a few bytes over through.
+        limits = [ceiling] * len(rows) + [1.0, -1.0] * len(offered)
+        gains = -1000 * time / max(time.max(), 1)
+        found, _ = highs.maximise(
+            gains, rows + exactly_one, limits, math.inf, Control(), _MOST_NODES
+        )
+        if found is None:
+            break
+        picks = [
+            own[found[owners == block].argmax()] for own, block in zip(places, blocks, strict=True)
+        ]
+        if _fits(menus, picks, limit):
+            return picks
+    return None

@@ -1,0 +1,149 @@
+"""One eager forward and backward pass, as a structure and the sizes that fill it.
+
+A *moment* is an operation that allocates or writes. A *tensor* is a storage that the step
+allocates. It is alive from the moment that makes it up to, but not including, the one that it
+``dies`` at. That is when Python lets go of it: what autograd keeps is listed apart, as *saves*.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from knaplab.peak.step import Ints, Mask
+
+OUTSIDE = -1  # In place of a block or a call.
+
+
+class Block(NamedTuple):
+    """A module that may be checkpointed.
+
+    Attributes
+    ----------
+    buffers
+        Those that it writes to, which recomputing must not write again.
+    arguments
+        The name and the number of dimensions of each tensor that it is called with.
+    """
+
+    path: str
+    can_checkpoint: bool
+    buffers: tuple[str, ...]
+    arguments: tuple[tuple[str, int], ...]
+
+
+class Call(NamedTuple):
+    """One run of a block.
+
+    Attributes
+    ----------
+    start, stop
+        The moments that recomputing repeats. It stops once the last saved tensor is made.
+    replay
+        The moment of the backward pass at which it would be recomputed, or -1 if it never is.
+    inputs
+        The tensors that a checkpoint would keep.
+    """
+
+    block: int
+    start: int
+    stop: int
+    end: int
+    replay: int
+    inputs: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """What stays the same when a batch grows.
+
+    Attributes
+    ----------
+    modules, ops, dispatches, is_savable
+        Each moment's module and operator, the operators called since the moment before (views are
+        no moments), and whether a checkpoint's policy may save its results.
+    turn
+        The first moment of the backward pass.
+    saved, saver, released
+        Each save's tensor, the call that made it, and the moment that autograd lets go.
+    gradients, accumulated
+        The tensors that become parameters' gradients, and the moments at which they do.
+    outputs
+        The tensors that the model returns.
+    resident_block, resident_width, resident_trains
+        For each tensor that exists before the step: its block, the bytes of an element if it is a
+        parameter (else 0), and whether it gets a gradient.
+    digest
+        Of the model's module paths and classes.
+    """
+
+    device: str
+    autocast: str
+    digest: str
+    blocks: tuple[Block, ...]
+    calls: tuple[Call, ...]
+    modules: tuple[str, ...]
+    ops: tuple[str, ...]
+    dispatches: Ints
+    is_savable: Mask
+    turn: int
+    born: Ints
+    dies: Ints
+    saved: Ints
+    saver: Ints
+    released: Ints
+    gradients: Ints
+    accumulated: Ints
+    outputs: Ints
+    resident_block: Ints
+    resident_width: Ints
+    resident_trains: Mask
+
+
+class Sizes(NamedTuple):
+    """Every number that depends on the batch.
+
+    Attributes
+    ----------
+    flops, moved, drawn, workspace
+        For each moment: its FLOPs, the bytes that it reads and writes, the random numbers that it
+        draws, and the bytes that it holds only while it runs.
+    overhead
+        For each block, the bytes of random state and buffers that a checkpoint of it keeps.
+    dimensions
+        The largest shapes of the blocks' arguments, end to end.
+    """
+
+    tensor: Ints
+    flops: Ints
+    moved: Ints
+    drawn: Ints
+    workspace: Ints
+    resident: Ints
+    overhead: Ints
+    dimensions: Ints
+
+
+class Record(NamedTuple):
+    """``notes`` say what the record leaves out or assumes."""
+
+    structure: Structure
+    sizes: Sizes
+    title: str = ""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def forward_flops(self) -> int:
+        return sum(self.sizes.flops[: self.structure.turn].tolist())
+
+    @property
+    def weight_bytes(self) -> int:
+        return int(self.sizes.resident.dot(self.structure.resident_width > 0))
+
+    @property
+    def gradient_bytes(self) -> int:
+        return int(self.sizes.resident.dot(self.structure.resident_trains))
+
+    def parameters(self, *, trainable: bool = False) -> int:
+        """How many numbers the parameters hold."""
+        width = self.structure.resident_width
+        chosen = self.structure.resident_trains if trainable else width > 0
+        return int((self.sizes.resident[chosen] // width[chosen]).sum())

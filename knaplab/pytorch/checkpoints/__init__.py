@@ -1,0 +1,13 @@
+"""`checkpoint`: PyTorch's selective activation checkpoints, planned for a limit and set in place.
+
+blocks      which modules repeat
+shapes      operators on tensors without data
+recorder    what each operator allocates, and what autograd saves
+gpu         a GPU's kernels, for a trace without one
+tracing     one pass of a model, as a record
+optimizers  an optimizer's memory
+planning    `checkpoint` itself
+plain       a checkpoint of one block, in plain PyTorch
+applying    a plan on a model, and the guards that keep it true
+comparing   real steps under several plans
+"""

@@ -1,0 +1,172 @@
+"""Real steps under our plan and under the usual choices, side by side."""
+
+import html
+import statistics
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from knaplab.peak.checkpoints.plan import CheckpointPlan
+from knaplab.pytorch import stand_ins
+from knaplab.pytorch.checkpoints import applying, plain
+from knaplab.pytorch.checkpoints.blocks import Blocks
+from knaplab.pytorch.checkpoints.planning import Request
+from knaplab.pytorch.checkpoints.tracing import Batch
+from knaplab.pytorch.measuring import device_of, measure_peak, seconds_of
+from knaplab.units import format_seconds, format_share, format_size
+from knaplab.validation import whole_number
+
+_HEAD = ("Plan", "Measured peak", "Predicted peak", "Fits", "Recompute", "Step time (range)")
+
+
+class Row(NamedTuple):
+    """One plan's measured peak and step times. They are None and empty if it ran out of memory."""
+
+    name: str
+    plan: CheckpointPlan
+    peak: int | None
+    times: tuple[float, ...]
+
+    @property
+    def seconds(self) -> float | None:
+        """The median of the times."""
+        return statistics.median(self.times) if self.times else None
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """No checkpoints, every block, every second block and our plan, in that order."""
+
+    rows: tuple[Row, ...]
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.rows)
+
+    def _cells(self) -> list[tuple[str, ...]]:
+        return [_HEAD, *map(_cells_of, self.rows)]
+
+    def __repr__(self) -> str:
+        widths = [max(map(len, column)) for column in zip(*self._cells(), strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in self._cells())
+
+    def _repr_html_(self) -> str:
+        tags = ["th", *["td"] * len(self.rows)]
+        rows = (
+            "".join(f"<{t}>{html.escape(c)}</{t}>" for c in row)
+            for t, row in zip(tags, self._cells(), strict=True)
+        )
+        return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+
+
+def _cells_of(row: Row) -> tuple[str, ...]:
+    predicted, recompute = format_size(row.plan.peak), format_share(row.plan.recompute)
+    if row.peak is None or row.seconds is None:
+        return row.name, "out of memory", predicted, "no", recompute, ""
+    median, low, high = map(format_seconds, (row.seconds, min(row.times), max(row.times)))
+    fits = "yes" if row.peak <= row.plan.limit else "no"
+    return (
+        row.name,
+        format_size(row.peak),
+        predicted,
+        fits,
+        recompute,
+        f"{median} ({low} to {high})",
+    )
+
+
+def compare(
+    model: nn.Module,
+    batch: Any,
+    *,
+    peak: float | str | None = None,
+    memory: float | str | None = None,
+    optimizer: torch.optim.Optimizer | str | None = None,
+    accumulate: bool = True,
+    blocks: Blocks | None = None,
+    loss: Callable[..., Tensor] | None = None,
+    repeats: int = 5,
+) -> Comparison:
+    """Measure the plan that `checkpoint` would make, beside the usual choices.
+
+    This runs real training steps, without checkpoints too. The model, its gradients and any plan on
+    it stay as they were. The options are those of `checkpoint`.
+
+    Parameters
+    ----------
+    repeats
+        Timed steps under each plan. The plans take turns, so that noise falls on all alike.
+    """
+    model, given = applying.unwrapped(model), Batch.of(batch, loss)
+    repeats = whole_number(repeats, "repeats", 1)
+    request = Request.of(model, peak, memory, optimizer, accumulate, blocks, loss)
+    planning = request.planning(model, given)
+    ours = request.plan(planning)
+    plans = {
+        "no checkpoints": planning.plan(planning.alone, ours.limit),
+        "every block": planning.plan(planning.every_block, ours.limit),
+        "every second block": planning.plan(planning.every_second_block, ours.limit),
+        "our plan": ours,
+    }
+    return Comparison(measured(model, given, plans, repeats))
+
+
+def measured(
+    model: nn.Module, batch: Batch, plans: dict[str, CheckpointPlan], repeats: int
+) -> tuple[Row, ...]:
+    device = device_of(stand_ins.tensors_of(model, (batch.args, batch.kwargs)))
+    peaks: dict[str, int] = {}
+    times: dict[str, list[float]] = {name: [] for name in plans}
+
+    def step() -> dict[str, Any]:
+        output = model(*batch.args, **batch.kwargs)
+        return {"output": output, "loss": batch.loss_of(output)}
+
+    with _as_it_was(model, batch):
+        for name, plan in plans.items():
+            try:
+                with _under(model, plan):
+                    peaks[name] = measure_peak(step, accumulate=plan.accumulate)
+            except torch.OutOfMemoryError:
+                continue
+        for name in [*peaks] * repeats:
+            model.zero_grad()
+            with _under(model, plans[name]):
+                times[name].append(seconds_of(lambda: step()["loss"].backward(), device))
+    return tuple(
+        Row(name, plan, peaks.get(name), tuple(times[name])) for name, plan in plans.items()
+    )
+
+
+@contextmanager
+def _as_it_was(model: nn.Module, batch: Batch) -> Iterator[None]:
+    """Train on copies of the buffers, and restore the modes, gradients and random state."""
+    with ExitStack() as stack:
+        stack.enter_context(applying.lifted(model))
+        stack.enter_context(stand_ins.copied(model, (batch.args, batch.kwargs)))
+        stack.enter_context(torch.enable_grad())
+        for parameter in model.parameters():
+            stack.callback(setattr, parameter, "grad", parameter.grad)
+        for hook in plain.skip_caches(model):
+            stack.enter_context(hook)
+        for module in applying.uses_own_checkpointing(model):
+            module.gradient_checkpointing = False  # type: ignore[assignment]
+        if not model.training:
+            model.train()
+        yield
+
+
+@contextmanager
+def _under(model: nn.Module, plan: CheckpointPlan) -> Iterator[None]:
+    with ExitStack() as stack:
+        for choice in (block for block in plan.blocks if block.checkpoint):
+            block = model.get_submodule(choice.path)
+            stack.callback(setattr, block, "forward", block.forward)
+            block.forward = partial(
+                plain.checkpointed, block, block.forward, choice.saved, choice.buffers
+            )
+        yield

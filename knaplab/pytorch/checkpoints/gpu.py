@@ -1,0 +1,81 @@
+"""Call the operators that a GPU would, on tensors without data that say they are on the CPU.
+
+Autograd cannot run on CUDA tensors without a GPU, but CUDA's own operators can be traced anywhere.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+ASSUMPTION = (
+    "Attention uses a GPU's fused kernels: flash attention for 16-bit inputs without a mask, and "
+    "otherwise memory-efficient attention."
+)
+aten = torch.ops.aten
+
+# CUDA's autocast runs these in float32, and the CPU's does not.
+_IN_FLOAT32 = {
+    "pow",
+    "__pow__",
+    "rsqrt",
+    "exp",
+    "log",
+    "sum",
+    "cumsum",
+    "softmax",
+    "log_softmax",
+    "softplus",
+    "layer_norm",
+    "group_norm",
+}
+
+
+class GpuKernels(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.scaled_dot_product_attention:
+            return _attention(*args, **kwargs)
+        if func is functional.dropout:
+            return _dropout(*args, **kwargs)
+        is_widened = getattr(func, "__name__", "") in _IN_FLOAT32 and torch.is_autocast_enabled("cpu")
+        if is_widened and args and isinstance(args[0], Tensor) and args[0].is_floating_point():
+            args = (args[0].float(), *args[1:])
+        return func(*args, **kwargs)
+
+
+def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    """On a GPU the mask takes one byte an element."""
+    if training and 0 < p < 1 and not inplace:
+        return torch.native_dropout(input, p, True)[0]
+    return functional.dropout(input, p, training, inplace)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    if torch.is_autocast_enabled("cpu"):
+        query, key, value = (
+            each.to(torch.get_autocast_dtype("cpu")) for each in (query, key, value)
+        )
+    with torch.autocast("cpu", enabled=False):
+        if attn_mask is None and query.element_size() == 2 and query.shape[-1] <= 256:
+            flash = aten._scaled_dot_product_flash_attention
+            return flash(query, key, value, dropout_p, is_causal, scale=scale)[0]
+        if (copies := query.shape[1] // key.shape[1]) > 1:
+            key, value = (each.repeat_interleave(copies, dim=1) for each in (key, value))
+        if attn_mask is not None:
+            if attn_mask.dtype == torch.bool:
+                attn_mask = query.new_zeros(attn_mask.shape).masked_fill_(attn_mask, 0)
+            attn_mask = attn_mask.to(query.dtype).expand(*query.shape[:-1], key.shape[-2])
+        efficient = aten._scaled_dot_product_efficient_attention
+        return efficient(query, key, value, attn_mask, True, dropout_p, is_causal, scale=scale)[0]

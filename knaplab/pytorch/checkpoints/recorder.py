@@ -1,0 +1,227 @@
+"""Watch one pass: what each operator allocates, when that is freed, and what autograd saves.
+
+Autograd is given a note of each saved tensor's layout, and gets a blank tensor back. So a pass holds
+almost no memory even on real data, and each tensor's life ends when Python lets go of it.
+"""
+
+import math
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from knaplab.peak.checkpoints.record import OUTSIDE
+from knaplab.pytorch.checkpoints.shapes import Shapes, described, storage_of
+from knaplab.pytorch.flops import flops_of
+from knaplab.pytorch.private.hollow import Hollow, Layout, TorchDispatchMode
+from knaplab.pytorch.private.tensors import is_view, named_arguments, written_arguments
+from knaplab.pytorch.workspace import estimated_workspace
+
+NEVER = -1
+aten = torch.ops.aten
+
+
+@dataclass
+class Moment:
+    """``key`` is the operator with the layouts of its arguments, and ``made`` its new bytes."""
+
+    module: str
+    op: str
+    key: Any = None
+    dispatches: int = 0
+    flops: int = 0
+    moved: int = 0
+    drawn: int = 0
+    made: int = 0
+    workspace: int = 0
+    is_savable: bool = False
+
+
+@dataclass
+class Allocation:
+    size: int
+    born: int
+    dies: int = NEVER
+
+
+@dataclass
+class Save:
+    tensor: int
+    call: int
+    released: int = NEVER
+
+
+@dataclass
+class OpenCall:
+    block: int
+    start: int
+    stop: int
+    inputs: tuple[int, ...]
+    end: int = 0
+    replay: int = NEVER
+
+
+@dataclass
+class _Note:
+    """What autograd holds in a saved tensor's place."""
+
+    layout: Layout
+    call: int
+    value: Tensor | None
+
+
+class Recorder(TorchDispatchMode):
+    """With ``shapes`` it computes nothing large. Without, operators really run."""
+
+    def __init__(self, shapes: Shapes | None) -> None:
+        super().__init__()
+        self.moments: list[Moment] = []
+        self.tensors: list[Allocation] = []
+        self.saves: list[Save] = []
+        self.calls: list[OpenCall] = []
+        self.modules, self.call = [""], OUTSIDE
+        self.writes: list[tuple[int, int, Any]] = []  # A moment, its call, and a storage's key.
+        self.is_summing = False  # Between two nodes, where autograd adds up gradients.
+        self.sums: list[tuple[int, int]] = []  # Each such sum, and the tensor that it adds to.
+        self._shapes, self._dispatches, self._is_paused = shapes, 0, False
+        self._numbers: dict[int, int] = {}
+
+    def number_of(self, tensor: Tensor) -> int | None:
+        """A tensor's place in ``tensors``, or None if it existed before the step."""
+        return self._numbers.get(id(storage_of(tensor)))
+
+    def key_of(self, tensor: Tensor) -> Any:
+        number = self.number_of(tensor)
+        return ("resident", id(storage_of(tensor))) if number is None else number
+
+    def mark(self, op: str) -> int:
+        """Add a moment at which nothing runs."""
+        self.moments.append(Moment(self.modules[-1], op))
+        return len(self.moments) - 1
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, inputs = kwargs or {}, list[Tensor]()
+        layouts = described(args, inputs)
+        named = tuple((name, described(value, inputs)) for name, value in kwargs.items())
+        # 1 and 1.0 are equal, but give results of different types.
+        key, writes = (func, layouts, named, tuple(map(type, args))), list[Tensor]()
+        if written := written_arguments(func):
+            described([named_arguments(func, args, kwargs).get(name) for name in written], writes)
+        if func is aten.rand.default and not args[0]:
+            result = torch.full(
+                (), 0.999
+            )  # Layer drop: the step that skips nothing is the largest.
+        elif self._shapes:
+            result = self._shapes.run(key, inputs, writes, lambda: func(*args, **kwargs))
+        else:
+            result = func(*args, **kwargs)
+        if not self._is_paused:
+            self._note(key, (args, kwargs), inputs, writes, result)
+        return result
+
+    def _note(
+        self, key: Any, arguments: Any, inputs: list[Tensor], writes: list[Tensor], result: Any
+    ) -> None:
+        func, now, outputs = key[0], len(self.moments), list[Tensor]()
+        self._dispatches += func is not aten.detach.default
+        described(result, outputs)
+        known = {id(storage_of(tensor)) for tensor in inputs}
+        if func is aten.lift_fresh.default:
+            known.clear()  # Its input was made from Python's numbers just now, unseen.
+        fresh = {id(s): s for s in map(storage_of, outputs) if id(s) not in known}
+        if not (fresh or writes):
+            return
+        name = func.overloadpacket.__name__
+        for identity, storage in fresh.items():
+            self._numbers[identity] = len(self.tensors)
+            self.tensors.append(Allocation(storage.nbytes(), now))
+            weakref.finalize(storage, self._free, identity, self.tensors[-1]).atexit = False
+        if "batch_norm" in name:  # It updates its statistics without saying so.
+            writes = [tensor for tensor in inputs[1:] if self.number_of(tensor) is None]
+        self.writes += [(now, self.call, self.key_of(tensor)) for tensor in writes]
+        is_sum = self.is_summing and func is aten.add.Tensor and _is_whole(inputs[0])
+        if is_sum and (number := self.number_of(inputs[0])) is not None:
+            self.sums.append((len(self.tensors) - 1, number))
+        made, flops = (
+            sum(storage.nbytes() for storage in fresh.values()),
+            flops_of(func, *arguments, result),
+        )
+        is_random = _draws(func, *arguments)
+        self.moments.append(
+            Moment(
+                self.modules[-1],
+                name,
+                key,
+                self._dispatches,
+                flops,
+                moved=0 if "empty" in name else made + sum(map(_bytes, inputs)),
+                drawn=math.prod(outputs[0].shape) if is_random and outputs else 0,
+                made=made,
+                workspace=estimated_workspace(name, inputs, made),
+                # Skipping a draw would shift every later one, so no random operator is saved.
+                is_savable=flops > 0 and not is_random and not writes,
+            )
+        )
+        self._dispatches = 0
+
+    def _free(self, identity: int, allocation: Allocation) -> None:
+        allocation.dies = len(self.moments)
+        del self._numbers[identity]
+
+    def pack(self, tensor: Tensor) -> _Note:
+        number, value = self.number_of(tensor), None
+        if type(tensor) is not Hollow and (number is None or not tensor.is_floating_point()):
+            with self.paused():  # Indices and masks decide the backward pass's shapes.
+                value = tensor.detach() if number is None else tensor.detach().clone()
+        note = _Note(described(tensor, []), self.call, value)
+        if self.call != OUTSIDE:
+            self.calls[self.call].stop = len(self.moments)
+        self.saves.append(Save(NEVER if number is None else number, self.call))
+        weakref.finalize(note, self._release, self.saves[-1]).atexit = False
+        return note
+
+    def _release(self, save: Save) -> None:
+        save.released = len(self.moments)
+
+    def unpack(self, note: _Note) -> Tensor:
+        if note.call not in (OUTSIDE, self.call) and self.calls[note.call].replay == NEVER:
+            self.calls[note.call].replay = self.mark("recompute")
+        if note.value is not None:
+            return note.value
+        with self.paused():
+            return Hollow(note.layout) if self._shapes else note.layout.zeros()
+
+
+def _bytes(tensor: Tensor) -> int:
+    """What an operator reads of a tensor. It reads an expanded one only once."""
+    sizes = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
+    return math.prod(sizes) * tensor.element_size()
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    """Whether autograd could add into a gradient in place, as it does when no mode is watching."""
+    return (
+        not is_view(tensor)
+        and math.prod(tensor.shape) * tensor.element_size() == storage_of(tensor).nbytes()
+    )
+
+
+def _draws(operator: Any, args: Any, kwargs: Any) -> bool:
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return False
+    # Attention carries the tag even when its dropout is off.
+    return "attention" not in str(operator) or bool(
+        named_arguments(operator, args, kwargs).get("dropout_p")
+    )

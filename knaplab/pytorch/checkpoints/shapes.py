@@ -1,0 +1,128 @@
+"""Run operators on hollow tensors. Small tensors, such as token ids and masks, keep their data."""
+
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from knaplab.pytorch.private.hollow import Hollow, Layout, layout_of
+
+_MOST_REAL_BYTES = 32 * 2**20
+FEW_ELEMENTS = 1024
+
+
+class NeedsData(Exception):
+    """An operator's result depends on values that a hollow tensor does not have."""
+
+
+class _Result(NamedTuple):
+    """A tensor that an operator returns, and the input that it is or that it views, if any."""
+
+    layout: Layout
+    source: int | None
+    is_source: bool
+
+
+def storage_of(tensor: Tensor) -> Any:
+    return tensor.storage_ if isinstance(tensor, Hollow) else tensor.untyped_storage()
+
+
+def described(value: Any, tensors: list[Tensor]) -> Any:
+    """Arguments with each tensor replaced by its layout, and added to ``tensors``."""
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return value.layout_ if isinstance(value, Hollow) else layout_of(value)
+    if isinstance(value, list | tuple):
+        return tuple(described(each, tensors) for each in value)
+    return value
+
+
+class Shapes:
+    """Asks the meta device once for each operator and layout of its arguments."""
+
+    def __init__(self, home: torch.device) -> None:
+        self._home = home
+        self._results: dict[Any, Any] = {}
+        self._spoilt: weakref.WeakSet[Any] = weakref.WeakSet()  # Written to from hollow tensors.
+
+    def run(self, key: Any, tensors: list[Tensor], writes: list[Tensor], call: Any) -> Any:
+        """``key`` is the operator and its described arguments. ``call`` runs it for real."""
+        is_real = all(type(t) is not Hollow and storage_of(t) not in self._spoilt for t in tensors)
+        if key not in self._results:
+            try:
+                self._results[key] = self._on_meta(*key[:3], described(tensors, []))
+            except (RuntimeError, NotImplementedError, NeedsData) as error:
+                if not is_real:
+                    raise NeedsData(str(key[0])) from error
+                return call()
+        results = self._results[key]
+        if is_real and all(_is_small(result) for result in _flat(results)):
+            return call()
+        self._spoilt.update(storage_of(tensor) for tensor in writes if type(tensor) is not Hollow)
+        return self._built(results, tensors)
+
+    def _built(self, result: Any, tensors: list[Tensor]) -> Any:
+        if isinstance(result, _Result):
+            if result.source is None:
+                return Hollow(result.layout)
+            source = tensors[result.source]
+            return source if result.is_source else Hollow(result.layout, storage_of(source))
+        if isinstance(result, list | tuple):
+            return type(result)(self._built(each, tensors) for each in result)
+        return result
+
+    def _on_meta(self, operator: Any, args: Any, kwargs: Any, layouts: tuple[Layout, ...]) -> Any:
+        """It is given no tensor: its recursive functions would keep one alive."""
+        if torch.Tag.data_dependent_output in operator.tags:
+            raise NeedsData
+        if operator is torch.ops.aten._grouped_mm.default and layouts[0].dtype != torch.bfloat16:
+            # The meta device knows this product in bfloat16 only. Its shape is the same.
+            narrow = [a._replace(dtype=torch.bfloat16) for a in args[:2]] + list(args[2:])
+            result = self._on_meta(operator, tuple(narrow), kwargs, tuple(narrow[:2]))
+            return result._replace(layout=result.layout._replace(dtype=layouts[0].dtype))
+        inputs: list[Tensor] = []
+
+        def made(value: Any) -> Any:
+            if isinstance(value, Layout):
+                inputs.append(value.zeros("meta"))
+                return inputs[-1]
+            return list(map(made, value)) if isinstance(value, tuple) else value
+
+        positional, named = made(args), {name: made(value) for name, value in kwargs}
+        devices = [each.device for each in sorted(layouts, key=lambda each: not each.shape)]
+        device = torch.device(named.get("device") or (devices[0] if devices else "cpu"))
+        device = self._home if device.type == "meta" else device
+        if "device" in named:
+            named |= {"device": "meta"} | dict.fromkeys(named.keys() & {"pin_memory"}, False)
+
+        def kept(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return type(value)(map(kept, value)) if isinstance(value, list | tuple) else value
+            layout, storage = layout_of(value)._replace(device=device), value.untyped_storage()
+            source = next((n for n, t in enumerate(inputs) if t.untyped_storage() is storage), None)
+            is_source = source is not None and value is inputs[source]
+            if is_source and layout.shape != layouts[source or 0].shape:
+                raise NeedsData  # A hollow tensor cannot change its shape in place.
+            return _Result(layout, source, is_source)
+
+        return kept(operator(*positional, **named))
+
+
+def _flat(result: Any) -> list[_Result]:
+    if isinstance(result, _Result):
+        return [result]
+    return (
+        [each for part in result for each in _flat(part)]
+        if isinstance(result, list | tuple)
+        else []
+    )
+
+
+def _is_small(result: _Result) -> bool:
+    elements, dtype = result.layout.storage_elements, result.layout.dtype
+    if result.source is not None:
+        return True
+    if dtype.is_floating_point:
+        return elements <= FEW_ELEMENTS
+    return elements * dtype.itemsize <= _MOST_REAL_BYTES

@@ -1,0 +1,71 @@
+"""Tensors with a shape and a device but no data, and a mode that sees every operator.
+
+The compiler's fake tensors would not do here. Libraries take another path when they see one, as
+transformers does for its masks, and they are several times slower.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["Hollow", "Layout", "Storage", "TorchDispatchMode", "layout_of"]
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def storage_elements(self) -> int:
+        steps = ((size - 1) * stride for size, stride in zip(self.shape, self.stride, strict=True))
+        return self.offset + (0 if 0 in self.shape else 1 + sum(steps))
+
+    def zeros(self, device: torch.device | str | None = None) -> Tensor:
+        """A tensor like this one. Zero is a valid index into anything."""
+        flat = torch.zeros(self.storage_elements, dtype=self.dtype, device=device or self.device)
+        return flat.as_strided(self.shape, self.stride, self.offset)
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    offset = int(tensor.storage_offset())
+    return Layout(tuple(tensor.shape), tensor.stride(), offset, tensor.dtype, tensor.device)
+
+
+class Storage:
+    """Stands for the memory that views share. It is collected when the last of them is."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    def nbytes(self) -> int:
+        return self._size
+
+
+class Hollow(Tensor):
+    """Only a dispatch mode can compute with one."""
+
+    layout_: Layout
+    storage_: Storage
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: Any, layout: Layout, storage: Storage | None = None) -> "Hollow":
+        shape, stride, offset, dtype, device = layout
+        tensor: Hollow = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+            cls, shape, stride, offset, dtype=dtype, device=device
+        )
+        tensor.layout_ = layout
+        tensor.storage_ = storage or Storage(layout.storage_elements * dtype.itemsize)
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise RuntimeError(f"{func} was given a tensor that the model kept from knaplab's trace.")
+
+    def __repr__(self, **_: Any) -> str:
+        return f"Hollow({self.layout_.shape}, {self.dtype})"

@@ -1,0 +1,233 @@
+"""The step of `torch.compile` that chooses what to save.
+
+PyTorch's knapsack hook is not enough to keep gradients right: the partitioner redraws random
+operations in plans that never reach the knapsack. So this module also wraps the step that chooses
+what to save. The wrapper does nothing unless the configured solver is a `Chooser`.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._functorch import config, partitioners
+from torch._functorch._activation_checkpointing.knapsack import dp_knapsack
+from torch._functorch.partitioners import (
+    MinCutOptions,
+    NodeInfo,
+    choose_saved_values_set,
+    get_default_op_list,
+    must_recompute,
+    solve_min_cut,
+)
+from torch._inductor.custom_graph_pass import CustomKnapsackSolver
+from torch._inductor.fx_utils import get_node_storage
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch.utils.checkpoint import CheckpointPolicy
+
+from knaplab.pytorch.flops import CPU_ATTENTION
+from knaplab.pytorch.private.nodes import runtime_of, size_of
+
+_NEVER_REACHES_BACKWARD = 10**9
+
+
+class JointGraph:
+    """One graph's forward and backward pass, before they are cut apart.
+
+    A *cut* is the list of nodes that the forward pass hands to the backward pass.
+    """
+
+    def __init__(self, graph: Graph, info: NodeInfo) -> None:
+        self.graph, self.info = graph, info
+        self.inputs: list[Node] = info.inputs
+        self.forward: list[Node] = [n for n in info.required_fw_nodes if n.op == "call_function"]
+        self._input_storages = {get_node_storage(node) for node in self.inputs} - {None}
+        for node in self._readers_of_overwritten_inputs():
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+    def _readers_of_overwritten_inputs(self) -> list[Node]:
+        """Recomputed, these would see a buffer's new value, as in spectral norm.
+
+        Batch norm writes to its statistics but does not use them, so it is safe to recompute.
+        """
+        writes = [node for node in self.forward if node.target is torch.ops.aten.copy_.default]
+        overwritten = {get_node_storage(node) for node in writes} & self._input_storages
+        return [
+            node
+            for node in self.forward
+            if any(get_node_storage(source) in overwritten for source in node.all_input_nodes)
+            if get_node_storage(node) not in overwritten and self.feeds_backward(node)
+            if "batch_norm" not in str(node.target) and not must_recompute(node)
+        ]
+
+    @property
+    def backward(self) -> set[Node]:
+        """The nodes that only the backward pass can run, with the gradients that it is given."""
+        return set(self.info.tangents_closure)
+
+    @property
+    def parameters(self) -> list[Node]:
+        """The inputs that are parameters or buffers."""
+        return list(self.info.static_lifetime_input_nodes)
+
+    def returned(self) -> tuple[list[Node], list[Node]]:
+        """What the forward pass returns, and the gradients that the backward pass returns."""
+        nodes, gradients = self.graph.output_node().all_input_nodes, self.info.required_bw_nodes
+        return [n for n in nodes if n not in gradients], [n for n in nodes if n in gradients]
+
+    def feeds_backward(self, node: Node) -> bool:
+        """Whether the backward pass depends on a forward node."""
+        return bool(node.dist_from_bw < _NEVER_REACHES_BACKWARD)  # type: ignore[attr-defined]
+
+    def protect(self, nodes: Iterable[Node]) -> None:
+        """Let no cut recompute these nodes, unless the knapsack gives them up as items."""
+        kinds = get_default_op_list()
+        for node in nodes:
+            if not (kinds.is_random(node) or kinds.is_compute_intensive(node)):
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+    @property
+    def pinned(self) -> list[Node]:
+        """The nodes that are saved under any budget, such as collectives."""
+        return [n for n in self.forward if _is_pinned(n) and self.feeds_backward(n)]
+
+    def bytes_of(self, cut: Iterable[Node]) -> int:
+        """The activation memory of a cut: each storage once, and no inputs."""
+        sizes = {
+            get_node_storage(node): optimization_hint(value.untyped_storage().nbytes(), 4096)
+            for node in cut
+            if isinstance(value := node.meta.get("val"), torch.Tensor) and get_node_storage(node)
+        }
+        return sum(size for storage, size in sizes.items() if storage not in self._input_storages)
+
+    def span_of(self, cut: Iterable[Node]) -> int:
+        """A cut's size as PyTorch counts it: less all the inputs, even those that it drops."""
+        return sum(map(size_of, cut)) - sum(map(size_of, self.inputs))
+
+    def stock_cut(self, share: float) -> list[Node]:
+        """PyTorch's choice at an ``activation_memory_budget``. It may call the solver."""
+        return choose_saved_values_set(self.graph, self.info, share)
+
+    def stock_cuts(
+        self, shares: Iterable[float], flops: Callable[[Node], int] | None = None
+    ) -> dict[float, list[Node]]:
+        """PyTorch's own choice at each share, by its default solver.
+
+        Given ``flops``, it uses those prices, and takes attention on the CPU to be costly.
+        """
+        solved: dict[object, Any] = {}
+
+        def solve_once(joint: Any, info: Any, options: Any, allowed: Any = None) -> Any:
+            # Every budget starts with the same three cuts.
+            key = repr(options), frozenset(allowed or ())
+            if key not in solved:
+                solved[key] = solve_min_cut(joint, info, options, allowed)
+            return solved[key]
+
+        changes: dict[str, Any] = {"solve_min_cut": solve_once}
+        if flops:
+            kinds = get_default_op_list()
+            fair = replace(
+                kinds, compute_intensive_ops=kinds.compute_intensive_ops | {CPU_ATTENTION}
+            )
+            changes["get_default_op_list"] = lambda: fair
+            changes["estimate_runtime"] = lambda node: max(flops(node), 1)
+        with (
+            mock.patch.multiple(partitioners, **changes),
+            config.patch(activation_memory_budget_solver="dp"),
+        ):
+            return {share: list(self.stock_cut(share)) for share in shares}
+
+    @cached_property
+    def fastest_cut(self) -> list[Node]:
+        """What PyTorch saves when it has no budget."""
+        return self.stock_cut(1)
+
+    @property
+    def full_memory(self) -> int:
+        """The bytes that a share of 1 stands for. PyTorch ignores shares where this is 0."""
+        return max(self.span_of(self.fastest_cut), 0)
+
+    def cheap_cuts(self) -> Iterator[list[Node]]:
+        """The cuts that recompute no knapsack item, from the fastest to the smallest."""
+        yield self.fastest_cut
+        yield self._min_cut(allowlist=config.ban_recompute_not_in_allowlist)[0]
+        yield self.cut_with_all_items
+
+    @property
+    def cut_with_all_items(self) -> list[Node]:
+        """The smallest cut that recomputes no knapsack item."""
+        return self._cut_and_bans[0]
+
+    @property
+    def items(self) -> list[Node]:
+        """The nodes that PyTorch offers to its knapsack, in its order."""
+        offered = [
+            node
+            for node in self._cut_and_bans[1]
+            if node.op == "call_function" and self.feeds_backward(node) and not _is_pinned(node)
+            if get_node_storage(node) not in self._input_storages
+        ]
+        return sorted(offered, key=size_of, reverse=True)
+
+    def cut_without(self, items: Collection[Node]) -> list[Node]:
+        """PyTorch's cut once it may recompute these items."""
+        return self._min_cut(items)[0]
+
+    @cached_property
+    def _cut_and_bans(self) -> tuple[list[Node], Iterable[Node]]:
+        return self._min_cut()
+
+    def _min_cut(
+        self, recomputable: Any = None, *, allowlist: bool = False
+    ) -> tuple[list[Node], Iterable[Node]]:
+        options = MinCutOptions(
+            ban_if_used_far_apart=False,
+            ban_if_long_fusible_chains=False,
+            ban_if_materialized_backward=False,
+            ban_if_not_in_allowlist=allowlist,
+            ban_if_reduction=config.ban_recompute_reductions,
+        )
+        return solve_min_cut(self.graph, self.info, options, recomputable)
+
+
+def _is_pinned(node: Node) -> bool:
+    return node.meta.get("recompute") == CheckpointPolicy.MUST_SAVE
+
+
+class Chooser(CustomKnapsackSolver):
+    """A knapsack solver that is asked about every graph, at every budget."""
+
+    @abstractmethod
+    def choose_cut(self, graph: JointGraph, share: float) -> list[Node]:
+        """Return what to save, given the ``activation_memory_budget`` in force."""
+
+    def __call__(
+        self,
+        memory: list[float],
+        joint_graph: Graph,
+        max_memory: float,
+        node_info: Any,
+        all_recomputable_banned_nodes: list[Node],
+    ) -> tuple[list[int], list[int]]:
+        """Answer the knapsack of `JointGraph.stock_cut` as PyTorch's default solver does."""
+        runtimes = [runtime_of(node) for node in all_recomputable_banned_nodes]
+        return dp_knapsack(memory, runtimes, max_memory)[1:]
+
+    def uuid(self) -> str | None:
+        """Have no cache key, so that no cached plan can stand in for this one."""
+        return None
+
+
+def _choose_cut(joint_graph: Graph, node_info: NodeInfo, memory_budget: float = 1) -> list[Node]:
+    chooser: object = config.activation_memory_budget_solver
+    if isinstance(chooser, Chooser) and 0 <= memory_budget <= 1:
+        return chooser.choose_cut(JointGraph(joint_graph, node_info), memory_budget)
+    return choose_saved_values_set(joint_graph, node_info, memory_budget)
+
+
+partitioners.choose_saved_values_set = _choose_cut

@@ -1,0 +1,64 @@
+"""The memory that an operation holds only while it runs, which no trace shows."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from knaplab.pytorch.measuring import keeping_random_state, peak_of
+from knaplab.pytorch.private.hollow import Layout
+from knaplab.pytorch.private.tensors import named_arguments
+
+# Efficient attention reads these on the host, though a trace puts them on the GPU.
+_ON_THE_HOST = ("philox_seed", "philox_offset")
+
+
+def peak_on_zeros(operator: Any, args: Any, kwargs: Any, device: torch.device) -> int | None:
+    """The most that one call allocates, results included. Each tensor is given as its `Layout`.
+
+    Return None where the call fails, on a singular matrix or for lack of memory.
+    """
+    with keeping_random_state(device), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        try:
+            values = zero_arguments(operator, args, kwargs)
+            positional, named = list(values.values())[: len(args)], {k: values[k] for k in kwargs}
+            if device.type == "cuda":  # A first call tunes cuDNN, and allocates for cuBLAS.
+                operator(*positional, **named)
+            return peak_of(lambda: operator(*positional, **named), device)
+        except RuntimeError:
+            return None
+
+
+def zero_arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    def made(value: Any, device: str | None) -> Any:
+        if isinstance(value, Layout):
+            return value.zeros(device)
+        return [made(each, device) for each in value] if isinstance(value, list | tuple) else value
+
+    is_efficient = "efficient_attention" in str(operator)
+    return {
+        name: made(value, "cpu" if is_efficient and name in _ON_THE_HOST else None)
+        for name, value in named_arguments(operator, args, kwargs).items()
+    }
+
+
+def can_run_on_zeros(operator: Any) -> bool:
+    """Zeros are no distribution to draw from, and on CUDA a failed check ends the process."""
+    name, is_random = str(operator), torch.Tag.nondeterministic_seeded in operator.tags
+    is_safe = not is_random or any(
+        word in name for word in ("dropout", "attention", "bernoulli", "rnn")
+    )
+    return name.startswith(("aten.", "prims.")) and is_safe and "assert" not in name
+
+
+def estimated_workspace(name: str, inputs: list[Tensor], results: int) -> int:
+    """For an operation that is not run: the copies that kernels commonly make of their inputs."""
+    sizes = [math.prod(tensor.shape) * tensor.element_size() for tensor in inputs]
+    if "convolution" in name:
+        return sum(sizes) + results
+    if "softmax" in name or "layer_norm" in name:
+        return sum(
+            size for size, tensor in zip(sizes, inputs, strict=True) if not tensor.is_contiguous()
+        )
+    return 0

@@ -1,0 +1,106 @@
+"""The training loops that people really have."""
+
+import copy
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import knaplab.pytorch as kt
+from knaplab.bench.architectures import build
+from tests.checkpoints.training import assert_trains_alike, peak, perceptron, planned_midway
+
+
+def test_the_trainer_trains_accumulates_evaluates_saves_resumes_and_generates(tmp_path):
+    import transformers
+
+    model, batch = build("GPT-2", width=64, batch=8, tokens=64, layers=4)
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(512, (32, 64))]
+    _, eager = planned_midway(model, batch, 0.3)
+    resumed = copy.deepcopy(model)
+
+    def trainer(model, folder):
+        options = {"max_steps": 4, "save_steps": 2, "gradient_accumulation_steps": 2}
+        arguments = transformers.TrainingArguments(tmp_path / folder, report_to=[], **options)
+        return transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
+
+    ours, theirs = trainer(model, "ours"), trainer(eager, "theirs")
+    assert ours.train().training_loss == pytest.approx(theirs.train().training_loss)
+    assert ours.evaluate()["eval_loss"] == pytest.approx(theirs.evaluate()["eval_loss"])
+    trainer(resumed, "resumed").train(str(tmp_path / "ours" / "checkpoint-2"))
+    ours.save_model(tmp_path / "saved")
+    for other in (eager, resumed, type(model).from_pretrained(tmp_path / "saved")):
+        torch.testing.assert_close(other.state_dict(), model.state_dict())
+    prompt = {"input_ids": batch["input_ids"][:1, :4], "max_new_tokens": 8}
+    assert torch.equal(model.generate(**prompt), eager.generate(**prompt))
+
+
+@pytest.mark.slow
+def test_pretrained_distilgpt2_unchanged():
+    import transformers
+
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    except OSError:
+        pytest.skip("the Hugging Face Hub cannot be reached")
+    ids = torch.randint(50_000, (1, 256))
+    batch = {"input_ids": ids, "labels": ids}
+    plan, eager = planned_midway(model, batch, accumulate=False)
+    assert 0.98 * plan.peak <= peak(model.train(), batch, accumulate=False) <= plan.limit
+    assert_trains_alike(model, eager.train(), batch)
+
+
+def test_lightning(tmp_path):
+    import lightning
+
+    class Lit(lightning.LightningModule):
+        def __init__(self, net):
+            super().__init__()
+            self.net = net
+
+        def training_step(self, batch):
+            return self.net(batch).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    model, batch = perceptron(inside=lambda: torch.nn.Dropout(0.2))
+    _, eager = planned_midway(model, batch, loss=lambda output: output.square().mean())
+    for net in (model, eager):
+        torch.manual_seed(0)
+        options = {"max_epochs": 1, "accumulate_grad_batches": 2, "accelerator": "cpu"}
+        trainer = lightning.Trainer(default_root_dir=tmp_path, barebones=True, **options)
+        trainer.fit(Lit(net), torch.utils.data.DataLoader(batch.repeat(4, 1), batch_size=512))
+    torch.testing.assert_close(model.state_dict(), eager.state_dict())
+
+
+def test_ddp_and_fsdp2_on_two_ranks(tmp_path):
+    command = [sys.executable, "-m", "tests.checkpoints.ranks"]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [
+        subprocess.Popen([*command, rank, tmp_path / "store"], stdout=subprocess.PIPE, env=environment)
+        for rank in "01"
+    ]
+    try:
+        first, second = (json.loads(r.communicate(timeout=600)[0].splitlines()[-1]) for r in ranks)
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [each["plan"] for each in first] == [each["plan"] for each in second]
+    assert all(each["peak"] <= each["limit"] for each in first + second)
+    assert first[-1]["predicted"] == pytest.approx(first[-1]["peak"], rel=0.1)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("name", ["Llama", "GPT-2", "ResNet"])
+def test_on_a_gpu(name):
+    model, batch = build(name, width=256, tokens=256)
+    model, batch = model.cuda(), {key: tensor.cuda() for key, tensor in batch.items()}
+    plan, eager = planned_midway(model, batch)
+    assert 0.9 * plan.peak <= peak(model, batch) <= plan.limit
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        assert_trains_alike(model, eager, batch)
+    assert kt.measure_peak(lambda: torch.ones(1000, device="cuda", requires_grad=True) * 2) < 2**20
