@@ -126,6 +126,12 @@ class Problem:
         nearest = float(exact)
         return nearest if as_fraction(nearest) >= exact else math.nextafter(nearest, math.inf)
 
+    def _described(self, **descriptions: Any) -> "Problem":
+        """The same problem with another ``title`` or ``about``."""
+        other = object.__new__(Problem)
+        vars(other).update(vars(self), **descriptions)
+        return other
+
     def _arguments(self) -> dict[str, Any]:
         """The constructor's arguments for an equal problem."""
         public = {f.name: getattr(self, f.name) for f in fields(self) if f.name[0] != "_"}

@@ -1,5 +1,6 @@
 """What one measured solve leaves behind."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
@@ -69,3 +70,8 @@ class Run:
             f"<Run {self.solver}: {self.outcome} after {format_seconds(self.seconds)}, "
             f"peak {format_size(self.peak_bytes)}>"
         )
+
+
+def median_run(runs: Sequence[Run]) -> Run:
+    """The run whose time is in the middle."""
+    return sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]

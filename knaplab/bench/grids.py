@@ -6,7 +6,7 @@ from knaplab.instances import generate
 from knaplab.problem import Problem
 from knaplab.profiling import audit, stock
 from knaplab.profiling.supervisor import Supervisor
-from knaplab.run import Outcome, Run
+from knaplab.run import Outcome, Run, median_run
 from knaplab.solvers import SOLVERS, solve
 from knaplab.solvers.support.control import Control
 from knaplab.units import format_seconds, format_size
@@ -18,7 +18,7 @@ def _median_run(supervisor: Supervisor, problem: Problem, solver: str, control: 
     runs = [supervisor.measure(problem, solver, control)]
     while len(runs) < 5 and sum(run.seconds for run in runs) < 2:
         runs.append(supervisor.measure(problem, solver, control))
-    return sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
+    return median_run(runs)
 
 
 def _describe(report: Report, run: Run) -> str:

@@ -23,10 +23,15 @@ The exit status is 0 whether or not it fits, unless -o has no plan to write.
 
 def register(commands: Any) -> None:
     parser = commands.add_parser(
-        "fit", help="estimate whether a model's training fits a device", description=__doc__, epilog=EXAMPLES
+        "fit",
+        help="estimate whether a model's training fits a device",
+        description=__doc__,
+        epilog=EXAMPLES,
     )
     what, add = parser.add_mutually_exclusive_group(required=True), parser.add_argument
-    what.add_argument("model", nargs="?", help="a bundled name, a config.json or a Hugging Face name")
+    what.add_argument(
+        "model", nargs="?", help="a bundled name, a config.json or a Hugging Face name"
+    )
     what.add_argument("--list", action="store_true", help="name the bundled models")
     what.add_argument("--regenerate", nargs="*", metavar="NAME", help="trace bundled models again")
     add("--memory", metavar="SIZE", help='the memory of one device, such as "24 GB"')
@@ -70,8 +75,17 @@ def run(options: argparse.Namespace) -> int:
         devices=options.devices,
         kernels=options.device,
     )
-    with tqdm(desc="tracing", total=1.0, bar_format="{l_bar}{bar}| {elapsed}", disable=None, delay=1, leave=False) as bar:
-        model = fit.traced_model(options.model, question, progress=lambda done: bar.update(done - bar.n))
+    with tqdm(
+        desc="tracing",
+        total=1.0,
+        bar_format="{l_bar}{bar}| {elapsed}",
+        disable=None,
+        delay=1,
+        leave=False,
+    ) as bar:
+        model = fit.traced_model(
+            options.model, question, progress=lambda done: bar.update(done - bar.n)
+        )
     if options.tokens is None and 0 < model.most_tokens < question.tokens:
         question = replace(question, tokens=model.most_tokens)
     answer = fit.Answer(model, question)
@@ -90,7 +104,9 @@ def _check_output(output: Path | None, model: str) -> None:
     if output is None:
         return
     if output.suffix not in (".json", ".py") or not output.parent.is_dir():
-        raise InvalidProblem(f"Cannot write {str(output)!r}: name a .json or .py file in a folder that exists.")
+        raise InvalidProblem(
+            f"Cannot write {str(output)!r}: name a .json or .py file in a folder that exists."
+        )
     if output.resolve() in (Path(model).resolve(), Path(model, "config.json").resolve()):
         raise InvalidProblem(f"The plan would replace {str(output)!r}: give -o another name.")
 

@@ -1,6 +1,8 @@
 """`knaplab` and `knaplab lab`: open the dashboard or the notebooks."""
 
 import argparse
+import errno
+import socket
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ def register(parser: argparse.ArgumentParser, commands: Any) -> None:
         "folder",
         nargs="?",
         type=Path,
-        help="where to keep your copies (default: ./knaplab-notebooks, or a checkout's own)",
+        help="where to keep your copies (default: ./knaplab-notebooks)",
     )
     for command in (parser, lab):
         # With no defaults of its own, `lab` leaves alone a flag that was given before it.
@@ -32,7 +34,24 @@ def _port(text: str) -> int:
     return int(text)
 
 
+def _check_free(host: str, port: int | None) -> None:
+    """A port that the user names is the only one that will do. With none, the servers pick one."""
+    if port is None:
+        return
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        cause = (
+            "is in use" if error.errno == errno.EADDRINUSE else f"cannot be used ({error.strerror})"
+        )
+        raise OSError(
+            f"Port {port} on {host} {cause}: give another --port, or leave it out."
+        ) from None
+
+
 def _dashboard(options: argparse.Namespace) -> int:
+    _check_free(options.host, options.port)
     from knaplab.server.dashboard import serve
 
     serve(options.host, options.port, options.token, not options.no_browser)
@@ -40,6 +59,7 @@ def _dashboard(options: argparse.Namespace) -> int:
 
 
 def _lab(options: argparse.Namespace) -> int:
+    _check_free(options.host, options.port)
     from knaplab.server.notebooks import open_lab
 
     open_lab(options.folder, options.host, options.port, not options.no_browser)

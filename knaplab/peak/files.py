@@ -31,10 +31,11 @@ def read_step(path: str | os.PathLike[str]) -> Step:
     """Read a step that `write_step` or ``knaplab capture --step`` wrote."""
     file = Path(path).expanduser()
     with naming(file.name), file.open("rb") as stream:
-        return _parse(read_limited(stream))
+        return parse_step(read_limited(stream))
 
 
-def _parse(data: bytes) -> Step:
+def parse_step(data: bytes) -> Step:
+    """`read_step`, for a file's bytes."""
     check_size(len(data))
     try:
         if data.startswith(_GZIP_START):

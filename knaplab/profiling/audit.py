@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from knaplab.problem import Status
 from knaplab.run import Outcome, Run
+from knaplab.solvers.table import TABLE
 from knaplab.units import format_seconds, format_share, format_size
 
 
@@ -33,16 +34,26 @@ def summary(runs: Sequence[Run], best: float, proved: bool) -> str:
     done = [run for run in runs if run.outcome is Outcome.DONE]
     winners = [run for run in done if run.solution and run.solution.runtime_saved >= best]
     winner = min(winners, key=lambda run: run.seconds, default=None)
-    table_died = any(run.solver == "dp" and run.outcome is Outcome.OUT_OF_MEMORY for run in runs)
+    leanest = min(winners, key=lambda run: run.peak_bytes, default=None)
+    table_died = any(
+        TABLE[run.solver].keeps_table and run.outcome is Outcome.OUT_OF_MEMORY for run in runs
+    )
     for run in done:
         if not run.solution:
             clauses.append(f"{run.solver} went {verdict(run, best, proved)}")
-        elif run is not winner and (not winner or (table_died and run.solver == "hirschberg")):
+        elif run is not winner and (not winner or (table_died and TABLE[run.solver].uses_grid)):
             clauses.append(f"{run.solver} finished {_cost(run)}")
     if winner:
         verb = "was the fastest to find" if len(winners) > 1 else "found"
         plan = "the optimum" if proved else "the best plan, not proved optimal,"
         clauses.append(f"{winner.solver} {verb} {plan} {_cost(winner)}")
+    if winner and leanest and len(winners) > 1:
+        is_same = leanest.peak_bytes == winner.peak_bytes
+        clauses.append(
+            "none of those needed less memory"
+            if is_same
+            else f"{leanest.solver} was the leanest, {_cost(leanest)}"
+        )
     return "; ".join(clauses) + "."
 
 
@@ -52,11 +63,11 @@ def _cost(run: Run) -> str:
 
 
 def _failure(run: Run) -> str:
-    after, reached = f"after {format_seconds(run.seconds)}", format_size(run.peak_bytes)
+    after = f"after {format_seconds(run.seconds)}"
     return (
         f"{run.solver} "
         + {
-            Outcome.OUT_OF_MEMORY: f"ran out of memory {after}, having reached {reached}",
+            Outcome.OUT_OF_MEMORY: f"ran out of memory {after} (it {run.message})",
             Outcome.TIMED_OUT: f"ran out of time {after}",
             Outcome.CANCELLED: "was stopped",
             Outcome.CRASHED: f"crashed: {run.message}",

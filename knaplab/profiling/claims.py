@@ -5,6 +5,7 @@ The solver is Jędrzej Maczan's, from PyTorch pull request 160914. Its experimen
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from threading import Event
 from typing import NamedTuple
 
@@ -12,23 +13,34 @@ from knaplab.instances import example, generate
 from knaplab.problem import Problem
 from knaplab.profiling import audit, stock
 from knaplab.profiling.supervisor import Supervisor
-from knaplab.run import Outcome, Run
+from knaplab.run import Outcome, Run, median_run
 from knaplab.solvers.support.control import Control
 from knaplab.units import format_seconds, format_share, format_size
 
-CLAIMS = (
-    "It solves 20 times the items under one RAM cap",
-    "It is about 37% faster than the table",
-    "It is exact",
-    "SciPy's ILP is faster still",
+# Each claim, and the rule by which it holds.
+CLAIMS = {
+    "It solves 20 times the items under one RAM cap": (
+        "The table runs out of memory at 100 items, and the window finishes 2,000. The cap is 640 MB "
+        "for 3.8 million cells, and in proportion for fewer."
+    ),
+    "It is about 37% faster than the table": "It takes at least 30% less time.",
+    "It is exact": "Its plan saves as much as the one that core proves best.",
+    "SciPy's ILP is faster still": "The ILP takes less time than the window.",
+}
+TIMING_RULE = (
+    "Timings are taken in turns, up to five times. One is decided by a first pair that clears its "
+    "rule twofold, or by three or more that all clear it by 15%."
 )
+_MORE_ITEMS, _FASTER, _EXACT, _ILP = CLAIMS
 _CELLS, _CAP, _TIME_LIMIT = 3_800_000, 640 * 10**6, 30
 _ROOMY_CAP = 2 * 10**9  # Lets the table finish, so that it can be timed.
-_ABOUT_37_PERCENT = 0.3
+_ABOUT_37_PERCENT, _MOST_PAIRS = 0.3, 5
+
+Measure = Callable[[Problem, str, int, int | None], Run]
 
 
 class Finding(NamedTuple):
-    """One claim in one setting. ``holds`` is None where a run that it needs did not finish."""
+    """One claim in one setting. ``holds`` is None where a run did not finish, or was too close."""
 
     claim: str
     setting: str
@@ -48,42 +60,35 @@ def finding_count() -> int:
 def check_claims(cancel: Event | None = None) -> Iterator[Finding]:
     """Yield findings as they are measured: for our solvers, then for PyTorch's if installed."""
     with Supervisor(cancel) as supervisor:
-        measured: dict[tuple[Problem, str, int, int | None], Run] = {}
 
         def run(problem: Problem, solver: str, cap: int, grid: int | None) -> Run:
-            key = (problem, solver, cap, grid)
-            if key not in measured:
-                control = Control(_TIME_LIMIT, cap, grid)
-                tries = [supervisor.measure(problem, solver, control)]
-                while len(tries) < 3 and tries[0].seconds < 0.5:  # Short runs are noisy.
-                    tries.append(supervisor.measure(problem, solver, control))
-                if supervisor.cancel.is_set():
-                    raise _Stopped
-                measured[key] = sorted(tries, key=lambda run: run.seconds)[len(tries) // 2]
-            return measured[key]
+            measured = supervisor.measure(problem, solver, Control(_TIME_LIMIT, cap, grid))
+            if supervisor.cancel.is_set():
+                raise _Stopped
+            return measured
 
         try:
-            for prefix in ("", "torch-")[: 1 + stock.has_torch()]:
-                yield from _findings(run, prefix)
+            yield from _findings(run, "Ours", "dp", "hirschberg", "ilp")
+            if stock.has_torch():
+                yield from _findings(run, "PyTorch's", "torch-dp", "torch-hirschberg", "torch-ilp")
         except _Stopped:
             return
 
 
-def _findings(
-    run: Callable[[Problem, str, int, int | None], Run], prefix: str
-) -> Iterator[Finding]:
-    table, window, ilp = (prefix + name for name in ("dp", "hirschberg", "ilp"))
-    whose = "PyTorch's" if prefix else "Ours"
+def _findings(run: Measure, whose: str, table: str, window: str, ilp: str) -> Iterator[Finding]:
     for grid in (_CELLS, stock.TORCH_CELLS):
         few, many = (generate("uncorrelated", items, grid) for items in (100, 2000))
-        where = f"{whose}, {grid:,} cells"
-        lean = run(many, window, _CAP, None)
-        yield _more_items(where, run(few, table, _CAP, None), lean)
-        pair = run(few, window, _ROOMY_CAP, None), run(few, table, _ROOMY_CAP, None)
-        yield _faster(CLAIMS[1], f"{where}, 100 items", *pair, _ABOUT_37_PERCENT)
-        yield _faster(CLAIMS[3], f"{where}, 2,000 items", run(many, ilp, _CAP, None), lean, 0)
+        where, cap = f"{whose}, {grid:,} cells", _CAP * grid // _CELLS
+        lean = run(many, window, cap, grid)
+        yield _more_items(f"{where}, cap {format_size(cap)}", run(few, table, cap, grid), lean)
         if grid == _CELLS:
             yield _exact(f"{where}, whole-cell sizes", lean, run(many, "core", _CAP, None))
+        for claim, problem, pair, margin in (
+            (_FASTER, few, (window, table), _ABOUT_37_PERCENT),
+            (_ILP, many, (ilp, window), 0),
+        ):
+            quick, slow = (partial(run, problem, solver, _ROOMY_CAP, grid) for solver in pair)
+            yield _faster(claim, f"{where}, {len(problem):,} items", quick, slow, margin)
     model = example("llama3-8b")
     yield _exact(
         f"{whose}, Llama-3 8B on the grid of torch.compile",
@@ -101,28 +106,43 @@ def _more_items(setting: str, table: Run, window: Run) -> Finding:
     )
     decided = all(run.outcome in (Outcome.DONE, Outcome.OUT_OF_MEMORY) for run in runs)
     holds = table.outcome is Outcome.OUT_OF_MEMORY and _done(window)
-    return Finding(CLAIMS[0], setting, holds if decided else None, evidence, runs)
+    return Finding(_MORE_ITEMS, setting, holds if decided else None, evidence, runs)
 
 
-def _faster(claim: str, setting: str, quick: Run, slow: Run, margin: float) -> Finding:
-    runs = (quick, slow)
-    if not _done(*runs):
-        return _undecided(claim, setting, runs)
-    saving = 1 - quick.seconds / slow.seconds
-    times = " against ".join(f"{run.solver} {format_seconds(run.seconds)}" for run in runs)
+def _faster(
+    claim: str, setting: str, quick: Callable[[], Run], slow: Callable[[], Run], margin: float
+) -> Finding:
+    runs: list[Run] = []
+    holds = None
+    while holds is None and len(runs) < 2 * _MOST_PAIRS:
+        runs += [quick(), slow()]
+        if not _done(*runs):
+            return _undecided(claim, setting, tuple(runs))
+        pairs = zip(runs[::2], runs[1::2], strict=True)
+        ratios = [ours.seconds / ((1 - margin) * theirs.seconds) for ours, theirs in pairs]
+        clear = 2 if len(ratios) < 3 else 1.15
+        if max(ratios) < 1 / clear or min(ratios) > clear:
+            holds = ratios[0] < 1
+    ours, theirs = median_run(runs[::2]), median_run(runs[1::2])
+    saving = 1 - ours.seconds / theirs.seconds
+    times = " against ".join(
+        f"{run.solver} {format_seconds(run.seconds)}" for run in (ours, theirs)
+    )
     change = f"{format_share(abs(saving))} {'less' if saving > 0 else 'more'} time"
     if saving < -2:
         change = f"{1 - saving:,.0f} times as long"
-    return Finding(claim, setting, saving > margin, f"{times}: {change}", runs)
+    repeats = f", the medians of {len(runs) // 2}" if len(runs) > 2 else ""
+    close = ". Too close to call" if holds is None else ""
+    return Finding(claim, setting, holds, f"{times}{repeats}: {change}{close}", tuple(runs))
 
 
 def _exact(setting: str, window: Run, reference: Run) -> Finding:
     runs = (window, reference)
     if not _done(*runs):
-        return _undecided(CLAIMS[2], setting, runs)
+        return _undecided(_EXACT, setting, runs)
     verdict = audit.verdict(window, *audit.best_runtime(runs))
     evidence = f"{window.solver}'s plan is {verdict}, checked against core"
-    return Finding(CLAIMS[2], setting, verdict == "optimal", evidence, runs)
+    return Finding(_EXACT, setting, verdict == "optimal", evidence, runs)
 
 
 def _done(*runs: Run) -> bool:

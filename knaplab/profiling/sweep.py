@@ -1,12 +1,14 @@
 """Solvers measured over many sizes."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from threading import Event
 
 from knaplab.instances import generate
 from knaplab.profiling.supervisor import Supervisor
 from knaplab.run import Outcome, Run
 from knaplab.solvers.support.control import checked_control
+from knaplab.solvers.table import TABLE
 
 
 def sweep(
@@ -22,21 +24,32 @@ def sweep(
 ) -> Iterator[Run]:
     """Measure each solver at each (items, cells), yielding runs as they end.
 
-    The budget is the cell count. A solver that fails is dropped from every size that is at least
-    as large in both.
+    The budget is the cell count. A solver is not run where an earlier failure `rules_out` it.
     """
     control = checked_control(time_limit, ram_cap, None, 1)
-    failures: dict[str, list[tuple[int, int]]] = {solver: [] for solver in solvers}
+    failures: list[Run] = []
     with Supervisor(cancel) as supervisor:
         for items, cells in sizes:
             problem = generate(family, items, cells, seed)
-            for solver in solvers:
-                for _ in range(repeats):
-                    if any(items >= n and cells >= c for n, c in failures[solver]):
-                        break
-                    run = supervisor.measure(problem, solver, control)
-                    if run.outcome is Outcome.CANCELLED or supervisor.cancel.is_set():
-                        return
-                    if run.outcome is not Outcome.DONE:
-                        failures[solver].append((items, cells))
-                    yield run
+            for solver in (each for each in solvers for _ in range(repeats)):
+                if any(rules_out(failure, solver, items, cells) for failure in failures):
+                    continue
+                run = supervisor.measure(problem, solver, replace(control, cells=cells))
+                if run.outcome is Outcome.CANCELLED:
+                    return
+                if run.outcome is not Outcome.DONE:
+                    failures.append(run)
+                yield run
+
+
+def rules_out(run: Run, solver: str, items: int, cells: float) -> bool:
+    """Whether a run failed at a size no larger. Cells make only a grid solver's work larger."""
+    is_as_wide = (
+        cells >= run.problem.budget if TABLE[solver].uses_grid else cells == run.problem.budget
+    )
+    return (
+        run.solver == solver
+        and run.outcome is not Outcome.DONE
+        and items >= len(run.problem)
+        and is_as_wide
+    )

@@ -116,14 +116,10 @@ def capture_as(
         )
     problems = [problem for problem, _, _ in found if len(problem)]
     if len(problems) > 1:
-        problems = [_titled(p, f"{title}, graph {n}") for n, p in enumerate(problems, start=1)]
+        problems = [
+            p._described(title=f"{title}, graph {n}") for n, p in enumerate(problems, start=1)
+        ]
     return Capture(problems, unpriced, [step for _, _, step in found if step])
-
-
-def _titled(problem: Problem, title: str) -> Problem:
-    arguments = problem._arguments()
-    arguments["title"] = title
-    return Problem(**arguments)
 
 
 def _knapsack_reach(graph: JointGraph) -> float:

@@ -8,9 +8,29 @@ from torch import Tensor, nn
 from knaplab.errors import InvalidProblem
 
 # These name code or kernels to download, or a format of weights that is not traced.
-_IGNORED = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config", "custom_pipelines")
-_HEADS = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditionalGeneration", "ForImageClassification", "ForSequenceClassification", "ForTokenClassification")
-_MAPPINGS = ("MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "CAUSAL_LM", "IMAGE_CLASSIFICATION")
+_IGNORED = (
+    "auto_map",
+    "attn_implementation",
+    "experts_implementation",
+    "quantization_config",
+    "custom_pipelines",
+)
+_HEADS = (
+    "ForCausalLM",
+    "LMHeadModel",
+    "ForMaskedLM",
+    "ForConditionalGeneration",
+    "ForImageClassification",
+    "ForSequenceClassification",
+    "ForTokenClassification",
+)
+_MAPPINGS = (
+    "MASKED_LM",
+    "SEQ_TO_SEQ_CAUSAL_LM",
+    "SPEECH_SEQ_2_SEQ",
+    "CAUSAL_LM",
+    "IMAGE_CLASSIFICATION",
+)
 
 
 class Bundled(NamedTuple):
@@ -21,21 +41,65 @@ class Bundled(NamedTuple):
 
 def _decoder(family: str, sizes: tuple[int, ...], *, tied: bool, **more: Any) -> dict[str, Any]:
     names = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim max_position_embeddings"
-    return {"model_type": family, "tie_word_embeddings": tied} | dict(zip(names.split(), sizes, strict=True)) | more
+    return (
+        {"model_type": family, "tie_word_embeddings": tied}
+        | dict(zip(names.split(), sizes, strict=True))
+        | more
+    )
 
 
 # The sizes in each model's public config.json. The last three are transformers' own defaults.
 BUNDLED = {
-    "llama3.2-1b": Bundled("Llama 3.2 1B", "meta-llama/Llama-3.2-1B", _decoder("llama", (128_256, 2048, 8192, 16, 32, 8, 64, 131_072), tied=True)),
-    "llama3.2-3b": Bundled("Llama 3.2 3B", "meta-llama/Llama-3.2-3B", _decoder("llama", (128_256, 3072, 8192, 28, 24, 8, 128, 131_072), tied=True)),
-    "llama3-8b": Bundled("Llama-3 8B", "meta-llama/Meta-Llama-3-8B", _decoder("llama", (128_256, 4096, 14_336, 32, 32, 8, 128, 8192), tied=False)),
-    "qwen3-0.6b": Bundled("Qwen3 0.6B", "Qwen/Qwen3-0.6B", _decoder("qwen3", (151_936, 1024, 3072, 28, 16, 8, 128, 40_960), tied=True)),
-    "qwen3-8b": Bundled("Qwen3 8B", "Qwen/Qwen3-8B", _decoder("qwen3", (151_936, 4096, 12_288, 36, 32, 8, 128, 40_960), tied=False)),
-    "mistral-7b": Bundled("Mistral 7B", "mistralai/Mistral-7B-v0.3", _decoder("mistral", (32_768, 4096, 14_336, 32, 32, 8, 128, 32_768), tied=False, sliding_window=None)),
-    "gemma3-1b": Bundled("Gemma 3 1B", "google/gemma-3-1b-pt", _decoder("gemma3_text", (262_144, 1152, 6912, 26, 4, 1, 256, 32_768), tied=True, sliding_window=512)),
+    "llama3.2-1b": Bundled(
+        "Llama 3.2 1B",
+        "meta-llama/Llama-3.2-1B",
+        _decoder("llama", (128_256, 2048, 8192, 16, 32, 8, 64, 131_072), tied=True),
+    ),
+    "llama3.2-3b": Bundled(
+        "Llama 3.2 3B",
+        "meta-llama/Llama-3.2-3B",
+        _decoder("llama", (128_256, 3072, 8192, 28, 24, 8, 128, 131_072), tied=True),
+    ),
+    "llama3-8b": Bundled(
+        "Llama-3 8B",
+        "meta-llama/Meta-Llama-3-8B",
+        _decoder("llama", (128_256, 4096, 14_336, 32, 32, 8, 128, 8192), tied=False),
+    ),
+    "qwen3-0.6b": Bundled(
+        "Qwen3 0.6B",
+        "Qwen/Qwen3-0.6B",
+        _decoder("qwen3", (151_936, 1024, 3072, 28, 16, 8, 128, 40_960), tied=True),
+    ),
+    "qwen3-8b": Bundled(
+        "Qwen3 8B",
+        "Qwen/Qwen3-8B",
+        _decoder("qwen3", (151_936, 4096, 12_288, 36, 32, 8, 128, 40_960), tied=False),
+    ),
+    "mistral-7b": Bundled(
+        "Mistral 7B",
+        "mistralai/Mistral-7B-v0.3",
+        _decoder(
+            "mistral",
+            (32_768, 4096, 14_336, 32, 32, 8, 128, 32_768),
+            tied=False,
+            sliding_window=None,
+        ),
+    ),
+    "gemma3-1b": Bundled(
+        "Gemma 3 1B",
+        "google/gemma-3-1b-pt",
+        _decoder(
+            "gemma3_text",
+            (262_144, 1152, 6912, 26, 4, 1, 256, 32_768),
+            tied=True,
+            sliding_window=512,
+        ),
+    ),
     "gpt2": Bundled("GPT-2", "openai-community/gpt2", {"model_type": "gpt2"}),
     "bert-base": Bundled("BERT base", "google-bert/bert-base-uncased", {"model_type": "bert"}),
-    "vit-base": Bundled("ViT base", "google/vit-base-patch16-224", {"model_type": "vit", "num_labels": 1000}),
+    "vit-base": Bundled(
+        "ViT base", "google/vit-base-patch16-224", {"model_type": "vit", "num_labels": 1000}
+    ),
 }
 
 
@@ -75,7 +139,11 @@ def config_of(fields: dict[str, Any]) -> Any:
 def _cleaned(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    return {key: _cleaned(each) for key, each in value.items() if not any(word in key for word in _IGNORED)}
+    return {
+        key: _cleaned(each)
+        for key, each in value.items()
+        if not any(word in key for word in _IGNORED)
+    }
 
 
 def class_of(config: Any) -> Any:
@@ -111,11 +179,17 @@ def batch_for(config: Any, precision: str, batch: int, tokens: int) -> dict[str,
     """Inputs and labels of the right shapes, on the default device."""
     kind, dtype = class_of(config), torch.bfloat16 if precision == "bf16" else torch.float32
     is_one_label = kind.__name__.endswith(("ImageClassification", "SequenceClassification"))
-    inputs = {"labels": torch.zeros((batch,) if is_one_label else (batch, tokens), dtype=torch.long)}
+    inputs = {
+        "labels": torch.zeros((batch,) if is_one_label else (batch, tokens), dtype=torch.long)
+    }
     if kind.main_input_name == "pixel_values":
         side = getattr(config, "image_size", 224)
         sides = (side, side) if isinstance(side, int) else side
-        return inputs | {"pixel_values": torch.zeros(batch, getattr(config, "num_channels", 3), *sides, dtype=dtype)}
+        return inputs | {
+            "pixel_values": torch.zeros(
+                batch, getattr(config, "num_channels", 3), *sides, dtype=dtype
+            )
+        }
     if kind.main_input_name == "input_features":
         frames = config.num_mel_bins, 2 * config.max_source_positions
         return inputs | {"input_features": torch.zeros(batch, *frames, dtype=dtype)}

@@ -37,11 +37,19 @@ class Tracer:
 
     def described(self, model: Model) -> Model:
         kind, text = configs.class_of(self.config), self.text
-        most = getattr(text, "max_position_embeddings", 0) or getattr(text, "max_target_positions", 0)
+        most = getattr(text, "max_position_embeddings", 0) or getattr(
+            text, "max_target_positions", 0
+        )
         most = 0 if kind.main_input_name == "pixel_values" else min(most or _LONGEST, _LONGEST)
         window = getattr(text, "sliding_window", None)
-        is_sliding = "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"])
-        breaks = (window,) if is_sliding and isinstance(window, int) and FEWEST_TOKENS < window <= most else ()
+        is_sliding = "sliding_attention" in (
+            getattr(text, "layer_types", None) or ["sliding_attention"]
+        )
+        breaks = (
+            (window,)
+            if is_sliding and isinstance(window, int) and FEWEST_TOKENS < window <= most
+            else ()
+        )
         return replace(model, architecture=kind.__name__, most_tokens=most, breaks=breaks)
 
     def record(self, variant: Variant, shape: Shape, *, shallow: bool = False) -> Record:
@@ -49,7 +57,9 @@ class Tracer:
         with torch.device("meta"):
             batch = configs.batch_for(self.config, variant.precision, shape.batch, shape.tokens)
         with torch.autocast("cpu", torch.bfloat16, enabled=variant.precision == "mixed"):
-            return trace(model, Batch.of(batch), block_paths(model, None), as_gpu=variant.kernels == "cuda")
+            return trace(
+                model, Batch.of(batch), block_paths(model, None), as_gpu=variant.kernels == "cuda"
+            )
 
     def _build(self, precision: str, rank: int, shallow: bool) -> torch.nn.Module:
         config = copy.deepcopy(self.config)
@@ -66,14 +76,20 @@ class Tracer:
         """For a batch of one or of more, and for tokens within ``lengths``."""
         tokens = _lengths_to_trace(lengths)
         varies = (not is_one, len(tokens) > 1, variant.has_lora)
-        terms: list[Powers] = list(dict.fromkeys((b * varies[0], t * varies[1], r * varies[2]) for b, t, r in _TERMS))
+        terms: list[Powers] = list(
+            dict.fromkeys((b * varies[0], t * varies[1], r * varies[2]) for b, t, r in _TERMS)
+        )
         batches, ranks = (1,) if is_one else _BATCHES, _RANKS if variant.has_lora else (0,)
         shapes = [Shape(batches[b], tokens[t], ranks[r]) for b, t, r in (*terms, (-1, -1, -1))]
         deep = self.record(variant, shapes[-1])
         try:
-            return fitted(terms, shapes, [self.record(variant, s, shallow=True) for s in shapes], deep)
+            return fitted(
+                terms, shapes, [self.record(variant, s, shallow=True) for s in shapes], deep
+            )
         except Exception:  # Whatever is wrong with a shortened model, the whole one is the truth.
-            return fitted(terms, shapes, [*(self.record(variant, s) for s in shapes[:-1]), deep], deep)
+            return fitted(
+                terms, shapes, [*(self.record(variant, s) for s in shapes[:-1]), deep], deep
+            )
 
 
 def _lengths_to_trace(lengths: range) -> list[int]:
@@ -95,7 +111,9 @@ def with_formulas(model: Model, variants: list[Variant], progress: Progress) -> 
     formulas = {}
     for done, (variant, is_one, (low, high)) in enumerate(jobs):
         progress((done + 0.5) / len(jobs))
-        formulas[model.key(variant, 1 if is_one else 2, low)] = tracer.formula(variant, is_one, range(low, high))
+        formulas[model.key(variant, 1 if is_one else 2, low)] = tracer.formula(
+            variant, is_one, range(low, high)
+        )
     return replace(model, formulas=formulas)
 
 
@@ -104,7 +122,9 @@ def regenerate(name: str, progress: Progress) -> None:
     title, hub_name, config = configs.BUNDLED[name]
     variants = [Variant(each, lora, "cuda") for each in PRECISIONS for lora in (False, True)]
     FOLDER.mkdir(exist_ok=True)
-    with_formulas(Model(title, hub_name, "", config, 0), variants, progress).write(FOLDER / f"{name}.zip")
+    with_formulas(Model(title, hub_name, "", config, 0), variants, progress).write(
+        FOLDER / f"{name}.zip"
+    )
 
 
 def _handle(job: tuple[Model, Question], send: Send) -> Model | InvalidProblem:
@@ -123,7 +143,9 @@ def _handle(job: tuple[Model, Question], send: Send) -> Model | InvalidProblem:
         except NoFormula:
             return attempt(replace(model, only_tokens=question.tokens))
     except NoFormula as error:
-        return InvalidProblem(f"{model.title} cannot be estimated, because {error}. Use kt.checkpoint.")
+        return InvalidProblem(
+            f"{model.title} cannot be estimated, because {error}. Use kt.checkpoint."
+        )
     except InvalidProblem as error:
         return InvalidProblem(str(error))
 

@@ -40,8 +40,11 @@ def measure_peak(
         raise TypeError(f"step is {step!r:.60}: give a torch.nn.Module or a function.")
     tensors = stand_ins.tensors_of(step, (args, kwargs))
     before: dict[Tensor, Tensor | None] = {}
-    buffers = [b for module in stand_ins.modules_of(step) for b in module.buffers(recurse=False)]
-    contents = [buffer.clone() for buffer in buffers]
+    buffers = [
+        (module, name, buffer, buffer.clone())
+        for module in stand_ins.modules_of(step)
+        for name, buffer in module.named_buffers(recurse=False)
+    ]
 
     def forward() -> tuple[Any, Tensor]:
         output = step(*args, **kwargs)
@@ -74,7 +77,8 @@ def measure_peak(
         for leaf, gradient in before.items():
             leaf.grad = gradient
         with torch.no_grad():
-            for buffer, content in zip(buffers, contents, strict=True):
+            for module, name, buffer, content in buffers:
+                setattr(module, name, buffer)
                 if not torch.equal(buffer, content):
                     buffer.copy_(content)
 

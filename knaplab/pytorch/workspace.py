@@ -43,19 +43,27 @@ def zero_arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     }
 
 
+def has_opaque_results(operator: Any) -> bool:
+    """Only the real kernel knows the size and the content of what these leave for their backward."""
+    return any(word in str(operator) for word in ("rnn", "embedding_bag", "ctc_loss"))
+
+
 def can_run_on_zeros(operator: Any) -> bool:
     """Zeros are no distribution to draw from, and on CUDA a failed check ends the process."""
     name, is_random = str(operator), torch.Tag.nondeterministic_seeded in operator.tags
-    is_safe = not is_random or any(
-        word in name for word in ("dropout", "attention", "bernoulli", "rnn")
+    is_safe = not is_random or any(word in name for word in ("dropout", "attention", "bernoulli"))
+    return (
+        name.startswith(("aten.", "prims."))
+        and is_safe
+        and "assert" not in name
+        and not has_opaque_results(operator)
     )
-    return name.startswith(("aten.", "prims.")) and is_safe and "assert" not in name
 
 
 def estimated_workspace(name: str, inputs: list[Tensor], results: int) -> int:
     """For an operation that is not run: the copies that kernels commonly make of their inputs."""
     sizes = [math.prod(tensor.shape) * tensor.element_size() for tensor in inputs]
-    if "convolution" in name:
+    if "convolution" in name or "rnn" in name:
         return sum(sizes) + results
     if "softmax" in name or "layer_norm" in name:
         return sum(

@@ -9,6 +9,7 @@ from tornado import web
 from traitlets.config import Config
 from voila.app import Voila
 
+from knaplab.profiling import precompile
 from knaplab.server import notebooks, tabs
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
@@ -47,7 +48,8 @@ def serve(host: str, port: int | None, token: str | None, open_browser: bool) ->
         print(f"Open the dashboard with ?token={config.Voila.token}", file=sys.stderr, flush=True)
     server = _Server.instance(config=config)
     server.initialize([str(notebooks.folder() / "dashboard.ipynb")])
-    server.start()
+    with precompile.in_background():
+        server.start()
 
 
 class _OwnPython(KernelSpecManager):

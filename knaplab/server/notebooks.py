@@ -1,16 +1,13 @@
-"""Where the notebooks are, and how a user gets a copy to edit."""
+"""JupyterLab, on copies of the notebooks that the user may edit."""
 
 import shutil
 import sys
 from pathlib import Path
 
-_PACKAGE = Path(__file__).resolve().parents[1]
+from knaplab.profiling import precompile
+from knaplab.ui.shared.lessons import folder
 
-
-def folder() -> Path:
-    """Inside the package when it was installed from a wheel, and beside it in a checkout."""
-    packaged = _PACKAGE / "notebooks"
-    return packaged if packaged.is_dir() else _PACKAGE.parent / "notebooks"
+__all__ = ["copy_to", "folder", "open_lab"]
 
 
 def copy_to(target: Path) -> list[str]:
@@ -30,8 +27,7 @@ def open_lab(target: Path | None, host: str, port: int | None, open_browser: boo
     """Run JupyterLab, which always asks for its token, on a folder that the user may edit."""
     from jupyterlab.labapp import LabApp
 
-    if target is None:
-        target = Path("knaplab-notebooks") if folder().parent == _PACKAGE else folder()
+    target = target or Path("knaplab-notebooks")
     if edited := copy_to(target):
         print(f"Keeping your own {', '.join(edited)} in {target}.", file=sys.stderr)
     arguments = [
@@ -40,5 +36,6 @@ def open_lab(target: Path | None, host: str, port: int | None, open_browser: boo
         "--ServerApp.allow_root=True",  # Containers often have no other user.
         "--LabApp.default_url=/lab/tree/01_race.ipynb",
     ]
-    arguments += [] if port is None else [f"--ServerApp.port={port}"]
-    LabApp.launch_instance(arguments + ([] if open_browser else ["--no-browser"]))
+    arguments += [] if port is None else [f"--ServerApp.port={port}", "--ServerApp.port_retries=0"]
+    with precompile.in_background():
+        LabApp.launch_instance(arguments + ([] if open_browser else ["--no-browser"]))

@@ -14,7 +14,7 @@ from tornado import web
 from tornado.ioloop import IOLoop
 
 _RELOAD_SECONDS = 3  # From a page leaving to its request for the same page.
-_RECONNECT_SECONDS = 30  # For a page to load, or for a dropped connection to come back.
+_RECONNECT_SECONDS = 60  # For a page to load, or for a dropped connection to come back.
 
 # The page would wait for these stylesheets from a CDN, and it needs none of them.
 _REMOTE_STYLES = re.compile(rb'<link rel="stylesheet" href="https://[^>]*>')
@@ -86,7 +86,7 @@ def page_recorder(kernels: Kernels) -> type[web.OutputTransform]:
                 head, end, tail = chunk.rpartition(b"</body>")
                 chunk = head + _SCRIPT.replace(b"KERNEL", found[1]) + tail if end else chunk
                 kernels.pages[found[1].decode()] = self._page + chunk
-                kernels.end_later(found[1].decode(), 4 * _RECONNECT_SECONDS)
+                kernels.end_later(found[1].decode(), 2 * _RECONNECT_SECONDS)
             self._page += chunk
             return chunk
 
@@ -126,4 +126,4 @@ class Resume(JupyterHandler):
                 self.write(kernels.pages[kernel])
                 return
             await asyncio.sleep(0.05)
-        self.redirect("/" + f"?{self.request.query}" * bool(self.request.query))
+        self.redirect(f"/?{self.request.query}" if self.request.query else "/")

@@ -66,6 +66,8 @@ def table(problem: Problem) -> Iterator[Frame]:
                     f"With {cell} of memory: recompute {name} for {above[cell]}, or save it for "
                     f"{above[cell - size]} + {gain}. The better is {value}."
                 )
+                if above[cell] == above[cell - size] + gain:
+                    caption = caption.replace("The better is", "It is a tie, at")
             so_far = (*rows, row[: cell + 1])
             yield Frame(caption, cells, cells - budget - 1, so_far, (item + 1, cell), sources)
         rows.append(row)
@@ -74,6 +76,11 @@ def table(problem: Problem) -> Iterator[Frame]:
     cell, path = budget, [(len(names), budget)]
     for item in reversed(range(len(names))):
         caption = f"Back: the cell equals the one above, so {names[item]} is recomputed."
+        if (
+            cell >= memory[item]
+            and rows[item][cell - memory[item]] + runtime[item] == rows[item][cell]
+        ):
+            caption += " Saving it would do just as well: a tie goes to the earlier items."
         if rows[item + 1][cell] > rows[item][cell]:
             caption = f"Back: the cell beats the one above, so {names[item]} is saved."
             saved.insert(0, item)
@@ -106,9 +113,13 @@ def hirschberg(problem: Problem) -> Iterator[Frame]:
         parts += (part,)
         if stop - start == 1:
             keep = memory[start] <= share and runtime[start] > 0
-            saved += (start,) * keep
+            saved += (start,) if keep else ()
             verdict = "is saved" if keep else "is recomputed"
             caption = f"{names[start]} needs {memory[start]} and has {share}, so it {verdict}."
+            if runtime[start] <= 0:
+                caption = (
+                    f"{names[start]} costs nothing to recompute, so saving it would gain nothing."
+                )
             best = None if waiting else sum(runtime[item] for item in saved)
             yield Frame(caption, 0, computed, parts=parts, saved=saved, best=best)
             continue
@@ -127,6 +138,8 @@ def hirschberg(problem: Problem) -> Iterator[Frame]:
         together = [left + right for left, right in zip(profiles[0], row[::-1], strict=True)]
         split = together.index(max(together))
         caption = f"The sum peaks at {max(together)}: {split} goes left, {share - split} right."
+        if (ties := together.count(max(together))) > 1:
+            caption += f" {ties} splits tie for that, and any would do: this is the first."
         yield frame._replace(caption=caption, split=split)
         waiting += [
             Part(middle, stop, share - split, depth + 1),

@@ -9,7 +9,9 @@ _HOMES = {
     "WalkthroughPanel": "knaplab.ui.walkthrough.panel",
     "ScalingPanel": "knaplab.ui.scaling.panel",
     "TradeoffPanel": "knaplab.ui.tradeoff.panel",
-    "PeakPanel": "knaplab.peak.tabs.peak.panel",  # The planner's, under its released name.
+    # The planner's.
+    "PeakPanel": "knaplab.peak.tabs.peak.panel",
+    "FitPanel": "knaplab.peak.tabs.fit.panel",
 }
 __all__ = list(_HOMES)
 

@@ -2,12 +2,15 @@
 
 import logging
 import pkgutil
+import re
 from typing import Any
+from urllib.parse import parse_qsl, urlencode
 
 import ipywidgets as widgets
 
+from knaplab.problem import Problem
 from knaplab.ui.shared import markup
-from knaplab.ui.shared.browser import Header, Stylesheet, plotly_bundle
+from knaplab.ui.shared.browser import Header, Page, Stylesheet, plotly_bundle
 
 _LAB_TABS = {
     "Race": "knaplab.ui:RacePanel",
@@ -15,6 +18,10 @@ _LAB_TABS = {
     "Scaling": "knaplab.ui:ScalingPanel",
     "Trade-off": "knaplab.ui:TradeoffPanel",
 }
+_ONLY_DIALS = (
+    "The dials were restored from the link. Results and uploaded files are not kept in a link, so "
+    "run or upload them again."
+)
 
 
 def _planner_tabs() -> dict[str, str]:
@@ -29,29 +36,71 @@ def _planner_tabs() -> dict[str, str]:
 
 
 class Dashboard(widgets.VBox):  # type: ignore[misc]
-    """A tab is built when it is first opened, and then keeps its state."""
+    """A tab is built when it is first opened, and then keeps its state.
+
+    In Voila the address holds the open tab and its dials.
+    """
 
     def __init__(self) -> None:
         self.panels: dict[str, Any] = {}
         loading = widgets.HTML(markup.progress("Opening (the first time, kernels compile)", None))
         self._homes = _LAB_TABS | _planner_tabs()
         pages = [widgets.VBox([loading]) for _ in self._homes]
-        self.tabs = widgets.Tab(pages, titles=list(self._homes))
-        super().__init__([Stylesheet(), Header(), self.tabs])
+        self.tabs = widgets.Tab(pages, titles=list(self._homes)).add_class("knap-tabs")
+        self._page, self._notice, self._has_visitor = Page(self._restore), widgets.HTML(), False
+        super().__init__([Stylesheet(), Header(), self._page, self._notice, self.tabs])
         self.add_class("knap")
         self.tabs.observe(self._open, "selected_index")
         self._open()
         plotly_bundle()  # Packed now, while a preheated kernel has nobody waiting for it.
 
+    @property
+    def _title(self) -> str:
+        return str(self.tabs.titles[self.tabs.selected_index or 0])
+
     def _open(self, _: object = None) -> None:
-        index = self.tabs.selected_index or 0
-        title, page = self.tabs.titles[index], self.tabs.children[index]
-        if title in self.panels:
-            return
+        title, page = self._title, self.tabs.children[self.tabs.selected_index or 0]
         try:
-            self.panels[title] = pkgutil.resolve_name(self._homes[title])()
-            page.children = [self.panels[title]]
+            if title not in self.panels:
+                panel = self.panels[title] = pkgutil.resolve_name(self._homes[title])()
+                panel.state.observe(self._write_link, "revision")
+                if hasattr(panel, "race"):
+                    panel.race = self._race
+                page.children = [panel]
         except Exception as fault:
             logging.getLogger(__name__).exception("A tab failed to open")
             message = f"This tab could not open ({type(fault).__name__}: {fault})."
             page.children = [widgets.HTML(markup.paragraph(message, "error"))]
+        self._write_link()
+
+    def _race(self, problem: Problem) -> None:
+        self.tabs.selected_index = 0
+        self.panels["Race"].state.receive(problem)
+
+    def _write_link(self, _: object = None) -> None:
+        panel = self.panels.get(self._title)
+        query = urlencode({"tab": _key(self._title)} | (panel.state.link() if panel else {}))
+        if query != self._page.query:
+            self._page.query, self._notice.value = query, ""
+
+    def _restore(self, query: str) -> None:
+        """Set the tab and its dials. This starts no run, and downloads nothing."""
+        link = dict(parse_qsl(query[:20_000], keep_blank_values=True))
+        is_new, self._has_visitor = not self._has_visitor, True
+        if "tab" not in link:
+            return
+        keys, refused = list(map(_key, self._homes)), ["tab"]
+        if link["tab"] in keys:
+            self.tabs.selected_index = keys.index(link["tab"])
+            refused = (
+                self.panels[self._title].state.restore(link) if self._title in self.panels else []
+            )
+        notes = [_ONLY_DIALS] if is_new else []
+        if refused:
+            values = ", ".join(f"{dial} {link[dial]!r:.40}" for dial in refused)
+            notes.append(f"This page has no {values}, so that part of the link was not used.")
+        self._notice.value = markup.paragraph(" ".join(notes), "warning")
+
+
+def _key(title: str) -> str:
+    return "-".join(re.findall(r"\w+", title.lower()))

@@ -28,7 +28,11 @@ def gradients(model, batch):
 
 
 def findings(rank):
-    for wrap, order in ((torch.nn.parallel.DistributedDataParallel, "before"), (sharded, "before"), (sharded, "after")):
+    for wrap, order in (
+        (torch.nn.parallel.DistributedDataParallel, "before"),
+        (sharded, "before"),
+        (sharded, "after"),
+    ):
         model, batch = build("Llama", width=128, batch=4, tokens=64, layers=4)
         batch = {name: tensor[2 * rank : 2 * rank + 2] for name, tensor in batch.items()}
         eager = wrap(copy.deepcopy(model))
@@ -41,7 +45,12 @@ def findings(rank):
             model = wrap(model)
         with warnings.catch_warnings(action="ignore"):
             torch.testing.assert_close(gradients(model, batch), expected)
-        yield {"limit": limit, "peak": peak(model, batch), "predicted": plan.peak, "plan": str(plan.blocks)}
+        yield {
+            "limit": limit,
+            "peak": peak(model, batch),
+            "predicted": plan.peak,
+            "plan": str(plan.blocks),
+        }
 
 
 if __name__ == "__main__":

@@ -27,8 +27,8 @@ def test_the_trainer_trains_accumulates_evaluates_saves_resumes_and_generates(tm
         arguments = transformers.TrainingArguments(tmp_path / folder, report_to=[], **options)
         return transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
 
-    ours, theirs = trainer(model, "ours"), trainer(eager, "theirs")
-    assert ours.train().training_loss == pytest.approx(theirs.train().training_loss)
+    loss = (ours := trainer(model, "ours")).train().training_loss
+    assert (theirs := trainer(eager, "theirs")).train().training_loss == pytest.approx(loss)
     assert ours.evaluate()["eval_loss"] == pytest.approx(theirs.evaluate()["eval_loss"])
     trainer(resumed, "resumed").train(str(tmp_path / "ours" / "checkpoint-2"))
     ours.save_model(tmp_path / "saved")
@@ -81,7 +81,9 @@ def test_ddp_and_fsdp2_on_two_ranks(tmp_path):
     command = [sys.executable, "-m", "tests.checkpoints.ranks"]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     ranks = [
-        subprocess.Popen([*command, rank, tmp_path / "store"], stdout=subprocess.PIPE, env=environment)
+        subprocess.Popen(
+            [*command, rank, tmp_path / "store"], stdout=subprocess.PIPE, env=environment
+        )
         for rank in "01"
     ]
     try:

@@ -24,7 +24,7 @@ def test_the_limit_holds_and_results_are_eager_modes(name):
     model, batch = small(name)
     keys, kind, signature = list(model.state_dict()), type(model), inspect.signature(model.forward)
     plan, eager = planned_midway(model, batch)
-    assert 0 < sum(block.checkpoint for block in plan.blocks)
+    assert sum(block.checkpoint for block in plan.blocks) > 0
     assert (list(model.state_dict()), type(model)) == (keys, kind)
     assert inspect.signature(model.forward) == signature
     measured = peak(model, batch)
@@ -120,7 +120,7 @@ class Awkward(nn.Module):
         if self.kind == "in place":
             wide = self.up(hidden).relu_()
         if self.kind == "reads its data" and wide.sum().isfinite():
-            wide = wide * wide[wide[:, 0] > 0].mean()
+            wide = wide * (1 + wide[wide[:, 0] > wide[:, 0].mean()].mean())
         return self.down(wide.tanh().tanh())
 
 
@@ -166,13 +166,17 @@ def test_a_loss_outside_the_model_comes_under_the_limit():
     assert bare.limit < kt.measure_peak(lambda: loss(model(batch))) <= plan.limit
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", torch.optim.AdamW, partial(torch.optim.Adam, foreach=True, amsgrad=True)])
+@pytest.mark.parametrize(
+    "optimizer", ["adamw", torch.optim.AdamW, partial(torch.optim.Adam, foreach=True, amsgrad=True)]
+)
 def test_memory_is_the_whole_device(optimizer):
     from knaplab.pytorch.measuring import peak_of
 
     model, batch = perceptron(width=128)
     real = (torch.optim.AdamW if optimizer == "adamw" else optimizer)(model.parameters())
-    plan = kt.checkpoint(model, batch, memory="24 MB", optimizer=optimizer if optimizer == "adamw" else real)
+    plan = kt.checkpoint(
+        model, batch, memory="24 MB", optimizer=optimizer if optimizer == "adamw" else real
+    )
     assert not real.state
     assert any(block.checkpoint for block in plan.blocks)
 
@@ -269,7 +273,9 @@ def test_a_plan_for_another_model_is_refused(change, difference):
 
 
 def test_every_process_makes_the_same_plan():
-    code = "from tests.checkpoints.training import *; print(planned_midway(*perceptron())[0].blocks)"
+    code = (
+        "from tests.checkpoints.training import *; print(planned_midway(*perceptron())[0].blocks)"
+    )
     there = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert there.strip() == str(planned_midway(*perceptron())[0].blocks)
 

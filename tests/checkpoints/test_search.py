@@ -35,7 +35,10 @@ def test_a_proof_is_never_false_and_a_plan_is_never_missed(seed):
 @pytest.mark.parametrize("seed", range(5))
 def test_long_chains_agree_with_integer_programming(seed):
     menus = random_menus(np.random.default_rng(seed), 30, 8)
-    ours, theirs = choosing.choose(menus, range(30), 700)[0], choosing._by_ilp(menus, range(30), 700)
+    ours, theirs = (
+        choosing.choose(menus, range(30), 700)[0],
+        choosing._by_ilp(menus, range(30), 700),
+    )
     assert choosing._time(menus, ours) == choosing._time(menus, theirs)
 
 

@@ -43,14 +43,21 @@ class Answer:
         room, planning = self.device.room, self.planning
         if self.device.update > room:
             return False
-        return self.fits_freely or planning.peak_with_every_block <= room or planning.lowest_peak <= room
+        return (
+            self.fits_freely
+            or planning.peak_with_every_block <= room
+            or planning.lowest_peak <= room
+        )
 
     @cached_property
     def _chosen(self) -> tuple[list[Choice], bool]:
         """The quickest choices that fit, or else the ones with the lowest peak."""
         planning = self.planning
         limit = self.device.room if self.fits else planning.lowest_peak
-        return planning.choices_within(limit, quickly=not self.fits) or (planning.every_block, False)
+        return planning.choices_within(limit, quickly=not self.fits) or (
+            planning.every_block,
+            False,
+        )
 
     @cached_property
     def usage(self) -> Usage:
@@ -94,7 +101,9 @@ class Answer:
         if not self.fits:
             raise OutOfMemory(self.sentence())
         choices, is_proved = self._chosen
-        return self.planning.plan(choices, self.device.room, is_proved=is_proved, device=self.device)
+        return self.planning.plan(
+            choices, self.device.room, is_proved=is_proved, device=self.device
+        )
 
     @cached_property
     def largest_batch(self) -> int:
@@ -166,7 +175,11 @@ class Answer:
         ]
         if frozen:
             each = (record.weight_bytes - record.gradient_bytes) // frozen
-            lora = f" LoRA of rank {question.lora} is peft's, on every linear layer." if question.lora else ""
+            lora = (
+                f" LoRA of rank {question.lora} is peft's, on every linear layer."
+                if question.lora
+                else ""
+            )
             lines.append(f"{frozen:,} frozen weights take {each} bytes each.{lora}")
         if question.precision == "mixed":
             lines.append("The forward pass runs under bfloat16 autocast.")
@@ -177,17 +190,29 @@ class Answer:
                 f"FSDP2 shards each block over {question.devices} devices, and gathers weights in "
                 "their own precision. The batch and every figure are for one device."
             )
-        kernels = [] if is_gpu else ["Operators are the CPU's, whose attention keeps its scores under dropout."]
+        kernels = (
+            []
+            if is_gpu
+            else ["Operators are the CPU's, whose attention keeps its scores under dropout."]
+        )
         reserve = f"The reserve is {RESERVE_SHARE:.0%} of the device, for fragmentation{context}."
         return [*lines, *kernels, *record.notes, reserve]
 
     def snippet(self) -> str:
         """The call that plans the same set-up on the user's own model."""
         question, model = self.question, self.model
-        shape = f"{question.batch:,} x {question.tokens:,} tokens" if model.most_tokens else f"{question.batch:,} images"
+        shape = (
+            f"{question.batch:,} x {question.tokens:,} tokens"
+            if model.most_tokens
+            else f"{question.batch:,} images"
+        )
         weights = "bfloat16" if question.precision == "bf16" else "float32"
         about = [f"{model.architecture} with {weights} weights"]
-        about += [f'peft.LoraConfig(r={question.lora}, target_modules="all-linear")'] if question.lora else []
+        about += (
+            [f'peft.LoraConfig(r={question.lora}, target_modules="all-linear")']
+            if question.lora
+            else []
+        )
         about += [f"fully_shard over {question.devices} devices"] if question.devices > 1 else []
         exact = format_size(question.memory)
         memory = exact if replace(question, memory=exact) == question else f"{question.memory} B"  # type: ignore[arg-type]

@@ -40,12 +40,18 @@ class Formula:
         # Held far below 2**63, so that sums cannot overflow. No device is that large.
         values = np.rint(self.coefficients @ monomials(self.terms, shape)).clip(0, 2.0**52)
         whole = values.astype(np.int64)
-        return Record(self.structure, Sizes(*(whole[rows] for rows in self.rows)), title, self.notes)
+        return Record(
+            self.structure, Sizes(*(whole[rows] for rows in self.rows)), title, self.notes
+        )
 
     def to_bytes(self) -> bytes:
         """JSON. Columns are stored as differences, which repeat from layer to layer."""
         structure = {field.name: getattr(self.structure, field.name) for field in fields(Structure)}
-        document = {**vars(self), "structure": structure, "coefficients": self.coefficients.tolist()}
+        document = {
+            **vars(self),
+            "structure": structure,
+            "coefficients": self.coefficients.tolist(),
+        }
         return json.dumps(document, default=_packed, separators=(",", ":")).encode()
 
     @classmethod
@@ -55,7 +61,8 @@ class Formula:
         structure = document["structure"]
         structure["calls"] = tuple(Call(*call) for call in structure["calls"])
         structure["blocks"] = tuple(
-            Block(path, can, tuple(buffers), arguments) for path, can, buffers, arguments in structure["blocks"]
+            Block(path, can, tuple(buffers), arguments)
+            for path, can, buffers, arguments in structure["blocks"]
         )
         return cls(
             Structure(**structure),
@@ -70,7 +77,9 @@ def monomials(terms: Sequence[Powers], shape: Shape) -> NDArray[np.float64]:
     return np.array([float(math.prod(map(pow, shape, powers))) for powers in terms])
 
 
-def fitted(terms: Sequence[Powers], shapes: Sequence[Shape], records: Sequence[Record], deep: Record) -> Formula:
+def fitted(
+    terms: Sequence[Powers], shapes: Sequence[Shape], records: Sequence[Record], deep: Record
+) -> Formula:
     """Interpolate records, one for each term, and check the result on one more.
 
     ``deep`` is the whole model at the last shape. The others may have fewer layers: each of its
@@ -103,7 +112,10 @@ def _looked_up(distinct: Ints, wanted: Ints) -> tuple[Ints, Ints]:
 
 
 def _packed(column: NDArray[Any]) -> dict[str, Any]:
-    return {"steps": np.diff(column.astype(np.int64), prepend=0).tolist(), "type": column.dtype.name}
+    return {
+        "steps": np.diff(column.astype(np.int64), prepend=0).tolist(),
+        "type": column.dtype.name,
+    }
 
 
 def _unpacked(fields: dict[str, Any]) -> Any:

@@ -67,7 +67,10 @@ class Model:
         if self.only_tokens not in (0, question.tokens):
             return False
         is_bundled = self.archive is not None and question.kernels == "cuda"
-        return is_bundled or self.key(question.variant, question.batch, question.tokens) in self.formulas
+        return (
+            is_bundled
+            or self.key(question.variant, question.batch, question.tokens) in self.formulas
+        )
 
     def record(self, question: Question) -> Record:
         if 0 < self.most_tokens < question.tokens:
@@ -99,7 +102,9 @@ def model_names() -> tuple[str, ...]:
 def bundled_model(name: str) -> Model:
     """Return one of `model_names`. It answers for a GPU without torch."""
     if name not in model_names():
-        raise InvalidProblem(f"No model {name!r:.60} is bundled: choose from {', '.join(model_names())}.")
+        raise InvalidProblem(
+            f"No model {name!r:.60} is bundled: choose from {', '.join(model_names())}."
+        )
     archive = FOLDER / f"{name}.zip"
     return Model(**json.loads(zipfile.Path(archive, "model").read_bytes()), archive=archive)
 
@@ -117,7 +122,9 @@ def configured(name: str, data: bytes) -> Model:
 def named(name: str) -> Model:
     """A model that has not been fetched yet, from its name on the Hugging Face Hub."""
     if not _HUB_NAME.fullmatch(name) or ".." in name:
-        raise InvalidProblem(f"{name!r:.80} is no Hugging Face name: give one such as 'Qwen/Qwen3-4B'.")
+        raise InvalidProblem(
+            f"{name!r:.80} is no Hugging Face name: give one such as 'Qwen/Qwen3-4B'."
+        )
     return Model(name, name, "", {}, most_tokens=0)
 
 
@@ -173,8 +180,12 @@ def _check(reply: object, worker: Child, deadline: float, cancel: Event | None) 
     if isinstance(reply, InvalidProblem):
         raise reply
     if isinstance(reply, MemoryError) or worker.resident_bytes() > TRACE_BYTES:
-        raise OutOfMemory(f"Tracing took more than {format_size(TRACE_BYTES)}: check the configuration's sizes.")
+        raise OutOfMemory(
+            f"Tracing took more than {format_size(TRACE_BYTES)}: check the configuration's sizes."
+        )
     if isinstance(reply, Exception):
         raise InvalidProblem(f"The model could not be traced: {str(reply)[:400]}")
     if time.monotonic() > deadline:
-        raise InvalidProblem(f"Tracing took more than {TRACE_SECONDS} s: check the configuration's sizes.")
+        raise InvalidProblem(
+            f"Tracing took more than {TRACE_SECONDS} s: check the configuration's sizes."
+        )

@@ -40,7 +40,9 @@ class GpuKernels(TorchFunctionMode):
             return _attention(*args, **kwargs)
         if func is functional.dropout:
             return _dropout(*args, **kwargs)
-        is_widened = getattr(func, "__name__", "") in _IN_FLOAT32 and torch.is_autocast_enabled("cpu")
+        is_widened = getattr(func, "__name__", "") in _IN_FLOAT32 and torch.is_autocast_enabled(
+            "cpu"
+        )
         if is_widened and args and isinstance(args[0], Tensor) and args[0].is_floating_point():
             args = (args[0].float(), *args[1:])
         return func(*args, **kwargs)

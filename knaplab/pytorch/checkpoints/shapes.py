@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from knaplab.pytorch.private.hollow import Hollow, Layout, layout_of
+from knaplab.pytorch.workspace import has_opaque_results
 
 _MOST_REAL_BYTES = 32 * 2**20
 FEW_ELEMENTS = 1024
@@ -74,7 +75,7 @@ class Shapes:
 
     def _on_meta(self, operator: Any, args: Any, kwargs: Any, layouts: tuple[Layout, ...]) -> Any:
         """It is given no tensor: its recursive functions would keep one alive."""
-        if torch.Tag.data_dependent_output in operator.tags:
+        if torch.Tag.data_dependent_output in operator.tags or has_opaque_results(operator):
             raise NeedsData
         if operator is torch.ops.aten._grouped_mm.default and layouts[0].dtype != torch.bfloat16:
             # The meta device knows this product in bfloat16 only. Its shape is the same.

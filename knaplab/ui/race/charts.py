@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from knaplab.run import Outcome, Sample
+from knaplab.solvers.table import TABLE
 from knaplab.ui.shared import style
 from knaplab.ui.shared.style import SOLVER_COLOURS, Figure, Part
 from knaplab.units import format_seconds, format_size
 
-_SHORTEST = 1e-5
+_SHORTEST, _MOST_POINTS = 1e-5, 80
 
 
 class Lane(NamedTuple):
@@ -19,11 +20,11 @@ class Lane(NamedTuple):
     outcome: Outcome | None = None
 
 
-def forecast(needs: Mapping[str, int], floors: Sequence[str], cap: int) -> Figure:
-    """``floors`` names the solvers whose figure is rough, and may grow."""
+def forecast(needs: Mapping[str, int], cap: int) -> Figure:
+    """Only a grid's figure is exact. The others may grow."""
     sizes = [max(size, 1000) for size in needs.values()]
     text = [
-        ("roughly " if solver in floors else "")
+        ("" if TABLE[solver].uses_grid else "roughly ")
         + format_size(size)
         + (": will not fit" if size > cap else "")
         for solver, size in needs.items()
@@ -45,7 +46,7 @@ def memory_over_time(lanes: Sequence[Lane], cap: int) -> Figure:
         return style.empty(title, "Press Run to watch each solver's memory.")
     traces: list[Part] = []
     for solver, samples, outcome in lanes:
-        points = [sample for sample in samples if sample.seconds > 0]
+        points = _thinned([sample for sample in samples if sample.seconds > 0])
         if not points:
             continue
         colour, last = SOLVER_COLOURS[solver], points[-1]
@@ -56,7 +57,10 @@ def memory_over_time(lanes: Sequence[Lane], cap: int) -> Figure:
                 "x": [sample.seconds for sample in points],
                 "y": [sample.bytes for sample in points],
                 "mode": "lines+markers",
-                "line": {"color": colour, "dash": "dot" if "torch" in solver else "solid"},
+                "line": {
+                    "color": colour,
+                    "dash": "dot" if TABLE[solver].torch_function else "solid",
+                },
                 "marker": {"size": [0] * (len(points) - 1) + [0 if failed else 9], "opacity": 1},
                 "cliponaxis": False,
                 "hovertemplate": "%{y:.3s}B after %{x:.3s}s",
@@ -90,6 +94,15 @@ def memory_over_time(lanes: Sequence[Lane], cap: int) -> Figure:
         shapes=[style.rule("y", cap, f"Solver RAM cap, {format_size(cap)}")],
         showlegend=True,
     )
+
+
+def _thinned(samples: list[Sample]) -> list[Sample]:
+    """Evenly spaced on the log axis, with the last and the highest. That bounds what is sent."""
+    if len(samples) <= _MOST_POINTS:
+        return samples
+    places = {int(len(samples) ** (step / _MOST_POINTS)) - 1 for step in range(_MOST_POINTS + 1)}
+    places |= {len(samples) - 1, max(range(len(samples)), key=lambda place: samples[place].bytes)}
+    return [samples[place] for place in sorted(places)]
 
 
 def elapsed(lanes: Sequence[Lane]) -> Figure:

@@ -5,45 +5,51 @@ from functools import partial
 from ipywidgets import HTML
 
 from knaplab.instances import FAMILIES
-from knaplab.profiling import audit
-from knaplab.run import Run
 from knaplab.ui.race import charts
-from knaplab.ui.race.state import PRESETS, RaceState, describe
-from knaplab.ui.shared import markup, plan_charts
+from knaplab.ui.race.state import PRESETS, RaceState
+from knaplab.ui.race.view import RaceView
+from knaplab.ui.shared import markup
 from knaplab.ui.shared.browser import Chart
-from knaplab.ui.shared.controls import Dial, Panel, box, button, error_line, solver_picker, text
-from knaplab.ui.shared.downloads import Downloads
-from knaplab.ui.shared.source import SourcePicker
-from knaplab.units import format_runtime, format_seconds, format_share, format_size
-
-_COLUMNS = (
-    "Solver",
-    "Outcome",
-    "Time",
-    "Peak RAM",
-    "Runtime saved",
-    "Gap to the best",
-    "Budget used",
+from knaplab.ui.shared.controls import (
+    Dial,
+    Menu,
+    Panel,
+    box,
+    button,
+    error_line,
+    results,
+    set_visible,
+    solver_picker,
+    text,
 )
+from knaplab.ui.shared.source import SourcePicker
+from knaplab.ui.shared.source_state import OWN
+from knaplab.units import format_size
 
 
 class RacePanel(Panel):
     """Dial a problem, then race solvers under a RAM cap while their memory and time are drawn."""
+
+    ABOUT = (
+        "Choosing which activations to save is a knapsack, and solving it takes memory too. "
+        "Race the solvers on one problem, and watch which of them run out."
+    )
+    NOTEBOOK = "01_race.ipynb"
 
     def __init__(self) -> None:
         super().__init__()
         state = self.state = RaceState()
         self._source = SourcePicker(state, "Source", "A seeded family, a real model or your file")
         self._items = Dial(
-            state, "items", "Items", "How many operations to plan", (10, 1e6), "{:,.0f}".format
+            state, "items", "Items", "How many operations to plan", "{:,.0f}".format, log=True
         )
         hint = "Memory that the saved activations may take: 3.8 MB, 2 GiB, or 30% of a model"
-        self._budget = Dial(state, "budget", "RAM budget", hint, (1e3, 1e11), format_size)
+        self._budget = Dial(state, "budget_text", "RAM budget", hint, format_size, log=True)
         hint = "Memory that the solver itself may use while planning"
-        cap = Dial(state, "ram_cap", "Solver RAM cap", hint, (1e6, 1e11), format_size)
+        self._cap = Dial(state, "ram_cap", "Solver RAM cap", hint, format_size, log=True)
         self._seed = text(state, "seed", "Seed", "The same seed gives the same problem")
         small = (
-            text(state, "cells", "Grid cells", "'exact', or a number such as PyTorch's 10,000"),
+            text(state, "cells", "Grid cells", "'exact', or a number such as 10,000"),
             text(state, "time_limit", "Time limit (s)", "Seconds that each solver may take"),
             self._seed,
             text(state, "threads", "Threads", "Threads for hirschberg; the others use one"),
@@ -52,15 +58,20 @@ class RacePanel(Panel):
             state, "Run", "Race the chosen solvers, one after another", state.run, "primary"
         )
         self._stop = button(state, "Stop", "End the race and keep what has finished", state.stop)
-        self._status, self._size, self._verdict, self._table, self._earlier = (
-            HTML() for _ in range(5)
+        self._coarsen = button(
+            state,
+            "Use a coarser grid",
+            "Round sizes up, so that every solver fits its cap",
+            state.coarsen,
+            "small",
         )
-        self._forecast, self._memory, self._elapsed, self._plan = (Chart() for _ in range(4))
-        self._save_runs = Downloads(state, "Runs", lambda: list(state.runs))
-        self._save_plan = Downloads(state, "Plan", state.best)
-        self._save_problem = Downloads(state, "Problem", lambda: state.setup.problem)
-        self._save_problem.enable(True)
-        self._drawn_plan: object = self
+        self._shown = Menu(
+            state, "Race shown", "Reopen any race since this page opened", state.show
+        )
+        self._beside = Menu(state, "Compare with", "Lay another race beside it", state.lay_beside)
+        self._status, self._size, self._changes = (HTML() for _ in range(3))
+        self._forecast, self._view = Chart(), RaceView(state)
+        self._views, self._other = box("columns", self._view), list[RaceView]()
 
         presets = (
             button(state, name, hint, partial(state.apply_preset, name), "small")
@@ -68,91 +79,91 @@ class RacePanel(Panel):
         )
         dials = box(
             "card",
-            box("fields", self._source, self._items, self._budget, cap),
+            box("fields", self._source, self._items, self._budget, self._cap),
             box("fields", *small),
             solver_picker(state),
             error_line(state),
-            self._source.notice,
+            self._source.reading,
             box("row", self._run, self._stop, self._status),
         )
         self.show(
             state,
             self._draw,
             box("row", HTML("<b>Presets</b>"), *presets),
-            box("columns", dials, box("stack", self._forecast, self._size)),
-            box("columns", self._memory, self._elapsed),
-            self._verdict,
-            self._table,
-            self._plan,
-            box("row", self._save_runs, self._save_plan, self._save_problem),
-            self._earlier,
+            box(
+                "columns",
+                dials,
+                results(state, self._forecast, self._size, box("row", self._coarsen)),
+            ),
+            box("fields", self._shown, self._beside),
+            self._changes,
+            self._views,
         )
 
     def _draw(self) -> None:
-        self._draw_dials()
-        self._draw_race()
-
-    def _draw_dials(self) -> None:
-        state, (problem, solvers, control) = self.state, self.state.setup
+        state = self.state
         self._source.draw()
-        self._items.fix_at(None if state.source in FAMILIES else f"{len(problem):,}")
         self._seed.disabled = state.source not in FAMILIES
-        if "%" in state.budget:
-            self._budget.point_at(problem.budget)
-        self._run.disabled, self._stop.disabled = state.running, not state.running
-        floors = [solver for solver in solvers if not solver.endswith(("dp", "hirschberg"))]
-        self._forecast.figure = charts.forecast(state.forecast, floors, control.ram_cap or 0)
-        items, cells, width = state.shape
+        self._items.fix_at(None if state.source in FAMILIES else f"{len(state.chosen_problem()):,}")
+        self._run.disabled, self._stop.disabled = (
+            state.running,
+            not state.running or state.is_stopping,
+        )
+        self._status.value = self._progress() if state.running else ""
+        self._draw_forecast()
+        self._draw_races()
+
+    def _draw_forecast(self) -> None:
+        state, problem, cap = (
+            self.state,
+            self.state.setup.problem,
+            self.state.setup.control.ram_cap or 0,
+        )
+        self._items.point_at(len(problem), 10, 1e6)
+        self._budget.point_at(problem.budget, 1e3, 1e11)
+        self._cap.point_at(cap, 1e6, 1e11)
+        self._forecast.figure = charts.forecast(state.forecast, cap)
+        items, cells, width, *_ = state.shape
         size = f"The table is {items:,} items by {cells:,} cells of {width} bytes."
         if not items:
             size = "This budget leaves nothing to decide, so no solver has work to do."
-        self._size.value = markup.paragraph(f"{describe(state.setup)}. {size}")
+        origin = "" if state.source in (*FAMILIES, OWN) else markup.CPU_GRAPH
+        self._size.value = markup.paragraph(f"{state.setup}. {size} {origin}")
+        set_visible(self._coarsen, bool(state.coarser_cells))
+        self._coarsen.description = f"Use a coarser grid of {state.coarser_cells or 0:,} cells"
 
-    def _draw_race(self) -> None:
-        state, runs = self.state, list(self.state.runs)
-        waiting = list(state.samples)[len(runs) :]
-        lanes = [charts.Lane(run.solver, run.samples, run.outcome) for run in runs]
-        lanes += [charts.Lane(solver, list(state.samples[solver])) for solver in waiting]
-        cap = state.raced.control.ram_cap if state.raced else 0
-        self._memory.figure = charts.memory_over_time(lanes, cap or 0)
-        self._elapsed.figure = charts.elapsed(lanes)
-        self._status.value = self._progress(lanes[len(runs) :]) if state.running else ""
+    def _draw_races(self) -> None:
+        state, shown, beside = self.state, self.state.shown, self.state.beside
+        listed = [(f"{race.number}. {race.setup}", race) for race in reversed(state.races)]
+        several = len(listed) > 1
+        self._shown.offer(listed if several else [], shown)
+        others = [("no other race", None), *(each for each in listed if each[1] is not shown)]
+        self._beside.offer(others if several else [], beside)
+        self._view.draw(shown)
+        if beside is not None:
+            self._other = self._other or [RaceView(state)]  # Most visits never need a second.
+            self._other[0].draw(beside)
+        self._views.children = [self._view, *([] if beside is None else self._other)]
+        notes = []
+        if shown is not None and beside is not None:
+            changes = shown.setup.changes_from(beside.setup) or "no dial"
+            notes.append(
+                f"What changed from race {beside.number} to race {shown.number}: {changes}."
+            )
+        if shown is not None and (state.fault or state.setup.changes_from(shown.setup)):
+            notes.append(
+                f"The results and files below are race {shown.number}'s, not those of the dials above."
+            )
+        self._changes.value = markup.paragraph(" ".join(notes))
 
-        best = audit.best_runtime(runs)
-        self._table.value = markup.table(_COLUMNS, (_row(run, *best) for run in runs))
-        self._verdict.value = (
-            markup.paragraph(state.summary(), "lead") + markup.paragraph(describe(state.raced))
-            if state.raced and runs and not state.running
-            else ""
-        )
-        self._earlier.value = markup.table(("Earlier races", "What happened"), state.earlier)
-        solution = state.best()
-        if solution is not self._drawn_plan:  # Sorting a million items is too slow to repeat.
-            self._plan.figure, self._drawn_plan = plan_charts.items(solution), solution
-        self._save_runs.enable(bool(runs))
-        self._save_plan.enable(solution is not None)
-
-    def _progress(self, waiting: list[charts.Lane]) -> str:
-        if not waiting:
+    def _progress(self) -> str:
+        race = next((race for race in self.state.races[-1:] if race.is_running), None)
+        if self.state.is_stopping:
+            return markup.progress("Stopping", None)
+        if race is None or not (waiting := race.setup.solvers[len(race) :]):
             return markup.progress("Working", None)
-        solver, samples, _ = waiting[0]
+        solver, samples = waiting[0], race.live[-1:]
         if not samples:
             return markup.progress(f"Preparing {solver} (the first time, it compiles)", None)
-        done = samples[-1].progress
+        done = samples[0].progress
         return markup.progress(f"Running {solver}" + (f", {done:.0%}" if done else ""), done)
-
-
-def _row(run: Run, best: float, proved: bool) -> list[str]:
-    outcome = run.outcome.words
-    if run.solver == "hirschberg":
-        outcome += f" ({run.threads} thread{'s' * (run.threads > 1)})"
-    cells = [run.solver, outcome, format_seconds(run.seconds), format_size(run.peak_bytes)]
-    if run.memory is None or run.runtime_saved is None:
-        return [*cells, "–", "no plan", "–"]
-    budget = run.problem.budget
-    return [
-        *cells,
-        format_runtime(run.runtime_saved, run.problem.runtime_unit),
-        audit.verdict(run, best, proved),
-        format_size(run.memory) + (f" ({format_share(run.memory / budget)})" if budget else ""),
-    ]

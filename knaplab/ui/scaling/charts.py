@@ -1,16 +1,19 @@
 """Sweeps as log-log lines, and as a map of who is fastest."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import median
 
+from knaplab.profiling.sweep import rules_out
 from knaplab.run import Outcome, Run
+from knaplab.solvers.table import TABLE
+from knaplab.ui.scaling.state import Experiment
 from knaplab.ui.shared import style
 from knaplab.ui.shared.style import SOLVER_COLOURS, Figure, Part
 from knaplab.units import format_seconds, format_size
 
 _AXIS_TITLES = {"items": "Items (log scale)", "cells": "Grid cells (log scale)"}
-_PAGE = 4096  # The least that resident memory can show.
+_ZERO = 100  # A log axis has no 0, so 0 bytes are drawn here, at a tick that says so.
 _MARKS = {
     Outcome.OUT_OF_MEMORY: "x",
     Outcome.TIMED_OUT: "hourglass",
@@ -18,18 +21,19 @@ _MARKS = {
 }
 
 
-def lines(runs: Sequence[Run], axis: str, quantity: str) -> Figure:
-    """``quantity`` is "time" or "memory", and ``axis`` is "items" or "cells"."""
+def lines(sweep: Experiment | None, quantity: str) -> Figure:
+    """The medians and ranges of a sweep's "time" or "memory"."""
     timing = quantity == "time"
-    title = f"{'Time' if timing else 'Peak RAM'}: median and range of the repeats"
-    if not runs:
+    title, write = ("Time", format_seconds) if timing else ("Peak RAM", format_size)
+    if sweep is None or not sweep.runs:
         return style.empty(title, "Press Run sweep to measure this machine.", 380)
+    title, runs, axis = f"{title}: {sweep.setting}", list(sweep.runs), sweep.axis
 
     def size(run: Run) -> float:
         return len(run.problem) if axis == "items" else run.problem.budget
 
     def value(run: Run) -> float:
-        return max(run.seconds, 1e-6) if timing else max(run.peak_bytes, _PAGE)
+        return run.seconds if timing else run.peak_bytes
 
     traces: list[Part] = []
     for solver in dict.fromkeys(run.solver for run in runs):
@@ -38,15 +42,15 @@ def lines(runs: Sequence[Run], axis: str, quantity: str) -> Figure:
         for run in own:
             if run.outcome is Outcome.DONE:
                 repeats[size(run)].append(value(run))
-        traces.append(_median_line(solver, repeats))
-        if repeats and solver.endswith(("dp", "hirschberg")):
-            flat = not timing and axis == "items" and solver.endswith("hirschberg")
+        traces.append(_median_line(solver, repeats, write))
+        if TABLE[solver].uses_grid and repeats and median(repeats[max(repeats)]):
+            flat = not timing and axis == "items" and not TABLE[solver].keeps_table
             traces.append(_theory(solver, min(repeats), max(repeats), repeats, 0 if flat else 1))
         traces += [
             {
                 "name": f"{solver}: {run.outcome.words}",
                 "x": [size(run)],
-                "y": [value(run)],
+                "y": [value(run) or _ZERO],
                 "mode": "markers",
                 "marker": {"symbol": _MARKS[run.outcome], "size": 13, "color": colour},
                 "showlegend": False,
@@ -55,23 +59,33 @@ def lines(runs: Sequence[Run], axis: str, quantity: str) -> Figure:
             for run in own
             if run.outcome in _MARKS
         ]
-    write = format_seconds if timing else format_size
     limit = runs[0].time_limit if timing else runs[0].ram_cap
     values, sizes = [*map(value, runs), *([limit] if limit else [])], [*map(size, runs)]
+    vertical = style.log_axis(
+        "Median, and range of the repeats",
+        min(v or _ZERO for v in values) / 3,
+        max(values) * 4,
+        write,
+    )
+    if 0 in values:
+        ticks = [tick for tick in vertical["tickvals"] if tick > _ZERO]
+        vertical |= {"tickvals": [_ZERO, *ticks], "ticktext": ["0 B", *map(write, ticks)]}
     name = "Time limit" if timing else "Solver RAM cap"
     return style.figure(
         title,
         traces,
         style.log_axis(_AXIS_TITLES[axis], min(sizes) / 1.5, max(sizes) * 1.5, "{:,.0f}".format),
-        style.log_axis("Time" if timing else "Peak RAM", min(values) / 3, max(values) * 4, write),
+        vertical,
         shapes=[style.rule("y", limit, f"{name}, {write(limit)}")] if limit else [],
         showlegend=True,
         height=380,
     )
 
 
-def _median_line(solver: str, repeats: dict[float, list[float]]) -> Part:
-    spreads = list(repeats.values())
+def _median_line(
+    solver: str, repeats: dict[float, list[float]], write: Callable[[float], str]
+) -> Part:
+    spreads = [[value or _ZERO for value in spread] for spread in repeats.values()]
     return {
         "name": solver,
         "x": list(repeats),
@@ -84,7 +98,8 @@ def _median_line(solver: str, repeats: dict[float, list[float]]) -> Part:
         },
         "mode": "lines+markers",
         "line": {"color": SOLVER_COLOURS[solver]},
-        "hovertemplate": "%{x:,}: %{y:.3s}",
+        "text": [write(median(spread)) for spread in repeats.values()],
+        "hovertemplate": "%{x:,}: %{text}",
     }
 
 
@@ -104,27 +119,29 @@ def _theory(
     }
 
 
-def winners(runs: Sequence[Run]) -> Figure:
-    """Colour each size by its fastest solver, and name those that failed there or before."""
+def winners(sizes: Experiment | None) -> Figure:
+    """Colour each size by the fastest solver that finished with the best plan that any found."""
     title = "The fastest solver to reach the best plan"
-    if not runs:
+    if sizes is None or not sizes.runs:
         return style.empty(title, "Press Draw map to measure items against cells.", 220)
+    title, runs = f"{title}: {sizes.setting}", list(sizes.runs)
     at: dict[tuple[int, float], list[Run]] = defaultdict(list)
     for run in runs:
         at[len(run.problem), run.problem.budget].append(run)
     rows, columns = (sorted({size[side] for size in at}) for side in (0, 1))
-    failures = [run for run in runs if run.outcome is not Outcome.DONE]
     text, shapes = [], []
     for (items, cells), here in at.items():
-        done = [run for run in here if run.outcome is Outcome.DONE and run.solution]
-        best = min(done, key=lambda run: (-(run.runtime_saved or 0), run.seconds), default=None)
-        out = {
+        absent = [name for name in sizes.solvers if all(run.solver != name for run in here)]
+        dropped = [
+            name for name in absent if any(rules_out(run, name, items, cells) for run in runs)
+        ]
+        best, head = _winner(here) if absent == dropped else (None, "not finished")
+        failed = [
             f"✕ {run.solver}: {run.outcome.words}"
-            for run in failures
-            if len(run.problem) <= items and run.problem.budget <= cells
-        }
-        head = f"<b>{best.solver}</b><br>{format_seconds(best.seconds)}" if best else "none"
-        text.append("<br>".join([head, *sorted(out)]))
+            for run in here
+            if run.outcome is not Outcome.DONE
+        ]
+        text.append("<br>".join([head, *failed, *(f"– {name}: not run" for name in dropped)]))
         x, y = columns.index(cells), rows.index(items)
         shapes.append(
             {"type": "rect", "x0": x - 0.49, "x1": x + 0.49, "y0": y - 0.48, "y1": y + 0.48}
@@ -138,22 +155,28 @@ def winners(runs: Sequence[Run]) -> Figure:
         "mode": "text",
         "hoverinfo": "skip",
     }
-    tall = 70 + 14 * len({run.solver for run in failures})
+    tall = 44 + 16 * max(lines.count("<br>") for lines in text)
     return style.figure(
         title,
         [trace],
-        _steps("Grid cells", columns),
-        _steps("Items", rows),
+        style.steps_axis("Grid cells", columns),
+        style.steps_axis("Items", rows),
         shapes=shapes,
         height=120 + tall * len(rows),
     )
 
 
-def _steps(title: str, values: Sequence[float]) -> Part:
-    return {
-        "title": {"text": title},
-        "tickvals": list(range(len(values))),
-        "ticktext": [f"{value:,}" for value in values],
-        "range": [-0.5, len(values) - 0.5],
-        "showgrid": False,
-    }
+def _winner(runs: Sequence[Run]) -> tuple[Run | None, str]:
+    most = max((run.solution.runtime_saved for run in runs if run.solution), default=None)
+    reached = [run for run in runs if run.solution and run.solution.runtime_saved == most]
+    best = min(
+        (run for run in reached if run.outcome is Outcome.DONE),
+        key=lambda run: run.seconds,
+        default=None,
+    )
+    if best:
+        return best, f"<b>{best.solver}</b><br>{format_seconds(best.seconds)}"
+    return (
+        None,
+        f"none finished;<br>{reached[0].solver}'s plan was best" if reached else "none finished",
+    )

@@ -1,6 +1,8 @@
 """The widgets that have a half in the browser. Their scripts are in ``assets``."""
 
+import asyncio
 import gzip
+import uuid
 from collections.abc import Callable
 from functools import cache
 from importlib.resources import files
@@ -14,9 +16,15 @@ from knaplab.formats import MAX_FILE_BYTES
 from knaplab.ui.shared.state import State
 from knaplab.units import format_size
 
+_UNWATCHED_SECONDS = 1.5
+
 
 def _asset(name: str) -> str:
     return (files("knaplab.ui.shared") / "assets" / name).read_text(encoding="utf-8")
+
+
+def _script(name: str) -> str:
+    return _asset(name) + _asset("widget.js")
 
 
 @cache
@@ -24,58 +32,118 @@ def plotly_bundle() -> bytes:
     return gzip.compress((files("plotly") / "package_data" / "plotly.min.js").read_bytes(), 1)
 
 
-class Chart(AnyWidget):
-    """Draws ``figure``. Unlike plotly's own widget it shares one plotly.js across the page."""
+class _Scripted(AnyWidget):
+    _own_id = Unicode().tag(sync=True)
 
-    _esm = _asset("chart.js")
-    figure = AnyValue({}).tag(sync=True)
+    def __init__(self, **traits: Any) -> None:
+        identity = uuid.uuid4().hex
+        super().__init__(model_id=identity, _own_id=identity, **traits)
+
+
+class Chart(_Scripted):
+    """Draws ``figure``. Unlike plotly's own widget it shares one plotly.js across the page.
+
+    A figure is sent only once the last one has been drawn, so a slow browser never falls behind.
+    """
+
+    _esm = _script("chart.js")
+    figure = AnyValue({})
+    shown = AnyValue({}).tag(sync=True)
+    version = Int().tag(sync=True)
 
     def __init__(self) -> None:
         super().__init__()
-        self.on_msg(lambda *_: self.send("plotly", [plotly_bundle()]))
+        self._waiting: asyncio.TimerHandle | None = None
+        self._is_watched = False
+        self.on_msg(self._receive)
+        self.observe(lambda _: self._waiting or self._send_figure(), "figure")
+
+    def _receive(self, _: object, message: Any, __: object) -> None:
+        if message == "plotly":
+            self.send("plotly", [plotly_bundle()])
+            return
+        self._is_watched = True
+        if message["drawn"] == self.version:
+            self._send_figure()
+
+    def _send_figure(self) -> None:
+        if self._waiting:
+            self._waiting.cancel()
+            self._waiting = None
+        if self.shown == self.figure:
+            return
+        with self.hold_sync():
+            self.shown, self.version = self.figure, self.version + 1
+        if self._is_watched:  # A chart in a hidden tab never answers, so the wait has an end.
+            self._waiting = asyncio.get_running_loop().call_later(
+                _UNWATCHED_SECONDS, self._send_figure
+            )
 
 
-class Stylesheet(AnyWidget):
-    _esm = _asset("stylesheet.js")
+class Stylesheet(_Scripted):
+    _esm = _script("stylesheet.js")
     _css = _asset("style.css")
 
 
-class Header(AnyWidget):
-    _esm = _asset("header.js")
+class Header(_Scripted):
+    _esm = _script("header.js")
 
 
-class Download(AnyWidget):
-    """A button whose file is made only when it is pressed."""
+class Page(_Scripted):
+    """Keeps ``query`` in the address bar, hands ``restore`` any other, and watches the connection."""
 
-    _esm = _asset("download.js")
+    _esm = _script("page.js")
+    query = Unicode().tag(sync=True)
+
+    def __init__(self, restore: Callable[[str], object]) -> None:
+        super().__init__()
+
+        def receive(_: object, message: Any, __: object) -> None:
+            if message != "ping":
+                restore(message["query"])
+            self.send("pong" if message == "ping" else "restored")
+
+        self.on_msg(receive)
+
+
+class Download(_Scripted):
+    """A button whose file, a name and its bytes, is made only when it is pressed."""
+
+    _esm = _script("download.js")
     label = Unicode().tag(sync=True)
     hint = Unicode().tag(sync=True)
-    disabled = Bool(True).tag(sync=True)
+    disabled = Bool(False).tag(sync=True)
 
     def __init__(
-        self, state: State, label: str, hint: str, name: str, make: Callable[[], bytes]
+        self, state: State, label: str, hint: str, make: Callable[[], tuple[str, bytes]]
     ) -> None:
         super().__init__(label=label, hint=hint)
+        self.make = make
 
         def deliver(*_: object) -> None:
             with state.reporting():
-                self.send(name, [make()])
+                name, content = make()
+                self.send(name, [content])
 
         self.on_msg(deliver)
 
 
-class Upload(AnyWidget):
+class Upload(_Scripted):
     """A button that hands ``accept`` a file's name and bytes."""
 
-    _esm = _asset("upload.js")
+    _esm = _script("upload.js")
     limit = Int(MAX_FILE_BYTES).tag(sync=True)
-    hint = Unicode(
-        f"A table of items, a knaplab or benchmark file, or a PyTorch trace, up to "
-        f"{format_size(MAX_FILE_BYTES)}"
-    ).tag(sync=True)
+    label = Unicode().tag(sync=True)
+    hint = Unicode().tag(sync=True)
 
-    def __init__(self, state: State, accept: Callable[[str, bytes], object]) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        state: State,
+        accept: Callable[[str, bytes], object],
+        hint: str,
+        label: str = "Upload a file",
+    ) -> None:
+        super().__init__(label=label, hint=hint)
         received = bytearray()
 
         def receive(_: object, piece: dict[str, Any], buffers: list[memoryview]) -> None:

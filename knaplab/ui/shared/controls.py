@@ -1,38 +1,45 @@
 """Labelled controls tied to a state's traits, and the boxes that lay them out."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import ipywidgets as widgets
 
-from knaplab.profiling.stock import INSTALL_TORCH, TORCH_SOLVERS, has_torch
-from knaplab.solvers import SOLVERS
-from knaplab.ui.shared import markup
-from knaplab.ui.shared.browser import Stylesheet
+from knaplab.errors import INSTALL_TORCH
+from knaplab.profiling.stock import has_torch
+from knaplab.solvers.table import SOLVERS, TABLE, TORCH_SOLVERS
+from knaplab.ui.shared import lessons, markup
+from knaplab.ui.shared.browser import Download, Stylesheet
 from knaplab.ui.shared.state import State
-from knaplab.units import parse_size
 
 Widget = Any
 
-_SOLVER_HINTS = {
-    "dp": "The full table of items by cells, then a backtrack",
-    "hirschberg": "Two sliding rows, divide and conquer",
-    "ilp": "SciPy's integer programming solver",
-    "greedy": "Best runtime per byte first: quick, not exact",
-    "core": "Exact to the byte, with no grid",
-}
+_NOTCHES = 500
 
 
 class Panel(widgets.VBox):  # type: ignore[misc]
-    """A column of widgets that redraws when its state changes."""
+    """A column of widgets that redraws when its state changes, under a word on what it is for."""
+
+    ABOUT: ClassVar[str]
+    NOTEBOOK: ClassVar[str]
 
     def show(self, state: State, draw: Callable[[], None], *children: Widget) -> None:
         def redraw(_: object = None) -> None:
             with state.reporting():
                 draw()
 
-        self.children = (Stylesheet(), *children)
+        def notebook() -> tuple[str, bytes]:
+            return self.NOTEBOOK, (lessons.folder() / self.NOTEBOOK).read_bytes()
+
+        way = f"The notebook {self.NOTEBOOK} explains it: run knaplab lab, or download it."
+        about = widgets.HTML(markup.paragraph(self.ABOUT, "lead") + markup.paragraph(way))
+        download = Download(state, "Notebook", f"Download {self.NOTEBOOK}", notebook)
+        self.children = (
+            Stylesheet(),
+            box("row", about, download).add_class("knap-about"),
+            *children,
+        )
         self.add_class("knap")
         state.observe(redraw, "revision")
         draw()
@@ -42,6 +49,22 @@ def box(kind: str, *children: Widget) -> Widget:
     """``kind`` is "row", "columns", "fields", "card" or "stack"."""
     make = widgets.HBox if kind == "row" else widgets.VBox
     return make(children).add_class(f"knap-{kind}")
+
+
+def results(state: State, *children: Widget) -> Widget:
+    """What follows from the dials. It is hidden while one of them is wrong."""
+    shown = widgets.VBox(children).add_class("knap")
+    note = widgets.HTML()
+
+    def follow(_: object = None) -> None:
+        set_visible(shown, not state.fault)
+        note.value = markup.paragraph(
+            "The results return once the dials are right." if state.fault else ""
+        )
+
+    state.observe(follow, "revision")
+    follow()
+    return box("stack", note, shown)
 
 
 def set_visible(widget: Widget, visible: bool) -> None:
@@ -67,9 +90,50 @@ def text(state: State, trait: str, label: str, hint: str) -> Widget:
     return tie(state, trait, field).add_class("knap-field")
 
 
-def choice(state: State, trait: str, label: str, hint: str, options: Iterable[Any]) -> Widget:
-    field = widgets.Dropdown(description=label, tooltip=hint, options=list(options))
-    return tie(state, trait, field).add_class("knap-field")
+def tick(state: State, trait: str, label: str, hint: str) -> Widget:
+    return tie(state, trait, widgets.Checkbox(description=label, tooltip=hint, indent=False))
+
+
+class Menu(widgets.Dropdown):  # type: ignore[misc]
+    """A dropdown whose options can change. Only the user's own choice reaches ``choose``."""
+
+    def __init__(
+        self, state: State, label: str, hint: str, choose: Callable[[Any], object]
+    ) -> None:
+        super().__init__(description=label, tooltip=hint)
+        self.add_class("knap-field")
+        self._offering = False
+
+        def chosen(change: Any) -> None:
+            if not self._offering:
+                with state.reporting():
+                    choose(change.new)
+
+        self.observe(chosen, "value")
+
+    def offer(self, options: Sequence[tuple[str, Any]], value: Any) -> None:
+        """With no options, the menu hides."""
+        self._offering = True
+        try:
+            with self.hold_sync():
+                if self.options != tuple(options):
+                    self.options = tuple(options)
+                self.index = next((n for n, (_, each) in enumerate(options) if each == value), None)
+        finally:
+            self._offering = False
+        set_visible(self, bool(options))
+
+
+def choice(state: State, trait: str, label: str, hint: str) -> Menu:
+    """A menu of the state's `choices` for a dial."""
+    menu = Menu(state, label, hint, lambda value: state.set_trait(trait, value))
+
+    def follow(_: object = None) -> None:
+        menu.offer(state.choices(trait), getattr(state, trait))
+
+    state.observe(follow, "revision")
+    follow()
+    return menu
 
 
 def button(
@@ -78,6 +142,7 @@ def button(
     """``kind`` is "primary", "small" or nothing."""
 
     def pressed(_: object) -> None:
+        state.error = state.fault
         with state.reporting():
             act()
 
@@ -94,7 +159,7 @@ def error_line(state: State) -> Widget:
 
 
 class Dial(widgets.VBox):  # type: ignore[misc]
-    """A field to type in, over a log-scale slider. The text is the value."""
+    """A field to type in, over a slider. The text is the value, and the slider only writes it."""
 
     def __init__(
         self,
@@ -102,42 +167,45 @@ class Dial(widgets.VBox):  # type: ignore[misc]
         trait: str,
         label: str,
         hint: str,
-        span: tuple[float, float],
         write: Callable[[float], str],
+        *,
+        log: bool = False,
     ) -> None:
-        self.field = text(state, trait, label, hint)
-        self.slider = widgets.FloatLogSlider(
+        """A slider with a log scale writes round numbers, and only when it is let go."""
+        self.field, self.write, self._log = text(state, trait, label, hint), write, log
+        self.slider = widgets.IntSlider(
             description=f"{label} slider",
             tooltip=hint,
-            min=math.log10(span[0]),
-            max=math.log10(span[1]),
-            step=0.05,
+            max=_NOTCHES // 5 if log else _NOTCHES,
             readout=False,
-            continuous_update=False,
+            continuous_update=not log,
         ).add_class("knap-bare")
         self._fixed = widgets.Text(description=label, tooltip=hint, disabled=True)
         super().__init__([self.field, self._fixed.add_class("knap-field"), self.slider])
+        self._span, self._pointing, self._written = (1.0, 2.0), False, ""
         self.fix_at(None)
-        self._following = False
+        self.slider.observe(self._slid, "value")
 
-        def slid(change: Any) -> None:
-            if not self._following:
-                self.field.value = write(float(f"{change.new:.2g}"))
+    def _slid(self, change: Any) -> None:
+        if not self._pointing:
+            (low, high), share = self._span, change.new / self.slider.max
+            value = (
+                float(f"{low * (high / low) ** share:.2g}")
+                if self._log
+                else low + share * (high - low)
+            )
+            self._written = self.write(value)
+            self.field.value = self._written
 
-        def typed(_: object = None) -> None:
-            try:
-                self.point_at(parse_size(self.field.value.replace(",", ""), label))
-            except ValueError:
-                return  # The state says what is wrong with it.
-
-        self.slider.observe(slid, "value")
-        self.field.observe(typed, "value")
-        typed()
-
-    def point_at(self, value: float) -> None:
-        self._following = True
-        self.slider.value = float(min(max(value, 10**self.slider.min), 10**self.slider.max))
-        self._following = False
+    def point_at(self, value: float, low: float, high: float) -> None:
+        """Set the slider's ends, and its handle unless the value is the one that it wrote."""
+        if self._span == (low, high) and self.field.value == self._written:
+            return
+        self._span, self._written, value = (low, high), "", min(max(value, low), high)
+        share = math.log(value / low, high / low) if self._log else (value - low) / (high - low)
+        self._pointing = True
+        self.slider.value = round(share * self.slider.max)
+        self._pointing = False
 
     def fix_at(self, value: str | None) -> None:
         """Show a value that cannot be turned, or with None the dial's own again."""
@@ -148,16 +216,15 @@ class Dial(widgets.VBox):  # type: ignore[misc]
 
 def solver_picker(state: State) -> Widget:
     """A checkbox for each solver, tied to the state's ``solvers``."""
-    boxes = {}
-    for solver in SOLVERS + TORCH_SOLVERS:
-        hint = _SOLVER_HINTS.get(solver, "PyTorch's own function, called unchanged")
-        missing = solver in TORCH_SOLVERS and not has_torch()
-        boxes[solver] = widgets.Checkbox(
-            description=solver,
-            tooltip=f"Needs PyTorch: {INSTALL_TORCH}" if missing else hint,
-            disabled=missing,
-            indent=False,
+    boxes, rows = {}, {}
+    for name, solver in TABLE.items():
+        missing = bool(solver.torch_function) and not has_torch()
+        hint = f"Needs PyTorch: {INSTALL_TORCH}" if missing else solver.method
+        boxes[name] = widgets.Checkbox(
+            description=name, tooltip=hint, disabled=missing, indent=False
         )
+        label = widgets.HTML(markup.paragraph(solver.label))
+        rows[name] = box("row", boxes[name], label).add_class("knap-solver")
 
     def from_state(_: object = None) -> None:
         chosen = state.trait_values()["solvers"]
@@ -165,19 +232,23 @@ def solver_picker(state: State) -> Widget:
             checkbox.value = solver in chosen
 
     def to_state(change: Any) -> None:
-        chosen = set(state.trait_values()["solvers"]) - {change.owner.description}
-        chosen |= {change.owner.description} if change.new else set()
-        with state.reporting():
+        before = set(state.trait_values()["solvers"])
+        chosen = (
+            before | {change.owner.description}
+            if change.new
+            else before - {change.owner.description}
+        )
+        if chosen != before:
             state.set_trait("solvers", tuple(solver for solver in boxes if solver in chosen))
 
     from_state()
     state.observe(from_state, "solvers")
     for checkbox in boxes.values():
         checkbox.observe(to_state, "value")
-    absent = "" if has_torch() else f"To race PyTorch's own solvers: {INSTALL_TORCH}"
+    absent = "" if has_torch() else f"To race PyTorch's own solvers, {INSTALL_TORCH}"
     return box(
         "stack",
-        box("row", widgets.HTML("<b>Solvers</b>"), *(boxes[solver] for solver in SOLVERS)),
-        box("row", widgets.HTML("<b>PyTorch's</b>"), *(boxes[name] for name in TORCH_SOLVERS)),
+        box("row", widgets.HTML("<b>Solvers</b>"), *map(rows.get, SOLVERS)),
+        box("row", widgets.HTML("<b>PyTorch's</b>"), *map(rows.get, TORCH_SOLVERS)),
         widgets.HTML(markup.paragraph(absent)),
     )

@@ -2,12 +2,13 @@
 
 import math
 import re
+from decimal import Decimal
 
 from knaplab.errors import InvalidProblem
 from knaplab.problem import Problem
-from knaplab.units import parse_size
+from knaplab.units import format_size, parse_size
 
-_GROUPED = re.compile(r"\d{1,3}([, ]\d{3})+")
+_GROUPED = re.compile(r"[1-9]\d{0,2}(?:[, ]\d{3})+(?![\d,])")
 
 
 def count(text: str, label: str, low: int, high: int) -> int:
@@ -36,10 +37,29 @@ def ram_cap(text: str) -> int:
 
 
 def with_budget(problem: Problem, text: str) -> Problem:
+    """Where sizes are whole bytes, a bare 0.3 is 30%, as it is for PyTorch."""
+    if is_in_bytes(problem) and "." in text and 0 < _number(text) <= 1:
+        text = f"{100 * Decimal(text.strip()):f}%"
     try:
         return problem.with_budget(_ungrouped(text))
     except InvalidProblem as error:
         raise InvalidProblem(f"RAM {error}") from None
+
+
+def is_in_bytes(problem: Problem) -> bool:
+    return problem._exact_memory.scale == 1
+
+
+def size_text(size: float) -> str:
+    """A size as briefly as it can be written without changing it."""
+    brief = format_size(size)
+    return (
+        brief
+        if parse_size(brief, "size") == size
+        else f"{size:,}"
+        if isinstance(size, int)
+        else str(size)
+    )
 
 
 def some_solvers(solvers: tuple[str, ...]) -> tuple[str, ...]:
@@ -50,7 +70,8 @@ def some_solvers(solvers: tuple[str, ...]) -> tuple[str, ...]:
 
 def _ungrouped(text: str) -> str:
     """The page writes "3,800" for thousands, so that is what it means here."""
-    return re.sub("[, ]", "", text) if _GROUPED.fullmatch(text.strip()) else text
+    grouped = _GROUPED.match(text.strip())
+    return re.sub("[, ]", "", grouped[0]) + text.strip()[grouped.end() :] if grouped else text
 
 
 def _number(text: str) -> float:

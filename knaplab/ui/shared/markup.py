@@ -3,11 +3,16 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from knaplab.ui.shared.style import SOLVER_COLOURS
+from knaplab.solvers.table import TABLE
+
+CPU_GRAPH = (
+    "The bundled models were traced with the CPU's kernels. With dropout those keep gigabytes of "
+    "attention scores that a GPU never stores, and without it attention is no item at all."
+)
 
 
 def paragraph(text: str, kind: str = "note") -> str:
-    """``kind`` is "note", "lead", "warning" or "error". No text gives no paragraph."""
+    """``kind`` is "note", "lead", "verdict", "heading", "warning" or "error". No text gives no paragraph."""
     role = ' role="alert"' if kind == "error" else ""
     return f'<p class="knap-{kind}"{role}>{escape(text)}</p>' if text else ""
 
@@ -28,10 +33,15 @@ def tiles(figures: Iterable[tuple[str, str, str]]) -> str:
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """A cell that is a solver's name gets that solver's colour."""
-    body = "".join(f"<tr>{''.join(map(_cell, row))}</tr>" for row in rows)
+    """On a narrow page each cell shows its own heading."""
+    body = "".join(f"<tr>{''.join(map(_cell, head, row))}</tr>" for row in rows)
     names = "".join(f"<th>{escape(name)}</th>" for name in head)
     return f"<table><thead><tr>{names}</tr></thead><tbody>{body}</tbody></table>" if body else ""
+
+
+def bullets(title: str, lines: Iterable[str]) -> str:
+    items = "".join(f"<li>{escape(line)}</li>" for line in lines)
+    return f'<b>{escape(title)}</b><ul class="knap-note">{items}</ul>'
 
 
 def code(text: str) -> str:
@@ -40,7 +50,10 @@ def code(text: str) -> str:
     )
 
 
-def _cell(text: str) -> str:
-    colour = SOLVER_COLOURS.get(text)
-    dot = f'<span class="knap-dot" style="background:{colour}"></span>' if colour else ""
-    return f"<td>{dot}{escape(text)}</td>"
+def _cell(heading: str, text: str) -> str:
+    """A solver gets its colour and its plain label."""
+    content = escape(text)
+    if heading == "Solver" and (solver := TABLE.get(text)):
+        dot = f'<span class="knap-dot" style="background:{solver.colour}"></span>'
+        content = f'{dot}{content} <span class="knap-note">{escape(solver.label)}</span>'
+    return f'<td data-head="{escape(heading)}">{content}</td>'

@@ -12,13 +12,28 @@ from knaplab.ui.shared import style
 from knaplab.ui.shared.style import RANDOM, RECOMPUTED, SAVED, Figure
 from knaplab.units import format_runtime, format_size
 
-_MOST_BARS = 400
+_MOST_BARS, _MOST_NAMES = 400, 24
 
 
-def items(solution: Solution | None) -> Figure:
-    """A bar for each item, with the best runtime per byte first."""
+def readable(solution: Solution | None) -> tuple[Figure, Figure]:
+    """Names for a few items, kinds and layers for a model, and else a bar for each item."""
     if solution is None:
-        return style.empty("The plan", "The best plan will be drawn here.", 280)
+        return style.empty("The plan", "The best plan will be drawn here.", 200), {}
+    problem = solution.problem
+    count = f"{np.count_nonzero(solution.is_saved):,} of {len(problem):,} items"
+    title = f"The plan from {solution.solver}: {count} saved"
+    if len(problem) <= _MOST_NAMES:
+        names = problem.names or [f"item {item}" for item in range(len(problem))]
+        each = Groups(style.distinct_labels(names, 24), np.arange(len(problem)))
+        return grouped(title, solution, each, across=True), {}
+    if problem.modules or problem.ops:
+        layers = grouped("By layer", solution, by_layer(problem)) if problem.modules else {}
+        return grouped(f"{title}, by kind", solution, by_kind(problem), across=True), layers
+    return _items(title, solution), {}
+
+
+def _items(title: str, solution: Solution) -> Figure:
+    """A bar for each item, with the best runtime per byte first."""
     problem = solution.problem
     with np.errstate(all="ignore"):
         order = np.argsort(-(problem.runtime / problem.memory), kind="stable")
@@ -39,9 +54,8 @@ def items(solution: Solution | None) -> Figure:
                 "marker": {"color": colour, "line": {"width": 0}},
             }
         )
-    count = f"{np.count_nonzero(solution.is_saved):,} of {len(problem):,} items"
     return style.figure(
-        f"The plan from {solution.solver}: {count} saved",
+        title,
         traces,
         {
             "title": {
@@ -95,7 +109,7 @@ def by_kind(problem: Problem) -> Groups:
         ]
     else:
         kinds = [name.rstrip("0123456789_. ") for name in problem.names or [""] * len(problem)]
-    return _gather([kind or "unnamed" for kind in kinds], problem, 10)
+    return _gather([kind or "unnamed" for kind in kinds], problem, 14)
 
 
 def _gather(labels: Sequence[str], problem: Problem, most: int) -> Groups:
@@ -115,7 +129,7 @@ def _gather(labels: Sequence[str], problem: Problem, most: int) -> Groups:
 
 def _short(label: str) -> str:
     """Such as "layers.3" for "model.layers.3"."""
-    return ".".join(label.split(".")[-2:]) if label[-1:].isdigit() else label
+    return ".".join(label.split(".")[-2:]) if re.search(r"\.\d+$", label) else label
 
 
 def grouped(title: str, solution: Solution, groups: Groups, *, across: bool = False) -> Figure:
@@ -155,12 +169,39 @@ def grouped(title: str, solution: Solution, groups: Groups, *, across: bool = Fa
     ticks = range(0, count, 1 if across else count // 7 + 1)
     names = {
         "tickvals": list(ticks),
-        "ticktext": [style.plain(_short(groups.labels[tick]), 24) for tick in ticks],
+        "ticktext": [
+            style.plain(groups.labels[tick] if across else _short(groups.labels[tick]), 24)
+            for tick in ticks
+        ],
         "showgrid": False,
     }
-    highest = np.bincount(groups.of_item, problem.memory).max(initial=0)
-    memory = style.size_axis("Memory", 1.05 * float(highest))
-    axes = (memory, names | {"autorange": "reversed"}) if across else (names, memory)
-    made = style.figure(title, traces, *axes, barmode="stack", height=340)
+    totals = np.bincount(groups.of_item, problem.memory, count)
+    memory = style.size_axis("Memory", 1.05 * float(totals.max(initial=0)))
+    if across:  # Words beside each bar, since a small one cannot be seen.
+        saved, items = (
+            np.bincount(groups.of_item, each, count) for each in (solution.is_saved, None)
+        )
+        words = [
+            f"\u00a0{n:,.0f} of {of:,} saved"
+            if of > 1
+            else "\u00a0saved"
+            if n
+            else "\u00a0recomputed"
+            for n, of in zip(saved, items, strict=True)
+        ]
+        beside = {
+            "mode": "text",
+            "textposition": "middle right",
+            "cliponaxis": False,
+            "hoverinfo": "skip",
+        }
+        traces.append(
+            {"x": totals.tolist(), "y": list(ticks), "text": words, "showlegend": False} | beside
+        )
+        memory = style.size_axis("Memory", 1.5 * float(totals.max(initial=0)), 4)
+    axes = (memory, names | {"range": [count - 0.5, -0.5]}) if across else (names, memory)
+    made = style.figure(
+        title, traces, *axes, barmode="stack", height=max(340, 120 + 22 * len(ticks))
+    )
     made["layout"]["legend"]["traceorder"] = "normal"
     return made

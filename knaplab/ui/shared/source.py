@@ -1,49 +1,97 @@
-"""The controls that choose a problem: a menu, an upload button, and a file's instances."""
+"""The controls that choose a problem, and that show how an upload was read."""
 
-from typing import Any
+from functools import partial
 
 import ipywidgets as widgets
 
+from knaplab.formats import MAX_FILE_BYTES
+from knaplab.problem import Problem
+from knaplab.solvers.support.integers import totals
 from knaplab.ui.shared import markup
 from knaplab.ui.shared.browser import Upload
-from knaplab.ui.shared.controls import set_visible
+from knaplab.ui.shared.controls import Menu, box, choice, set_visible
 from knaplab.ui.shared.source_state import OWN, SourceState
+from knaplab.units import format_runtime, format_size
+
+_UNITS = ("B", "kB", "MB", "GB", "KiB", "MiB", "GiB")
+_ROWS = 4
+_FILES = f"A table, a workbook, a knaplab or benchmark file, or a PyTorch trace, up to {format_size(MAX_FILE_BYTES)}"
 
 
 class SourcePicker(widgets.VBox):  # type: ignore[misc]
-    def __init__(self, state: SourceState, label: str, hint: str) -> None:
-        self._state, self._drawing = state, False
-        self._menu = widgets.Dropdown(description=label, tooltip=hint).add_class("knap-field")
-        self._instances = widgets.Dropdown(
-            description="Instance", tooltip="Which of the file's problems to use"
-        ).add_class("knap-field")
-        self.notice = widgets.HTML()
-        upload = Upload(state, state.upload)
-        upload.layout.margin = "4px 0 0"
-        super().__init__([self._menu, self._instances, upload])
-        self._menu.observe(self._picked, "value")
-        self._instances.observe(self._picked, "value")
+    """A menu and an upload button. ``reading`` is to be placed below them."""
 
-    def _picked(self, change: Any) -> None:
-        if self._drawing:
-            return
-        with self._state.reporting():
-            if change.owner is self._menu:
-                self._state.source = change.new
-            else:
-                self._state.choose_instance(change.new)
+    def __init__(self, state: SourceState, label: str, hint: str) -> None:
+        upload = Upload(state, state.upload, _FILES)
+        upload.layout.margin = "4px 0 0"
+        super().__init__([choice(state, "source", label, hint), upload])
+        self._state, self._drawn = state, tuple[object, ...]()
+        self._instances = Menu(
+            state, "Instance", "Which of the file's problems to use", state.choose_instance
+        )
+        self._columns = {
+            role: Menu(
+                state,
+                f"{role.title()} column",
+                f"The column with each item's {role}",
+                partial(state.choose_column, role),
+            )
+            for role in ("memory", "runtime")
+        }
+        self._unit = Menu(
+            state,
+            "Unit of bare sizes",
+            "For sizes that have no unit of their own",
+            state.choose_unit,
+        )
+        self._preview = widgets.HTML()
+        self.reading = box(
+            "stack",
+            box("fields", self._instances, *self._columns.values(), self._unit),
+            self._preview,
+        )
 
     def draw(self) -> None:
-        state, self._drawing = self._state, True
-        try:
-            for menu, options, value in (
-                (self._menu, tuple(state.sources()), state.source),
-                (self._instances, state.instances, state.instance or None),
-            ):
-                if menu.options != options:
-                    menu.options = options
-                menu.value = value
-        finally:
-            self._drawing = False
-        set_visible(self._instances, state.source == OWN and bool(state.instances))
-        self.notice.value = markup.paragraph(state.notice * (state.source == OWN), "warning")
+        state, file, layout = self._state, self._state.file, self._state.layout
+        set_visible(self.reading, bool(file) and (state.source == OWN or not state.is_file_read))
+        shown = (id(file), id(state.own), state.is_file_read)
+        if file is None or state.running or shown == self._drawn:
+            return
+        self._drawn = shown
+        self._instances.offer([(name[:80], name) for name in state.instances], file.instance)
+        for role, menu in self._columns.items():
+            menu.offer(
+                [(each[:60], each) for each in layout.headings] if layout else [],
+                getattr(layout, role, None),
+            )
+        written = (
+            f"as the heading says ({layout.memory_unit})"
+            if layout and layout.memory_unit
+            else "bytes"
+        )
+        units = [(written, ""), *((unit, unit) for unit in _UNITS)]
+        self._unit.offer(units if layout else [], file.units.get("memory", ""))
+        self._preview.value = markup.paragraph(
+            f"{file.name} was not read, so the problem is unchanged. Choose how to read it, or correct it."
+        )
+        if state.is_file_read and state.own is not None:
+            self._preview.value = _preview(file.name, state.own)
+
+
+def _preview(name: str, problem: Problem) -> str:
+    memory, runtime = totals(problem, problem.memory >= 0)
+    unit = problem.runtime_unit
+    rows = [
+        (
+            problem.names[item][:80] if problem.names else f"item {item}",
+            format_size(problem.memory[item].item()),
+            format_runtime(problem.runtime[item].item(), unit),
+        )
+        for item in range(min(_ROWS, len(problem)))
+    ]
+    summary = (
+        f"{name} was read as {len(problem):,} items, with {format_size(memory)} of memory and a "
+        f"runtime of {format_runtime(runtime, unit)} in all. It begins:"
+    )
+    notes = markup.paragraph(problem.about.get("notes", ""), "warning")
+    return markup.paragraph(summary) + markup.table(("Name", "Memory", "Runtime"), rows) + notes

@@ -1,28 +1,53 @@
 """A state whose problem may be a bundled model or the user's own file."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from traitlets import Unicode
 
 from knaplab import formats
+from knaplab.formats.reader import table_layout
+from knaplab.formats.tables.table import Layout
 from knaplab.instances import example, example_names
 from knaplab.problem import Problem
+from knaplab.ui.shared import fields
 from knaplab.ui.shared.state import State
 
 OWN = "own"
 
 
+@dataclass(frozen=True)
+class File:
+    """An upload, and the user's choices of how to read it."""
+
+    name: str
+    data: bytes
+    instance: str | None = None
+    columns: dict[str, str] = field(default_factory=dict)
+    units: dict[str, str] = field(default_factory=dict)
+
+
 class SourceState(State):
+    """Each source keeps the budget that was typed for it: one's bytes mean nothing to another.
+
+    ``file`` is the last upload that there is anything to choose about, whether or not it was read.
+    """
+
     source = Unicode()
-    instance = Unicode()  # Which of an uploaded file's problems is in use.
+    budget_text = Unicode()
 
     def __init__(self) -> None:
         super().__init__()
         self.own: Problem | None = None
+        self.file: File | None = None
+        self.is_file_read = False
         self.instances: tuple[str, ...] = ()
-        self.notice = ""
-        self._file = ("", b"")
-        self._reading, self._wanted = False, ""
+        self.layout: Layout | None = None
+        self._budgets: dict[str, str] = {}
+        self._budget_of = ""
+        self._next: File | None = None
+        self._reading = False
 
     def sources(self) -> list[tuple[str, str]]:
         """Labels and keys for the menu."""
@@ -31,50 +56,95 @@ class SourceState(State):
             models.append((self.own.title[:60] or "Your problem", OWN))
         return models
 
+    def choices(self, dial: str) -> Sequence[tuple[str, Any]]:
+        return self.sources() if dial == "source" else ()
+
     def chosen_problem(self) -> Problem:
         """The user's own problem or the bundled model, as ``source`` says."""
         return self.own if self.source == OWN and self.own is not None else example(self.source)
 
-    def prepare(self, problem: Problem) -> Callable[[], None]:
-        """Do the slow work that a new problem needs, and return the step that switches to it."""
-        raise NotImplementedError
+    def budget_group(self) -> tuple[str, str]:
+        """What the source shares its budget with, and that budget until one is typed."""
+        return self.source, "30%"
 
-    def upload(self, name: str, data: bytes, instance: str | None = None) -> None:
-        """Read a file in the background. If that fails, everything stays as it was."""
+    def turn(self, **dials: Any) -> None:
+        self.set_quietly(**dials)
+        group, opening = self.budget_group()
+        if group != self._budget_of and "budget_text" not in dials:
+            self.set_quietly(budget_text=self._budgets.get(group, opening))
+        self._budget_of, self._budgets[group] = group, self.budget_text
+        super().turn()
+
+    def prepare(self, problem: Problem) -> None:
+        """Do the slow work that a new problem needs, or raise `ValueError` if it cannot serve."""
+
+    def adopt(self, problem: Problem, *, keep_budget: bool = False) -> None:
+        """Switch to the user's own problem, under its own budget if it has one."""
+        self.own, budget = problem, fields.size_text(problem.budget) if problem.budget else "30%"
+        self.turn(source=OWN, budget_text=self._budgets.get(OWN, budget) if keep_budget else budget)
+
+    def upload(self, name: str, data: bytes) -> None:
+        """Read a file in the background. If that fails, the problem stays as it was."""
+        self._read(File(name, data))
+
+    def choose_instance(self, instance: str) -> None:
+        self._read_again(instance=instance, columns={}, units={})
+
+    def choose_column(self, role: str, heading: str) -> None:
+        self._read_again(columns=(self._latest().columns | {role: heading}))
+
+    def choose_unit(self, unit: str) -> None:
+        self._read_again(units={"memory": unit} if unit else {})
+
+    def _latest(self) -> File:
+        file = self._next or self.file
+        assert file is not None
+        return file
+
+    def _read_again(self, **choices: Any) -> None:
+        """A choice made while the file is being read waits for that to end."""
+        file = replace(self._latest(), **choices)
+        if self._reading:
+            self._next = file
+        else:
+            self._read(file)
+
+    def _read(self, file: File) -> None:
         if self.running:
-            raise ValueError(f"{name} was not read: stop the run, or let it finish, first.")
-        steps: list[Callable[[], None]] = []
+            raise ValueError(f"{file.name} was not read: stop the run, or let it finish, first.")
+        last, problems = self.file, list[Problem]()
+        is_again = last is not None and last.data is file.data
+        keep_budget = (
+            is_again and self.is_file_read and last is not None and last.instance == file.instance
+        )
 
         def read() -> None:
-            names = self.instances if instance else formats.instance_names(data)
-            chosen = instance or next(iter(names), None)
-            problem = formats.loads(data, name=name, default_budget=0, instance=chosen)
+            names = self.instances if is_again else formats.instance_names(file.data)
+            chosen = replace(file, instance=file.instance or next(iter(names), None))
+            layout = table_layout(file.data, chosen.instance, file.columns)
+            if names or layout:
+                self.file, self.instances, self.layout, self.is_file_read = (
+                    chosen,
+                    names,
+                    layout,
+                    False,
+                )
+            choices: dict[str, Any] = {
+                "instance": chosen.instance,
+                "columns": file.columns,
+                "units": file.units,
+            }
+            problems.append(formats.loads(file.data, name=file.name, default_budget=0, **choices))
+            self.prepare(problems[0])
+            self.file, self.instances, self.layout, self.is_file_read = chosen, names, layout, True
 
-            def remember() -> None:
-                self.own, self.instances = problem, names
-                self._file = (name, data if names else b"")
-                self.notice = problem.about.get("notes", "")
-                self.instance = self._wanted or chosen or ""
-
-            steps.extend([remember, self.prepare(problem)])
-
-        def choose() -> None:
-            self.instance = instance or self.instance
-
-        self.start(read, before=choose, after=lambda: [step() for step in steps])
+        self.start(read, after=lambda: self.adopt(problems[0], keep_budget=keep_budget))
         if self.task:
             self._reading = True
             self.task.add_done_callback(self._read_next)
 
     def _read_next(self, _: object) -> None:
-        wanted, self._reading, self._wanted = self._wanted, False, ""
-        if wanted:
+        file, self._next, self._reading = self._next, None, False
+        if file:
             with self.reporting():
-                self.choose_instance(wanted)
-
-    def choose_instance(self, instance: str) -> None:
-        """A choice made while the file is being read waits for that to end."""
-        if self._reading:
-            self.instance = self._wanted = instance
-        else:
-            self.upload(*self._file, instance)
+                self._read(file)

@@ -3,17 +3,27 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any, ClassVar
 
 from traitlets import Bool, HasTraits, Int, Unicode
 
-_REFRESH_SECONDS = 0.1
+from knaplab.errors import InvalidProblem
+
+_REFRESH_SECONDS = 0.15
 _measuring = threading.Lock()
 
 
 class State(HasTraits):
-    """Observers redraw when ``revision`` changes, always on the kernel's own event loop."""
+    """Observers redraw when ``revision`` changes, always on the kernel's own event loop.
+
+    A *dial* is a trait that holds just what the user typed or chose. `read` works out all that
+    follows from the dials. While one is wrong, ``fault`` says why, and nothing may be started or
+    downloaded: the old values are not in force.
+    """
+
+    DIALS: ClassVar[tuple[str, ...]] = ()
 
     error = Unicode()
     running = Bool(False)
@@ -23,6 +33,60 @@ class State(HasTraits):
         super().__init__()
         self.cancel = threading.Event()
         self.task: asyncio.Task[None] | None = None
+        self.fault, self._turning = "", False
+        if self.DIALS:
+            self.observe(lambda _: self._turning or self.turn(), list(self.DIALS))
+
+    def read(self) -> None:
+        """Work out what follows from the dials, or raise `ValueError`."""
+
+    def choices(self, dial: str) -> Sequence[tuple[str, Any]]:
+        """The labels and values of a dial that is a menu, and nothing for any other."""
+        return ()
+
+    def turn(self, **dials: Any) -> None:
+        """Set several dials as one change. That also clears any earlier message."""
+        self.set_quietly(**dials)
+        self.error = ""
+        with self.reporting():
+            self.read()
+        self.fault = self.error
+        self.changed()
+
+    def set_quietly(self, **dials: Any) -> None:
+        turning, self._turning = self._turning, True
+        try:
+            for name, value in dials.items():
+                self.set_trait(name, value)
+        finally:
+            self._turning = turning
+
+    def check_dials(self) -> None:
+        if self.fault:
+            raise InvalidProblem(self.fault)
+
+    def link(self) -> dict[str, str]:
+        """The dials as text, for an address."""
+        return {dial: _as_text(getattr(self, dial)) for dial in self.DIALS}
+
+    def restore(self, link: Mapping[str, str]) -> list[str]:
+        """Turn the dials as a link says, and return the names of those that cannot be so."""
+        dials, refused = {}, []
+        for dial in (each for each in self.DIALS if each in link):
+            text, now = link[dial], getattr(self, dial)
+            offered = {_as_text(value): value for _, value in self.choices(dial)}
+            offered |= {"yes": True, "no": False} if isinstance(now, bool) else {}
+            parts = list(filter(None, text.split(","))) if isinstance(now, tuple) else [text]
+            if offered and not offered.keys() >= set(parts):
+                refused.append(dial)
+            else:
+                dials[dial] = (
+                    tuple(dict.fromkeys(parts))
+                    if isinstance(now, tuple)
+                    else offered.get(text, text)
+                )
+        self.turn(**dials)
+        return refused
 
     def changed(self) -> None:
         self.revision += 1
@@ -57,7 +121,7 @@ class State(HasTraits):
         if measures and not _measuring.acquire(blocking=False):
             raise ValueError("Another panel is measuring. Stop it or let it finish first.")
         self.cancel = threading.Event()
-        self.error, self.running = "", True
+        self.error, self.running = self.fault, True
 
         async def follow() -> None:
             try:
@@ -82,3 +146,14 @@ class State(HasTraits):
 
     def stop(self) -> None:
         self.cancel.set()
+        self.changed()
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.running and self.cancel.is_set()
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return ",".join(value) if isinstance(value, tuple) else str(value)

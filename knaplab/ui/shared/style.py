@@ -2,26 +2,16 @@
 
 import html
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from knaplab.solvers.table import TABLE
 from knaplab.units import format_size
 
 Figure = dict[str, Any]
 Part = dict[str, Any]
 
-# Okabe and Ito's colour-blind safe set. PyTorch's solvers take a darker or lighter kin of ours.
-SOLVER_COLOURS = {
-    "dp": "#D55E00",
-    "hirschberg": "#0072B2",
-    "ilp": "#CC79A7",
-    "greedy": "#E69F00",
-    "core": "#009E73",
-    "torch-dp": "#9C5B3C",
-    "torch-hirschberg": "#56B4E9",
-    "torch-ilp": "#8E6BB8",
-    "torch-greedy": "#A09A2C",
-}
+SOLVER_COLOURS = {name: solver.colour for name, solver in TABLE.items()}
 SAVED, RECOMPUTED, RANDOM = "#4F6BD8", "#A9B0BA", "#B8860B"
 NEUTRAL, FAINT = "#848B94", "rgba(132,139,148,0.22)"
 
@@ -74,6 +64,7 @@ def rule(axis: str, at: float, text: str) -> Part:
         place = {"textposition": "end", "yanchor": "bottom", "xanchor": "center", "textangle": 0}
     return {
         "type": "line",
+        "layer": "below",  # It must not hide what it is compared with.
         f"{axis}0": at,
         f"{axis}1": at,
         f"{other}ref": "paper",
@@ -92,11 +83,11 @@ def log_axis(title: str, low: float, high: float, write: Callable[[float], str])
     return {"title": {"text": title}, "type": "log", "range": [bottom, top]} | _ticks(ticks, write)
 
 
-def size_axis(title: str, high: float) -> Part:
+def size_axis(title: str, high: float, most_ticks: int = 6) -> Part:
     """Bytes from zero, with round ticks."""
     high = high or 1
-    power = 10.0 ** math.floor(math.log10(high / 6))
-    step = next(step * power for step in (1, 2, 5, 10) if step * power >= high / 6)
+    power = 10.0 ** math.floor(math.log10(high / most_ticks))
+    step = next(step * power for step in (1, 2, 5, 10) if step * power >= high / most_ticks)
     ticks = [step * count for count in range(int(high / step) + 1)]
     return {"title": {"text": title}, "range": [0, high]} | _ticks(ticks, format_size)
 
@@ -107,4 +98,31 @@ def _ticks(values: list[float], write: Callable[[float], str]) -> Part:
 
 def plain(text: str, longest: int = 120) -> str:
     """Users' text, shortened and safe in a label, where plotly would read tags."""
-    return html.escape(text if len(text) <= longest else text[: longest - 1] + "…", quote=False)
+    return html.escape(shortened(text, longest), quote=False)
+
+
+def shortened(text: str, longest: int) -> str:
+    """Cut out the middle: names tend to differ at their ends."""
+    start = (longest - 1) // 3
+    return text if len(text) <= longest else f"{text[:start]}…{text[start + 1 - longest :]}"
+
+
+def distinct_labels(names: Sequence[str], longest: int) -> list[str]:
+    """Short names that still tell items apart, by their numbers if nothing else does."""
+    short = [shortened(name, longest) for name in names]
+    if len(set(short)) == len(short):
+        return short
+    return [
+        f"{number}. {shortened(name, longest - 3)}" for number, name in enumerate(names, start=1)
+    ]
+
+
+def steps_axis(title: str, values: Sequence[float]) -> Part:
+    """Evenly spaced places, for a map."""
+    return {
+        "title": {"text": title},
+        "tickvals": list(range(len(values))),
+        "ticktext": [f"{value:,}" for value in values],
+        "range": [-0.5, len(values) - 0.5],
+        "showgrid": False,
+    }

@@ -1,20 +1,18 @@
 """The Trade-off tab."""
 
-from typing import Any
-
 import ipywidgets as widgets
 
 from knaplab.problem import Problem
-from knaplab.ui.shared import markup, plan_charts
+from knaplab.ui.shared import fields, markup, plan_charts
 from knaplab.ui.shared.browser import Chart
-from knaplab.ui.shared.controls import Panel, box, error_line, set_visible, tie
+from knaplab.ui.shared.controls import Dial, Panel, box, error_line, results, set_visible, tick
 from knaplab.ui.shared.downloads import Downloads
 from knaplab.ui.shared.source import SourcePicker
+from knaplab.ui.shared.source_state import OWN
 from knaplab.ui.tradeoff import charts
 from knaplab.ui.tradeoff.state import TradeoffState
 from knaplab.units import format_runtime, format_share, format_size
 
-_NOTCHES = 1000
 _NOT_THE_PEAK = (
     "Saved bytes are not the training peak. Gradients and recomputed tensors come on top, and a "
     "smaller budget can even raise the peak."
@@ -24,50 +22,44 @@ _NOT_THE_PEAK = (
 class TradeoffPanel(Panel):
     """Drag the RAM budget along a problem's exact curve. With no problem, a bundled model."""
 
+    ABOUT = (
+        "How much recomputing does each gigabyte spare? Drag the budget along a real model's curve, "
+        "which holds the best plan for every budget."
+    )
+    NOTEBOOK = "04_tradeoff.ipynb"
+
     def __init__(self, problem: Problem | None = None) -> None:
         super().__init__()
         state = self.state = TradeoffState(problem)
         self._source = SourcePicker(state, "Model", "A real training step, or your own file")
-        hint = "Memory that the saved activations may take: 2 GiB, or 30%"
-        self._typed = widgets.Text(description="RAM budget", tooltip=hint, continuous_update=False)
-        self._slider = widgets.IntSlider(
-            description="RAM budget slider", tooltip=hint, max=_NOTCHES, readout=False
-        ).add_class("knap-bare")
+        hint = "Memory that the saved activations may take: 2 GiB, or a share such as 30% or 0.3"
+        self._dial = Dial(state, "budget_text", "RAM budget", hint, self._written)
         hint = "Recomputing dropout draws a new mask and gives wrong gradients"
-        self._keep = widgets.Checkbox(
-            description="Always save random operations", tooltip=hint, indent=False
-        )
+        self._keep = tick(state, "keep_random", "Always save random operations", hint)
         self._status, self._figures, self._notes, self._snippet = (widgets.HTML() for _ in range(4))
         self._curve, self._layers, self._kinds = (Chart() for _ in range(3))
-        self._drawing, self._shown = False, (-1.0, 0.0)
-        self._typed.observe(self._moved, "value")
-        self._slider.observe(self._moved, "value")
-        downloads = [
-            Downloads(state, "Plan", lambda: state.solution),
-            Downloads(state, "Problem", lambda: state.solution.problem),
-        ]
-        for pair in downloads:
-            pair.enable(True)
-        budget = box(
-            "stack", self._typed.add_class("knap-field"), tie(state, "keep_random", self._keep)
+        self._save_plan = Downloads(state, "Plan", lambda: (self._subject(), state.solution))
+        self._save_problem = Downloads(state, "Problem", lambda: (self._subject(), state.problem))
+        card = box(
+            "card",
+            box("fields", self._source, box("stack", self._dial, self._keep)),
+            error_line(state),
+            self._source.reading,
+            self._status,
         )
         self.show(
             state,
             self._draw,
-            box(
-                "card",
-                box("fields", self._source, budget),
-                self._slider,
-                error_line(state),
-                self._source.notice,
-                self._status,
+            card,
+            results(
+                state,
+                self._figures,
+                self._curve,
+                self._notes,
+                box("columns", self._layers, self._kinds),
+                self._snippet,
+                box("row", self._save_plan, self._save_problem),
             ),
-            self._figures,
-            self._curve,
-            self._notes,
-            box("columns", self._layers, self._kinds),
-            self._snippet,
-            box("row", *downloads),
         )
 
     @property
@@ -79,31 +71,31 @@ class TradeoffPanel(Panel):
     def budget(self, budget: float | str) -> None:
         self.state.move(budget)
 
-    def _moved(self, change: Any) -> None:
-        if self._drawing:
-            return
-        landscape, budget = self.state.landscape, change.new
-        if change.owner is self._slider:
-            budget = landscape.reach * change.new / _NOTCHES
-            budget = int(budget) if landscape.problem.memory.dtype.kind == "i" else budget
-        with self.state.reporting():
-            self.state.move(budget)
+    def _written(self, budget: float) -> str:
+        """What the slider types. Its last notch must reach the end of the curve."""
+        if not fields.is_in_bytes(self.state.landscape.problem):
+            return f"{budget:.6g}"
+        return (
+            format_size(round(budget))
+            if budget < self.state.landscape.reach
+            else fields.size_text(round(budget))
+        )
+
+    def _subject(self) -> str:
+        self.state.check_dials()
+        return f"{self.state.problem.title} {format_size(self.state.budget)}"
 
     def _draw(self) -> None:
         state = self.state
         landscape, solution = state.landscape, state.solution
         self._source.draw()
-        if self._shown != (state.budget, landscape.reach):
-            self._drawing, self._shown = True, (state.budget, landscape.reach)
-            self._typed.value = format_size(state.budget)
-            self._slider.value = round(_NOTCHES * min(1, state.budget / landscape.reach))
-            self._drawing = False
-        set_visible(self._keep, bool(landscape.problem.random))
+        self._dial.point_at(state.budget, 0, landscape.reach)
+        self._save_plan.enable(state.fits and not state.fault)
+        self._save_problem.enable(not state.fault)
+        set_visible(self._keep, bool(state.chosen_problem().random))
         self._status.value = markup.progress("Reading the file", None) if state.running else ""
         share = landscape.recomputed_share(solution.runtime_saved)
-        self._curve.figure = charts.curve(
-            landscape.stairs, solution.problem, share, landscape.reach
-        )
+        self._curve.figure = charts.curve(landscape.stairs, state.problem, share, landscape.reach)
         self._layers.figure = plan_charts.grouped("By layer", solution, landscape.layers)
         self._kinds.figure = plan_charts.grouped("By kind", solution, landscape.kinds, across=True)
         self._figures.value = markup.tiles(self._headlines(share))
@@ -138,19 +130,26 @@ class TradeoffPanel(Panel):
             notes.append(
                 f"Above {format_size(limit)} PyTorch finds a plan without calling its knapsack."
             )
+        if state.source != OWN:
+            notes.append(markup.CPU_GRAPH)
         if tolerance := landscape.curve.tolerance:
             missing = format_runtime(tolerance, problem.runtime_unit)
             notes.append(f"This curve is thinned: a point may miss up to {missing} of runtime.")
         random = f"{len(problem.random):,} random operations"
-        if landscape.reserved > state.budget:
+        if not state.fits:
             warnings.append(
-                f"The {random} alone take {format_size(landscape.reserved)}, more than this "
-                "budget. They are saved all the same, to keep the gradients right."
+                f"The {random} alone take {format_size(landscape.split.memory)}, more than this "
+                "budget. kt.compile saves them all the same, to keep the gradients right, and so does "
+                "the plan drawn here. It is over budget, so there is no plan file."
             )
-        elif landscape.reserved:
+        elif landscape.split.memory:
             notes.append(
-                f"The {random} are saved first, and take {format_size(landscape.reserved)}."
+                f"The {random} are saved first, and take {format_size(landscape.split.memory)}."
             )
         elif not state.solution.is_saved[list(problem.random)].all():
             warnings.append("This plan redraws random operations, so its gradients would be wrong.")
+        if problem.random and not state.keep_random:
+            notes.append(
+                "kt.compile always saves random operations, so no line of code gives this plan."
+            )
         return markup.paragraph(" ".join(warnings), "warning") + markup.paragraph(" ".join(notes))

@@ -1,18 +1,18 @@
 """A problem's whole curve, and the point on it that the user has chosen."""
 
 import asyncio
-from collections.abc import Callable
+import json
 from typing import Any
 
-import numpy as np
 from traitlets import Bool
 
 from knaplab.problem import Problem, Solution
 from knaplab.profiling.stock import cells_in_compile
 from knaplab.solvers import frontier, solve
+from knaplab.solvers.random_first import RandomFirst
 from knaplab.solvers.support import integers
 from knaplab.ui.shared import fields, plan_charts
-from knaplab.ui.shared.source_state import OWN, SourceState
+from knaplab.ui.shared.source_state import SourceState
 from knaplab.ui.tradeoff import charts
 
 _REST_SECONDS = 0.25
@@ -25,16 +25,13 @@ class Landscape:
     """
 
     def __init__(self, problem: Problem, keep_random: bool) -> None:
-        self.problem = problem
-        self.kept = np.zeros(len(problem), dtype=np.bool_)
-        self.kept[list(problem.random) if keep_random else []] = True
-        self.reserved, reserved_runtime = integers.totals(problem, self.kept)
-        self.rest = Problem(problem.memory[~self.kept], problem.runtime[~self.kept], 0)
-        self.curve = frontier(self.rest)
+        self.problem, self.keep_random = problem, keep_random
+        self.split = RandomFirst(problem, enabled=keep_random)
+        self.curve = frontier(self.split.rest)
         self.total = integers.totals(problem, problem.runtime > 0)[1]
         self.stairs = charts.staircase(
-            self.curve.memory + self.reserved,
-            self.recomputed_share(self.curve.runtime_saved + reserved_runtime),
+            self.curve.memory + self.split.memory,
+            self.recomputed_share(self.curve.runtime_saved + self.split.runtime),
         )
         self.reach = max(self.stairs.memory[-1], problem.full_memory or 0) or 1
         self.layers, self.kinds = plan_charts.by_layer(problem), plan_charts.by_kind(problem)
@@ -42,20 +39,9 @@ class Landscape:
     def recomputed_share(self, runtime_saved: Any) -> Any:
         return (self.total - runtime_saved) / (self.total or 1)
 
-    def at(self, budget: float) -> Solution:
-        """Where the kept operations alone pass the budget, the plan's budget is their size."""
-        budget = max(budget, self.reserved)
-        rest, is_saved = self.curve.at(budget - self.reserved), self.kept.copy()
-        is_saved[~self.kept] = rest.is_saved
-        problem = self.problem.with_budget(budget)
-        if self.kept.any():
-            return integers.unproved(problem, "frontier", is_saved)
-        memory, runtime = rest.memory, rest.runtime_saved
-        return Solution(problem, "frontier", is_saved, memory, runtime, rest.status, rest.bound)
-
     def losses(self, budget: float) -> dict[str, float]:
         """The share of the curve's saving that a coarse grid, and greedy, would give up."""
-        rest = self.rest.with_budget(max(0, budget - self.reserved))
+        rest = self.split.rest.with_budget(self.split.room(budget))
         best = self.curve.at(rest.budget).runtime_saved
         found = {"greedy": solve(rest, "greedy").runtime_saved}
         if len(rest) <= 100_000:
@@ -65,6 +51,10 @@ class Landscape:
 
 
 class TradeoffState(SourceState):
+    """``solution`` is over ``budget`` only where the random operations alone are."""
+
+    DIALS = ("source", "budget_text", "keep_random")
+
     keep_random = Bool(True)
 
     landscape: Landscape
@@ -73,41 +63,52 @@ class TradeoffState(SourceState):
 
     def __init__(self, problem: Problem | None = None) -> None:
         super().__init__()
-        self.own, self.source = problem, "llama3-8b" if problem is None else OWN
         self.losses: dict[str, float] | None = None
         self.comparing: asyncio.Task[None] | None = None
-        self._survey()
-        self.observe(self._survey, ["source", "keep_random"])
+        self._prepared: Landscape | None = None
+        if problem is None:
+            self.turn(source="llama3-8b")
+        else:
+            self.prepare(problem)
+            self.adopt(problem)
 
-    def _survey(self, change: Any = None) -> None:
-        problem = self.chosen_problem()
-        same_problem = change is not None and change.name == "keep_random"
-        if same_problem or change is None or self.landscape.problem is not problem:
-            self.landscape = Landscape(problem, self.keep_random)
-            self.move(self.budget if same_problem else problem.budget or "30%")
+    def prepare(self, problem: Problem) -> None:
+        self._prepared = Landscape(problem, self.keep_random)
 
-    def prepare(self, problem: Problem) -> Callable[[], None]:
-        landscape = Landscape(problem, self.keep_random)
-
-        def switch() -> None:
-            self.landscape, self.source = landscape, OWN
-            dial = self.budget if self.budget < landscape.reach else "30%"
-            self.move(problem.budget or dial)
-
-        return switch
-
-    def move(self, budget: float | str) -> None:
-        """Choose a point on the curve. The comparisons need solvers, so they wait for a rest."""
-        self.budget = fields.with_budget(self.landscape.problem, str(budget)).budget
-        self.solution, self.losses, self.error = self.landscape.at(self.budget), None, ""
+    def read(self) -> None:
+        """The comparisons need solvers, so they wait for the dials to rest."""
+        problem, ready = self.chosen_problem(), self._prepared
+        if not (ready and ready.problem is problem and ready.keep_random == self.keep_random):
+            ready = self._prepared = Landscape(problem, self.keep_random)
+        budget = fields.with_budget(problem, self.budget_text).budget
+        self.landscape, self.budget, self.losses = ready, budget, None
+        self.solution = ready.split.solve(budget, ready.curve.at)
         try:
             loop = asyncio.get_running_loop()
         except RuntimeError:
-            self.losses = self.landscape.losses(self.budget)
+            self.losses = ready.losses(budget)
         else:
             if self.comparing is None or self.comparing.done():
                 self.comparing = loop.create_task(self._compare())
-        self.changed()
+
+    def move(self, budget: float | str) -> None:
+        """Type a budget. A wrong one raises, and changes nothing."""
+        problem = self.chosen_problem()
+        if not isinstance(budget, str):  # A number is a size, even one below 1.
+            size = problem.with_budget(budget).budget
+            budget = fields.size_text(
+                int(size) if size < 1 and fields.is_in_bytes(problem) else size
+            )
+        fields.with_budget(problem, budget)
+        self.turn(budget_text=budget)
+
+    @property
+    def fits(self) -> bool:
+        return self.solution.problem.budget == self.budget
+
+    @property
+    def problem(self) -> Problem:
+        return self.landscape.problem.with_budget(self.budget)
 
     async def _compare(self) -> None:
         with self.reporting():
@@ -120,10 +121,16 @@ class TradeoffState(SourceState):
             self.changed()
 
     def snippet(self) -> str:
-        """The line that applies this budget to a model. Only a captured model has one."""
-        if not self.landscape.problem.full_memory:
+        """The line that makes this plan for a model, where one can."""
+        problem = self.landscape.problem
+        if self.fault or not problem.full_memory or (problem.random and not self.keep_random):
             return ""
-        return (
-            "import knaplab.pytorch as kt\n\n"
-            f'step = kt.compile(model, budget="{int(self.budget)} B")'
+        budget = f'"{int(self.budget)} B"'
+        if not fields.is_in_bytes(problem) or problem.full_memory == 1:
+            budget = str(float(min(self.budget / problem.full_memory, 1)))
+        backend = (
+            f", backend={json.dumps(problem.about['backend'])}"
+            if "backend" in problem.about
+            else ""
         )
+        return f"import knaplab.pytorch as kt\n\nstep = kt.compile(model, budget={budget}{backend})"

@@ -9,7 +9,8 @@ from knaplab.ui.shared.style import NEUTRAL, RECOMPUTED, SAVED, SOLVER_COLOURS, 
 
 
 def _names(problem: Problem) -> list[str]:
-    return [style.plain(name, 16) for name in problem.names or map(str, range(len(problem)))]
+    names = problem.names or [str(item) for item in range(len(problem))]
+    return list(map(style.plain, style.distinct_labels(names, 16)))
 
 
 def knapsack(problem: Problem, picked: Sequence[int]) -> Figure:
@@ -44,10 +45,22 @@ def rows(problem: Problem, frame: Frame, solver: str) -> Figure:
     alive = [*frame.rows, *[()] * (height - len(frame.rows))]
     cells = [[*row, *[None] * (width - len(row))] for row in alive]
     red, green, blue = bytes.fromhex(SOLVER_COLOURS[solver][1:])
+    texts = [["" if cell is None else str(cell) for cell in row] for row in cells]
+    boxed = {frame.target, *frame.sources[-2:]}
+    fewer = [
+        [t if (r, c) in boxed or c == width - 1 else "" for c, t in enumerate(row)]
+        for r, row in enumerate(texts)
+    ]
+    digits = len(str(int(problem.runtime.sum())))
     trace = {
         "type": "heatmap",
         "z": cells,
-        "text": [["" if cell is None else str(cell) for cell in row] for row in cells],
+        "text": texts,
+        # Where numbers would overlap, the browser writes only those that the step is about.
+        "meta": {
+            "widthForAll": 150 + width * (4 + digits * (8 if width <= 24 else 6)),
+            "fewerTexts": fewer,
+        },
         "texttemplate": "%{text}",
         "textfont": {"size": 12 if width <= 24 else 9},
         "colorscale": [[end, f"rgba({red},{green},{blue},{0.12 + 0.5 * end})"] for end in (0, 1)],
@@ -56,18 +69,19 @@ def rows(problem: Problem, frame: Frame, solver: str) -> Figure:
         "showscale": False,
         "xgap": 2,
         "ygap": 2,
-        "hoverinfo": "skip",
+        "hovertemplate": "%{z}<extra></extra>",
+        "hoverongaps": False,
     }
     boxes = [_box(*cell, "dot") for cell in frame.sources]
     boxes += [_box(*frame.target, "solid")] if frame.target else []
     labels = [
-        f"{'✓ ' * (item in frame.saved)}{name} ({problem.memory[item]}, {problem.runtime[item]})"
+        f"{'✓ ' if item in frame.saved else ''}{name} ({problem.memory[item]}, {problem.runtime[item]})"
         for item, name in enumerate(_names(problem))
     ]
     return style.figure(
         "The most runtime saved, by items allowed and memory allowed",
         [trace],
-        {"title": {"text": "Memory allowed (cells)"}, "dtick": 1 + width // 24, "showgrid": False},
+        {"title": {"text": "Memory allowed (cells)"}, "dtick": 1 + width // 16, "showgrid": False},
         {"tickvals": list(range(height)), "ticktext": ["no items", *labels]}
         | {"range": [height - 0.5, -0.5], "showgrid": False},
         shapes=boxes,
@@ -102,7 +116,7 @@ def tree(problem: Problem, frame: Frame) -> Figure:
             "mode": "markers+text",
             "textfont": {"color": ["white" if colour == SAVED else "black" for colour in colours]},
             "marker": {
-                "size": 30,
+                "size": 30 if len(problem) <= 8 else 22,
                 "color": colours,
                 "line": {"color": SOLVER_COLOURS["dp"], "width": [0] * (len(places) - 1) + [3]},
             },

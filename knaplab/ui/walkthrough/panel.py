@@ -5,9 +5,18 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from knaplab.ui.shared import markup
+from knaplab.ui.shared import markup, style
 from knaplab.ui.shared.browser import Chart
-from knaplab.ui.shared.controls import Panel, box, button, error_line, set_visible, text, tie
+from knaplab.ui.shared.controls import (
+    Panel,
+    box,
+    button,
+    error_line,
+    results,
+    set_visible,
+    text,
+    tie,
+)
 from knaplab.ui.shared.downloads import Downloads
 from knaplab.ui.walkthrough import charts
 from knaplab.ui.walkthrough.state import MOST_ITEMS, WalkthroughState
@@ -38,6 +47,12 @@ _VIEWS = {
 class WalkthroughPanel(Panel):
     """Step through the table, the sliding window and Hirschberg's recursion on a small problem."""
 
+    ABOUT = (
+        "Why does the table need so much memory, and how can two rows do its job? Pick a plan "
+        "yourself, then step through each algorithm on the same few items."
+    )
+    NOTEBOOK = "02_how_it_works.ipynb"
+
     def __init__(self) -> None:
         super().__init__()
         state = self.state = WalkthroughState()
@@ -66,30 +81,34 @@ class WalkthroughPanel(Panel):
         self._place = widgets.IntSlider(
             description="Step slider", tooltip="Jump to a step", readout=False
         )
+        self._place.observe(self._slid, "value")
+        self._drawing = False
         self._place.add_class("knap-bare").layout.flex = "1"
         self._player = box(
             "row",
             self._play,
             button(state, "Back", "One step back", partial(state.step, -1)),
             button(state, "Step", "One step on", partial(state.step, 1)),
-            tie(state, "position", self._place),
+            self._place,
         )
         self._picker = box("row", *self._picks)
         self._idea, self._caption, self._counter = (widgets.HTML() for _ in range(3))
         self._caption.layout.min_height = "44px"
         self._main, self._side = Chart(), Chart()
-        save = Downloads(state, "Problem", lambda: state.problem)
-        save.enable(True)
+        save = self._save = Downloads(state, "Problem", lambda: ("how it works", state.problem))
         self.show(
             state,
             self._draw,
             box("row", *self._views.values()),
             self._idea,
-            self._picker,
-            self._player,
-            self._caption,
-            box("columns", self._main, self._side),
-            self._counter,
+            results(
+                state,
+                self._picker,
+                self._player,
+                self._caption,
+                box("columns", self._main, self._side),
+                self._counter,
+            ),
             box(
                 "card",
                 error_line(state),
@@ -98,9 +117,23 @@ class WalkthroughPanel(Panel):
         )
 
     def _toggled(self, item: int, change: Any) -> None:
-        self.state.pick(item, change.new)
+        if not self._drawing:
+            self.state.pick(item, change.new)
+
+    def _slid(self, change: Any) -> None:
+        if not self._drawing:
+            self.state.position = min(change.new, self.state.last)
 
     def _draw(self) -> None:
+        """Setting a control makes it report a change, which is not the user's."""
+        self._drawing = True
+        try:
+            self._draw_view()
+        finally:
+            self._drawing = False
+
+    def _draw_view(self) -> None:
+        self._save.enable(not self.state.fault)
         state, problem, view = self.state, self.state.problem, self.state.view
         for name, tab in self._views.items():
             (tab.add_class if name == view else tab.remove_class)("mod-active")
@@ -112,7 +145,10 @@ class WalkthroughPanel(Panel):
             self._draw_pick()
             return
         frame = state.frame
-        self._place.max, self._play.description = state.last, "Pause" if state.playing else "Play"
+        self._place.value = min(state.position, self._place.max)
+        self._place.max = state.last
+        self._place.value = state.position
+        self._play.description = "Pause" if state.playing else "Play"
         self._caption.value = markup.paragraph(frame.caption, "lead")
         if view == "hirschberg":
             self._main.figure = charts.tree(problem, frame)
@@ -121,11 +157,13 @@ class WalkthroughPanel(Panel):
             solver = "dp" if view == "table" else "hirschberg"
             self._main.figure = charts.rows(problem, frame, solver)
         whole = state.frames["table"][-1]
+        most = max(each.alive for each in state.frames[view][: state.position + 1])
         saved = ", ".join((problem.names or ())[item] for item in frame.saved)
         self._counter.value = markup.tiles(
             [
                 ("Step", f"{state.position + 1} of {state.last + 1}", ""),
-                ("Cells alive", str(frame.alive), f"the full table ends with {whole.alive}"),
+                ("Cells alive", str(frame.alive), ""),
+                ("Most cells alive", str(most), f"the full table ends with {whole.alive}"),
                 (
                     "Cells computed",
                     str(frame.computed),
@@ -141,12 +179,13 @@ class WalkthroughPanel(Panel):
 
     def _draw_pick(self) -> None:
         state, problem = self.state, self.state.problem
+        names = style.distinct_labels(problem.names or (), 24)
         for item, toggle in enumerate(self._picks):
             set_visible(toggle, item < len(problem))
             toggle.value = item in state.picked
-            if problem.names and item < len(problem):
+            if item < len(names):
                 costs = f"memory {problem.memory[item]}, runtime {problem.runtime[item]}"
-                toggle.description = f"{problem.names[item][:24]}: {costs}"
+                toggle.description = f"{names[item]}: {costs}"
         self._caption.value = markup.paragraph(state.judge_pick(), "lead")
         self._main.figure = charts.knapsack(problem, sorted(state.picked))
         self._counter.value = ""

@@ -1,6 +1,7 @@
 """A small problem that the user edits, and a place in one algorithm's steps."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,8 @@ logits, 7, 14"""
 class WalkthroughState(State):
     """``view`` is "pick", or the name of an algorithm in ``frames``."""
 
+    DIALS = ("table", "budget", "view")
+
     table = Unicode(_EXAMPLE)
     budget = Unicode("12")
     view = Unicode("pick")
@@ -42,13 +45,15 @@ class WalkthroughState(State):
 
     def __init__(self) -> None:
         super().__init__()
-        self.picked: set[int] = set()
-        self._edited()
-        self.observe(self._edited, ["table", "budget"])
-        self.observe(self._rewind, "view")
+        self._picked: set[tuple[str, int]] = set()
+        self.turn()
         self.observe(lambda _: self.changed(), ["position", "playing"])
 
-    def _edited(self, _: Any = None) -> None:
+    def choices(self, dial: str) -> Sequence[tuple[str, Any]]:
+        return [(view, view) for view in ("pick", *_STEP_SECONDS)] if dial == "view" else ()
+
+    def read(self) -> None:
+        self.position, self.playing = 0, False
         budget = fields.count(self.budget, "RAM budget", 1, _MOST_CELLS)
         problem = formats.loads(self.table.encode(), name="Items", budget=budget)
         if not 1 <= len(problem) <= MOST_ITEMS:
@@ -60,20 +65,23 @@ class WalkthroughState(State):
                     f"Item {wrong.argmax() + 1} has {field} {column[wrong.argmax()]}: "
                     "here, give whole numbers from 0 to 999."
                 )
-        names = problem.names or [f"item {item + 1}" for item in range(len(problem))]
+        pairs = zip(problem.memory.astype(int), problem.runtime.astype(int), strict=True)
+        names = problem.names or [f"item {size}/{runtime}" for size, runtime in pairs]
         self.problem = Problem(
             problem.memory.astype(int), problem.runtime.astype(int), budget, names
         )
         self.frames = {
             name: list(getattr(walkthrough, name)(self.problem)) for name in _STEP_SECONDS
         }
-        self.picked &= set(range(len(problem)))
-        self.error = ""
-        self._rewind()
 
-    def _rewind(self, _: Any = None) -> None:
-        self.position, self.playing = 0, False
-        self.changed()
+    def _keys(self) -> list[tuple[str, int]]:
+        """A pick follows its item's name through an edit. Equal names are told apart by count."""
+        names = self.problem.names or ()
+        return [(name, names[:item].count(name)) for item, name in enumerate(names)]
+
+    @property
+    def picked(self) -> set[int]:
+        return {item for item, key in enumerate(self._keys()) if key in self._picked}
 
     @property
     def last(self) -> int:
@@ -97,11 +105,12 @@ class WalkthroughState(State):
     async def _play(self) -> None:
         while self.playing and self.position < self.last:
             self.position += 1
-            await asyncio.sleep(_STEP_SECONDS[self.view])
+            await asyncio.sleep(_STEP_SECONDS.get(self.view, 0))
         self.playing = False
 
     def pick(self, item: int, saved: bool) -> None:
-        self.picked = self.picked | {item} if saved else self.picked - {item}
+        keys = set(self._keys()[item : item + 1])
+        self._picked = self._picked | keys if saved else self._picked - keys
         self.changed()
 
     def judge_pick(self) -> str:

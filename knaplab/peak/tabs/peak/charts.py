@@ -3,77 +3,34 @@
 from collections import Counter
 from collections.abc import Sequence
 
-import numpy as np
-
 from knaplab.peak.plan import Plan, Timeline
 from knaplab.peak.step import CHECKPOINT, OURS, STOCK, Step
 from knaplab.peak.structure import any_layer
+from knaplab.peak.tabs.charts import (
+    KIND_COLOURS,
+    LEGEND_BELOW,
+    MARGIN,
+    stacked_device,
+    stacked_timeline,
+)
 from knaplab.ui.shared import style
-from knaplab.ui.shared.style import NEUTRAL, RECOMPUTED, SAVED, Figure, Part
+from knaplab.ui.shared.style import NEUTRAL, SAVED, Figure, Part
 from knaplab.units import format_size
 
-KIND_COLOURS = {
-    "gradient": "#009E73",
-    "saved": SAVED,
-    "recomputed": RECOMPUTED,
-    "temporary": "#E69F00",
-}
 _PLANNER_MARKS = {
     OURS: (SAVED, "circle"),
     STOCK: ("#D55E00", "square"),
     CHECKPOINT: ("#009E73", "diamond"),
 }
-_MOST_MOMENTS = 900
 _MOST_BARS = 9
-# These charts have long legends, which wrap on a narrow page.
-_LEGEND_BELOW = {"orientation": "h", "x": 0, "y": 0, "yref": "container", "yanchor": "bottom"}
-_MARGIN = {"l": 8, "r": 16, "t": 52, "b": 48}
 
 
 def timeline(step: Step, line: Timeline, limit: int, top: int) -> Figure:
-    """Stack each kind of memory. A long step is thinned to the fullest moment of each stretch."""
-    total = np.sum(list(line.memory.values()), axis=0)
-    stretches = np.array_split(np.arange(len(total)), min(len(total), _MOST_MOMENTS))
-    moments = [int(stretch[total[stretch].argmax()]) for stretch in stretches]
-    traces: list[Part] = [
-        {
-            "name": kind,
-            "x": moments,
-            "y": memory[moments].tolist(),
-            "stackgroup": "memory",
-            "mode": "none",
-            "line": {"shape": "hvh"},
-            "fillcolor": KIND_COLOURS[kind],
-            "hoverinfo": "skip",
-        }
-        for kind, memory in line.memory.items()
-    ]
-    traces.append(
-        {
-            "name": "total",
-            "x": moments,
-            "y": total[moments].tolist(),
-            "text": [style.plain(step.describe(op)) for op in line.order[moments]],
-            "mode": "none",
-            "showlegend": False,
-            "hovertemplate": "%{y:.3s}B during %{text}<extra></extra>",
-        }
-    )
-    top = max(top, int(total.max()))
-    shapes = [style.rule("x", line.turn, "backward pass begins")]
-    if limit <= 2 * top:
-        top = max(top, limit)
-        shapes.append(style.rule("y", limit, f"limit, {format_size(limit)}"))
-    return style.figure(
-        "Memory through the step (simulated)",
-        traces,
-        {"title": {"text": "Operations run"}, "range": [0, len(total) - 1], "showgrid": False},
-        style.size_axis("Memory", 1.08 * top),
-        shapes=shapes,
-        hovermode="x",
-        height=380,
-        margin=_MARGIN,
-        legend=_LEGEND_BELOW | {"traceorder": "normal"},
+    def describe(moment: int) -> str:
+        return step.describe(line.order[moment])
+
+    return stacked_timeline(
+        "Memory through the step (simulated)", line.memory, line.turn, describe, limit, top
     )
 
 
@@ -122,8 +79,8 @@ def tradeoff(
         style.size_axis("Peak", 1.04 * max(x for trace in traces for x in trace["x"])),
         {"title": {"text": "Forward FLOPs recomputed"}, "tickformat": ".0%", "range": [0, 1.03]},
         height=380,
-        margin=_MARGIN,
-        legend=_LEGEND_BELOW | {"font": {"size": 11}},
+        margin=MARGIN,
+        legend=LEGEND_BELOW | {"font": {"size": 11}},
     )
 
 
@@ -154,7 +111,7 @@ def alive(line: Timeline) -> Figure:
         {"visible": False, "range": [0, 1.7 * max(values, default=1)]},
         {"tickvals": bars["y"], "ticktext": names, "autorange": "reversed", "showgrid": False},
         height=300,
-        margin=_MARGIN | {"t": 36, "b": 8},
+        margin=MARGIN | {"t": 36, "b": 8},
     )
 
 
@@ -169,29 +126,4 @@ def device(parameters: int, optimizer: int, peak: int, capacity: int) -> Figure:
         "optimizer state (estimate)": (optimizer, "#CC79A7"),
         "peak of the step": (peak, SAVED),
     }
-    traces = [
-        {
-            "name": name,
-            "type": "bar",
-            "orientation": "h",
-            "x": [size],
-            "y": [0],
-            "marker": {"color": colour},
-            "text": [format_size(size)],
-            "textposition": "inside",
-            "hovertemplate": f"{name}: %{{text}}<extra></extra>",
-        }
-        for name, (size, colour) in parts.items()
-        if size
-    ]
-    return style.figure(
-        "On the device",
-        traces,
-        style.size_axis("Memory", 1.12 * max(capacity, parameters + optimizer + peak)),
-        {"visible": False, "range": [-0.8, 0.8]},
-        shapes=[style.rule("x", capacity, f"device, {format_size(capacity)}")],
-        barmode="stack",
-        height=220,
-        margin=_MARGIN,
-        legend=_LEGEND_BELOW | {"traceorder": "normal"},
-    )
+    return stacked_device("On the device", parts, capacity)

@@ -1,65 +1,72 @@
 """The Peak tab."""
 
 import json
-from typing import Any
 
 import ipywidgets as widgets
 
 from knaplab.peak import Plan, Step
 from knaplab.peak.tabs.peak import charts
-from knaplab.peak.tabs.peak.state import OPTIMIZERS, PeakState
+from knaplab.peak.tabs.peak.state import OWN, PeakState
 from knaplab.ui.shared import markup
-from knaplab.ui.shared.browser import Chart
-from knaplab.ui.shared.controls import Panel, box, button, choice, error_line, set_visible, text
+from knaplab.ui.shared.browser import Chart, Upload
+from knaplab.ui.shared.controls import (
+    Dial,
+    Panel,
+    box,
+    button,
+    choice,
+    error_line,
+    results,
+    set_visible,
+    text,
+)
 from knaplab.units import format_share, format_size
 
-_NOTCHES = 400
+_PRECISIONS = dict.fromkeys(("small-llama", "gpt2", "resnet50"), "float32") | {
+    "llama3-8b": "16 bits (float32 weights and moments would take twice as much)"
+}
 _LIMIT_HINT = "The most that one forward and backward pass may allocate, such as 6 GiB"
 
 
 class PeakPanel(Panel):
     """Drag a limit on a training step's peak. With no step, a bundled one."""
 
+    ABOUT = (
+        "For the lowest peaks, torch.compile can plan every tensor of a step. Drag a limit on the "
+        "peak, and compare the result with PyTorch's own budgets."
+    )
+    NOTEBOOK = "06_peak.ipynb"
+
     def __init__(self, step: Step | None = None) -> None:
         super().__init__()
         state = self.state = PeakState(step)
-        self._typed = widgets.Text(
-            description="Peak limit", tooltip=_LIMIT_HINT, continuous_update=False
-        ).add_class("knap-field")
-        self._slider = widgets.IntSlider(
-            description="Peak limit slider", tooltip=_LIMIT_HINT, max=_NOTCHES, readout=False
-        ).add_class("knap-bare")
-        self._typed.observe(self._moved, "value")
-        self._slider.observe(self._moved, "value")
+        self._dial = Dial(state, "limit_text", "Peak limit", _LIMIT_HINT, format_size)
         self._stop = button(state, "Stop", "Keep the plans found so far", state.stop, "small")
         self._resume = button(state, "Search on", "Finish the curve", state.search, "small")
         self._status, self._figures, self._notes, self._snippet = (widgets.HTML() for _ in range(4))
         self._timeline, self._curve, self._alive, self._device = (Chart() for _ in range(4))
-        self._drawing, self._shown_limit = False, (-1, -1)
         self._shown: tuple[object, ...] = ()
         fields = box(
             "fields",
-            choice(state, "source", "Training step", "A real model's step", state.sources()),
-            self._typed,
-            choice(state, "optimizer_tensors", "Optimizer", "Its state", OPTIMIZERS.items()),
+            choice(state, "source", "Training step", "A real model's step"),
+            choice(state, "optimizer_tensors", "Optimizer", "Its state"),
             text(state, "device", "Device size", "The memory of your device, such as 80 GB"),
         )
         hint = "Set the limit to what the parameters and the optimizer leave free"
         fit = button(state, "Fit the device", hint, state.fit_device, "small")
+        upload = Upload(state, state.upload, "A file from knaplab capture --step", "Upload a step")
+        actions = box("row", fit, upload, self._stop, self._resume, self._status)
         self.show(
             state,
             self._draw,
-            box(
-                "card",
-                fields,
-                self._slider,
-                box("row", fit, self._stop, self._resume, self._status),
-                error_line(state),
+            box("card", fields, self._dial, actions, error_line(state)),
+            results(
+                state,
+                self._figures,
+                box("columns", self._timeline, self._curve),
+                self._notes,
+                box("columns", self._alive, box("stack", self._device, self._snippet)),
             ),
-            self._figures,
-            box("columns", self._timeline, self._curve),
-            self._notes,
-            box("columns", self._alive, box("stack", self._device, self._snippet)),
         )
 
     @property
@@ -71,44 +78,35 @@ class PeakPanel(Panel):
     def limit(self, limit: float | str) -> None:
         self.state.move(limit)
 
-    def _span(self) -> tuple[int, int]:
-        """The slider's ends, which stay put while the search goes on."""
-        planner = self.state.survey.planner
-        return min(plan.peak for plan in planner.starts) * 2 // 3, planner.fastest.peak + 1
-
-    def _moved(self, change: Any) -> None:
-        if self._drawing:
-            return
-        low, high = self._span()
-        is_typed = change.owner is self._typed
-        with self.state.reporting():
-            self.state.move(change.new if is_typed else low + (high - low) * change.new // _NOTCHES)
-
     def _draw(self) -> None:
         state, survey = self.state, self.state.survey
-        low, high = self._span()
-        if self._shown_limit != (state.limit, high):
-            self._drawing, self._shown_limit = True, (state.limit, high)
-            self._typed.value = format_size(state.limit)
-            self._slider.value = round(
-                _NOTCHES * min(max((state.limit - low) / (high - low), 0), 1)
-            )
-            self._drawing = False
+        # The slider's ends stay put while the search goes on.
+        low = min(plan.peak for plan in survey.searcher.starts) * 2 // 3
+        self._dial.point_at(state.limit, low, 1.01 * survey.searcher.fastest.peak + 1)
         set_visible(self._stop, state.running)
         set_visible(self._resume, not state.running and survey.progress < 1)
         if state.running:
-            self._status.value = markup.progress("Searching for plans", survey.progress)
+            self._status.value = markup.progress(
+                "Stopping" if state.is_stopping else "Searching for plans", survey.progress
+            )
         else:
             stopped = f"Stopped with {survey.progress:.0%} of the curve searched."
             self._status.value = markup.paragraph(stopped if survey.progress < 1 else "")
-        shown = survey, len(survey.found), state.limit, state.capacity, state.optimizer_bytes
+        shown = (
+            survey,
+            len(survey.found),
+            state.limit,
+            state.capacity,
+            state.optimizer_bytes,
+            state.fault,
+        )
         if shown != self._shown:
             self._shown = shown
             self._draw_plan(state.plan)
 
     def _draw_plan(self, plan: Plan) -> None:
         state, survey, step, line = self.state, self.state.survey, plan.step, plan.timeline()
-        top = min(start.peak for start in survey.planner.starts if not start.flops)
+        top = min(start.peak for start in survey.searcher.starts if not start.flops)
         self._timeline.figure = charts.timeline(step, line, state.limit, top)
         self._curve.figure = charts.tradeoff(survey.curve, survey.stock, survey.checkpoint, plan)
         self._alive.figure = charts.alive(line)
@@ -120,7 +118,8 @@ class PeakPanel(Panel):
         backend = step.about.get("backend", "inductor")
         call = f'kt.compile(model, peak="{state.limit} B", backend={json.dumps(backend)})'
         fits = plan.peak <= state.limit
-        self._snippet.value = markup.code(f"import knaplab.pytorch as kt\n\nstep = {call}" * fits)
+        source = f"import knaplab.pytorch as kt\n\nstep = {call}"
+        self._snippet.value = markup.code(source if fits and not state.fault else "")
 
     def _headlines(self, plan: Plan) -> list[tuple[str, str, str]]:
         state, survey = self.state, self.state.survey
@@ -153,6 +152,13 @@ class PeakPanel(Panel):
                 f"{format_size(step.gradient_bytes)}."
             )
         notes = ["The search is a heuristic: a better plan may exist."]
+        precision = _PRECISIONS.get(self.state.source, "the step's own precision")
+        notes.append(
+            f"The device's total assumes weights, gradients and optimizer state all in {precision}, "
+            "with no accumulation and no reserve."
+        )
+        if self.state.source != OWN:
+            notes.append(markup.CPU_GRAPH)
         if step.stock:
             notes.append(
                 "PyTorch's plans are shown with attention priced by its FLOPs, and with any "

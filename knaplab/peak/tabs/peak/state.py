@@ -3,14 +3,19 @@
 import asyncio
 import itertools
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from traitlets import Int, Unicode
 
+from knaplab.formats.reader import naming
 from knaplab.peak import Plan, Step
 from knaplab.peak.bundled import example_step, step_names
+from knaplab.peak.files import parse_step
 from knaplab.peak.searching import CURVE_MOVES, CURVE_POINTS, Search, undominated
 from knaplab.peak.structure import checkpoint_blocks
+from knaplab.ui.shared import fields
 from knaplab.ui.shared.state import State
 from knaplab.units import format_size, parse_size
 
@@ -23,16 +28,16 @@ class Survey:
 
     def __init__(self, step: Step) -> None:
         self.step = step
-        self.planner = Search(step, CURVE_MOVES)
-        self.stock = self.planner.stock
+        self.searcher = Search(step, CURVE_MOVES)
+        self.stock = self.searcher.stock
         self.checkpoint = checkpoint_blocks(step)
         self.found: list[Plan] = []
-        self.sweep = self.planner.sweep(CURVE_POINTS)
+        self.sweep = self.searcher.sweep(CURVE_POINTS)
 
     @property
     def curve(self) -> list[Plan]:
         """The best plans so far. The starting plans stand in until the search improves on them."""
-        return undominated(self.planner.starts + self.found)
+        return undominated(self.searcher.starts + self.found)
 
     @property
     def progress(self) -> float:
@@ -42,7 +47,10 @@ class Survey:
 class PeakState(State):
     """``plan`` is the best on the curve within ``limit``, or the lowest if none is."""
 
+    DIALS = ("source", "limit_text", "optimizer_tensors", "device")
+
     source = Unicode()
+    limit_text = Unicode()
     optimizer_tensors = Int(OPTIMIZERS["Adam"])
     device = Unicode()
 
@@ -55,17 +63,49 @@ class PeakState(State):
         if step is not None and not isinstance(step, Step):
             raise TypeError(f"step is {step!r:.60}: give a Step, such as capture(...).steps[0].")
         self._surveys = {} if step is None else {OWN: Survey(step)}
-        self.source = "small-llama" if step is None else OWN
-        self.observe(self._read_device, "device")
-        self.observe(lambda _: self.changed(), "optimizer_tensors")
-        self.observe(self._open, "source")
-        self._open()
+        self._limits: dict[Survey, str] = {}
+        self._opened: Survey | None = None
+        self._suggested_device = ""
+        self.turn(source="small-llama" if step is None else OWN)
 
-    def sources(self) -> list[tuple[str, str]]:
-        """Each step's title and name."""
+    def choices(self, dial: str) -> Sequence[tuple[str, Any]]:
+        if dial != "source":
+            return list(OPTIMIZERS.items()) if dial == "optimizer_tensors" else ()
         own = self._surveys.get(OWN)
         bundled = [(example_step(name).title, name) for name in step_names()]
-        return [(f"Your step: {own.step.title}".rstrip(": "), OWN), *bundled] if own else bundled
+        return (
+            [(f"Your step: {own.step.title[:60]}".rstrip(": "), OWN), *bundled] if own else bundled
+        )
+
+    def turn(self, **dials: Any) -> None:
+        """Each step keeps its own limit. The device size follows the step until one is typed."""
+        self.set_quietly(**dials)
+        if self.source not in self._surveys:
+            self._surveys[self.source] = Survey(example_step(self.source))
+        survey = self.survey = self._surveys[self.source]
+        is_new, self._opened = survey is not self._opened, survey
+        if is_new:
+            opening = int((2 * survey.curve[0].peak + survey.curve[-1].peak) / 3)
+            if "limit_text" not in dials:
+                self.set_quietly(limit_text=self._limits.get(survey, format_size(opening)))
+            if self.device == self._suggested_device and "device" not in dials:
+                needed = survey.step.parameter_bytes + self.optimizer_bytes + opening
+                self._suggested_device = format_size(_round_up(needed))
+                self.set_quietly(device=self._suggested_device)
+        self._limits[survey] = self.limit_text
+        super().turn()
+        if is_new:
+            self.search()
+
+    def read(self) -> None:
+        self.limit = int(fields.size(self.limit_text, "Peak limit"))
+        self.capacity = int(fields.size(self.device, "Device size"))
+
+    def upload(self, name: str, data: bytes) -> None:
+        with naming(name):
+            step = parse_step(data)
+        self._surveys[OWN] = Survey(replace(step, title=step.title or name))
+        self.turn(source=OWN)
 
     @property
     def plan(self) -> Plan:
@@ -78,11 +118,11 @@ class PeakState(State):
 
     def move(self, limit: float | str) -> None:
         """Choose a limit: bytes, or a size such as "6 GiB"."""
-        self.limit, self.error = int(parse_size(limit, "Peak limit")), ""
-        self.changed()
+        self.turn(limit_text=fields.size_text(int(parse_size(limit, "Peak limit"))))
 
     def fit_device(self) -> None:
         """Set the limit to what the parameters and the optimizer leave of the device."""
+        self.check_dials()
         fixed = self.survey.step.parameter_bytes + self.optimizer_bytes
         if fixed >= self.capacity:
             raise ValueError(
@@ -110,21 +150,6 @@ class PeakState(State):
             self.changed()
         else:
             self.start(work, after=resume)
-
-    def _open(self, _: Any = None) -> None:
-        if self.source not in self._surveys:
-            self._surveys[self.source] = Survey(example_step(self.source))
-        self.survey = survey = self._surveys[self.source]
-        curve = survey.curve
-        self.limit = int((2 * curve[0].peak + curve[-1].peak) / 3)
-        self.capacity = _round_up(survey.step.parameter_bytes + self.optimizer_bytes + self.limit)
-        self.device, self.error = format_size(self.capacity), ""
-        self.search()
-        self.changed()
-
-    def _read_device(self, _: Any) -> None:
-        self.capacity, self.error = int(parse_size(self.device, "Device size")), ""
-        self.changed()
 
 
 def _round_up(size: int) -> int:

@@ -23,31 +23,57 @@ function plotly(model) {
   return window.knaplabPlotly.then((library) => (window.knaplabPlotlyLoaded = library));
 }
 
+// plotly neither wraps a title nor makes room for a second line.
+function fitTitle(layout) {
+  const letters = Math.floor((layout.width - 56) / 8);
+  const lines = layout.title.text.match(new RegExp(`\\S.{0,${letters}}(?=\\s|$)|\\S+`, "g")) ?? [];
+  if (lines.length < 2) return;
+  layout.title = { ...layout.title, text: lines.join("<br>"), pad: { t: 22, l: 2 }, font: { size: 13, weight: 600 } };
+  layout.margin.t += 17 * (lines.length - 1);
+}
+
 function render({ model, el }) {
   el.classList.add("knap-chart");
   const plot = el.appendChild(document.createElement("div"));
   plot.setAttribute("role", "img");
   const library = plotly(model);
+  const save = smallButton(el, "PNG", "Save this chart as a picture");
+  save.onclick = async () => {
+    const page = getComputedStyle(el).getPropertyValue("--jp-layout-color1").trim() || "white";
+    const figure = { data: plot.data, layout: { ...plot.layout, paper_bgcolor: page } };
+    const { width, height, title } = plot.layout;
+    const filename = `knaplab-${title.text.toLowerCase().match(/[a-z0-9]+/g).slice(0, 10).join("-")}`;
+    (await library).downloadImage(figure, { format: "png", width, height, scale: 2, filename });
+  };
   let waiting = false;
 
   async function draw() {
     const Plotly = await library;
     waiting = false;
     if (!el.clientWidth) return;
-    const { data = [], layout = {} } = structuredClone(model.get("figure"));
+    const version = model.get("version");
+    const { data = [], layout = {} } = structuredClone(model.get("shown"));
     const { color, fontFamily } = getComputedStyle(el);
     layout.font = { color, family: fontFamily, size: 12 };
     layout.width = el.clientWidth;
-    for (const trace of data) if (trace.type === "heatmap") trace.textfont = { ...trace.textfont, color };
-    plot.setAttribute("aria-label", layout.title?.text ?? "Chart");
+    for (const trace of data.filter(({ type }) => type === "heatmap")) {
+      trace.textfont = { ...trace.textfont, color };
+      if (layout.width < trace.meta.widthForAll) trace.text = trace.meta.fewerTexts;
+    }
+    const title = layout.title?.text ?? "Chart";
+    plot.setAttribute("aria-label", title);
+    save.setAttribute("aria-label", `Save as PNG: ${title}`);
+    save.hidden = !data.length;
+    if (layout.title) fitTitle(layout);
     // An update would keep the margin that a hidden axis had claimed.
     const update = plot.layout?.yaxis?.visible === layout.yaxis?.visible;
     await Plotly[update ? "react" : "newPlot"](plot, data, layout, { displayModeBar: false, typesetMath: false });
+    model.send({ drawn: version });
   }
 
   // Only the newest figure is drawn, so a slow browser skips frames and never falls behind.
   function schedule() {
-    el.style.height = `${model.get("figure").layout?.height ?? 0}px`;
+    el.style.height = `${model.get("shown").layout?.height ?? 0}px`;
     if (!waiting) setTimeout(draw);
     waiting = true;
   }
@@ -56,7 +82,7 @@ function render({ model, el }) {
   const theme = new MutationObserver(() => setTimeout(schedule, 100));
   size.observe(el);
   theme.observe(document.body, { attributeFilter: ["data-jp-theme-light"] });
-  model.on("change:figure", schedule);
+  model.on("change:shown", schedule);
   schedule();
   return () => {
     size.disconnect();
@@ -64,5 +90,3 @@ function render({ model, el }) {
     library.then((Plotly) => Plotly.purge(plot));
   };
 }
-
-export default { render };

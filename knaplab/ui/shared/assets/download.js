@@ -1,8 +1,5 @@
 function render({ model, el }) {
-  const button = el.appendChild(document.createElement("button"));
-  button.className = "jupyter-button knap-small";
-  button.textContent = model.get("label");
-  button.title = model.get("hint");
+  const button = smallButton(el, model.get("label"), model.get("hint"));
   const enable = () => (button.disabled = model.get("disabled"));
   model.on("change:disabled", enable);
   enable();
@@ -22,5 +19,3 @@ function render({ model, el }) {
     setTimeout(() => URL.revokeObjectURL(link.href), 60000);
   });
 }
-
-export default { render };

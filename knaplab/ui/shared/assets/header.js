@@ -4,9 +4,7 @@ function render({ el }) {
   const { dataset, classList } = document.body;
   if (!dataset.voila) return; // JupyterLab has its own themes.
   document.title = "knaplab";
-  const button = el.appendChild(document.createElement("button"));
-  button.className = "jupyter-button knap-small";
-  button.title = "Switch between the light and the dark theme";
+  const button = smallButton(el, "", "Switch between the light and the dark theme");
 
   function apply(dark) {
     classList.toggle("knap-dark", dark);
@@ -22,5 +20,3 @@ function render({ el }) {
     localStorage.knaplabTheme = classList.contains("knap-dark") ? "dark" : "light";
   };
 }
-
-export default { render };

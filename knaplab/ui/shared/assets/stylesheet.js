@@ -12,5 +12,3 @@ function render({ el }) {
   document.addEventListener("focusin", nameSliders);
   return () => document.removeEventListener("focusin", nameSliders);
 }
-
-export default { render };

@@ -2,11 +2,8 @@
 const PIECE = 4 * 2 ** 20;
 
 function render({ model, el }) {
-  const button = el.appendChild(document.createElement("button"));
+  const button = smallButton(el, model.get("label"), model.get("hint"));
   const input = el.appendChild(document.createElement("input"));
-  button.className = "jupyter-button knap-small";
-  button.textContent = "Upload a file";
-  button.title = model.get("hint");
   button.onclick = () => input.click();
   input.type = "file";
   input.hidden = true;
@@ -22,8 +19,6 @@ function render({ model, el }) {
         model.send({ name, size, start }, undefined, [bytes.slice(start, start + PIECE)]);
       }
     }
-    input.value = ""; // So that the same file, mended, can be chosen again.
+    input.value = ""; // So that the same file, corrected, can be chosen again.
   };
 }
-
-export default { render };

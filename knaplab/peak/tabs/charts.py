@@ -1,0 +1,123 @@
+"""The charts that both of the planner's tabs draw."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from knaplab.peak.step import Ints
+from knaplab.ui.shared import style
+from knaplab.ui.shared.style import RECOMPUTED, SAVED, Figure, Part
+from knaplab.units import format_size
+
+KIND_COLOURS = {
+    "gradient": "#009E73",
+    "saved": SAVED,
+    "recomputed": RECOMPUTED,
+    "temporary": "#E69F00",
+    "exchanged": "#56B4E9",
+}
+# These charts have long legends, which wrap on a narrow page.
+LEGEND_BELOW = {"orientation": "h", "x": 0, "y": 0, "yref": "container", "yanchor": "bottom"}
+MARGIN = {"l": 8, "r": 16, "t": 52, "b": 48}
+_MOST_MOMENTS = 400
+
+
+def stacked_timeline(
+    title: str,
+    kinds: Mapping[str, Ints],
+    turn: int,
+    describe: Callable[[int], str],
+    limit: int,
+    top: int,
+) -> Figure:
+    """Stack each kind of memory. A long step is thinned to the fullest moment of each stretch."""
+    total = np.sum(list(kinds.values()), axis=0)
+    width = -(-len(total) // _MOST_MOMENTS)
+    stretches = np.pad(total, (0, -len(total) % width)).reshape(-1, width)
+    moments = (stretches.argmax(axis=1) + width * np.arange(len(stretches))).tolist()
+    traces: list[Part] = [
+        {
+            "name": kind,
+            "x": moments,
+            "y": memory[moments].tolist(),
+            "stackgroup": "memory",
+            "mode": "none",
+            "line": {"shape": "hvh"},
+            "fillcolor": KIND_COLOURS[kind],
+            "hoverinfo": "skip",
+        }
+        for kind, memory in kinds.items()
+    ]
+    traces.append(
+        {
+            "name": "total",
+            "x": moments,
+            "y": total[moments].tolist(),
+            "text": [style.plain(describe(moment)) for moment in moments],
+            "mode": "none",
+            "showlegend": False,
+            "hovertemplate": "%{y:.3s}B during %{text}<extra></extra>",
+        }
+    )
+    traces.append(_peak_mark(int(total.argmax()), int(total.max()), len(total)))
+    top = max(top, int(total.max()))
+    shapes = [style.rule("x", turn, "backward pass begins")]
+    if 0 < limit <= 2 * top:
+        top = max(top, limit)
+        shapes.append(style.rule("y", limit, f"limit, {format_size(limit)}"))
+    return style.figure(
+        title,
+        traces,
+        {"title": {"text": "Operations run"}, "range": [0, len(total) - 1], "showgrid": False},
+        style.size_axis("Memory", 1.18 * top),
+        shapes=shapes,
+        hovermode="x",
+        height=380,
+        margin=MARGIN,
+        legend=LEGEND_BELOW | {"traceorder": "normal"},
+    )
+
+
+def stacked_device(title: str, parts: Mapping[str, tuple[int, str]], capacity: int) -> Figure:
+    """Each part's bytes and colour, end to end against the size of a device."""
+    traces = [
+        {
+            "name": name,
+            "type": "bar",
+            "orientation": "h",
+            "x": [size],
+            "y": [0],
+            "marker": {"color": colour},
+            "text": [format_size(size)],
+            "textposition": "inside",
+            "hovertemplate": f"{name}: %{{text}}<extra></extra>",
+        }
+        for name, (size, colour) in parts.items()
+        if size
+    ]
+    return style.figure(
+        title,
+        traces,
+        style.size_axis("Memory", 1.12 * max(capacity, sum(size for size, _ in parts.values()))),
+        {"visible": False, "range": [-0.8, 0.8]},
+        shapes=[style.rule("x", capacity, f"device, {format_size(capacity)}")],
+        barmode="stack",
+        height=220,
+        margin=MARGIN,
+        legend=LEGEND_BELOW | {"traceorder": "normal"},
+    )
+
+
+def _peak_mark(at: int, size: int, length: int) -> Part:
+    """Point out the top of a timeline, where a limit's line may run close by."""
+    return {
+        "x": [at],
+        "y": [size],
+        "mode": "markers+text",
+        "text": [f"peak, {format_size(size)}"],
+        "textposition": "top left" if at > 0.6 * length else "top right",
+        "marker": {"symbol": "triangle-down", "size": 10, "color": "#D55E00"},
+        "cliponaxis": False,
+        "showlegend": False,
+        "hoverinfo": "skip",
+    }

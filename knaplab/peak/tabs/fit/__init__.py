@@ -1,0 +1,1 @@
+"""The "Will it fit?" tab: a model, a batch and a device."""
