@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from knaplab.decimals import Decimals, to_decimals
 from knaplab.errors import InvalidProblem
 from knaplab.units import as_fraction, format_runtime, format_share, format_size, parse_size
-from knaplab.validation import index_column, number_column, text_column
+from knaplab.validation import check_descriptions, index_column, number_column, text_column
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -92,7 +92,11 @@ class Problem:
                     f"{field} has {len(column)} entries but memory has {len(sizes)}: "
                     "give one for each item."
                 )
-        _check_descriptions(title, runtime_unit, about, knapsack_used_up_to)
+        check_descriptions({} if about is None else about, title=title, runtime_unit=runtime_unit)
+        if (share := knapsack_used_up_to) is not None and not (
+            isinstance(share, int | float) and 0 <= share <= 1
+        ):
+            raise InvalidProblem(f"knapsack_used_up_to is {share!r:.60}: give a share from 0 to 1.")
         vars(self).update(
             columns,
             random=index_column(random, "random", len(sizes)),
@@ -254,18 +258,6 @@ class Solution:
 
 def _rebuild_problem(arguments: dict[str, Any]) -> Problem:
     return Problem(**arguments)
-
-
-def _check_descriptions(title: object, unit: object, about: object, share: object) -> None:
-    for field, text in (("title", title), ("runtime_unit", unit)):
-        if not isinstance(text, str):
-            raise InvalidProblem(f"{field} is {text!r:.60}: give text.")
-    if about is not None and not (
-        isinstance(about, Mapping) and all(isinstance(t, str) for t in (*about, *about.values()))
-    ):
-        raise InvalidProblem(f"about is {about!r:.60}: give a mapping from text to text.")
-    if share is not None and not (isinstance(share, int | float) and 0 <= share <= 1):
-        raise InvalidProblem(f"knapsack_used_up_to is {share!r:.60}: give a share from 0 to 1.")
 
 
 def summary_text(kind: str, summary: dict[str, str]) -> str:

@@ -56,6 +56,16 @@ def text_column(values: Iterable[str] | None, field: str) -> Names:
     return tuple(map(str, column))
 
 
+def check_descriptions(about: object, **texts: object) -> None:
+    for field, text in texts.items():
+        if not isinstance(text, str):
+            raise InvalidProblem(f"{field} is {text!r:.60}: give text.")
+    if not (
+        isinstance(about, Mapping) and all(isinstance(t, str) for t in (*about, *about.values()))
+    ):
+        raise InvalidProblem(f"about is {about!r:.60}: give a mapping from text to text.")
+
+
 def index_column(values: Iterable[int], field: str, items: int) -> tuple[int, ...]:
     """Sort item indices, and refuse any that names no item."""
     listed = list(values) if isinstance(values, Set) else as_list(values, field)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from knaplab.bench.report import Report, counting, times
 from knaplab.peak import Plan, Step, search, simulate
 from knaplab.peak.searching import Search, undominated
+from knaplab.pytorch.capturing import capture_step
 from knaplab.pytorch.peak.compiled import RESERVE
 from knaplab.pytorch.peak.trials import Trial, Trials
 from knaplab.pytorch.recipes import RECIPES, SMALL_RECIPES
-from knaplab.pytorch.step_capture import capture_step
 from knaplab.units import format_seconds, format_size
 
 _INDUCTOR_LIMITS = {"small-llama": (21_000_000, 32_000_000), "small-vit": (17_000_000, 28_000_000)}
@@ -78,8 +78,8 @@ def inductor(report: Report) -> None:
 
 def _real_runs(step: Step, trials: Trials) -> list[_Run]:
     """Eager mode, a checkpoint, stock at its lowest peak, and ours at five limits."""
-    planner = Search(step)
-    plans = planner.stock
+    searcher = Search(step)
+    plans = searcher.stock
     budget = min(plans, key=lambda budget: (plans[budget].peak, plans[budget].flops))
     checkpointed, stock = trials.checkpointed(), trials.stock(budget)
     runs = [
@@ -87,7 +87,7 @@ def _real_runs(step: Step, trials: Trials) -> list[_Run]:
         _Run(step, "checkpoint", checkpointed),
         _Run(step, f"stock at {budget:g}", stock),
     ]
-    lowest, highest = planner.lowest().peak, planner.fastest.peak
+    lowest, highest = searcher.lowest().peak, searcher.fastest.peak
     peaks = {
         "ours, lowest": lowest,
         "ours at checkpoint's peak": max(checkpointed.peak, lowest),
@@ -105,8 +105,8 @@ def _compare(step: Step, rival: Step, pricing: str) -> _Comparison:
     front = undominated(simulate(rival, saved) for saved in rival.stock.values())
     # Past the first plan that recomputes no FLOPs there is nothing left to compare.
     front = front[: 1 + sum(plan.flops > 0 for plan in front)]
-    planner = Search(step)
-    return _Comparison(step.title, pricing, [(plan, planner.nearest(plan.peak)) for plan in front])
+    searcher = Search(step)
+    return _Comparison(step.title, pricing, [(plan, searcher.nearest(plan.peak)) for plan in front])
 
 
 def _report_runs(report: Report, backend: str, runs: list[_Run], tolerance: float) -> None:
@@ -139,7 +139,7 @@ def _report_runs(report: Report, backend: str, runs: list[_Run], tolerance: floa
 
 def _report_checkpoints(report: Report, runs: list[_Run]) -> None:
     def pairs(name: str) -> list[tuple[Trial, Trial]]:
-        theirs, ours = ([r.trial for r in runs if r.planner == n] for n in ("checkpoint", name))
+        theirs, ours = ([r.trial for r in runs if r.searcher == n] for n in ("checkpoint", name))
         return list(zip(theirs, ours, strict=True))
 
     work = max(ours.flops / theirs.flops for theirs, ours in pairs("ours at checkpoint's peak"))

@@ -81,8 +81,8 @@ def run(options: argparse.Namespace) -> int:
     title = recipe.title if recipe else ""
     if options.step:
         from knaplab.peak.files import write_step
+        from knaplab.pytorch.capturing import capture_step
         from knaplab.pytorch.peak.trials import Trials, with_measurements
-        from knaplab.pytorch.step_capture import capture_step
 
         trials = Trials(model, args, kwargs, backend) if options.measure else None
         step = capture_step(model, args, kwargs, backend=backend, title=title, progress=progress)

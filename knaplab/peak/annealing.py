@@ -133,9 +133,11 @@ def neighbour(graph: Graph, twins: Ints, saved: Mask, draws: Floats, alike: floa
 
 
 @kernel
-def anneal(graph: Graph, twins: Ints, start: Mask, limit: int, schedule: Schedule) -> Mask:
-    """Make the moves of a schedule, and return the saved set of the best rank seen."""
-    best = current = score(graph, start, limit)
+def anneal(
+    graph: Graph, twins: Ints, start: Mask, best_yet: Mask, limit: int, schedule: Schedule
+) -> tuple[Mask, Mask]:
+    """Make the moves of a schedule. Return where they end, and the set of the best rank seen."""
+    current, best = score(graph, start, limit), score(graph, best_yet, limit)
     for move in range(len(schedule.draws)):
         kept = neighbour(graph, twins, current.saved, schedule.draws[move], schedule.alike[move])
         changed, prices = score(graph, kept, limit), schedule.prices[move]
@@ -143,4 +145,4 @@ def anneal(graph: Graph, twins: Ints, start: Mask, limit: int, schedule: Schedul
             best = changed
         if energy(changed, prices) - energy(current, prices) <= schedule.tolerance[move]:
             current = changed
-    return best.saved
+    return current.saved, best.saved

@@ -1,7 +1,7 @@
 """The plan with the least recompute under a peak limit, and the curve of such plans."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -26,6 +26,7 @@ _ROUNDS = (
 )
 # One search can stick short of the best plan, so a step that is quick to simulate gets two.
 _SMALL_STEP_OPS = 2000
+_BURST_OPS = 4_000_000  # Operations simulated in one call of the kernel: a tenth of a second or so.
 _KNAPSACK_SHARES = (0.0, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 1.0)
 
 
@@ -101,8 +102,14 @@ def out_of_memory(limit: int, lowest: Plan, needed: int) -> OutOfMemory:
 class Search:
     """Searches of one step, which share their starting points."""
 
-    def __init__(self, step: Step, moves: int = MOVES, seed: int = 0) -> None:
-        self.step = step
+    def __init__(
+        self,
+        step: Step,
+        moves: int = MOVES,
+        seed: int = 0,
+        progress: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.step, self._progress = step, progress
         self.moves = whole_number(moves, "moves", len(_ROUNDS), 10**8)
         self.seed = whole_number(seed, "seed", 0)
         self.twins = twins(step)
@@ -146,10 +153,15 @@ class Search:
     def _improve(self, starts: list[Plan], limit: int, attempt: int = 0) -> Plan:
         """Anneal from the best start. Each round begins with whole layers and ends with tensors."""
         graph, best = self.step._graph, _best(starts, limit)
+        burst = 1 + _BURST_OPS // len(self.step.ops)
         if graph.free.any():
             for schedule in self._schedules(attempt, lowering=not limit):
-                start = mask(best.saved, len(graph.size)) | graph.forced
-                best = plan_of(self.step, anneal(graph, self.twins, start, limit, schedule))
+                current = found = mask(best.saved, len(graph.size)) | graph.forced
+                for first in range(0, len(schedule.draws), burst):  # Ctrl-C is seen between bursts.
+                    self._progress()
+                    moves = Schedule(*(column[first : first + burst] for column in schedule))
+                    current, found = anneal(graph, self.twins, current, found, limit, moves)
+                best = plan_of(self.step, found)
         return best
 
     def _schedules(self, attempt: int, *, lowering: bool) -> Iterator[Schedule]:

@@ -10,7 +10,14 @@ from numpy.typing import NDArray
 
 from knaplab.errors import InvalidProblem
 from knaplab.units import format_runtime, format_size
-from knaplab.validation import as_list, index_column, number_column, text_column, whole_number
+from knaplab.validation import (
+    as_list,
+    check_descriptions,
+    index_column,
+    number_column,
+    text_column,
+    whole_number,
+)
 
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -178,11 +185,7 @@ def _checked_columns(step: Step) -> dict[str, Any]:
     ops, tensors = len(counts["flops"]), len(counts["size"])
     if not ops:
         raise InvalidProblem("flops is empty: a step needs at least one operation.")
-    if not isinstance(step.title, str):
-        raise InvalidProblem(f"title is {step.title!r:.60}: give text.")
-    if not isinstance(step.about, Mapping):
-        raise InvalidProblem(f"about is {step.about!r:.60}: give a mapping from text to text.")
-    text_column([*step.about, *step.about.values()], "about")
+    check_descriptions(step.about, title=step.title)
     if not isinstance(step.stock, Mapping) or not all(
         isinstance(budget, int | float) and 0 <= budget <= 1 for budget in step.stock
     ):

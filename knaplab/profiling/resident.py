@@ -2,12 +2,13 @@
 
 import ctypes
 import gc
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psutil
+from knaplab.solvers.support.child import resident_bytes
 
 ON_LINUX = sys.platform == "linux"
 
@@ -29,8 +30,8 @@ def peak_bytes(pid: int | None = None) -> int:
     ``ru_maxrss`` would not do: a child inherits its parent's. A process that is gone has 0.
     """
     try:
-        return (_status("VmHWM", pid) if ON_LINUX else 0) or psutil.Process(pid).memory_info().rss
-    except (OSError, psutil.Error):
+        return (_status("VmHWM", pid) if ON_LINUX else 0) or resident_bytes(pid or os.getpid())
+    except OSError:
         return 0
 
 

@@ -1,7 +1,8 @@
-"""The knapsacks that `torch.compile` would solve for a model."""
+"""The knapsacks that `torch.compile` would solve for a model, and its training steps."""
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +11,19 @@ import torch
 from knaplab.errors import InvalidProblem
 from knaplab.peak import Step
 from knaplab.problem import Problem
+from knaplab.pytorch import stand_ins
 from knaplab.pytorch.graphs.knapsack import Knapsack
 from knaplab.pytorch.graphs.nodes import unpriced_ops
-from knaplab.pytorch.graphs.recording import NoFixedSize
+from knaplab.pytorch.graphs.recording import NoFixedSize, flops, record
 from knaplab.pytorch.graphs.tracing import describe_call, trace
+from knaplab.pytorch.graphs.workspace import Workspaces
 from knaplab.pytorch.private.dynamo import Backend
 from knaplab.pytorch.private.partitioner import JointGraph
+from knaplab.pytorch.private.profiler import is_profiling
 from knaplab.pytorch.private.tensors import uncompiled
-from knaplab.pytorch.step_capture import step_recorder
 
 STARTING_BUDGET = "30%"
+STOCK_BUDGETS = tuple(percent / 100 for percent in range(0, 101, 5))
 
 
 @dataclass(frozen=True)
@@ -75,9 +79,19 @@ def capture_as(
     backend: Backend,
     stock_budgets: Sequence[float] = (),
     title: str = "",
+    fair: bool = True,
     progress: Callable[[str], None] = lambda _: None,
+    step_only: bool = False,
 ) -> Capture:
-    """`capture`, with a title for the problems and a callback that hears of each stage."""
+    """`capture`, with the options that the command line and the benchmark need.
+
+    Parameters
+    ----------
+    fair
+        Whether PyTorch's planner prices attention on the CPU as it does on CUDA.
+    step_only
+        Find no problems, and insist on one graph with fixed sizes.
+    """
     if not callable(model):
         raise TypeError(f"model is {model!r:.60}: give a torch.nn.Module or a function.")
     if not all(isinstance(share, int | float) and 0 <= share <= 1 for share in stock_budgets):
@@ -85,28 +99,51 @@ def capture_as(
     model = uncompiled(model)
     title = title or getattr(model, "__name__", type(model).__name__)
     about = describe_call(args, kwargs, backend)
-    record_step = step_recorder(model, args, kwargs, backend, title)
+    # Workspaces are found by running single operations, so a model on the meta device has none.
+    is_real = all(
+        t.device.type in ("cpu", "cuda") for t in stand_ins.tensors_of(model, (args, kwargs))
+    )
+    workspaces = Workspaces() if is_real and not is_profiling() else None
+    counted = {"workspaces": "measured" if workspaces else "not counted"}
+    described: dict[str, Any] = {
+        "title": title,
+        "about": {"torch": str(torch.__version__), **about, **counted},
+    }
 
-    def inspect(graph: JointGraph) -> tuple[Problem, list[str], Step | None]:
-        progress(f"finding the items among {len(graph.forward):,} operations")
-        problem = Knapsack(graph, graph.items).problem(
-            STARTING_BUDGET, knapsack_used_up_to=_knapsack_reach(graph), title=title, about=about
-        )
-        unpriced = unpriced_ops(graph)
-        try:
-            return problem, unpriced, record_step(graph, stock_budgets)
-        except NoFixedSize:
-            return problem, unpriced, None
+    def inspect(graph: JointGraph) -> tuple[Problem | None, list[str], Step | None]:
+        problem, unpriced, step = None, [], None
+        if not step_only:
+            progress(f"finding the items among {len(graph.forward):,} operations")
+            knapsack, reach = Knapsack(graph, graph.items), _knapsack_reach(graph)
+            problem = knapsack.problem(
+                STARTING_BUDGET, knapsack_used_up_to=reach, title=title, about=about
+            )
+            unpriced = unpriced_ops(graph)
+        if stock_budgets:
+            progress("asking PyTorch's planner for its plan at each budget")
+        with nullcontext() if step_only else suppress(NoFixedSize):
+            stock, fused = (
+                graph.stock_cuts(stock_budgets, flops if fair else None),
+                backend == "inductor",
+            )
+            step = record(graph, fused=fused, workspace=workspaces, stock=stock, **described).step
+        return problem, unpriced, step
 
     progress("tracing the forward and backward pass")
     with torch.enable_grad():
-        found = [graph.result for graph in trace(model, args, kwargs, inspect, backend)]
-    if not found:
+        graphs = trace(model, args, kwargs, inspect, backend)
+    if step_only and (runs := sum(graph.calls for graph in graphs)) != 1:
+        raise InvalidProblem(
+            f"A step is one graph with a backward pass, and this model runs {runs}. "
+            "torch.compile(model, fullgraph=True) shows where a graph breaks."
+        )
+    if not graphs:
         raise InvalidProblem(
             f"torch.compile made no graph with a backward pass of {title}. It needs a parameter or "
             "an input that requires a gradient, and a backend that plans memory, such as "
             "'inductor' or 'aot_eager'."
         )
+    found = [graph.result for graph in graphs]
     unpriced = sorted({op for _, ops, _ in found for op in ops})
     if unpriced:
         warnings.warn(
@@ -114,12 +151,25 @@ def capture_as(
             "it were free. torch.utils.flop_counter.register_flop_formula gives it a price.",
             stacklevel=3,
         )
-    problems = [problem for problem, _, _ in found if len(problem)]
+    problems = [problem for problem, _, _ in found if problem]
     if len(problems) > 1:
-        problems = [
-            p._described(title=f"{title}, graph {n}") for n, p in enumerate(problems, start=1)
-        ]
+        problems = [p._described(title=f"{title}, graph {n}") for n, p in enumerate(problems, 1)]
     return Capture(problems, unpriced, [step for _, _, step in found if step])
+
+
+def capture_step(
+    model: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    backend: Backend = "aot_eager",
+    budgets: Sequence[float] = STOCK_BUDGETS,
+    **options: Any,
+) -> Step:
+    """Return the step of a model that is one graph, with what PyTorch saves at each budget."""
+    return capture_as(
+        model, args, kwargs, backend=backend, stock_budgets=budgets, step_only=True, **options
+    ).steps[0]
 
 
 def _knapsack_reach(graph: JointGraph) -> float:

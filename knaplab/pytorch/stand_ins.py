@@ -72,7 +72,19 @@ def copied(model: Callable[..., Any], inputs: Any) -> Iterator[Any]:
         return tensor if isinstance(tensor, nn.Parameter) else tensor.clone()
 
     with replaced(model, inputs, copy) as stand_ins:
-        yield stand_ins
+        try:
+            yield stand_ins
+        finally:  # FSDP2 swaps parameters as it runs, and must end as it began.
+            for module in filter(_is_fsdp, modules_of(model)):
+                module.reshard()  # type: ignore[operator]
+
+
+def is_sharded(model: Callable[..., Any]) -> bool:
+    return any(map(_is_fsdp, modules_of(model)))
+
+
+def _is_fsdp(module: nn.Module) -> bool:
+    return type(module).__name__.startswith("FSDP") and hasattr(type(module), "reshard")
 
 
 @contextmanager

@@ -20,10 +20,10 @@ SCROLLS_SIDEWAYS = """() => [...document.querySelectorAll(":not(input, textarea)
 
 
 class Server:
-    def __init__(self, arguments, folder, **environment):
+    def __init__(self, arguments, folder, port=0, **environment):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
+            self.port = port or probe.getsockname()[1]
         self.url, self.log = f"http://127.0.0.1:{self.port}/", folder / "server.log"
         command = [sys.executable, "-m", "knaplab", *arguments, "--no-browser"]
         with self.log.open("w") as log:
@@ -81,9 +81,9 @@ class Dashboard:
         found.wait_for()
         return found
 
-    def upload(self, name, content):
+    def upload(self, name, content, label="Upload a file"):
         with self.page.expect_file_chooser() as chooser:
-            self.button("Upload a file").click()
+            self.button(label).click()
         chooser.value.set_files({"name": name, "mimeType": "text/plain", "buffer": content})
 
     def download(self, label):
@@ -108,7 +108,7 @@ class Dashboard:
 
     def check_looks(self, name):
         """No sideways scrolling, wide or narrow, light or dark."""
-        for width, theme in ((1280, "light"), (800, "light"), (800, "dark"), (1280, "dark")):
+        for width, theme in ((1280, "light"), (390, "light"), (390, "dark"), (1280, "dark")):
             self.page.set_viewport_size({"width": width, "height": 900})
             switch = self.button(f"{theme.title()} theme")
             if switch.count():

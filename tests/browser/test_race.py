@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,16 @@ MESSY = (
     "<img src=x onerror=alert(1)>;48;7,5\r\n=attn_out;16;4,25\r\nmlp_up;64;16,0\r\n"
     "mlp_down;32;3,5\r\nnorm;0,5;1,5\r\nlogits;128;20,0\r\n;;\r\n"
 ).encode()
+# A slow browser misses anywidget's 2 s only now and then. With no time at all, it always does.
+IMPATIENT_ANYWIDGET = """{
+  const timeout = AbortSignal.timeout.bind(AbortSignal);
+  AbortSignal.timeout = ms => {
+    if (ms !== 2000) return timeout(ms);
+    const controller = new AbortController();
+    queueMicrotask(() => controller.abort());
+    return controller.signal;
+  };
+}"""
 
 
 def watch_the_table_die(board):
@@ -47,8 +58,13 @@ def test_the_opening_race_and_llama(dashboard):
     dashboard.page.locator(".knap-lead + p", has_text="Llama-3 8B").wait_for()
     dashboard.trace(MEMORY, "dp out of memory")
     plan = dashboard.figure("of 296 items saved")
-    assert any("mlp.down_proj" in text for text in plan["data"][0]["hovertext"])
-    dashboard.text("Earlier races")
+    assert "down_proj: mm" in plan["layout"]["yaxis"]["ticktext"]
+    dashboard.field("Compare with").select_option(index=1)
+    dashboard.text("What changed from race 1 to race 2: problem from uncorrelated")
+    dashboard.check_looks("races")
+    with dashboard.page.expect_download() as picture:
+        dashboard.button("Save as PNG: Elapsed time (measured)").first.press("Enter")
+    assert Path(picture.value.path()).read_bytes().startswith(b"\x89PNG")
 
 
 def test_pytorchs_own_solvers_join_the_race(dashboard):
@@ -109,13 +125,14 @@ def test_a_messy_upload_then_a_broken_one(dashboard):
     assert "line 3" in dashboard.page.get_by_role("alert").inner_text().lower()
     dashboard.text("21.75")
     dashboard.text("6 items")
+    dashboard.screenshot("upload")
 
     # More than one message of the server's may hold.
     dashboard.upload("big.csv", b"name,memory,runtime\n" + (b"x" * 110 + b",2,3\n") * 100_000)
     dashboard.text("100,000 items")
 
 
-def test_the_same_race_in_jupyterlab(context, tmp_path):
+def test_the_same_race_in_jupyterlab_on_a_busy_machine(context, tmp_path):
     folders = {name: str(tmp_path) for name in ("JUPYTERLAB_WORKSPACES_DIR", "JUPYTER_CONFIG_DIR")}
     arguments = ["lab", str(tmp_path / "mine")]
     (tmp_path / "jupyter_lab_config.json").write_text(
@@ -129,12 +146,15 @@ def test_the_same_race_in_jupyterlab(context, tmp_path):
     with Server(arguments, tmp_path, JUPYTER_TOKEN="secret", **folders) as lab:
         board = Dashboard(context.new_page())
         board.page.set_viewport_size({"width": 1400, "height": 2600})
+        board.page.add_init_script(IMPATIENT_ANYWIDGET)
         board.page.goto(f"{lab.url}lab/tree/01_race.ipynb?token=secret")
         board.text("| Idle")
         board.page.get_by_role("menuitem", name="Run", exact=True).click()
         board.page.locator(".lm-Menu [data-command='runmenu:run-all']").click()
-        board.text("of 296 items")
+        board.figure("will need")
         watch_the_table_die(board)
         board.screenshot("jupyterlab")
-        assert board.errors == []
+        assert json.loads(board.download("Plan JSON"))["status"] == "optimal"
+        assert any("Failed to initialize model" in error for error in board.errors)
+        assert all("Failed to initialize model" in error for error in board.errors)
         wait_until(lambda: not lab.workers())

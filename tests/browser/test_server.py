@@ -1,5 +1,6 @@
 import http.client
 
+from knaplab.cli import main
 from tests.browser.driving import Dashboard, Server
 from tests.browser.test_race import MEMORY, start_a_long_race
 from tests.support import descendants, is_gone, wait_until
@@ -14,7 +15,7 @@ def status(port, path, host):
 
 
 def kernel_of(board, server):
-    (kernel,) = descendants(server.process.pid, board.page.url.split("/")[-1])
+    (kernel,) = descendants(server.process.pid, board.page.url.split("?")[0].split("/")[-1])
     return kernel
 
 
@@ -44,8 +45,10 @@ def test_tabs_are_apart_and_take_their_kernels_with_them(voila, context):
     )
     first = Dashboard(page).open(voila.url)
     start_a_long_race(first)
+    first.page.wait_for_url("**/*items=300*")
     second = Dashboard(context.new_page()).open(first.page.url)
-    assert second.field("Items").input_value() == "100"
+    second.text("300,000 items")
+    second.text("not kept in a link")
     assert second.figure(MEMORY)["data"] == []
     assert sum(size > 10**6 for size in bundles) == 1
     assert all(url.startswith((voila.url, "blob:", "data:")) for url in requests)
@@ -64,3 +67,39 @@ def test_ten_tabs_opened_and_closed_leave_only_the_warm_kernel(voila, context):
         page.close()
     Dashboard(context.new_page()).open(voila.url).page.close()
     assert wait_until(lambda: len(descendants(voila.process.pid, "ipykernel")) == 1, 180)
+
+
+def test_back_returns_to_the_last_dials_and_tab(dashboard):
+    dashboard.page.wait_for_url("**/*tab=race*")
+    dashboard.type("Items", "250")
+    dashboard.page.wait_for_url("**/*items=250*")
+    dashboard.page.get_by_role("tab", name="Race").press("ArrowRight")
+    dashboard.page.keyboard.press("Enter")
+    dashboard.page.wait_for_url("**/*tab=how-it-works*")
+    dashboard.page.go_back()
+    dashboard.text("250 items")
+    dashboard.page.go_back()
+    dashboard.text("100 items")
+    assert b"# " in dashboard.download("Notebook")
+
+
+def test_a_dead_server_does_not_look_alive_and_there_is_a_way_back(context, tmp_path):
+    with Server([], tmp_path) as server:
+        board = Dashboard(context.new_page()).open(server.url)
+        start_a_long_race(board)
+        board.page.wait_for_url("**/*items=300*")
+    board.text("The connection to the server is lost")
+    assert not board.page.get_by_text("Running hirschberg").is_visible()
+    assert board.page.locator(".knap-tabs").evaluate("tabs => tabs.inert")
+    board.screenshot("lost")
+    board.button("Reconnect").click()
+    board.text("The server is not running")
+    with Server([], tmp_path, port=server.port):
+        board.button("Reconnect").click()
+        board.text("not kept in a link")
+        board.text("300,000 items")
+
+
+def test_a_busy_port_is_named(voila, capsys):
+    assert main(["--port", str(voila.port), "--no-browser"]) == 2
+    assert f"Port {voila.port} on 127.0.0.1 is in use" in capsys.readouterr().err

@@ -46,10 +46,10 @@ def test_pretrained_distilgpt2_unchanged():
         model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     except OSError:
         pytest.skip("the Hugging Face Hub cannot be reached")
-    ids = torch.randint(50_000, (1, 256))
+    ids = torch.randint(50_000, (2, 256))
     batch = {"input_ids": ids, "labels": ids}
-    plan, eager = planned_midway(model, batch, accumulate=False)
-    assert 0.98 * plan.peak <= peak(model.train(), batch, accumulate=False) <= plan.limit
+    plan, eager = planned_midway(model, batch)
+    assert 0.98 * plan.peak <= peak(model.train(), batch) <= plan.limit
     assert_trains_alike(model, eager.train(), batch)
 
 

@@ -83,4 +83,4 @@ def test_without_torch_it_names_the_install_command():
         [sys.executable, "-c", code, "capture", "gpt2"], capture_output=True, text=True
     )
     assert run.returncode == 2
-    assert 'pip install "torch>=2.13,<2.15"' in run.stderr
+    assert "make torch" in run.stderr

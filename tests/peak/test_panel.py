@@ -52,7 +52,7 @@ def test_a_search_can_be_stopped_and_carried_on():
 def test_a_thinned_timeline_keeps_its_peak():
     step = chain(layers=400)
     plan = simulate(step, range(1, 800, 2))
-    *kinds, total = charts.timeline(step, plan.timeline(), 0, 0)["data"]
+    *kinds, total, _ = charts.timeline(step, plan.timeline(), 0, 0)["data"]
     assert len(total["y"]) < len(plan.timeline().order)
     assert max(total["y"]) == max(map(sum, zip(*(k["y"] for k in kinds), strict=True))) == plan.peak
 

@@ -2,8 +2,6 @@
 
 # ruff: noqa: E402
 import copy
-import subprocess
-import sys
 from unittest import mock
 
 import pytest
@@ -15,7 +13,6 @@ from torch._functorch import config, partitioners
 
 import knaplab
 import knaplab.pytorch as kt
-from knaplab.pytorch.internals import stock_solver
 from knaplab.pytorch.outputs import loss_of
 from tests.pytorch import small_models as small
 
@@ -205,15 +202,3 @@ def test_loss_of_prefers_the_outputs_own_loss():
     assert loss_of((x, [x * 2, torch.ones(3)], None)) == 9
     with pytest.raises(knaplab.InvalidProblem, match="needs a gradient"):
         loss_of(x.detach())
-
-
-def test_stock_solvers_are_pytorchs_own():
-    assert stock_solver("hirschberg") is partitioners.dp_knapsack_sliding_hirschberg
-    with pytest.raises(ValueError, match="choose from dp, hirschberg, ilp, greedy"):
-        stock_solver("core")
-
-
-def test_an_unknown_release_is_refused():
-    code = "import torch; torch.__version__ = '2.15.0'; import knaplab.pytorch"
-    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "ImportError: knaplab understands" in run.stderr and "not that of 2.15.0" in run.stderr

@@ -157,7 +157,7 @@ def test_an_impossible_limit_names_one_that_holds():
     assert 0.99 * lowest < measure_peak(within(model, lowest), x) <= lowest
 
 
-def test_each_shape_gets_its_own_plan_or_an_error():
+def test_each_shape_gets_its_own_plan():
     model, x = mlp()
     step = within(model, "1.6 MB")
     assert measure_peak(step, x[:256]) < measure_peak(step, x) <= 1.6e6
@@ -168,9 +168,9 @@ def test_each_shape_gets_its_own_plan_or_an_error():
         torch.testing.assert_close(step(x), model(x))
     with (
         torch._dynamo.config.patch(recompile_limit=2),
-        pytest.raises(InvalidProblem, match="kinds of input"),
+        pytest.warns(UserWarning, match="3 kinds of input.*kt.checkpoint"),
     ):
-        step(x[:100])
+        assert measure_peak(step, x[:100]) <= 1.6e6
 
 
 def test_what_cannot_be_planned_is_refused():

@@ -1,4 +1,5 @@
 import asyncio
+import csv
 import os
 
 import plotly.graph_objects as go
@@ -23,9 +24,14 @@ def finish(state, *actions):
     asyncio.run(press())
 
 
+def parts(widget, kind):
+    inside = [part for child in getattr(widget, "children", ()) for part in parts(child, kind)]
+    return [widget] if isinstance(widget, kind) else inside
+
+
 def check_figures(panel):
     """Plotly refuses a figure with a property that it does not know."""
-    charts = [part for part in vars(panel).values() if isinstance(part, Chart)]
+    charts = parts(panel, Chart)
     assert all(go.Figure(chart.figure).layout.title.text for chart in charts if chart.figure)
     assert panel.state.error == ""
 
@@ -61,8 +67,8 @@ def test_a_tab_is_built_when_first_opened_and_then_kept():
     [
         ("items", "9", "Items is '9'"),
         ("items", "1e9", "Items"),
-        ("budget", "-1", "RAM budget is -1"),
-        ("budget", "inf", "RAM budget"),
+        ("budget_text", "-1", "RAM budget is -1"),
+        ("budget_text", "inf", "RAM budget"),
         ("cells", "0", "Grid cells"),
         ("ram_cap", "", "Solver RAM cap"),
         ("time_limit", "nan", "Time limit"),
@@ -71,12 +77,13 @@ def test_a_tab_is_built_when_first_opened_and_then_kept():
         ("solvers", (), "No solver"),
     ],
 )
-def test_a_wrong_dial_is_named_and_the_last_good_setup_stays(dial, value, cause):
+def test_a_wrong_dial_is_named_and_starts_nothing(dial, value, cause):
     state = RaceState()
-    before, good = state.setup, getattr(state, dial)
+    good = getattr(state, dial)
     setattr(state, dial, value)
     assert cause in state.error
-    assert state.setup is before
+    with pytest.raises(ValueError, match=cause):
+        state.run()
     setattr(state, dial, good)
     assert state.error == ""
 
@@ -97,27 +104,27 @@ def test_every_source_and_preset_gives_a_forecast():
 @pytest.mark.parametrize(
     "dials",
     [
-        {"items": "10", "budget": "0", "ram_cap": "0", "cells": "1"},
-        {"items": "10", "budget": "100 GB", "ram_cap": "1 MB", "time_limit": "0.001"},
-        {"items": "1,000,000", "budget": "1 kB", "ram_cap": "100 GB", "time_limit": "0.2"},
+        {"items": "10", "budget_text": "0", "ram_cap": "0", "cells": "1"},
+        {"items": "10", "budget_text": "100 GB", "ram_cap": "1 MB", "time_limit": "0.001"},
+        {"items": "1,000,000", "budget_text": "1 kB", "ram_cap": "100 GB", "time_limit": "0.2"},
     ],
 )
 def test_dials_at_their_ends_give_named_outcomes(dials):
     panel = ui.RacePanel()
     panel.state.turn(**dials)
     finish(panel.state, panel.state.run)
-    assert [run.outcome != "crashed" for run in panel.state.runs] == [True] * 5
-    assert panel.state.summary().endswith(".")
+    assert [run.outcome != "crashed" for run in panel.state.shown.runs] == [True] * 5
+    assert panel.state.shown.summary().endswith(".")
     check_figures(panel)
 
 
 def test_a_second_click_starts_no_second_race():
     state = RaceState()
-    state.turn(budget="5 kB", solvers=("greedy",))
+    state.turn(budget_text="5 kB", solvers=("greedy",))
     tasks = []
     finish(state, *[state.run, lambda: tasks.append(state.task)] * 2)
     assert tasks[0] is tasks[1]
-    assert len(state.runs) == 1
+    assert len(state.races) == 1
 
 
 def test_fifty_runs_leave_memory_and_children_flat():
@@ -149,11 +156,13 @@ def test_each_source_gets_a_budget_that_suits_it():
     state, table = RaceState(), b"memory,runtime\n60,1\n40,1\n"
     finish(state, lambda: state.upload("a.csv", table))
     assert state.setup.problem.budget == 30
-    state.budget = "1,000"
-    finish(state, lambda: state.upload("a.csv", table))
-    assert state.setup.problem.budget == 1000
+    state.budget_text = "1,000"
     state.source = "gpt2"
     assert state.setup.problem == example("gpt2")
+    state.source = "own"
+    assert state.setup.problem.budget == 1000
+    finish(state, lambda: state.upload("b.csv", table))
+    assert state.setup.problem.budget == 30
 
 
 def test_the_last_of_several_quick_choices_of_instance_wins():
@@ -169,7 +178,7 @@ def test_the_last_of_several_quick_choices_of_instance_wins():
             await asyncio.sleep(0)
 
     asyncio.run(choose())
-    assert (state.instance, state.setup.problem.budget, state.error) == ("p4", 4, "")
+    assert (state.file.instance, state.setup.problem.budget, state.error) == ("p4", 4, "")
 
 
 def test_an_upload_over_the_limit_says_so():
@@ -241,4 +250,8 @@ def test_sweep_and_map_draw_what_was_measured():
     traces = {trace["name"]: trace for trace in panel._memory.figure["data"]}
     assert traces["dp"]["x"] == [1000, 3000, 10_000, 30_000]
     assert traces["dp: out of memory"]["x"] == [100_000]
-    assert len(state.mapped) == 12
+    assert len(state.shown["map"].runs) == 12
+    assert panel._time.figure["layout"]["title"]["text"] == "Time: uncorrelated, 100 items"
+    rows = list(csv.DictReader(formats.dumps(state.shown_runs(), "csv").decode().splitlines()))
+    assert {row["about.experiment"][:6] for row in rows} == {"1. swe", "2. map"}
+    assert all(row["cells"] == row["budget"] for row in rows)

@@ -1,5 +1,6 @@
 """A budget in bytes, shared among the graphs of one forward pass."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -56,6 +57,12 @@ class SharingSolver(Solver):
     def uuid(self) -> str:
         """The cache key, which covers all that a graph's part depends on."""
         return f"{super().uuid()} {self.budget} {self.total}"
+
+    def _hear_of_region(self, share: float) -> None:
+        warnings.warn(
+            f"The model sets region_activation_memory_budget({share}), but a budget in bytes wins.",
+            stacklevel=1,
+        )
 
     def part_for(self, need: Need) -> int:
         """The bytes for one run of a graph. The parts of a pass add up to at most the budget."""

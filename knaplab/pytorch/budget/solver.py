@@ -83,6 +83,13 @@ class Solver(Chooser):
         cells = "" if self.cells is None else f", cells={self.cells}"
         return f"Solver({self.name!r}{cells})"
 
+    def _hear_of_region(self, share: float) -> None:
+        warnings.warn(
+            f"The model sets region_activation_memory_budget({share}), which wins over your share "
+            "for the graphs inside it. Remove it, or give kt.compile a budget in bytes.",
+            stacklevel=1,
+        )
+
     def choose_cut(self, graph: JointGraph, share: float) -> list[Node]:
         """Let PyTorch plan for a share of its full memory, with random operations protected."""
         random = random_nodes(graph)

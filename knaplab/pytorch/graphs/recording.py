@@ -260,6 +260,7 @@ def _storage_bytes(node: fx.Node) -> int:
     if not isinstance(size, int):
         raise NoFixedSize(
             f"The size of {_name(node)} in {module_path(node) or 'the model'} is not fixed: it "
-            "depends on the data, or on a dimension marked dynamic. A peak needs fixed shapes."
+            "depends on the data, or on a dimension marked dynamic. compile(peak=) needs fixed "
+            "shapes, and kt.checkpoint does not."
         )
     return size

@@ -47,6 +47,8 @@ def trace(
             step(*positional, **named)
         return inspector.graphs
 
+    if stand_ins.is_sharded(model):  # FSDP2 gathers real weights, whatever stands in for them.
+        return run(stand_ins.copied)
     try:
         return run(stand_ins.faked)
     except Exception as error:

@@ -3,15 +3,17 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from tqdm import tqdm
 
 from knaplab.errors import InvalidProblem
 from knaplab.peak import Plan
 from knaplab.peak.searching import Search, out_of_memory
+from knaplab.pytorch.capturing import STOCK_BUDGETS
 from knaplab.pytorch.graphs.recording import Recording, flops, record
 from knaplab.pytorch.graphs.workspace import Workspaces
 from knaplab.pytorch.measuring import device_of, keeping_random_state, peak_of
@@ -22,11 +24,11 @@ from knaplab.pytorch.private.dynamo import (
     PlannedBackend,
     compiling_for_a_peak,
     one_graph,
+    recompile_limit,
 )
 from knaplab.pytorch.private.fakes import real_tensors
 from knaplab.pytorch.private.partitioner import Chooser, JointGraph
 from knaplab.pytorch.private.tensors import tensors_in
-from knaplab.pytorch.step_capture import STOCK_BUDGETS
 from knaplab.pytorch.wrapper import Wrapper
 from knaplab.units import format_size, parse_size
 
@@ -36,110 +38,200 @@ RESERVE = 4096
 # Shares of the limit that the first plan leaves free.
 FUSED_MARGIN = 0.10
 UNREHEARSED_MARGIN = 0.15
-_ATTEMPTS = 3
+_ATTEMPTS, _QUIET_SECONDS = 3, 3
+_USE_CHECKPOINT = "use kt.checkpoint, which needs no compiler and takes any shape"
 
 
 class WithinPeak(Wrapper):
     """A model under a limit on its peak. The original is ``model``."""
 
     def __init__(
-        self, model: Callable[..., Any], peak: float | str, backend: Backend, **options: Any
+        self,
+        model: Callable[..., Any],
+        peak: float | str,
+        backend: Backend,
+        options: dict[str, Any],
     ) -> None:
-        super().__init__(model)
-        limit = parse_size(peak, "peak")
-        if limit <= RESERVE:
+        super().__init__(model, peak, backend, options)
+        self._limit = int(parse_size(peak, "peak"))
+        if self._limit <= RESERVE:
             raise InvalidProblem(f"peak is {peak!r}: give a size such as '6 GiB', not a share.")
         if options.get("dynamic") or options.get("fullgraph") is False:
             raise InvalidProblem(
                 "A peak holds for one graph and one shape, and each new shape gets a new plan: "
-                "leave out dynamic=True and fullgraph=False."
+                f"leave out dynamic=True and fullgraph=False, or {_USE_CHECKPOINT}."
             )
         self._backend = _RehearsingBackend(
-            backend, int(limit), **options | {"dynamic": False, "fullgraph": True}
+            backend, self._limit, **options | {"dynamic": False, "fullgraph": True}
         )
         # A tuple hides it from nn.Module, which would list the parameters twice.
         self._compiled = (self._backend.compile(model),)
+        self._has_said: set[str] = set()
 
     @property
     def plans(self) -> list[Plan]:
-        """One for each kind of input so far."""
+        """One for each kind of training input so far."""
         return list(self._backend.plans)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the model, planning first where the inputs are new."""
+        """Run the model, planning first where the inputs are new. With no gradients, in eager mode."""
+        if not torch.is_grad_enabled():
+            return self.model(*args, **kwargs)
         try:
             with one_graph():
-                return self._compiled[0](*args, **kwargs)
+                output = self._compiled[0](*args, **kwargs)
         except NotOneGraph as error:
-            raise InvalidProblem(f"This model's peak cannot be held: {error}") from error.__cause__
+            advice = "Remove the cause, which the error above locates"
+            if any(getattr(module, "gradient_checkpointing", False) for module in self.modules()):
+                advice = "Call gradient_checkpointing_disable() first, as the plan takes its place"
+            raise InvalidProblem(
+                f"This model's peak cannot be held: {error}. {advice}, or {_USE_CHECKPOINT}."
+            ) from error.__cause__
+        self._warn_of_the_loop()
+        return output
+
+    def _warn_of_the_loop(self) -> None:
+        held = sum(p.grad.nbytes for p in self.parameters() if p.grad is not None)
+        if held and (total := held + self._backend.largest_peak) > self._limit:
+            self._say_once(
+                "accumulation",
+                f"Gradients from an earlier batch take {format_size(held)}. While they accumulate, "
+                f"the peak is about {format_size(total)}, over the limit of {format_size(self._limit)}. "
+                f"Lower peak= by their size, or {_USE_CHECKPOINT}.",
+            )
+        if len(self._backend.plans) > recompile_limit():
+            self._say_once(
+                "shapes",
+                f"This model has met {len(self._backend.plans)} kinds of input, and each costs a "
+                f"search and a compilation. Pad the inputs to fewer shapes, or {_USE_CHECKPOINT}.",
+            )
+
+    def _say_once(self, topic: str, message: str) -> None:
+        if topic not in self._has_said:
+            self._has_said.add(topic)
+            warnings.warn(message, stacklevel=1)
 
 
 class _PeakChooser(Chooser):
-    """Plans a graph for `target`, or without one for the limit less a margin."""
+    """Plans one graph, again and again: for `target`, or at first for the limit less a margin."""
 
-    def __init__(self, limit: int, *, fused: bool) -> None:
-        self.limit, self.fused = limit, fused
+    def __init__(
+        self, limit: int, *, fused: bool, replays: bool, progress: Callable[[str], object]
+    ) -> None:
+        self.limit, self.fused, self._replays, self._progress = limit, fused, replays, progress
         self.target: int | None = None
         self.chosen: list[tuple[Recording, Plan]] = []
         self.can_rehearse = True
         self._workspaces = Workspaces()
+        self._stock: dict[float, list[str]] = {}
 
     def choose_cut(self, graph: JointGraph, share: float) -> list[fx.Node]:
         if self.chosen:
             raise InvalidProblem(
                 "This model's peak cannot be held: PyTorch plans its nested regions one by one. "
-                "Remove nested_compile_region, or use budget=."
+                f"Remove nested_compile_region, or {_USE_CHECKPOINT}."
             )
-        self.can_rehearse = not any(map(_has_effects, graph.graph.nodes))
+        self.can_rehearse = not (self._replays or any(map(_has_effects, graph.graph.nodes)))
         margin = (FUSED_MARGIN * self.fused) if self.can_rehearse else UNREHEARSED_MARGIN
         target = int((self.limit - RESERVE) * (1 - margin)) if self.target is None else self.target
-        stock = graph.stock_cuts(STOCK_BUDGETS, flops)
-        recording = record(graph, fused=self.fused, workspace=self._workspaces, stock=stock)
-        plan = Search(recording.step).nearest(target)
+        recording = record(
+            graph, fused=self.fused, workspace=self._workspaces, stock=self._stock_cuts(graph)
+        )
+        plan = Search(recording.step, progress=lambda: self._progress("searching")).nearest(target)
         # Under fusion the simulation can be high, so a near miss gets its rehearsal.
         slack = 1 + margin if self.can_rehearse else 1 - margin
         if plan.peak > (self.limit - RESERVE) * slack:
             raise out_of_memory(self.limit, plan, math.ceil(plan.peak / (1 - margin)) + RESERVE)
         self.target = target
         self.chosen.append((recording, plan))
+        self._progress("compiling")
         return recording.nodes_saved_by(plan)
+
+    def _stock_cuts(self, graph: JointGraph) -> dict[float, list[fx.Node]]:
+        """PyTorch is asked once. A later attempt has an equal graph, with the same names."""
+
+        def budgets() -> Iterator[float]:
+            for budget in STOCK_BUDGETS:
+                self._progress(f"asking PyTorch for its plan at a budget of {budget:g}")
+                yield budget
+
+        if not self._stock:
+            cuts = graph.stock_cuts(budgets(), flops)
+            self._stock = {budget: [node.name for node in cut] for budget, cut in cuts.items()}
+        nodes = {node.name: node for node in graph.graph.nodes}
+        return {
+            b: [nodes[name] for name in names if name in nodes] for b, names in self._stock.items()
+        }
 
 
 class _RehearsingBackend(PlannedBackend):
     """Hands a compiled graph over only once a real pass of it has stayed within the limit."""
 
     def __init__(self, backend: Backend, limit: int, **options: Any) -> None:
-        self._planner = _PeakChooser(limit, fused=backend == "inductor")
-        super().__init__(backend, self._planner, **options)
+        super().__init__(backend, None, **options)
+        self._limit, self._fused = limit, backend == "inductor"
+        graphs = (options.get("options") or {}).get("triton.cudagraphs")
+        self._has_cuda_graphs = bool(graphs) or options.get("mode") in (
+            "reduce-overhead",
+            "max-autotune",
+        )
         self.plans: list[Plan] = []
+        self.largest_peak = 0
 
     def __call__(self, module: fx.GraphModule, inputs: list[Any], **_: Any) -> Any:
-        planner, limit = self._planner, self._planner.limit
-        planner.target = None
+        with tqdm(
+            desc="knaplab", bar_format="{desc} [{elapsed}]", delay=_QUIET_SECONDS, leave=False
+        ) as bar:
+
+            def progress(stage: str) -> None:
+                bar.set_description_str(f"knaplab: {stage}", refresh=False)
+                bar.update()
+
+            # The replay of a CUDA graph allocates nothing, so a rehearsal would see nothing.
+            replays = self._has_cuda_graphs and any(tensor.is_cuda for tensor in tensors_in(inputs))
+            chooser = _PeakChooser(
+                self._limit, fused=self._fused, replays=replays, progress=progress
+            )
+            return self._rehearsed(module, inputs, chooser, progress)
+
+    def _rehearsed(
+        self,
+        module: fx.GraphModule,
+        inputs: list[Any],
+        chooser: _PeakChooser,
+        progress: Callable[[str], None],
+    ) -> Any:
+        limit = self._limit
         for attempt in range(1, _ATTEMPTS + 2):
-            planner.chosen.clear()
+            chooser.chosen.clear()
             with compiling_for_a_peak():
-                compiled = super().__call__(copy.deepcopy(module), inputs)
-            if not planner.chosen:
+                compiled = self.compile_graph(copy.deepcopy(module), inputs, chooser)
+            if not chooser.chosen:
                 _check_no_backward(module, inputs)
                 return compiled
-            ((recording, plan),) = planner.chosen
-            if not planner.can_rehearse:
+            ((recording, plan),) = chooser.chosen
+            if not chooser.can_rehearse:
+                needed = plan.peak
                 warnings.warn(
-                    f"A step with collectives or side effects cannot be rehearsed, so its peak is "
-                    f"simulated, not measured: {format_size(plan.peak)}, which leaves at least "
+                    "A step with collectives, side effects or CUDA graphs cannot be rehearsed, so its "
+                    f"peak is simulated, not measured: {format_size(plan.peak)}, which leaves at least "
                     f"{UNREHEARSED_MARGIN:.0%} of the limit free.",
                     stacklevel=2,
                 )
                 break
-            needed = _rehearse(compiled, inputs, recording.mutated) + RESERVE // 2
+            progress("rehearsing")
+            try:
+                needed = _rehearse(compiled, inputs, recording.mutated) + RESERVE // 2
+            except torch.OutOfMemoryError:  # The device has less room than the limit says.
+                needed = int(limit * (1 + UNREHEARSED_MARGIN))
             if needed <= limit:
                 break
-            if plan.peak > (planner.target or 0):
+            if plan.peak > (chooser.target or 0):
                 raise out_of_memory(limit, plan, needed)
             # Aim lower by more than the miss, and in the end for the lowest peak there is.
-            planner.target = int(0.97 * plan.peak * limit / needed) if attempt < _ATTEMPTS else 0
+            chooser.target = int(0.97 * plan.peak * limit / needed) if attempt < _ATTEMPTS else 0
         self.plans.append(plan)
+        self.largest_peak = max(self.largest_peak, needed)
         return compiled
 
 
@@ -154,7 +246,7 @@ def _check_no_backward(module: fx.GraphModule, inputs: list[Any]) -> None:
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(list(values))):
         raise InvalidProblem(
             "This backend does not let knaplab choose what to save, so the peak cannot be held: "
-            "use 'inductor' or 'aot_eager'."
+            "use 'inductor' or 'aot_eager', or kt.checkpoint."
         )
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -20,7 +19,7 @@ from knaplab.peak.step import CHECKPOINT, OURS, STOCK, Measurement
 from knaplab.peak.structure import blocks_of
 from knaplab.pytorch.flops import CPU_ATTENTION, attention_flops
 from knaplab.pytorch.graphs.recording import flops, record
-from knaplab.pytorch.measuring import device_of, measure_peak
+from knaplab.pytorch.measuring import device_of, measure_peak, seconds_of
 from knaplab.pytorch.outputs import loss_of
 from knaplab.pytorch.peak.compiled import RESERVE, WithinPeak
 from knaplab.pytorch.private.dynamo import PlannedBackend
@@ -48,7 +47,7 @@ class Trials:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise InvalidProblem("Real runs need a torch.nn.Module, whose blocks get checkpoints.")
-        device_of(model.parameters())
+        self._device = device_of(model.parameters())
         self._model, self._args, self._kwargs, self._backend = model, args, kwargs, backend
         # Inductor's own dropout draws other masks than eager mode does.
         self._options = {"options": {"fallback_random": True}} if backend == "inductor" else {}
@@ -66,7 +65,7 @@ class Trials:
 
     def ours(self, limit: int) -> tuple[Trial, Plan]:
         """``compile(peak=limit)``, and the plan that it made."""
-        step = WithinPeak(self._model, limit, self._backend, **self._options)
+        step = WithinPeak(self._model, limit, self._backend, self._options)
         return self._run(step, lambda: step.plans[0].flops), step.plans[0]
 
     def stock(self, budget: float) -> Trial:
@@ -76,11 +75,8 @@ class Trials:
         return self._run(backend.compile(self._model), lambda: chooser.plans[0].flops)
 
     def _run(self, step: Callable[..., Any], recomputed: Callable[[], int]) -> Trial:
-        found, seconds = self._train(step), []
-        for _ in range(_TIMED_STEPS):
-            started = time.perf_counter()
-            self._train(step)
-            seconds.append(time.perf_counter() - started)
+        found = self._train(step)
+        seconds = [seconds_of(lambda: self._train(step), self._device) for _ in range(_TIMED_STEPS)]
         # Fused kernels round differently, so errors are held against the largest gradient.
         scale = max(float(gradient.abs().max()) for gradient in self._expected[1:])
         matches = all(
@@ -106,13 +102,13 @@ class Trials:
 
 def with_measurements(step: Step, trials: Trials, progress: Callable[[str], None]) -> Step:
     """Return a step with real runs of it: our plans, a few of PyTorch's, and a checkpoint."""
-    planner, found = Search(step), []
+    searcher, found = Search(step), []
 
     def note(name: str, setting: str, trial: Trial) -> None:
         progress(f"measured {name}, {setting}: {format_size(trial.peak)}")
         found.append(Measurement(name, setting, trial.peak, trial.flops))
 
-    lowest, highest = planner.lowest().peak + RESERVE, planner.fastest.peak + RESERVE
+    lowest, highest = searcher.lowest().peak + RESERVE, searcher.fastest.peak + RESERVE
     for share in (0.02, 0.1, 0.2, 0.35, 0.5):
         limit = int(lowest + share * (highest - lowest))
         note(OURS, f"limit {format_size(limit)}", trials.ours(limit)[0])

@@ -1,5 +1,7 @@
 """`torch.compile` with settings that belong to one model."""
 
+import logging
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,13 +10,18 @@ from unittest import mock
 import torch
 from torch._dynamo import exc, pgo
 from torch._functorch import config
+from torch._functorch._aot_autograd import graph_compile
 from torch._inductor import config as inductor_config
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from knaplab.errors import InvalidProblem
-from knaplab.pytorch.private.partitioner import Chooser
+from knaplab.pytorch.private.partitioner import BUFFERS, Buffers, Chooser
 
 Backend = str | Callable[..., Any]
+
+_LOGGING = ("debug", "info", "warning", "error", "critical", "log", "warning_once", "info_once")
+_ANY_NUMBER = 10**6
 
 
 @contextmanager
@@ -29,39 +36,57 @@ def compiling_for_a_peak() -> Iterator[None]:
     """Compile the backward pass now, not when it first runs, and free buffers when they die.
 
     Inductor otherwise holds a dead buffer for a later tensor of its size, which raises the peak.
+    It would also overwrite saved tensors, so that ``retain_graph`` could not work.
     """
     with (
         config.patch(force_non_lazy_backward_lowering=True),
         inductor_config.patch(allow_buffer_reuse=False),
+        mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_, **__: []),
     ):
         yield
 
 
 class NotOneGraph(Exception):
-    """Dynamo met a graph break, or will compile no more graphs for this model."""
+    """Dynamo met a graph break, or a size that depends on the data."""
 
 
 @contextmanager
 def one_graph() -> Iterator[None]:
-    """Keep DDP from splitting a graph, and raise a backend's own error without Dynamo's wrapper."""
+    """Keep DDP and logging from splitting a graph, and allow a graph for every shape.
+
+    A backend's own error is raised without Dynamo's wrapper.
+    """
+    dynamo = torch._dynamo.config
+    # transformers adds warning_once to the class. Dynamo can put off a function, but not a method.
+    methods = {getattr(logging.Logger, name, None) for name in _LOGGING} - {None}
+    functions = {print, warnings.warn, *(getattr(logging, name) for name in _LOGGING[:5])}
     try:
-        with torch._dynamo.config.patch(optimize_ddp=False):
+        with (
+            mock.patch.object(logging.getLogger, "_dynamo_marked_constant", True, create=True),
+            dynamo.patch(
+                optimize_ddp=False,
+                recompile_limit=_ANY_NUMBER,
+                accumulated_recompile_limit=_ANY_NUMBER,
+                ignore_logging_functions=dynamo.ignore_logging_functions | methods,
+                reorderable_logging_functions=dynamo.reorderable_logging_functions | functions,
+            ),
+        ):
             yield
-    except exc.BackendCompilerFailed as error:
-        if type(error.inner_exception).__module__.startswith("knaplab"):
-            raise error.inner_exception from None
+    except (exc.BackendCompilerFailed, GuardOnDataDependentSymNode) as error:
+        inner = getattr(error, "inner_exception", error)
+        if type(inner).__module__.startswith("knaplab"):
+            raise inner from None
+        if isinstance(inner, GuardOnDataDependentSymNode):
+            raise NotOneGraph(
+                "a tensor's size is not fixed, because it depends on the data"
+            ) from error
         raise
-    except exc.FailOnRecompileLimitHit as error:
-        limit = torch._dynamo.config.recompile_limit
-        raise NotOneGraph(
-            f"it has met over {limit} kinds of input, and each needs a plan of its own. Pad the "
-            "inputs to fewer shapes, or raise torch._dynamo.config.recompile_limit."
-        ) from error
     except (exc.Unsupported, exc.UserError) as error:
-        raise NotOneGraph(
-            f"it breaks the graph ({str(error).splitlines()[0]}). Remove the break, which the "
-            "error above locates, or use budget=."
-        ) from error
+        raise NotOneGraph(f"it breaks the graph ({str(error).splitlines()[0]})") from error
+
+
+def recompile_limit() -> int:
+    return int(torch._dynamo.config.recompile_limit)
 
 
 class PlannedBackend:
@@ -72,7 +97,7 @@ class PlannedBackend:
     """
 
     def __init__(
-        self, backend: Backend, chooser: Chooser, share: float = 1.0, **options: Any
+        self, backend: Backend, chooser: Chooser | None, share: float = 1.0, **options: Any
     ) -> None:
         settings = options.get("mode"), options.get("options"), options.get("dynamic")
         known = torch.compiler.list_backends(exclude_tags=())
@@ -85,9 +110,9 @@ class PlannedBackend:
             if backend == "inductor"
             else torch._TorchCompileWrapper(backend, *settings)
         )
+        self._chooser = chooser
         self._settings = {
             "activation_memory_budget": share,
-            "activation_memory_budget_solver": chooser,
             "enable_autograd_cache": False,
             "enable_remote_autograd_cache": False,
         }
@@ -96,8 +121,24 @@ class PlannedBackend:
         self.__name__ = f"knaplab_{self._compile.compiler_name}"
 
     def __call__(self, module: GraphModule, inputs: list[Any], **_: Any) -> Any:
-        with config.patch(self._settings):
-            return self._compile(module, inputs)
+        return self.compile_graph(module, inputs, self._chooser)
+
+    def compile_graph(self, module: GraphModule, inputs: list[Any], chooser: Chooser | None) -> Any:
+        names = [node.name for node in module.graph.find_nodes(op="placeholder")]
+        buffers = Buffers({n for n, name in enumerate(names) if "_buffers_" in name}, set())
+        token = BUFFERS.set(buffers)
+        try:
+            with config.patch(self._settings | {"activation_memory_budget_solver": chooser}):
+                compiled = self._compile(module, inputs)
+        finally:
+            BUFFERS.reset(token)
+
+        def with_copies(*values: Any) -> Any:
+            return compiled(
+                *(v.clone() if n in buffers.to_copy else v for n, v in enumerate(values))
+            )
+
+        return with_copies if buffers.to_copy else compiled
 
     def compile(self, model: Callable[..., Any]) -> Callable[..., Any]:
         """Return ``torch.compile(model)`` with this backend and its options."""

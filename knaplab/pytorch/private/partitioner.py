@@ -7,9 +7,10 @@ what to save. The wrapper does nothing unless the configured solver is a `Choose
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -19,7 +20,6 @@ from torch._functorch.partitioners import (
     MinCutOptions,
     NodeInfo,
     choose_saved_values_set,
-    get_default_op_list,
     must_recompute,
     solve_min_cut,
 )
@@ -64,6 +64,24 @@ class JointGraph:
             if "batch_norm" not in str(node.target) and not must_recompute(node)
         ]
 
+    def buffers_at_risk(self, buffers: Collection[int]) -> dict[Node, int]:
+        """Those of these inputs that only recomputing would read in the backward pass.
+
+        A buffer may change before then, and eager mode's gradients would not notice.
+        """
+        returned = self.graph.output_node().meta.get("desc") or ()
+        written = {each.mutated_input for each in returned if hasattr(each, "mutated_input")}
+        copies = [node for node in self.graph.nodes if node.target is torch.ops.aten.copy_.default]
+        written |= {node.all_input_nodes[0].meta.get("desc") for node in copies}
+        found = {
+            node: node.meta["desc"].idx
+            for node in self.inputs
+            if getattr(node.meta.get("desc"), "idx", None) in buffers
+            if node.meta["desc"] not in written and self.feeds_backward(node)
+        }
+        read_anyway = set(map(get_node_storage, self.stock_cut(1))) if found else set()
+        return {node: n for node, n in found.items() if get_node_storage(node) not in read_anyway}
+
     @property
     def backward(self) -> set[Node]:
         """The nodes that only the backward pass can run, with the gradients that it is given."""
@@ -85,7 +103,7 @@ class JointGraph:
 
     def protect(self, nodes: Iterable[Node]) -> None:
         """Let no cut recompute these nodes, unless the knapsack gives them up as items."""
-        kinds = get_default_op_list()
+        kinds = partitioners.get_default_op_list()
         for node in nodes:
             if not (kinds.is_random(node) or kinds.is_compute_intensive(node)):
                 node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
@@ -130,11 +148,7 @@ class JointGraph:
 
         changes: dict[str, Any] = {"solve_min_cut": solve_once}
         if flops:
-            kinds = get_default_op_list()
-            fair = replace(
-                kinds, compute_intensive_ops=kinds.compute_intensive_ops | {CPU_ATTENTION}
-            )
-            changes["get_default_op_list"] = lambda: fair
+            changes["get_default_op_list"] = _with_costly(CPU_ATTENTION)
             changes["estimate_runtime"] = lambda node: max(flops(node), 1)
         with (
             mock.patch.multiple(partitioners, **changes),
@@ -202,6 +216,9 @@ def _is_pinned(node: Node) -> bool:
 class Chooser(CustomKnapsackSolver):
     """A knapsack solver that is asked about every graph, at every budget."""
 
+    def _hear_of_region(self, share: float) -> None:
+        """The model's ``region_activation_memory_budget`` has replaced the configured share."""
+
     @abstractmethod
     def choose_cut(self, graph: JointGraph, share: float) -> list[Node]:
         """Return what to save, given the ``activation_memory_budget`` in force."""
@@ -223,11 +240,44 @@ class Chooser(CustomKnapsackSolver):
         return None
 
 
+class Buffers(NamedTuple):
+    """The places of the buffers among a graph's inputs, and of those that its plan needs copied."""
+
+    all: set[int]
+    to_copy: set[int]
+
+
+BUFFERS: ContextVar[Buffers | None] = ContextVar("buffers", default=None)
+
+
+def _with_costly(operator: Any) -> Callable[[], Any]:
+    kinds = partitioners.get_default_op_list()
+    more = replace(kinds, compute_intensive_ops=kinds.compute_intensive_ops | {operator})
+    return lambda: more
+
+
 def _choose_cut(joint_graph: Graph, node_info: NodeInfo, memory_budget: float = 1) -> list[Node]:
     chooser: object = config.activation_memory_budget_solver
-    if isinstance(chooser, Chooser) and 0 <= memory_budget <= 1:
-        return chooser.choose_cut(JointGraph(joint_graph, node_info), memory_budget)
-    return choose_saved_values_set(joint_graph, node_info, memory_budget)
+    if not (isinstance(chooser, Chooser) and 0 <= memory_budget <= 1):
+        return choose_saved_values_set(joint_graph, node_info, memory_budget)
+    if memory_budget != config.activation_memory_budget:
+        chooser._hear_of_region(memory_budget)
+    # PyTorch takes cuDNN's attention, the default on an H100, to be free to recompute.
+    costly = _with_costly(torch.ops.aten._scaled_dot_product_cudnn_attention)
+    with mock.patch.object(partitioners, "get_default_op_list", costly):
+        graph, buffers = JointGraph(joint_graph, node_info), BUFFERS.get()
+        at_risk = graph.buffers_at_risk(buffers.all if buffers else ())
+        cut = chooser.choose_cut(graph, memory_budget)
+    if buffers:
+        kept = set(map(get_node_storage, cut))
+        buffers.to_copy.update(n for node, n in at_risk.items() if get_node_storage(node) in kept)
+    return cut
 
 
+# Were the wrapper never called, dropout would be redrawn in silence.
+if (
+    "choose_saved_values_set"
+    not in partitioners.min_cut_rematerialization_partition.__code__.co_names
+):
+    raise ImportError("the partitioner no longer calls choose_saved_values_set")
 partitioners.choose_saved_values_set = _choose_cut

@@ -1,8 +1,10 @@
 """A child process that answers pickled jobs, and ends when its parent does."""
 
 import contextlib
+import ctypes
 import os
 import pickle
+import platform
 import queue
 import signal
 import subprocess
@@ -67,10 +69,20 @@ class Child:
             return None
 
     def resident_bytes(self) -> int:
-        try:
-            return int(psutil.Process(self.pid).memory_info().rss)
-        except psutil.Error:
-            return 0
+        return resident_bytes(self.pid)
+
+
+def resident_bytes(pid: int) -> int:
+    """A process's memory now, or 0 once it is gone."""
+    if platform.system() == "Darwin":
+        # Its resident size leaves out compressed pages. The footprint in rusage_info_v0 has them.
+        usage = (ctypes.c_uint64 * 12)()
+        if ctypes.CDLL(None).proc_pid_rusage(pid, 0, usage) == 0:
+            return int(usage[9])
+    try:
+        return int(psutil.Process(pid).memory_info().rss)
+    except psutil.Error:
+        return 0
 
 
 class _Hello(NamedTuple):

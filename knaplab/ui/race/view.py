@@ -97,7 +97,7 @@ class RaceView(widgets.VBox):  # type: ignore[misc]
         rows = [_row(run, *best) for run in runs] + [[name, "not run", *"–––––"] for name in left]
         self._table.value = markup.table(_COLUMNS, rows)
         self._heading.value = markup.paragraph(f"Race {race.number}. {race.setup}", "heading")
-        redrawn = solution and sum(not solution.is_saved[item] for item in solution.problem.random)
+        redrawn = int((~solution.is_saved[list(solution.problem.random)]).sum()) if solution else 0
         warning = (
             f"This plan recomputes {redrawn:,} random operations, such as dropout. It is PyTorch's "
             "knapsack as it stands, and training with it would give wrong gradients. The Trade-off "

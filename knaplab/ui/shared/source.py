@@ -54,7 +54,7 @@ class SourcePicker(widgets.VBox):  # type: ignore[misc]
     def draw(self) -> None:
         state, file, layout = self._state, self._state.file, self._state.layout
         set_visible(self.reading, bool(file) and (state.source == OWN or not state.is_file_read))
-        shown = (id(file), id(state.own), state.is_file_read)
+        shown = (file, id(state.own), state.is_file_read)
         if file is None or state.running or shown == self._drawn:
             return
         self._drawn = shown

@@ -17,7 +17,7 @@ from knaplab.ui.shared.state import State
 OWN = "own"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class File:
     """An upload, and the user's choices of how to read it."""
 
@@ -26,6 +26,7 @@ class File:
     instance: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
     units: dict[str, str] = field(default_factory=dict)
+    upload: object = field(default_factory=object)  # The same through all choices.
 
 
 class SourceState(State):
@@ -113,7 +114,7 @@ class SourceState(State):
         if self.running:
             raise ValueError(f"{file.name} was not read: stop the run, or let it finish, first.")
         last, problems = self.file, list[Problem]()
-        is_again = last is not None and last.data is file.data
+        is_again = last is not None and last.upload is file.upload
         keep_budget = (
             is_again and self.is_file_read and last is not None and last.instance == file.instance
         )

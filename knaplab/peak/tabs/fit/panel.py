@@ -70,7 +70,7 @@ class FitPanel(Panel):
             state.use_largest_batch,
             "small",
         )
-        self._send = button(
+        self._to_race = button(
             state,
             "Race this knapsack",
             "Send it to the solvers",
@@ -103,7 +103,7 @@ class FitPanel(Panel):
             box(
                 "columns",
                 self._sizes,
-                box("stack", self._snippet, box("row", *self._saves, self._send), self._assumed),
+                box("stack", self._snippet, box("row", *self._saves, self._to_race), self._assumed),
             ),
         ).add_class("knap")
         self.show(state, self._draw, self._dials(), results(state, self._answer), self._below)
@@ -190,7 +190,7 @@ class FitPanel(Panel):
             self._status.value = markup.progress(
                 "Stopping" if state.is_stopping else "Tracing", state.traced or None
             )
-        for control in (*self._saves, self._send):
+        for control in (*self._saves, self._to_race):
             control.disabled = answer is None or not answer.fits
         self._largest.disabled = answer is None
         self._snippet.value = markup.code(answer.snippet() if answer and answer.fits else "")

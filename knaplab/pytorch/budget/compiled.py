@@ -1,0 +1,131 @@
+"""A model compiled under a budget that belongs to it alone."""
+
+import math
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from knaplab.pytorch import stand_ins
+from knaplab.pytorch.budget.sharing import SharingSolver, survey
+from knaplab.pytorch.budget.solver import Plan, Solver
+from knaplab.pytorch.private.dynamo import Backend, PlannedBackend
+from knaplab.pytorch.private.tensors import tensors_in
+from knaplab.pytorch.wrapper import Wrapper
+from knaplab.units import format_size
+
+
+class Compiled(Wrapper):
+    """A model under a budget. The original is ``model``."""
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        budget: float | int,
+        solver: Solver,
+        backend: Backend,
+        options: dict[str, Any],
+    ) -> None:
+        super().__init__(model, budget, Solver(solver.name, cells=solver.cells), backend, options)
+        self._budget, self._solver, self._backend = budget, solver, backend
+        self._in_bytes = isinstance(budget, int)
+        share = 1.0 if self._in_bytes else budget
+        # A dict hides these from nn.Module, which would list the parameters twice.
+        self._steps = {None: PlannedBackend(backend, solver, share, **options).compile(model)}
+        self._steps_by_inputs: dict[Hashable, tuple[Callable[..., Any], float]] = {}
+        self._modules_seen = stand_ins.modules_of(model)
+        self._options = {"dynamic": False} | options
+        self._has_trained = False
+
+    @property
+    def plans(self) -> list[Plan]:
+        """One for each graph compiled so far."""
+        return self._solver.plans
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the model, planning first where the inputs are new."""
+        if not torch.is_grad_enabled():
+            return self._steps[None](*args, **kwargs)
+        known = len(self.plans)
+        step = self._step_within_bytes(args, kwargs) if self._in_bytes else self._steps[None]
+        output = step(*args, **kwargs)
+        if len(self.plans) > known or not self._has_trained:
+            self._has_trained = True
+            self._explain(self.plans[known:])
+        return output
+
+    def _step_within_bytes(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Callable[..., Any]:
+        """Bytes hold for one shape only, so each kind of input gets its own plan."""
+        dynamic = self._options["dynamic"]
+        shapes = tuple(tensor.shape for tensor in tensors_in((args, kwargs)))
+        kind = self._kind_of(args, kwargs), None if dynamic else shapes
+        elements = sum(shape.numel() for shape in shapes)
+        if kind not in self._steps_by_inputs:
+            self._steps_by_inputs[kind] = self._share_and_compile(args, kwargs), elements
+        step, planned_elements = self._steps_by_inputs[kind]
+        if elements > planned_elements:
+            self._steps_by_inputs[kind] = step, math.inf
+            _tell(
+                f"With dynamic=True the budget of {format_size(self._budget)} was planned for the "
+                "first inputs, and these larger ones save more. Pass the largest first."
+            )
+        return step
+
+    def _kind_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+        """What changes the activations besides shapes, and is cheap to check on every step."""
+        tensors = tensors_in((args, kwargs))
+        return (
+            tuple((t.dtype, t.device, t.requires_grad) for t in tensors),
+            tuple(module.training for module in self._modules_seen),
+            tuple(p.requires_grad for p in self.parameters()),
+            tuple(torch.is_autocast_enabled(device) for device in ("cpu", "cuda")),
+        )
+
+    def _share_and_compile(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Callable[..., Any]:
+        graphs = survey(self.model, args, kwargs, self._backend, **self._options)
+        solver = SharingSolver(self._solver, int(self._budget), graphs)
+        if sum(graph.calls for graph in graphs) > 1:
+            parts = ", ".join(
+                format_size(solver.part_for(graph.result))
+                + (f" for each of {graph.calls} runs" if graph.calls > 1 else "")
+                for graph in graphs
+            )
+            _tell(
+                f"Graph breaks split this model, so its graphs share the budget of "
+                f"{format_size(self._budget)} in proportion to what each would save without one: "
+                f"{parts}. Code that runs outside the graphs is not counted."
+            )
+        return PlannedBackend(self._backend, solver, **self._options).compile(self.model)
+
+    def _explain(self, plans: list[Plan]) -> None:
+        """Say when the budget did not lead to a knapsack. Shares of 0 and 1 never need one."""
+        if not self.plans:
+            _tell(
+                "PyTorch never reached the knapsack, and the budget had no effect: it made no "
+                "graph with a backward pass. That needs a parameter or an input that requires a "
+                "gradient, and a backend that plans memory, such as 'inductor' or 'aot_eager'."
+            )
+        skipped = [plan for plan in plans if plan.solution is None and plan.saved_bytes]
+        if skipped and (self._in_bytes or 0 < self._budget < 1):
+            saved = sum(plan.saved_bytes for plan in skipped)
+            allowed = sum(plan.budget for plan in skipped)
+            where = f" in {len(skipped)} of {len(plans)} graphs" if len(plans) > 1 else ""
+            reason = (
+                "That fits without recomputing anything costly."
+                if saved <= allowed
+                else "PyTorch counts inputs that it can drop, such as an embedding table, as memory "
+                "gained under a share. Give the budget in bytes to enforce it."
+            )
+            _tell(
+                f"PyTorch never reached the knapsack{where}, and saves {format_size(saved)} under "
+                f"a budget of {format_size(allowed)}. {reason}"
+            )
+
+
+def _tell(message: str) -> None:
+    warnings.warn(message, stacklevel=2)

@@ -1,0 +1,115 @@
+"""Other releases of PyTorch, and CUDA: traced without a GPU, and run on one if there is one."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import knaplab.pytorch as kt
+from knaplab.pytorch import measuring, workspace
+from knaplab.pytorch.private.hollow import Layout
+from tests.checkpoints.training import assert_trains_alike, perceptron
+
+aten = torch.ops.aten
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+
+CHANGED = """
+import torch, knaplab.pytorch as kt
+from torch._functorch import partitioners
+from tests.checkpoints.training import perceptron
+torch.__version__ = "2.99.0"
+{}
+print(kt.checkpoint(*perceptron(2), peak="min").status)
+print(kt.compile)
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "last_words"),
+    [
+        ("", "check your gradients"),
+        ("del partitioners.solve_min_cut", "kt.compile cannot run with PyTorch 2.99.0"),
+        ("partitioners.min_cut_rematerialization_partition = lambda: None", "no longer calls"),
+    ],
+)
+def test_a_newer_release_gets_a_try_and_a_lost_hook_costs_only_its_feature(change, last_words):
+    run = subprocess.run(
+        [sys.executable, "-c", CHANGED.format(change)], capture_output=True, text=True
+    )
+    assert run.stdout.startswith("optimal")
+    assert last_words in run.stderr
+    assert bool(run.returncode) == bool(change)
+
+
+class Attention(nn.Module):
+    def __init__(self, attend):
+        super().__init__()
+        self.attend, self.qkv = attend, nn.Linear(64, 192, dtype=torch.bfloat16)
+
+    def forward(self, hidden):
+        heads = self.qkv(hidden).unflatten(-1, (3, 1, 64)).permute(2, 0, 3, 1, 4)
+        return hidden + self.attend(*heads)[0].squeeze(1)
+
+
+@pytest.mark.parametrize(
+    "attend",
+    [
+        aten._scaled_dot_product_flash_attention,
+        lambda *heads: aten._scaled_dot_product_efficient_attention(*heads, None, True),
+        lambda *heads: aten._scaled_dot_product_cudnn_attention(*heads, None, True),
+    ],
+    ids=["flash", "efficient", "cudnn"],
+)
+def test_each_of_cudas_attention_operators_is_a_costly_item(attend):
+    with torch.device("meta"):
+        model = nn.Sequential(Attention(attend), Attention(attend))
+        x = torch.zeros(2, 1024, 64, dtype=torch.bfloat16)
+    (problem,) = kt.capture(model, x, backend="aot_eager").problems
+    costs = [
+        cost for op, cost in zip(problem.ops, problem.runtime, strict=True) if "attention" in op
+    ]
+    assert costs == [4 * 2 * 1024 * 1024 * 64] * 2
+
+
+def test_efficient_attentions_seeds_stay_on_the_host():
+    operator = aten._scaled_dot_product_efficient_attention_backward.default
+    elsewhere = Layout((), (), 0, torch.long, torch.device("meta"))
+    values = workspace.zero_arguments(operator, [elsewhere] * 9, {})
+    assert [name for name, value in values.items() if value.is_cpu] == [
+        "philox_seed",
+        "philox_offset",
+    ]
+
+
+def test_a_workspace_that_does_not_fit_is_unknown_and_not_zero():
+    huge = Layout((2**60,), (1,), 0, torch.uint8, torch.device("cpu"))
+    assert workspace.peak_on_zeros(aten.neg.default, [huge], {}, huge.device) is None
+
+
+def test_a_gpus_peak_is_the_bytes_requested_and_its_time_waits_for_it(monkeypatch):
+    events, stats = [], {"requested_bytes.all.current": 100, "requested_bytes.all.peak": 107}
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "memory_stats", lambda _: stats)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda _: events.append("wait"))
+    assert measuring.peak_of(lambda: None, torch.device("cuda")) == 7
+    measuring.seconds_of(lambda: events.append("run"), torch.device("cuda"))
+    assert events == ["wait", "run", "wait"]
+
+
+@needs_cuda
+def test_measure_peak_on_a_gpu():
+    x = torch.ones(1000, device="cuda", requires_grad=True)
+    assert 8000 <= kt.measure_peak(lambda x: 2 * x, x) < 9000
+
+
+@needs_cuda
+@pytest.mark.parametrize("limit", [{"budget": 0.3}, {"peak": "4 MB"}])
+def test_compile_on_a_gpu(limit):
+    model, x = (each.cuda() for each in perceptron())
+    step = kt.compile(model, backend="aot_eager", **limit)
+    assert kt.measure_peak(step, x) <= (4e6 if "peak" in limit else kt.measure_peak(model, x))
+    assert_trains_alike(
+        nn.Sequential(step), nn.Sequential(kt.compile(model, 1.0, backend="aot_eager")), x
+    )
