@@ -21,7 +21,7 @@ _SETTLE_SECONDS = 6  # For both servers alike: the time that a person takes to r
 
 
 def dashboard(report: Report) -> None:
-    moves = asyncio.run(_drag())
+    moves = asyncio.run(drag())
     figure = f"median {format_seconds(median(moves))}, worst {format_seconds(max(moves))}"
     print("\n### Dashboard\n")
     report.target("A budget drag on Llama-3 8B under 50 ms a move", figure, median(moves) < 0.05)
@@ -43,7 +43,7 @@ def dashboard(report: Report) -> None:
     report.target("plotly.js sent once", f"{copies} message over 1 MB", copies == 1)
 
 
-async def _drag() -> list[float]:
+async def drag() -> list[float]:
     """Each move includes drawing the figures, and turning them into JSON as a kernel does."""
     from knaplab.ui.shared.browser import Chart
     from knaplab.ui.tradeoff.panel import TradeoffPanel

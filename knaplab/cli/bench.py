@@ -17,6 +17,9 @@ _SUITES = {
     "hard": ("public", "Jooken's instances (needs KNAPLAB_BENCHMARKS)"),
     "dashboard": ("dashboard", "the first chart and a budget drag"),
     "published": ("grids", "2,000 items at 3.8e8 cells: minutes, and 3 GB"),
+    "checkpoints": ("checkpoints", "kt.checkpoint on twelve architectures: minutes"),
+    "steptime": ("checkpoints", "its step times, beside the usual checkpoints: minutes"),
+    "fit": ("fit", "the estimates of knaplab fit, against real steps: minutes"),
     "peak": ("peak", "plans for a peak limit, on real training steps: minutes"),
     "inductor": ("peak", "the same under inductor: minutes"),
 }
@@ -24,7 +27,7 @@ _BY_DEFAULT = list(_SUITES)[:8]
 
 
 def register(commands: Any) -> None:
-    listing = "\n".join(f"  {name:<11} {about}" for name, (_, about) in _SUITES.items())
+    listing = "\n".join(f"  {name:<12} {about}" for name, (_, about) in _SUITES.items())
     parser = commands.add_parser(
         "bench",
         help="time the solvers beside their peers",

@@ -50,7 +50,7 @@ def summary(runs: Sequence[Run], best: float, proved: bool) -> str:
     if winner and leanest and len(winners) > 1:
         is_same = leanest.peak_bytes == winner.peak_bytes
         clauses.append(
-            "none of those needed less memory"
+            "no solver with as good a plan needed less memory"
             if is_same
             else f"{leanest.solver} was the leanest, {_cost(leanest)}"
         )

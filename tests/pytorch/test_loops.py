@@ -157,10 +157,10 @@ def test_a_budget_in_bytes_under_fsdp2(tmp_path):
 
     dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
-        model, x = perceptron(2)
+        model, x = build("Llama", width=32, batch=2, tokens=32, layers=2)
         expected = [each.clone() for each in train(model, x)[1].values()]
         model.zero_grad()
-        for part in (*model, model):
+        for part in (*model.model.layers, model):
             fully_shard(part, mesh=init_device_mesh("cpu", (1,)))
         step = kt.compile(model, budget="300 kB", backend="aot_eager")
         with warnings.catch_warnings(action="ignore"):

@@ -46,7 +46,7 @@ def timeline(answer: Answer) -> Figure:
             f"{structure.ops[moments[point]]} in {structure.modules[moments[point]] or 'the loss'}"
         )
 
-    title = "Memory through the step, above weights and optimizer state (estimate)"
+    title = "The step's own memory (estimate)"
     return stacked_timeline(title, usage.kinds, usage.points.turn, describe, answer.device.room, 0)
 
 

@@ -110,9 +110,7 @@ class FitPanel(Panel):
 
     def _dials(self) -> widgets.VBox:
         state = self.state
-        hub = text(
-            state, "hub_name", "Another model, by its Hugging Face name", "Such as Qwen/Qwen3-4B"
-        )
+        hub = text(state, "hub_name", "Hugging Face name", "Another model, such as Qwen/Qwen3-4B")
         hub.continuous_update = True  # So that Fetch sees what was just typed.
         return box(
             "card",

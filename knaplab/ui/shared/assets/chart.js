@@ -25,7 +25,7 @@ function plotly(model) {
 
 // plotly neither wraps a title nor makes room for a second line.
 function fitTitle(layout) {
-  const letters = Math.floor((layout.width - 56) / 8);
+  const letters = Math.floor((layout.width - 56) / 8.4);
   const lines = layout.title.text.match(new RegExp(`\\S.{0,${letters}}(?=\\s|$)|\\S+`, "g")) ?? [];
   if (lines.length < 2) return;
   layout.title = { ...layout.title, text: lines.join("<br>"), pad: { t: 22, l: 2 }, font: { size: 13, weight: 600 } };
