@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadscope
+NOTEBOOKS ?= notebooks/[0-9]*.ipynb
+NBCONVERT := PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --inplace $(NOTEBOOKS)
 
-.PHONY: run lab test lint bench
+.PHONY: run lab torch test test-slow lint bench notebooks
 
 run: .venv/ready  ## Open the dashboard. Pass flags as ARGS="--port 9000 --no-browser".
 	$(BIN)/knaplab $(ARGS)
@@ -9,8 +12,20 @@ run: .venv/ready  ## Open the dashboard. Pass flags as ARGS="--port 9000 --no-br
 lab: .venv/ready  ## Open the notebooks in JupyterLab.
 	$(BIN)/knaplab lab $(ARGS)
 
+torch: .venv/ready  ## Add PyTorch and the model libraries.
+	$(BIN)/pip install --quiet --editable '.[recipes]'
+
 test: .venv/ready-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadscope $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: .venv/ready-dev
+	$(PYTEST) -m slow $(ARGS)
+
+# A stored widget cannot be shown without its kernel, so the second pass drops the panels' outputs.
+notebooks: .venv/ready-dev  ## Run the notebooks, and store their outputs.
+	$(NBCONVERT) --execute --ExecutePreprocessor.store_widget_state=False \
+		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.coalesce_streams=True
+	$(NBCONVERT) --TagRemovePreprocessor.remove_all_outputs_tags panel
 
 lint: .venv/ready-dev
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ dependencies:
   - ipykernel>=6.29
   - ipywidgets>=8.1
   - jupyterlab>=4.2
+  - matplotlib-base>=3.8
   - numba>=0.61
   - numpy>=2.0
   - openpyxl>=3.1

@@ -46,7 +46,8 @@ def unwrapped(value: Any) -> Any:
 
 def as_array(values: Any) -> NDArray[Any]:
     try:
-        return np.asanyarray(values)  # Not asarray, which would drop a mask.
+        array: NDArray[Any] = np.asanyarray(values)  # Not asarray, which would drop a mask.
+        return array
     except (RuntimeError, TypeError):  # A tensor with a gradient, on a GPU, or of bfloat16.
         return np.asarray(values.tolist())
 

@@ -23,6 +23,6 @@ def _fail_skips_in_ci(report):
     """CI installs everything, so a skip there means that something went missing."""
     if report.skipped and os.environ.get("CI") and not hasattr(report, "wasxfail"):
         reason = report.longrepr[2]
-        if "CUDA" not in reason and "KNAPLAB_BENCHMARKS" not in reason:
+        if not any(cause in reason for cause in ("CUDA", "KNAPLAB_BENCHMARKS", "Hub cannot")):
             report.outcome, report.longrepr = "failed", f"Not allowed in CI: {reason}"
     return report

@@ -34,7 +34,8 @@ def test_the_wheel_works_away_from_the_checkout(tmp_path):
 def test_conda_and_pip_ask_for_the_same_packages():
     wanted = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     listed = re.findall(r"^  - (\S+)$", (ROOT / "environment.yml").read_text(), re.M)
-    assert {each for each in wanted if ";" not in each} <= set(listed)
+    listed = {each.replace("matplotlib-base", "matplotlib") for each in listed}  # Without Qt.
+    assert {each for each in wanted if ";" not in each} <= listed
 
 
 def test_importing_loads_nothing_heavy():

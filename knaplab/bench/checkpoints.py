@@ -91,13 +91,14 @@ def checkpoints(report: Report) -> None:
         json.loads(subprocess.check_output([sys.executable, "-c", _LARGE, way]).splitlines()[-1])
         for way in counting(("checkpoint", "capture"), "Llama-3 8B")
     )
-    figure = f"{format_seconds(ours_seconds)} against {format_seconds(capture_seconds)}, in {format_size(memory)}"
+    times = f"{format_seconds(ours_seconds)} against {format_seconds(capture_seconds)}"
+    figure = f"{times}, in {format_size(memory)}"
     target = "Llama-3 8B from the meta device, in a fifth of capture's time and under 1 GB"
     report.target(target, figure, 5 * ours_seconds <= capture_seconds and memory < 1e9)
 
 
 def steptime(report: Report) -> None:
-    """Steps of a second or more. Each plan's time is held against eager mode's in the same round."""
+    """Steps of a second or more. Each time is divided by eager mode's in the same round."""
     rows, ratios, is_never_slower = [], [], True
     for name, sizes in counting(_TIMED.items(), "step time"):
         model, inputs = build(name, *sizes)

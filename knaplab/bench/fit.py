@@ -18,6 +18,7 @@ from knaplab.peak.checkpoints.memory import Loop
 from knaplab.peak.checkpoints.planning import Planning
 from knaplab.peak.fit import Answer, Model, Question, bundled_model, model_names
 from knaplab.peak.fit.formulas import Shape
+from knaplab.peak.fit.models import FOLDER
 from knaplab.peak.fit.question import PRECISIONS, Variant
 from knaplab.pytorch import configs, fitting
 from knaplab.pytorch.measuring import peak_of
@@ -159,7 +160,7 @@ def formula_error(name: str, asked: Question) -> float:
         Planning(record, Loop(asked.accumulate)) for record in (model.record(asked), fresh)
     )
     names = ("peak_without_checkpoints", "peak_with_every_block")
-    return max(abs(getattr(ours, name) / getattr(theirs, name) - 1) for name in names)
+    return float(max(abs(getattr(ours, name) / getattr(theirs, name) - 1) for name in names))
 
 
 def _against_fresh_traces(report: Report) -> None:
@@ -175,7 +176,7 @@ def _against_fresh_traces(report: Report) -> None:
         for name in counting(model_names(), "fresh traces")
         for asked in questions
     )
-    size = format_size(sum(path.stat().st_size for path in fitting.FOLDER.iterdir()))
+    size = format_size(sum(path.stat().st_size for path in FOLDER.iterdir()))
     report.target(
         f"Bundled records ({size}) within 0.5% of fresh traces", f"{worst:.3%}", worst <= 0.005
     )

@@ -139,7 +139,7 @@ def _report_runs(report: Report, backend: str, runs: list[_Run], tolerance: floa
 
 def _report_checkpoints(report: Report, runs: list[_Run]) -> None:
     def pairs(name: str) -> list[tuple[Trial, Trial]]:
-        theirs, ours = ([r.trial for r in runs if r.searcher == n] for n in ("checkpoint", name))
+        theirs, ours = ([r.trial for r in runs if r.planner == n] for n in ("checkpoint", name))
         return list(zip(theirs, ours, strict=True))
 
     work = max(ours.flops / theirs.flops for theirs, ours in pairs("ours at checkpoint's peak"))

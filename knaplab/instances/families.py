@@ -4,6 +4,7 @@ three in which every item has the same ratio, so that bounds prune nothing."""
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from knaplab.errors import InvalidProblem
 from knaplab.problem import Problem
@@ -131,7 +132,8 @@ def _bandwidth_bound(items: int, budget: int, draw: Draw) -> Integers:
     widths = np.resize([width for _, width, _ in _LAYER], items)
     hidden = max(1, 2 * budget // max(1, int(widths.sum())))
     unit = 1 << max(0, hidden.bit_length() - 6)
-    return widths * (hidden // unit * unit) + draw(0, min(63, unit - 1), items)
+    sizes: NDArray[np.int64] = widths * (hidden // unit * unit) + draw(0, min(63, unit - 1), items)
+    return sizes
 
 
 _ONE_RATIO = {

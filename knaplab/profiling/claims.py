@@ -20,8 +20,8 @@ from knaplab.units import format_seconds, format_share, format_size
 # Each claim, and the rule by which it holds.
 CLAIMS = {
     "It solves 20 times the items under one RAM cap": (
-        "The table runs out of memory at 100 items, and the window finishes 2,000. The cap is 640 MB "
-        "for 3.8 million cells, and in proportion for fewer."
+        "The table runs out of memory at 100 items, and the window finishes 2,000. "
+        "The cap is 640 MB for 3.8 million cells, and in proportion for fewer."
     ),
     "It is about 37% faster than the table": "It takes at least 30% less time.",
     "It is exact": "Its plan saves as much as the one that core proves best.",

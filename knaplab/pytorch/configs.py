@@ -40,7 +40,10 @@ class Bundled(NamedTuple):
 
 
 def _decoder(family: str, sizes: tuple[int, ...], *, tied: bool, **more: Any) -> dict[str, Any]:
-    names = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim max_position_embeddings"
+    names = (
+        "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads "
+        "num_key_value_heads head_dim max_position_embeddings"
+    )
     return (
         {"model_type": family, "tie_word_embeddings": tied}
         | dict(zip(names.split(), sizes, strict=True))

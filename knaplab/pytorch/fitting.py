@@ -1,4 +1,4 @@
-"""Trace a configuration at a few shapes, and fit its formulas. Run as a module, it is the worker."""
+"""Trace a configuration at a few shapes, and fit its formulas. This module is also the worker."""
 
 import copy
 import itertools
@@ -93,7 +93,7 @@ class Tracer:
 
 
 def _lengths_to_trace(lengths: range) -> list[int]:
-    """Three to fit and one to check, in multiples of 32 where there is room: kernels pad to that."""
+    """Three to fit and one to check. Kernels pad to multiples of 32, so those are preferred."""
     rounded = range(-(-lengths.start // 32) * 32, lengths.stop, 32)
     options = rounded if len(rounded) > 4 else lengths
     if len(options) <= 4:

@@ -4,7 +4,6 @@ import itertools
 import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 import torch
@@ -128,7 +127,11 @@ def keeping_random_state(device: torch.device) -> AbstractContextManager[Any]:
 
 def seconds_of(run: Callable[[], object], device: torch.device) -> float:
     """The time of a call, with all the work that it queues on a GPU."""
-    wait = partial(torch.cuda.synchronize, device) if device.type == "cuda" else lambda: None
+
+    def wait() -> None:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+
     wait()
     began = time.perf_counter()
     run()

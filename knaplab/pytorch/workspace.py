@@ -44,7 +44,7 @@ def zero_arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 
 
 def has_opaque_results(operator: Any) -> bool:
-    """Only the real kernel knows the size and the content of what these leave for their backward."""
+    """Only the real kernel knows what these leave for their backward pass, and its size."""
     return any(word in str(operator) for word in ("rnn", "embedding_bag", "ctc_loss"))
 
 

@@ -33,7 +33,7 @@ class Wrapper(nn.Module):
         """A copy wraps a copy of the model, and compiles anew."""
         return type(self), (self.model, *self._settings)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         """Take the model's own keys too, which lack this wrapper's "model."."""
         own = self.model.state_dict() if isinstance(self.model, nn.Module) else {}
         bare, wrapped = (

@@ -92,6 +92,7 @@ def test_live_points_stop_and_an_impatient_user(dashboard, voila):
     dashboard.button("Run sweep").click()
     dashboard.text("Another panel is measuring")
     dashboard.tab("Race")
+    dashboard.page.wait_for_url(lambda url: "scaling" not in url)
 
     dashboard.page.reload()
     dashboard.text("Running hirschberg")

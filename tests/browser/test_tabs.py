@@ -56,8 +56,10 @@ def test_scaling(dashboard):
     assert dashboard.trace("Time", "dp")["x"] == [10, 30]
 
     dashboard.button("Draw map").click()
-    cells = dashboard.figure("fastest", lambda f: f["data"] and len(f["data"][0]["text"]) == 12)
-    assert "✕ dp" in cells["data"][0]["text"][-1]
+    dashboard.figure("fastest", lambda f: f["data"] and len(f["data"][0]["text"]) == 12)
+    dashboard.button("Draw map").click(trial=True)
+    cells = dashboard.figure("fastest")
+    assert any("✕ dp" in text for text in cells["data"][0]["text"])
     assert "✕" not in cells["data"][0]["text"][0]
 
     dashboard.button("Check the published claims").click()

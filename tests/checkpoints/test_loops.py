@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -38,14 +39,26 @@ def test_the_trainer_trains_accumulates_evaluates_saves_resumes_and_generates(tm
     assert torch.equal(model.generate(**prompt), eager.generate(**prompt))
 
 
-@pytest.mark.slow
-def test_pretrained_distilgpt2_unchanged():
+def distilgpt2():
     import transformers
 
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+        return transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     except OSError:
         pytest.skip("the Hugging Face Hub cannot be reached")
+
+
+@pytest.mark.slow
+def test_the_fine_tuning_notebook():
+    distilgpt2()
+    command = [sys.executable, "-m", "pytest", "-q", "notebooks/08_fine_tuning.ipynb"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.slow
+def test_pretrained_distilgpt2_unchanged():
+    model = distilgpt2()
     ids = torch.randint(50_000, (2, 256))
     batch = {"input_ids": ids, "labels": ids}
     plan, eager = planned_midway(model, batch)

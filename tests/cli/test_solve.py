@@ -137,3 +137,12 @@ def test_help_has_examples_and_loads_no_numba():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert 'knaplab solve ops.csv --budget "2 GiB"' in result.stdout
     assert "knaplab.cli.solve" in result.stderr and "numba" not in result.stderr
+
+
+def test_a_reader_that_has_gone_gets_no_traceback():
+    command = [sys.executable, "-m", "knaplab", "solve", "ops.csv", "--budget", "5 MiB"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+        child.stdout.close()
+        assert child.stderr.read() == b""
+    closed = subprocess.run(["sh", "-c", '"$@" >&-', "sh", *command], stderr=subprocess.PIPE)
+    assert b"Traceback" not in closed.stderr

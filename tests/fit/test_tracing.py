@@ -51,7 +51,8 @@ def test_a_downloaded_plan_really_trains_within_its_limit(tmp_path, capsys):
         "attn_implementation": "their/kernel",
     }
     (tmp_path / "config.json").write_text(json.dumps(config))
-    flags = f"--memory 40MB --batch 4 --tokens 200 --precision fp32 --device cpu --json -o {tmp_path}/plan.json"
+    flags = "--memory 40MB --batch 4 --tokens 200 --precision fp32 --device cpu"
+    flags += f" --json -o {tmp_path}/plan.json"
     assert main(["fit", str(tmp_path), *flags.split()]) == 0
     answer, asked = json.loads(capsys.readouterr().out), Question("40 MB", 4, 200, "fp32")
     used = really_used(SMALL["Llama"], asked, lambda model: kt.apply(model, tmp_path / "plan.json"))

@@ -1,3 +1,7 @@
+from itertools import cycle
+
+import pytest
+
 from knaplab import Problem
 from knaplab.profiling import claims
 from knaplab.run import Outcome, Run
@@ -10,24 +14,37 @@ def run(seconds=1.0, outcome=Outcome.DONE):
 
 
 def test_verdicts_follow_the_runs():
-    def faster(quick):
-        return claims._faster("claim", "here", quick, run(1.0), 0.3)
+    def faster(*quick):
+        return claims._faster("claim", "here", cycle(quick).__next__, run, 0.3)
 
     assert [faster(run(seconds)).holds for seconds in (0.6, 0.9, 2)] == [True, False, False]
     assert "100% more time" in faster(run(2)).evidence
     assert faster(run(0.1, Outcome.TIMED_OUT)).holds is None
+    close = faster(run(0.6), run(0.8))
+    assert (close.holds, len(close.runs)) == (None, 10)
+    assert "Too close to call" in close.evidence
     tables = [run(outcome=end) for end in (Outcome.OUT_OF_MEMORY, Outcome.DONE, Outcome.CRASHED)]
     assert [claims._more_items("here", t, run()).holds for t in tables] == [True, False, None]
+
+
+def verdicts(findings, claim):
+    """On the large grid and then on PyTorch's. Which solver is faster is not for a test to say."""
+    return [finding.holds for finding in findings if claim in finding.claim]
 
 
 def test_the_claims_are_measured(monkeypatch):
     monkeypatch.setattr(claims.stock, "has_torch", lambda: False)
     findings = list(claims.check_claims())
     assert len(findings) == claims.finding_count()
+    assert verdicts(findings, "20 times the items") == [True, True]
+    assert verdicts(findings, "exact") == [True, False]
 
-    def verdicts(claim):
-        return [finding.holds for finding in findings if finding.claim == claims.CLAIMS[claim]]
 
-    # On the large grid and then on PyTorch's. Which solver is faster is not for a test to say.
-    assert verdicts(0) == [True, False]
-    assert verdicts(2) == [True, False]
+@pytest.mark.slow
+def test_the_claims_are_measured_for_pytorchs_solvers_too():
+    pytest.importorskip("torch")
+    theirs = [each for each in claims.check_claims() if each.setting.startswith("PyTorch's")]
+    assert len(theirs) == claims.finding_count() // 2
+    finished = {run.solver for each in theirs for run in each.runs if run.outcome is Outcome.DONE}
+    assert finished == {"torch-dp", "torch-hirschberg", "torch-ilp", "core"}
+    assert verdicts(theirs, "exact")[1] is False

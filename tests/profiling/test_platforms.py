@@ -47,7 +47,8 @@ def test_a_worker_that_never_starts_ends_in_a_time_limit(tmp_path, monkeypatch):
 
 
 def test_no_thread_of_a_child_reads_descriptor_zero(tmp_path, monkeypatch):
-    code = "import os; from knaplab.solvers.support.child import serve; serve(lambda *_: os.readlink('/proc/self/fd/0'))"
+    code = "import os; from knaplab.solvers.support.child import serve; "
+    code += "serve(lambda *_: os.readlink('/proc/self/fd/0'))"
     (tmp_path / "asks.py").write_text(code)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     worker = child.Child("asks")

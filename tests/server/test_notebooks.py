@@ -1,4 +1,7 @@
 import json
+import re
+
+import pytest
 
 from knaplab.server import notebooks
 
@@ -12,9 +15,14 @@ def test_copying_keeps_a_users_edits(tmp_path):
     assert (tmp_path / "03_scaling.ipynb").exists()
 
 
-def test_notebooks_are_stored_without_outputs():
-    paths = list(notebooks.folder().glob("*.ipynb"))
-    assert paths
-    for path in paths:
-        cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
-        assert not any(cell.get("outputs") for cell in cells), path.name
+@pytest.mark.parametrize(
+    "path", sorted(notebooks.folder().glob("[0-9]*.ipynb")), ids=lambda path: path.stem
+)
+def test_a_lesson_reads_without_running(path):
+    text = path.read_text(encoding="utf-8")
+    outputs = [output for cell in json.loads(text)["cells"] for output in cell.get("outputs", ())]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert all(output.get("name") != "stderr" for output in outputs)
+    assert "jupyter.widget" not in text
+    assert not re.search(r"site-packages|/(home|root|tmp|work|Users)/[a-z]{3}", text)
+    assert len(text) < 100_000

@@ -91,7 +91,7 @@ def _by_states(menus: Sequence[Menu], limit: int) -> tuple[Picks | None, bool]:
 
 
 class _Search:
-    """Dynamic programming over the calls, pruned by Lagrangian bounds at a few prices for a byte."""
+    """Dynamic programming over the calls, pruned by a few Lagrangian bounds."""
 
     def __init__(self, menus: Sequence[Menu], limit: int) -> None:
         self.menus, self.limit = menus, limit

@@ -50,7 +50,7 @@ OPTIMIZERS = {
 
 
 def optimizer_named(name: str) -> Optimizer:
-    """Look up a name, in any letter case. The Trainer's spellings, such as adamw_torch, work too."""
+    """Look up a name, in any letter case or in the Trainer's spelling, such as adamw_torch."""
     key = name.strip().lower().replace("_", "-").replace("-torch", "").replace("-bnb", "")
     if key not in OPTIMIZERS:
         raise InvalidProblem(f"optimizer is {name!r:.60}: choose from {', '.join(OPTIMIZERS)}.")

@@ -109,7 +109,8 @@ class CheckpointPlan:
             f'"""Activation checkpoints for a peak of {format_size(self.peak)}, which recompute '
             f'{format_share(self.recompute)} of the forward FLOPs."""'
         )
-        return f"{heading}\n\n{source.replace('] = []', f'] = [{chr(10) if rows else str()}{rows}]', 1)}"
+        filled = source.replace("] = []", f"] = [\n{rows}]", 1) if rows else source
+        return f"{heading}\n\n{filled}"
 
     def _sealed(self) -> bytes:
         document = {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
@@ -122,7 +123,8 @@ class CheckpointPlan:
             "predicted peak": f"{format_size(self.peak)} of {format_size(self.limit)}",
             "without checkpoints": format_size(self.peak_without_checkpoints),
             "recompute": f"{format_share(self.recompute)} of the forward FLOPs",
-            "checkpointed": f"{len(checkpointed)} of {len(self.blocks)} blocks, {selective} selectively",
+            "checkpointed": f"{len(checkpointed)} of {len(self.blocks)} blocks, "
+            f"{selective} selectively",
             "status": str(self.status),
         }
         if device := self.device:

@@ -20,7 +20,7 @@ _USUAL_RANK = 16
 
 
 class Answer:
-    """An estimate for one model and one question. Each figure is worked out when first asked for."""
+    """An estimate for one model and one question. Each figure is computed on first use."""
 
     def __init__(self, model: Model, question: Question) -> None:
         self.model, self.question = model, question
@@ -65,7 +65,7 @@ class Answer:
 
     @property
     def bytes(self) -> int:
-        """The most that tensors take on one device: under the plan, or at the least if none fits."""
+        """The most that tensors take on one device: under the plan, or the lowest plan."""
         return self.device.tensor_bytes(self.usage.peak)
 
     @property
@@ -157,7 +157,10 @@ class Answer:
         largest = sorted(self.parts.items(), key=lambda part: -part[1])[:3]
         mostly = ", ".join(f"{name} {format_size(size)}" for name, size in largest)
         change = f"; the nearest change that fits is {self.nearest_change}" if with_change else ""
-        return f"It does not fit in {memory}: it needs at least an estimated {needs} ({mostly}){change}."
+        return (
+            f"It does not fit in {memory}: "
+            f"it needs at least an estimated {needs} ({mostly}){change}."
+        )
 
     def assumptions(self) -> list[str]:
         record, question, optimizer = self.planning.record, self.question, self.optimizer
@@ -170,8 +173,8 @@ class Answer:
         lines = [
             f"{self.model.architecture} from transformers in eager mode, with its own loss, no "
             "padding, and its outputs kept until the step ends.",
-            f"{trained:,} trained weights take {width} bytes each, {width} more for a gradient, and "
-            f"{state:g} for the state of {optimizer.label}.",
+            f"{trained:,} trained weights take {width} bytes each, {width} more for a gradient, "
+            f"and {state:g} for the state of {optimizer.label}.",
         ]
         if frozen:
             each = (record.weight_bytes - record.gradient_bytes) // frozen
@@ -217,7 +220,9 @@ class Answer:
         exact = format_size(question.memory)
         memory = exact if replace(question, memory=exact) == question else f"{question.memory} B"  # type: ignore[arg-type]
         options = f"memory={json.dumps(memory)}, optimizer={json.dumps(question.optimizer)}"
-        call = f"plan = kt.checkpoint(model, batch, {options}{'' if question.accumulate else ', accumulate=False'})"
+        if not question.accumulate:
+            options += ", accumulate=False"
+        call = f"plan = kt.checkpoint(model, batch, {options})"
         imports = "import knaplab.pytorch as kt"
         if question.precision == "mixed":
             imports = f"import torch\n{imports}"

@@ -1,4 +1,4 @@
-"""A record for every shape: each size is linear in the batch and the rank, quadratic in the tokens."""
+"""A record for every shape: sizes are linear in batch and rank, and quadratic in tokens."""
 
 import json
 import math
@@ -88,7 +88,8 @@ def fitted(
     if len({(record.structure.ops, len(record.sizes.tensor)) for record in records}) > 1:
         raise NoFormula("its operators change with the batch's shape")
     powers = np.array([monomials(terms, shape) for shape in shapes])
-    table, rows = [], []
+    table: list[Any] = []
+    rows = []
     for name, wanted in zip(Sizes._fields, deep.sizes, strict=True):
         traced = np.column_stack([getattr(record.sizes, name) for record in records])
         if deep is records[-1]:

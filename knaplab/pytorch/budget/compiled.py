@@ -118,7 +118,8 @@ class Compiled(Wrapper):
             reason = (
                 "That fits without recomputing anything costly."
                 if saved <= allowed
-                else "PyTorch counts inputs that it can drop, such as an embedding table, as memory "
+                else "PyTorch counts inputs that it can drop, such as an embedding table, "
+                "as memory "
                 "gained under a share. Give the budget in bytes to enforce it."
             )
             _tell(

@@ -146,7 +146,8 @@ class _Installed:
         planned, found = (plan.autocast, plan.shards), (autocast_of(device), shards_of(model))
         if planned != found:
             warnings.warn(
-                f"This plan is for {_loop(*planned)}, but the step runs with {_loop(*found)}, so its "
+                f"This plan is for {_loop(*planned)}, but the step runs with {_loop(*found)}, "
+                "so its "
                 f"limit of {format_size(plan.limit)} may not hold. Make a plan for this set-up.",
                 stacklevel=1,
             )
@@ -209,7 +210,8 @@ class _Forward:
             name = next(name for name in shapes if not covers(choice.shapes, {name: shapes[name]}))
             raise OutOfMemory(
                 f"This batch is larger than the one that the plan for {limit} was made for: the "
-                f"block {choice.path!r} got the shape {list(shapes[name])} for its argument {name}, "
+                f"block {choice.path!r} got the shape {list(shapes[name])} "
+                f"for its argument {name}, "
                 f"where the plan has {list(choice.shapes.get(name, ())) or 'no tensor'}. Call "
                 "kt.checkpoint with your largest batch, and with its attention mask if you pad."
             )

@@ -34,7 +34,8 @@ def optimizer_of(optimizer: object) -> Optimizer:
         ]
     except Exception as error:
         raise InvalidProblem(
-            f"A trial step of {type(optimizer).__name__} failed ({error}), so its memory is unknown: "
+            f"A trial step of {type(optimizer).__name__} failed ({error}), "
+            "so its memory is unknown: "
             f"give the name of one like it, from {', '.join(OPTIMIZERS)}."
         ) from error
     (state, one), (_, many) = max(trials)

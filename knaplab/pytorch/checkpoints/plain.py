@@ -37,9 +37,10 @@ def checkpointed(
     if torch.compiler.is_compiling():
         return checkpoint(forward, *args, use_reentrant=False, **kwargs)
     before = {name: block.get_buffer(name).clone() for name in buffers}
-    running, passes = [""], []
+    running = [""]
+    passes: list[bool] = []
 
-    def run(*_: torch.Tensor) -> Any:
+    def run(*tensors: torch.Tensor) -> Any:
         with contextlib.ExitStack() as stack:
             stack.enter_context(no_autocast_cache())
             # Both passes must call the same operators, but only the second writes to the copies.
@@ -61,7 +62,9 @@ def checkpointed(
     def policy(_: Any, operator: Any, *args: Any, **kwargs: Any) -> bool:
         return f"{running[-1]}:{operator.__name__.partition('.')[0]}" in saved
 
-    contexts = {"context_fn": lambda: create_selective_checkpoint_contexts(policy)} if saved else {}
+    contexts: dict[str, Any] = {}
+    if saved:
+        contexts["context_fn"] = lambda: create_selective_checkpoint_contexts(policy)
     # From these the checkpoint learns which device's random state to restore.
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     return checkpoint(run, *tensors, use_reentrant=False, **contexts)

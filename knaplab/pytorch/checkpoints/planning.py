@@ -202,7 +202,7 @@ class Request:
 def _kind_of_step(
     model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Any, applying.Shapes]:
-    """What besides its shapes changes a step's memory, and those shapes by their parameters' names."""
+    """The settings that change a step's memory, and the shape of each tensor argument."""
     parameters = list(model.parameters())
     device = parameters[0].device if parameters else torch.device("cpu")
     trained = sum(p.numel() * p.element_size() for p in parameters if p.requires_grad)

@@ -1,7 +1,7 @@
 """Watch one pass: what each operator allocates, when that is freed, and what autograd saves.
 
-Autograd is given a note of each saved tensor's layout, and gets a blank tensor back. So a pass holds
-almost no memory even on real data, and each tensor's life ends when Python lets go of it.
+Autograd is given a note of each saved tensor's layout, and gets a blank tensor back.
+So a pass holds almost no memory even on real data, and a tensor's life ends when Python frees it.
 """
 
 import math
@@ -78,7 +78,7 @@ class Recorder(TorchDispatchMode):
     """With ``shapes`` it computes nothing large. Without, operators really run."""
 
     def __init__(self, shapes: Shapes | None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.moments: list[Moment] = []
         self.tensors: list[Allocation] = []
         self.saves: list[Save] = []
@@ -156,7 +156,7 @@ class Recorder(TorchDispatchMode):
             self.sums.append((len(self.tensors) - 1, number))
         made, flops = (
             sum(storage.nbytes() for storage in fresh.values()),
-            flops_of(func, *arguments, result),
+            flops_of(func, arguments[0], arguments[1], result),
         )
         is_random = _draws(func, *arguments)
         self.moments.append(

@@ -52,7 +52,7 @@ class Shapes:
         is_real = all(type(t) is not Hollow and storage_of(t) not in self._spoilt for t in tensors)
         if key not in self._results:
             try:
-                self._results[key] = self._on_meta(*key[:3], described(tensors, []))
+                self._results[key] = self._on_meta(key[0], key[1], key[2], described(tensors, []))
             except (RuntimeError, NotImplementedError, NeedsData) as error:
                 if not is_real:
                     raise NeedsData(str(key[0])) from error

@@ -49,7 +49,8 @@ class Batch:
             return cls((), dict(batch), loss)
         if not isinstance(batch, Tensor | tuple | list):
             raise InvalidProblem(
-                f"batch is a {type(batch).__name__}: give the largest batch as a tensor, a tuple of "
+                f"batch is a {type(batch).__name__}: give the largest batch as a tensor, "
+                "a tuple of "
                 "arguments or a dict of keyword arguments."
             )
         return cls((batch,) if isinstance(batch, Tensor) else tuple(batch), {}, loss)
@@ -109,7 +110,8 @@ def trace(model: nn.Module, batch: Batch, paths: list[str], *, as_gpu: bool = Fa
     except Exception as error:
         if not has_data and isinstance(error, NeedsData):
             raise InvalidProblem(
-                f"The model reads the values of a tensor (in {error}), and on the meta device there "
+                f"The model reads the values of a tensor (in {error}), "
+                "and on the meta device there "
                 "are none. Build it and its batch on a real device."
             ) from None
         if not has_data:
@@ -194,7 +196,7 @@ class _Pass:
             is_parameter or not is_small or (tensor.is_meta and tensor.is_floating_point())
         ):
             made = Hollow(layout)
-            made._is_param = is_parameter  # type: ignore[attr-defined]
+            made._is_param = is_parameter
         elif tensor.is_meta or is_sharded:
             made = layout.zeros()
         else:
@@ -355,7 +357,10 @@ class _Pass:
         )
         sizes = Sizes(
             column("size", tensors),
-            *map(column, ("flops", "moved", "drawn", "workspace")),
+            column("flops"),
+            column("moved"),
+            column("drawn"),
+            column("workspace"),
             resident=np.array(resident, np.int64),
             overhead=np.array(
                 [random_state + 2 * sum(own.values()) for own in self.buffers], np.int64
@@ -368,7 +373,7 @@ class _Pass:
 
 
 def _with_padding(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """transformers drops a mask that hides nothing, but a later batch's may, and takes more memory."""
+    """transformers drops a mask that hides nothing. A later, padded batch needs more memory."""
     padded = dict(kwargs)
     for name, mask in kwargs.items():
         if name.endswith("attention_mask") and isinstance(mask, Tensor) and mask.ndim == 2:

@@ -74,7 +74,7 @@ class WithinPeak(Wrapper):
         return list(self._backend.plans)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the model, planning first where the inputs are new. With no gradients, in eager mode."""
+        """Run the model, planning first for new inputs. A call without gradients is eager."""
         if not torch.is_grad_enabled():
             return self.model(*args, **kwargs)
         try:
@@ -96,7 +96,8 @@ class WithinPeak(Wrapper):
             self._say_once(
                 "accumulation",
                 f"Gradients from an earlier batch take {format_size(held)}. While they accumulate, "
-                f"the peak is about {format_size(total)}, over the limit of {format_size(self._limit)}. "
+                f"the peak is about {format_size(total)}, "
+                f"over the limit of {format_size(self._limit)}. "
                 f"Lower peak= by their size, or {_USE_CHECKPOINT}.",
             )
         if len(self._backend.plans) > recompile_limit():
@@ -213,8 +214,9 @@ class _RehearsingBackend(PlannedBackend):
             if not chooser.can_rehearse:
                 needed = plan.peak
                 warnings.warn(
-                    "A step with collectives, side effects or CUDA graphs cannot be rehearsed, so its "
-                    f"peak is simulated, not measured: {format_size(plan.peak)}, which leaves at least "
+                    "A step with collectives, side effects or CUDA graphs cannot be rehearsed, "
+                    f"so its peak is simulated, not measured: {format_size(plan.peak)}, "
+                    "which leaves at least "
                     f"{UNREHEARSED_MARGIN:.0%} of the limit free.",
                     stacklevel=2,
                 )

@@ -56,7 +56,7 @@ class Hollow(Tensor):
     @staticmethod
     def __new__(cls: Any, layout: Layout, storage: Storage | None = None) -> "Hollow":
         shape, stride, offset, dtype, device = layout
-        tensor: Hollow = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+        tensor: Hollow = Tensor._make_wrapper_subclass(
             cls, shape, stride, offset, dtype=dtype, device=device
         )
         tensor.layout_ = layout
@@ -67,5 +67,5 @@ class Hollow(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise RuntimeError(f"{func} was given a tensor that the model kept from knaplab's trace.")
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Hollow({self.layout_.shape}, {self.dtype})"

@@ -58,12 +58,15 @@ class _Run:
         self.detours: Detours | None = None
         pause = _FIRST_DETOUR + _PER_ITEM * count
         arrays = self.searches, self.sides, self.items, self.spans
-        search.begin(*instance, pause, *arrays, self.lists[0], self.greedy)
+        memory, runtime, budget = instance
+        search.begin(memory, runtime, budget, pause, *arrays, self.lists[0], self.greedy)
 
     def search(self) -> None:
         """Return once the best plan is proved."""
         arrays = self.searches, self.sides, self.items, self.spans, self.steps
-        while (reason := search.advance(*arrays, *self.lists, self.trail)) != FINISHED:
+        while (
+            reason := search.advance(*arrays, self.lists[0], self.lists[1], self.trail)
+        ) != FINISHED:
             self.control.check()
             if reason == NEEDS_STATES:
                 self._grow_states()

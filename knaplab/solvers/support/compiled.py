@@ -16,9 +16,10 @@ from numba.extending import intrinsic
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _IMPORT = re.compile(r"^from (knaplab[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+_NumbaCache: Any = FunctionCache  # It has no annotations.
 
 
-class _ForgivingCache(FunctionCache):  # type: ignore[misc]
+class _ForgivingCache(_NumbaCache):  # type: ignore[misc]
     """A cache only saves time, so a damaged or unwritable one must not fail a solve."""
 
     def load_overload(self, signature: Any, context: Any) -> Any:

@@ -152,7 +152,8 @@ class RacePanel(Panel):
             )
         if shown is not None and (state.fault or state.setup.changes_from(shown.setup)):
             notes.append(
-                f"The results and files below are race {shown.number}'s, not those of the dials above."
+                f"The results and files below are race {shown.number}'s, "
+                "not those of the dials above."
             )
         self._changes.value = markup.paragraph(" ".join(notes))
 

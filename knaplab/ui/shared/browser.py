@@ -56,7 +56,7 @@ class Chart(_Scripted):
         self._waiting: asyncio.TimerHandle | None = None
         self._is_watched = False
         self.on_msg(self._receive)
-        self.observe(lambda _: self._waiting or self._send_figure(), "figure")
+        self.observe(lambda _: None if self._waiting else self._send_figure(), "figure")
 
     def _receive(self, _: object, message: Any, __: object) -> None:
         if message == "plotly":
@@ -90,7 +90,7 @@ class Header(_Scripted):
 
 
 class Page(_Scripted):
-    """Keeps ``query`` in the address bar, hands ``restore`` any other, and watches the connection."""
+    """Keeps ``query`` in the URL, passes a changed URL to ``restore``, and detects a lost link."""
 
     _esm = _script("page.js")
     query = Unicode().tag(sync=True)

@@ -116,7 +116,7 @@ class Menu(widgets.Dropdown):  # type: ignore[misc]
         self._offering = True
         try:
             with self.hold_sync():
-                if self.options != tuple(options):
+                if self.options != tuple(options):  # type: ignore[has-type]
                     self.options = tuple(options)
                 self.index = next((n for n, (_, each) in enumerate(options) if each == value), None)
         finally:

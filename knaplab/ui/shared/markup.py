@@ -12,7 +12,10 @@ CPU_GRAPH = (
 
 
 def paragraph(text: str, kind: str = "note") -> str:
-    """``kind`` is "note", "lead", "verdict", "heading", "warning" or "error". No text gives no paragraph."""
+    """``kind`` is "note", "lead", "verdict", "heading", "warning" or "error".
+
+    Empty text gives no paragraph.
+    """
     role = ' role="alert"' if kind == "error" else ""
     return f'<p class="knap-{kind}"{role}>{escape(text)}</p>' if text else ""
 

@@ -15,7 +15,10 @@ from knaplab.units import format_runtime, format_size
 
 _UNITS = ("B", "kB", "MB", "GB", "KiB", "MiB", "GiB")
 _ROWS = 4
-_FILES = f"A table, a workbook, a knaplab or benchmark file, or a PyTorch trace, up to {format_size(MAX_FILE_BYTES)}"
+_FILES = (
+    "A table, a workbook, a knaplab or benchmark file, or a PyTorch trace, "
+    f"up to {format_size(MAX_FILE_BYTES)}"
+)
 
 
 class SourcePicker(widgets.VBox):  # type: ignore[misc]
@@ -72,7 +75,8 @@ class SourcePicker(widgets.VBox):  # type: ignore[misc]
         units = [(written, ""), *((unit, unit) for unit in _UNITS)]
         self._unit.offer(units if layout else [], file.units.get("memory", ""))
         self._preview.value = markup.paragraph(
-            f"{file.name} was not read, so the problem is unchanged. Choose how to read it, or correct it."
+            f"{file.name} was not read, so the problem is unchanged. "
+            "Choose how to read it, or correct it."
         )
         if state.is_file_read and state.own is not None:
             self._preview.value = _preview(file.name, state.own)

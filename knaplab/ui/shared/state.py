@@ -35,7 +35,7 @@ class State(HasTraits):
         self.task: asyncio.Task[None] | None = None
         self.fault, self._turning = "", False
         if self.DIALS:
-            self.observe(lambda _: self._turning or self.turn(), list(self.DIALS))
+            self.observe(lambda _: None if self._turning else self.turn(), list(self.DIALS))
 
     def read(self) -> None:
         """Work out what follows from the dials, or raise `ValueError`."""

@@ -23,7 +23,8 @@ class TradeoffPanel(Panel):
     """Drag the RAM budget along a problem's exact curve. With no problem, a bundled model."""
 
     ABOUT = (
-        "How much recomputing does each gigabyte spare? Drag the budget along a real model's curve, "
+        "How much recomputing does each gigabyte spare? "
+        "Drag the budget along a real model's curve, "
         "which holds the best plan for every budget."
     )
     NOTEBOOK = "04_tradeoff.ipynb"
@@ -139,7 +140,8 @@ class TradeoffPanel(Panel):
         if not state.fits:
             warnings.append(
                 f"The {random} alone take {format_size(landscape.split.memory)}, more than this "
-                "budget. kt.compile saves them all the same, to keep the gradients right, and so does "
+                "budget. kt.compile saves them all the same, to keep the gradients right, "
+                "and so does "
                 "the plan drawn here. It is over budget, so there is no plan file."
             )
         elif landscape.split.memory:

@@ -75,7 +75,8 @@ def rows(problem: Problem, frame: Frame, solver: str) -> Figure:
     boxes = [_box(*cell, "dot") for cell in frame.sources]
     boxes += [_box(*frame.target, "solid")] if frame.target else []
     labels = [
-        f"{'✓ ' if item in frame.saved else ''}{name} ({problem.memory[item]}, {problem.runtime[item]})"
+        f"{'✓ ' if item in frame.saved else ''}{name} "
+        f"({problem.memory[item]}, {problem.runtime[item]})"
         for item, name in enumerate(_names(problem))
     ]
     return style.figure(

@@ -57,7 +57,7 @@ class FitPanel(Panel):
         self._tokens = text(state, "tokens", "Tokens", "The length of each sequence")
         self._rank = text(state, "rank", "LoRA rank", "The rank of each adapter")
         self._card = Menu(
-            state, "Card", "A common device", lambda size: size and state.turn(memory=size)
+            state, "Card", "A common device", lambda size: state.turn(memory=size) if size else None
         )
         self._trace = button(
             state, "Trace", "Trace the model for these dials", state.trace, "primary"

@@ -154,7 +154,8 @@ class PeakPanel(Panel):
         notes = ["The search is a heuristic: a better plan may exist."]
         precision = _PRECISIONS.get(self.state.source, "the step's own precision")
         notes.append(
-            f"The device's total assumes weights, gradients and optimizer state all in {precision}, "
+            f"The device's total assumes weights, gradients and optimizer state "
+            f"all in {precision}, "
             "with no accumulation and no reserve."
         )
         if self.state.source != OWN:
