@@ -24,8 +24,9 @@ test-slow: .venv/ready-dev
 # A stored widget cannot be shown without its kernel, so the second pass drops the panels' outputs.
 notebooks: .venv/ready-dev  ## Run the notebooks, and store their outputs.
 	$(NBCONVERT) --execute --ExecutePreprocessor.store_widget_state=False \
-		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.coalesce_streams=True
-	$(NBCONVERT) --TagRemovePreprocessor.remove_all_outputs_tags panel
+		--ExecutePreprocessor.record_timing=False
+	$(NBCONVERT) --CoalesceStreamsPreprocessor.enabled=True \
+		--TagRemovePreprocessor.enabled=True --TagRemovePreprocessor.remove_all_outputs_tags panel
 
 lint: .venv/ready-dev
 	$(BIN)/ruff check .

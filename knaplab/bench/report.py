@@ -47,5 +47,5 @@ class Report:
     def target(self, target: str, figure: str, met: bool) -> None:
         print(f"- {target}: {figure} ({'met' if met else 'NOT MET'})", flush=True)
 
-    def skip(self, what: str, mend: str) -> None:
-        print(f"\nSkipped {what}: {mend}", flush=True)
+    def skip(self, what: str, fix: str) -> None:
+        print(f"\nSkipped {what}: {fix}", flush=True)

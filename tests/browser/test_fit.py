@@ -18,10 +18,11 @@ def test_will_it_fit(dashboard):
     dashboard.text("the nearest change that fits is")
     assert dashboard.button("Plan JSON").is_disabled()
     dashboard.field("Train").select_option(label="LoRA")
+    dashboard.type("Tokens", "2048")
     dashboard.text("It fits with")
     dashboard.type("Batch", "1")
     dashboard.button("Use the largest batch").click()
-    dashboard.text("# batch: 2 x 4,096 tokens")
+    dashboard.text("# batch: 3 x 2,048 tokens")
     dashboard.button("Race this knapsack").click()
     dashboard.text("Checkpoints of Llama 3.2 3B: ")
 

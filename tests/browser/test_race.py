@@ -55,7 +55,8 @@ def test_the_opening_race_and_llama(dashboard):
     dashboard.button("Llama-3 8B").click()
     dashboard.text("296 items")
     dashboard.button("Run").click()
-    dashboard.page.locator(".knap-lead + p", has_text="Llama-3 8B").wait_for()
+    dashboard.text("Race 2. Llama-3 8B")
+    dashboard.button("Run").click(trial=True)
     dashboard.trace(MEMORY, "dp out of memory")
     plan = dashboard.figure("of 296 items saved")
     assert "down_proj: mm" in plan["layout"]["yaxis"]["ticktext"]

@@ -1,4 +1,4 @@
-"""The first example of `knaplab.pytorch` on each page runs as it is printed."""
+"""The examples of `knaplab.pytorch` run as they are printed."""
 
 import re
 from pathlib import Path
@@ -10,13 +10,23 @@ pytest.importorskip("torch")
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/pytorch.md"])
-def test_the_snippet_trains_within_its_budget(page):
+def names_after_the_snippet(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    snippets = [block for block in blocks if "import knaplab.pytorch" in block]
-    assert snippets, f"{page} has no example of knaplab.pytorch"
     names = {}
-    exec(snippets[0], names)
+    exec(next(block for block in blocks if "import knaplab.pytorch" in block), names)
+    return names
+
+
+def test_the_compiled_snippet_trains_within_its_budget():
+    names = names_after_the_snippet("docs/pytorch.md")
     (plan,) = names["step"].plans
     assert 0 < plan.saved_bytes <= plan.budget
     assert all(parameter.grad is not None for parameter in names["model"].parameters())
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/checkpoints.md"])
+def test_the_checkpoint_snippet_trains_within_its_limit(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = names_after_the_snippet(page)
+    plan, peak = names["plan"], names["kt"].measure_peak(names["model"], names["batch"])
+    assert peak <= plan.limit < plan.peak_without_checkpoints

@@ -119,8 +119,7 @@ class Compiled(Wrapper):
                 "That fits without recomputing anything costly."
                 if saved <= allowed
                 else "PyTorch counts inputs that it can drop, such as an embedding table, "
-                "as memory "
-                "gained under a share. Give the budget in bytes to enforce it."
+                "as memory gained under a share. To enforce it, give the budget in bytes."
             )
             _tell(
                 f"PyTorch never reached the knapsack{where}, and saves {format_size(saved)} under "
