@@ -27,7 +27,7 @@ _QUANTITY = re.compile(
 
 
 def as_fraction(number: Any) -> Fraction:
-    """Return what a number stands for: a whole one that integer, any other its printed decimal."""
+    """Return a whole number exactly, and any other as the decimal that it prints as."""
     whole = int(number)
     return Fraction(whole) if whole == number else Fraction(str(number))
 

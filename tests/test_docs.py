@@ -13,7 +13,9 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/api.md", "docs/file-formats.md", "docs/fit.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/api.md", "docs/file-formats.md", "docs/fit.md"]
+)
 def test_snippets_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     formats = (ROOT / "docs/file-formats.md").read_text("utf-8")

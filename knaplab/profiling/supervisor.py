@@ -181,7 +181,7 @@ class Supervisor:
 
 
 def _shortage(problem: Problem, solver: str, control: Control, cap: int) -> str:
-    """A grid's need is known, and says more than the little that a refused allocation reaches."""
+    """Say what a grid solver needed. Its peak says little when an allocation is refused."""
     limit = "its share of this machine's free memory"
     if cap == control.ram_cap:
         limit = f"its RAM cap of {format_size(cap)}"

@@ -16,7 +16,8 @@ from knaplab.peak.fit.models import FOLDER, Model, configured
 from knaplab.peak.fit.question import FEWEST_TOKENS, PRECISIONS, Question, Variant
 from knaplab.pytorch import configs
 from knaplab.pytorch.checkpoints.blocks import block_paths
-from knaplab.pytorch.checkpoints.tracing import Batch, trace
+from knaplab.pytorch.checkpoints.inputs import Batch
+from knaplab.pytorch.checkpoints.tracing import trace
 from knaplab.solvers.support.child import Send, serve
 
 Progress = Callable[[float], object]

@@ -34,7 +34,7 @@ class RandomFirst:
         self.rest = Problem(problem.memory[~self._kept], problem.runtime[~self._kept], 0)
 
     def room(self, budget: float) -> int | float:
-        """What a budget leaves for the rest. Where no float says that exactly, the one below."""
+        """What a budget leaves for the rest. If no float is exact, it is rounded down."""
         exact = max(as_fraction(budget) - self._reserved, Fraction(0))
         nearest = as_number(exact)
         return nearest if as_fraction(nearest) <= exact else math.nextafter(nearest, 0)

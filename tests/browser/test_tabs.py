@@ -1,4 +1,5 @@
 import json
+import re
 
 from knaplab import example, solve
 
@@ -36,11 +37,13 @@ def test_how_it_works(dashboard):
         dashboard.button("Step").click()
     dashboard.check_looks("recursion")
 
-    dashboard.type("Items", "name, memory, runtime\na, 1.5, 2")
-    dashboard.text("Item 1 has memory 1.5")
     dashboard.tab("Race")
     dashboard.tab("How it works")
     dashboard.text("18 of 29")
+    dashboard.type("Items", "name, memory, runtime\na, 1.5, 2")
+    dashboard.text("Item 1 has memory 1.5")
+    dashboard.type("Items", "name, memory, runtime\na, 1, 2\nb, 2, 1")
+    dashboard.text(re.compile(r"^1 of \d+$"))
 
 
 def test_scaling(dashboard):

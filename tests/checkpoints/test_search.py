@@ -8,8 +8,8 @@ import pytest
 from knaplab.bench.architectures import build
 from knaplab.peak.checkpoints import choosing
 from knaplab.peak.checkpoints.menus import Menu
+from knaplab.pytorch.checkpoints.inputs import Batch
 from knaplab.pytorch.checkpoints.planning import Request
-from knaplab.pytorch.checkpoints.tracing import Batch
 
 
 def random_menus(random, calls, choices):

@@ -58,7 +58,7 @@ class Compiled(Wrapper):
     def _step_within_bytes(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Callable[..., Any]:
-        """Bytes hold for one shape only, so each kind of input gets its own plan."""
+        """A budget in bytes holds for one shape, so each kind of input gets its own plan."""
         dynamic = self._options["dynamic"]
         shapes = tuple(tensor.shape for tensor in tensors_in((args, kwargs)))
         kind = self._kind_of(args, kwargs), None if dynamic else shapes

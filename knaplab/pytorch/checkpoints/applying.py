@@ -13,7 +13,7 @@ from torch import nn
 from knaplab.errors import InvalidProblem, OutOfMemory
 from knaplab.peak.checkpoints.plan import BlockPlan, CheckpointPlan, Identity, read_plan
 from knaplab.pytorch.checkpoints import plain
-from knaplab.pytorch.checkpoints.tracing import autocast_of, digest_of, shapes_in
+from knaplab.pytorch.checkpoints.inputs import autocast_of, digest_of, shapes_in
 from knaplab.pytorch.private.tensors import uncompiled
 from knaplab.units import format_size
 
@@ -147,8 +147,8 @@ class _Installed:
         if planned != found:
             warnings.warn(
                 f"This plan is for {_loop(*planned)}, but the step runs with {_loop(*found)}, "
-                "so its "
-                f"limit of {format_size(plan.limit)} may not hold. Make a plan for this set-up.",
+                f"so its limit of {format_size(plan.limit)} may not hold. "
+                "Make a plan for this set-up.",
                 stacklevel=1,
             )
 

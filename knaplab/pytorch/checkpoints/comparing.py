@@ -15,8 +15,8 @@ from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.pytorch import stand_ins
 from knaplab.pytorch.checkpoints import applying, plain
 from knaplab.pytorch.checkpoints.blocks import Blocks
+from knaplab.pytorch.checkpoints.inputs import Batch
 from knaplab.pytorch.checkpoints.planning import Request
-from knaplab.pytorch.checkpoints.tracing import Batch
 from knaplab.pytorch.measuring import device_of, measure_peak, seconds_of
 from knaplab.units import format_seconds, format_share, format_size
 from knaplab.validation import whole_number

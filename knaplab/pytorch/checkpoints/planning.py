@@ -17,15 +17,9 @@ from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.peak.checkpoints.planning import Planning
 from knaplab.pytorch.checkpoints import applying
 from knaplab.pytorch.checkpoints.blocks import Blocks, block_paths
+from knaplab.pytorch.checkpoints.inputs import Batch, autocast_of, shapes_in
 from knaplab.pytorch.checkpoints.optimizers import optimizer_of
-from knaplab.pytorch.checkpoints.tracing import (
-    ESTIMATED,
-    ON_DATA,
-    Batch,
-    autocast_of,
-    shapes_in,
-    trace,
-)
+from knaplab.pytorch.checkpoints.tracing import ESTIMATED, ON_DATA, trace
 from knaplab.pytorch.measuring import is_distributed
 from knaplab.units import format_size, parse_size
 

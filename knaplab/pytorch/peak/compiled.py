@@ -216,8 +216,7 @@ class _RehearsingBackend(PlannedBackend):
                 warnings.warn(
                     "A step with collectives, side effects or CUDA graphs cannot be rehearsed, "
                     f"so its peak is simulated, not measured: {format_size(plan.peak)}, "
-                    "which leaves at least "
-                    f"{UNREHEARSED_MARGIN:.0%} of the limit free.",
+                    f"which leaves at least {UNREHEARSED_MARGIN:.0%} of the limit free.",
                     stacklevel=2,
                 )
                 break

@@ -1,4 +1,4 @@
-"""The way from a problem to an algorithm and back. Run as a module, it compiles every solver."""
+"""Give a problem to an algorithm, and check the plan. Run as a module, it compiles every solver."""
 
 import importlib
 from functools import cache

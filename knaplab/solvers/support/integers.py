@@ -97,7 +97,7 @@ def repaired(problem: Problem, is_saved: Mask) -> Mask:
 def verified(
     problem: Problem, solver: str, is_saved: Mask, bound: int, reason: str = ""
 ) -> Solution:
-    """Hold a plan and its bound, in exact digits, to the problem. No solver checks its own."""
+    """Check a plan and its bound against the problem, in exact digits, for every solver."""
     memory, runtime = problem._exact_memory, problem._exact_runtime
     used, saved = memory.total(is_saved), runtime.total(is_saved)
     if used > budget_digits(problem) or saved > bound:

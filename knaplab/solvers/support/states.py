@@ -97,7 +97,7 @@ def close_word(states: Records, trail: Integers, length: int) -> int:
 
 @kernel
 def forget(states: Records, kept: Any, trail: Integers) -> int:
-    """Drop from the trail what neither a state nor ``kept`` descends from. Return its length."""
+    """Drop the decisions that no state, nor ``kept``, still needs. Return the new length."""
     moved = np.zeros(len(trail), dtype=np.int32)
     moved[0] = moved[kept.history >> WORD_BITS] = 1
     for state in states:

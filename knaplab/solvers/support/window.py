@@ -1,4 +1,4 @@
-"""The sliding window: one row, updated in place, ends as a set of items' best for every budget."""
+"""The sliding window: one row, updated in place, gives the items' best total for every budget."""
 
 import numpy as np
 

@@ -53,6 +53,7 @@ class WalkthroughState(State):
         return [(view, view) for view in ("pick", *_STEP_SECONDS)] if dial == "view" else ()
 
     def read(self) -> None:
+        self.position, self.playing = 0, False
         budget = fields.count(self.budget, "RAM budget", 1, _MOST_CELLS)
         problem = formats.loads(self.table.encode(), name="Items", budget=budget)
         if not 1 <= len(problem) <= MOST_ITEMS:
@@ -72,7 +73,6 @@ class WalkthroughState(State):
         self.frames = {
             name: list(getattr(walkthrough, name)(self.problem)) for name in _STEP_SECONDS
         }
-        self.position, self.playing = 0, False
 
     def _keys(self) -> list[tuple[str, int]]:
         """A pick follows its item's name through an edit. Equal names are told apart by count."""
