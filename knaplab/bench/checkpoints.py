@@ -33,7 +33,7 @@ print(json.dumps([time.perf_counter() - began, resident.peak_bytes()]))
 
 
 def _at_peak_of(planning: Planning, rival: CheckpointPlan) -> CheckpointPlan:
-    choices, _ = planning.choices_within(rival.peak) or (planning.every_block, False)
+    choices = planning.choices_within(rival.peak) or planning.every_block
     return planning.plan(choices, rival.peak)
 
 

@@ -70,3 +70,14 @@ def estimated_workspace(name: str, inputs: list[Tensor], results: int) -> int:
             size for size, tensor in zip(sizes, inputs, strict=True) if not tensor.is_contiguous()
         )
     return 0
+
+
+def promoted_copies(operator: Any, inputs: list[Tensor]) -> int:
+    """The CPU copies the narrower inputs of a pointwise operation. A GPU converts as it reads."""
+    floats = [tensor for tensor in inputs if tensor.is_floating_point() and tensor.ndim]
+    if len(floats) < 2 or torch.Tag.pointwise not in operator.tags:
+        return 0
+    width = max(tensor.element_size() for tensor in floats)
+    return sum(
+        math.prod(tensor.shape) * width for tensor in floats if tensor.element_size() < width
+    )

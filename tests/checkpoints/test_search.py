@@ -26,17 +26,27 @@ def test_a_proof_is_never_false_and_a_plan_is_never_missed(seed):
     random = np.random.default_rng(seed)
     menus, limit = random_menus(random, 5, 4), int(random.integers(40, 300))
     fitting = [p for p in itertools.product(range(4), repeat=5) if choosing._fits(menus, p, limit)]
-    picks, _ = choosing.choose(menus, range(5), limit)
+    picks = choosing.choose(menus, range(5), limit)
     assert (picks is not None) == bool(fitting) == (choosing.lowest_limit(menus) <= limit)
     if fitting:
         assert choosing._time(menus, picks) == min(choosing._time(menus, p) for p in fitting)
+        proved = [p for p in fitting[::20] if choosing.is_best(menus, p, limit)]
+        assert all(choosing._time(menus, p) == choosing._time(menus, picks) for p in proved)
+
+
+def test_a_best_plan_is_proved_where_saving_raises_no_top():
+    menus = random_menus(np.random.default_rng(0), 8, 4)
+    menus = [menu._replace(top=np.full(4, 10)) for menu in menus]
+    picks = choosing.choose(menus, range(8), 100)
+    assert choosing.is_best(menus, picks, 100)
+    assert not choosing.is_best(menus, [1] * 8, 100)
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_long_chains_agree_with_integer_programming(seed):
     menus = random_menus(np.random.default_rng(seed), 30, 8)
     ours, theirs = (
-        choosing.choose(menus, range(30), 700)[0],
+        choosing.choose(menus, range(30), 700),
         choosing._by_ilp(menus, range(30), 700),
     )
     assert choosing._time(menus, ours) == choosing._time(menus, theirs)

@@ -38,29 +38,31 @@ def lowest_limit(menus: Sequence[Menu]) -> int:
     return low
 
 
-def choose(menus: Sequence[Menu], blocks: Sequence[int], limit: int) -> tuple[Picks | None, bool]:
-    """Return each call's place in its menu, or None if nothing fits, and whether that is proved.
+def choose(menus: Sequence[Menu], blocks: Sequence[int], limit: int) -> Picks | None:
+    """Return each call's place in its menu, or None if nothing fits."""
+    if len(set(blocks)) < len(blocks):
+        return _by_ilp(menus, blocks, limit)
+    picks, is_exact = _by_states(menus, limit)
+    if picks and not is_exact:
+        rival = _by_ilp(menus, blocks, limit)
+        picks = rival if rival and _time(menus, rival) < _time(menus, picks) else picks
+    return picks
+
+
+def is_best(menus: Sequence[Menu], picks: Picks, limit: int) -> bool:
+    """Whether it is proved that no choice of checkpoints within the limit is quicker.
 
     A menu holds the quickest set of items for any bytes held, but another set might have a lower
     top. No set has a lower one than saving nothing, so a search with that top gives a bound.
     """
-    if len(set(blocks)) < len(blocks):
-        return _by_ilp(menus, blocks, limit), False
-    hopeful = [
+    if not all(menu.is_complete for menu in menus):
+        return False
+    relaxed = [
         menu._replace(top=np.append(menu.top[:1], menu.top[1:2].repeat(len(menu.top) - 1)))
         for menu in menus
     ]
-    ideal, is_exact = _by_states(hopeful, limit)
-    if ideal is None:
-        return None, True
-    picks = ideal if _fits(menus, ideal, limit) else _by_states(menus, limit)[0]
-    if picks and not is_exact:
-        rival = _by_ilp(menus, blocks, limit)
-        picks = rival if rival and _time(menus, rival) < _time(menus, picks) else picks
-    is_complete = all(menu.is_complete for menu in menus)
-    return picks, bool(
-        picks and is_exact and is_complete and _time(menus, picks) == _time(menus, ideal)
-    )
+    quicker, is_exact = _Search(relaxed, limit).run(_time(menus, picks) - 0.5, _MOST_STATES)
+    return quicker is None and is_exact
 
 
 def estimate(menus: Sequence[Menu], limit: int) -> Picks | None:
@@ -110,11 +112,13 @@ class _Search:
         held, time, links, is_exact = np.zeros(1, np.int64), np.zeros(1, np.int64), [], True
         for menu, room, ahead in zip(self.menus, self.rooms[1:], self.ahead[1:], strict=True):
             fits = (held[:, None] + menu.top <= self.limit) & (held[:, None] + menu.held <= room)
-            parent, pick = fits.nonzero()
+            # One rate's bound is quick to apply to every pair, and spares sorting most of them.
+            rate = int((held[0] * self.rates + ahead).argmax())
+            price = self.rates[rate]
+            least = (time + price * held + ahead[rate])[:, None] + (menu.time + price * menu.held)
+            parent, pick = (fits & (least * (1 - 1e-9) <= to_beat)).nonzero()
             held, time = held[parent] + menu.held[pick], time[parent] + menu.time[pick]
-            kept = np.lexsort((time, held))
-            quickest = np.minimum.accumulate(time[kept])
-            kept = np.concatenate((kept[:1], kept[1:][quickest[1:] < quickest[:-1]]))
+            kept = _undominated(held, time)
             bound = time[kept] + (held[kept, None] * self.rates + ahead).max(axis=1)
             is_open = bound * (1 - 1e-12) <= to_beat
             kept, bound = kept[is_open], bound[is_open]
@@ -129,6 +133,14 @@ class _Search:
             picks.append(int(pick[state]))
             state = parent[state]
         return picks[::-1], is_exact
+
+
+def _undominated(held: np.ndarray, time: np.ndarray) -> np.ndarray:
+    """The states that are quicker than all that hold no more, by rising bytes held."""
+    kept = held.argsort(kind="stable")
+    quickest = np.minimum.accumulate(time[kept])
+    kept = np.concatenate((kept[:1], kept[1:][quickest[1:] < quickest[:-1]]))
+    return np.concatenate((kept[:-1][held[kept[:-1]] < held[kept[1:]]], kept[-1:]))
 
 
 def _rates(menus: Sequence[Menu]) -> np.ndarray:

@@ -54,26 +54,32 @@ class Planning:
     def usage(self, choices: Sequence[Choice]) -> Usage:
         return simulate(self.record, choices, self.loop)
 
-    def choices_within(
-        self, limit: int, *, quickly: bool = False
-    ) -> tuple[list[Choice], bool] | None:
-        """The quickest choices that fit, and whether they are proved so. None if there are none."""
+    def choices_within(self, limit: int, *, quickly: bool = False) -> list[Choice] | None:
+        """The quickest choices that fit, or None if there are none."""
         if self.peak_without_checkpoints <= limit:
-            return self.alone, True
+            return self.alone
         blocks, aim = [call.block for call in self._structure.calls], limit
         # The menus take calls to nest. Where a model's do not, the simulation has the last word.
         for _ in range(3 if self.menus else 0):
             if quickly:
-                picks, is_proved = choosing.estimate(self.menus, aim), False
+                picks = choosing.estimate(self.menus, aim)
             else:
-                picks, is_proved = choosing.choose(self.menus, blocks, aim)
+                picks = choosing.choose(self.menus, blocks, aim)
             if picks is None:
                 break
             choices = self._choices(picks)
             if (excess := self.usage(choices).peak - limit) <= 0:
-                return choices, is_proved and aim == limit
+                return choices
             aim -= excess
-        return (self.every_block, False) if self.peak_with_every_block <= limit else None
+        return self.every_block if self.peak_with_every_block <= limit else None
+
+    def is_best(self, choices: Sequence[Choice], limit: int) -> bool:
+        """Whether these choices, which fit the limit, are proved to be the quickest that do."""
+        if all(choice is None for choice in choices):
+            return True
+        blocks = [call.block for call in self._structure.calls]
+        picks = [menu.choices.index(choices[n]) for n, menu in zip(blocks, self.menus, strict=True)]
+        return len(set(blocks)) == len(blocks) and choosing.is_best(self.menus, picks, limit)
 
     def _choices(self, picks: choosing.Picks) -> list[Choice]:
         choices = list(self.alone)

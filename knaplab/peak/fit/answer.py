@@ -50,18 +50,15 @@ class Answer:
         )
 
     @cached_property
-    def _chosen(self) -> tuple[list[Choice], bool]:
+    def _chosen(self) -> list[Choice]:
         """The quickest choices that fit, or else the ones with the lowest peak."""
         planning = self.planning
         limit = self.device.room if self.fits else planning.lowest_peak
-        return planning.choices_within(limit, quickly=not self.fits) or (
-            planning.every_block,
-            False,
-        )
+        return planning.choices_within(limit, quickly=not self.fits) or planning.every_block
 
     @cached_property
     def usage(self) -> Usage:
-        return self.planning.usage(self._chosen[0])
+        return self.planning.usage(self._chosen)
 
     @property
     def bytes(self) -> int:
@@ -75,7 +72,7 @@ class Answer:
     @cached_property
     def recompute(self) -> float:
         """The share of the forward FLOPs that runs twice."""
-        return self.planning.recompute(self._chosen[0])
+        return self.planning.recompute(self._chosen)
 
     @cached_property
     def parts(self) -> dict[str, int]:
@@ -100,10 +97,9 @@ class Answer:
         """The plan, for `knaplab.pytorch.apply`."""
         if not self.fits:
             raise OutOfMemory(self.sentence())
-        choices, is_proved = self._chosen
-        return self.planning.plan(
-            choices, self.device.room, is_proved=is_proved, device=self.device
-        )
+        choices, room = self._chosen, self.device.room
+        is_proved = self.planning.is_best(choices, room)
+        return self.planning.plan(choices, room, is_proved=is_proved, device=self.device)
 
     @cached_property
     def largest_batch(self) -> int:

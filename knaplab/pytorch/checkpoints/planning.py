@@ -148,11 +148,13 @@ class Request:
         else:
             limit = lowest_limit() if self.peak is None else self.peak
             asked = f"a peak of {format_size(limit)}"
-        found = planning.choices_within(int(limit * share) - spare)
-        if found is None or (device and device.update > limit):
+        aim = int(limit * share) - spare
+        choices = planning.choices_within(aim)
+        if choices is None or (device and device.update > limit):
             raise planning.out_of_memory(asked, lowest_limit(), device)
         notes = [applying.REPLACED] if replaces else []
-        return planning.plan(found[0], limit, is_proved=found[1], device=device, notes=notes)
+        is_proved = planning.is_best(choices, aim)
+        return planning.plan(choices, limit, is_proved=is_proved, device=device, notes=notes)
 
     def __call__(
         self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]

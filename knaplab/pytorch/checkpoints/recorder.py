@@ -19,7 +19,7 @@ from knaplab.pytorch.checkpoints.shapes import Shapes, described, storage_of
 from knaplab.pytorch.flops import flops_of
 from knaplab.pytorch.private.hollow import Hollow, Layout, TorchDispatchMode
 from knaplab.pytorch.private.tensors import is_view, named_arguments, written_arguments
-from knaplab.pytorch.workspace import estimated_workspace
+from knaplab.pytorch.workspace import estimated_workspace, promoted_copies
 
 NEVER = -1
 aten = torch.ops.aten
@@ -77,8 +77,9 @@ class _Note:
 class Recorder(TorchDispatchMode):
     """With ``shapes`` it computes nothing large. Without, operators really run."""
 
-    def __init__(self, shapes: Shapes | None) -> None:
+    def __init__(self, shapes: Shapes | None, kernels: str) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._kernels = kernels
         self.moments: list[Moment] = []
         self.tensors: list[Allocation] = []
         self.saves: list[Save] = []
@@ -169,7 +170,8 @@ class Recorder(TorchDispatchMode):
                 moved=0 if "empty" in name else made + sum(map(_bytes, inputs)),
                 drawn=math.prod(outputs[0].shape) if is_random and outputs else 0,
                 made=made,
-                workspace=estimated_workspace(name, inputs, made),
+                workspace=estimated_workspace(name, inputs, made)
+                + (promoted_copies(func, inputs) if self._kernels == "cpu" else 0),
                 # Skipping a draw would shift every later one, so no random operator is saved.
                 is_savable=flops > 0 and not is_random and not writes,
             )

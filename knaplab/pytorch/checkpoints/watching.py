@@ -34,8 +34,9 @@ class WatchedPass:
         shapes: Shapes | None,
         as_gpu: bool,
     ) -> None:
-        self.model, self.paths, self.home, self.recorder = model, paths, home, Recorder(shapes)
+        self.model, self.paths, self.home = model, paths, home
         self.kernels, self.is_hollow = "cuda" if as_gpu else home.type, shapes is not None
+        self.recorder = Recorder(shapes, self.kernels)
         self.shapes: list[dict[str, tuple[int, ...]]] = [{} for _ in paths]
         self.buffers: list[dict[str, int]] = [{} for _ in paths]
         self.input_keys: list[set[Any]] = []

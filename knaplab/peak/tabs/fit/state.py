@@ -152,7 +152,7 @@ class FitState(State):
 
         def use() -> None:
             if found:
-                self.models[key] = found[0]
+                self.models[key] = found
                 self.turn(model=key)
 
         self.start(work, after=use)
@@ -192,7 +192,7 @@ def _surveyed(answer: Answer, survey: Survey) -> Iterator[bool]:
     ):
         if found := planning.choices_within(int(limit), quickly=True):
             curve.append(
-                (device.tensor_bytes(planning.usage(found[0]).peak), planning.recompute(found[0]))
+                (device.tensor_bytes(planning.usage(found).peak), planning.recompute(found))
             )
         yield False
     usual = {"every block": planning.every_block, "every second block": planning.every_second_block}
