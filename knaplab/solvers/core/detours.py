@@ -90,7 +90,9 @@ class Detours:
             self._offer_part(items, plan)
 
     def _swap(self, allowed: _Allowance) -> None:
-        self.offer(swaps.climb(self._instance, self.plan, _PAIRS_PER_STATE * allowed.work))
+        items = np.union1d(allowed.items, np.flatnonzero(self.plan != self._greedy))
+        pairs = _PAIRS_PER_STATE * allowed.work
+        self._offer_part(items, swaps.climb(self._part(items), self.plan[items], pairs))
 
     def _flips(self, items: Integers) -> tuple[Integers, Flips]:
         """Some items as flips, and their order there."""
