@@ -6,6 +6,9 @@ import sys
 from functools import partial
 
 import pytest
+
+pytest.importorskip("torch")
+
 import torch
 from torch import nn
 

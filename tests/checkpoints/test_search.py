@@ -5,6 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
+pytest.importorskip("torch")
+
+
 from knaplab.bench.architectures import build
 from knaplab.peak.checkpoints import choosing
 from knaplab.peak.checkpoints.menus import Menu

@@ -5,6 +5,9 @@ import json
 import threading
 
 import pytest
+
+pytest.importorskip("torch")
+
 import torch
 
 import knaplab.pytorch as kt

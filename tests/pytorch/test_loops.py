@@ -6,6 +6,9 @@ import logging
 import warnings
 
 import pytest
+
+pytest.importorskip("torch")
+
 import torch
 import torch.distributed as dist
 from torch import nn
