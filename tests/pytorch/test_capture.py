@@ -1,6 +1,7 @@
 """`knaplab.pytorch.capture`, against what PyTorch really hands its solver."""
 
 # ruff: noqa: E402
+import contextlib
 import copy
 from unittest import mock
 
@@ -165,9 +166,11 @@ def test_each_graph_is_a_problem():
 
 def test_attention_priced_at_one_flop_is_reported_and_is_not_random():
     layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True)
-    with pytest.warns(UserWarning, match=r"prices aten._scaled_dot_product.* at 1 FLOP"):
+    is_priced = torch.__version__ >= "2.15"
+    warning = pytest.warns(UserWarning, match=r"prices aten._scaled_dot_product.* at 1 FLOP")
+    with contextlib.nullcontext() if is_priced else warning:
         found = capture(layer, torch.randn(2, 8, 16))
-    assert len(found.unpriced_ops) == 1
+    assert len(found.unpriced_ops) == (0 if is_priced else 1)
     assert found.problems[0].random == ()
 
 
