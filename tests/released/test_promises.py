@@ -1,0 +1,61 @@
+"""What the last release offered still works, and documented names beyond the pinned list stay."""
+
+import inspect
+from pathlib import Path
+
+import pytest
+
+from knaplab.cli import main
+from knaplab.peak import fit
+
+HERE = Path(__file__).parent
+
+
+def signatures(path):
+    lines = (line.removesuffix(")").partition("(") for line in path.read_text().splitlines())
+    return {name: parameters.split(", ") for name, _, parameters in lines}
+
+
+def test_a_released_signature_only_gains_keywords_with_defaults():
+    now = signatures(HERE.parent / "public_surface.txt")
+    for name, before in signatures(HERE / "surface-1.txt").items():
+        assert [each for each in now[name] if each in before] == before, name
+        keywords = next((n for n, each in enumerate(now[name]) if each.startswith("*")), 99)
+        for place, each in enumerate(now[name]):
+            assert each in before or (place > keywords and "=" in each), name
+
+
+@pytest.mark.parametrize(
+    ("command", "flags"),
+    [
+        ("capture", "--step --measure"),
+        ("solve", "--memory-column --runtime-column --name-column --memory-unit --runtime-unit"),
+        ("fit", "--list --regenerate --memory --batch --tokens --precision --optimizer --lora"),
+        ("fit", "--no-accumulate --devices --device --json --output"),
+        ("bench", "ratios checkpoints steptime fit"),
+    ],
+)
+def test_flags(command, flags, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert set(flags.split()) <= set(capsys.readouterr().out.replace(",", " ").split())
+
+
+def test_the_names_of_fit():
+    assert {"Answer", "Question", "bundled_model", "model_names", "traced_model"} <= {*fit.__all__}
+    dials = "memory batch tokens precision optimizer lora accumulate devices kernels"
+    assert list(inspect.signature(fit.Question).parameters) == dials.split()
+    answer = fit.Answer(fit.bundled_model("gpt2"), fit.Question("24 GB"))
+    names = "assumptions but bytes bytes_without_checkpoints device fits largest_batch parts plan"
+    assert {*names.split(), "question", "recompute", "sentence", "snippet"} <= {*dir(answer)}
+
+
+def test_what_a_solver_and_a_step_with_a_peak_offer():
+    torch = pytest.importorskip("torch")
+    import knaplab.pytorch as kt
+
+    solver, model = kt.Solver(), torch.nn.Linear(2, 2)
+    assert (solver.plans, solver.problems, solver.solutions) == ([], [], [])
+    step = kt.compile(model, peak="1 MB")
+    assert isinstance(step, torch.nn.Module)
+    assert (step.model, step.plans) == (model, [])
