@@ -213,7 +213,7 @@ class Planning:
             )
         return OutOfMemory(
             f"No plan fits {asked}. The lowest peak is {format_size(needed)} ({needed:,} bytes): "
-            f"{self.what_fills(lowest[0] if lowest else self.every_block)}{beside} "
+            f"{self.what_fills(lowest or self.every_block)}{beside} "
             f"Raise the limit, or {'; or '.join(helps)}."
         )
 

@@ -152,7 +152,7 @@ class FitState(State):
 
         def use() -> None:
             if found:
-                self.models[key] = found
+                self.models[key] = found[0]
                 self.turn(model=key)
 
         self.start(work, after=use)
