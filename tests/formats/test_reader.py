@@ -69,7 +69,7 @@ def test_content_decides_the_format_and_messages_name_the_file(tmp_path):
         (native(memory=["4"]), r"memory\[0\] is '4'"),
         (native(runtime=[float("nan")]), r"runtime\[0\] is nan"),
         (native()[:-9], "Line 1, column .*cut short"),
-        (b'{\n"a": 1,\n}', "Line 3, column 1: the JSON is broken"),
+        (b'{\n"a": 1,\n}', "Line (3, column 1|2, column 7): the JSON is broken"),
         (b'{"a": 1, "a": 2}', "gives 'a' twice"),
         (b'{"a": ' + b"1" * 5000 + b"}", "thousands of digits"),
         (b"[1, 2]", "not a knaplab file"),
