@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadscope
+# With a thread for each core in both workers, PyTorch runs several times slower.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadscope
 NOTEBOOKS ?= notebooks/[0-9]*.ipynb
 NBCONVERT := PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --inplace $(NOTEBOOKS)
 

@@ -1,5 +1,7 @@
 import http.client
 
+import pytest
+
 from knaplab.cli import main
 from tests.browser.driving import Dashboard, Server
 from tests.browser.test_race import MEMORY, start_a_long_race
@@ -36,6 +38,7 @@ def test_any_other_address_gets_a_token(context, tmp_path):
         Dashboard(context.new_page()).open(f"{server.url}?token={token}")
 
 
+@pytest.mark.slow
 def test_tabs_are_apart_and_take_their_kernels_with_them(voila, context):
     requests, bundles = [], []
     context.on("request", lambda request: requests.append(request.url))
@@ -60,6 +63,7 @@ def test_tabs_are_apart_and_take_their_kernels_with_them(voila, context):
     assert wait_until(lambda: all(map(is_gone, processes)), 90)
 
 
+@pytest.mark.slow
 def test_ten_tabs_opened_and_closed_leave_only_the_warm_kernel(voila, context):
     for _ in range(10):
         page = context.new_page()

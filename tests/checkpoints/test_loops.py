@@ -93,6 +93,7 @@ def test_lightning(tmp_path):
     torch.testing.assert_close(model.state_dict(), eager.state_dict())
 
 
+@pytest.mark.slow
 def test_ddp_and_fsdp2_on_two_ranks(tmp_path):
     command = [sys.executable, "-m", "tests.checkpoints.ranks"]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
