@@ -37,7 +37,10 @@ def findings(rank):
         batch = {name: tensor[2 * rank : 2 * rank + 2] for name, tensor in batch.items()}
         eager = wrap(copy.deepcopy(model))
         expected, limit = gradients(eager, batch), int(0.85 * peak(eager, batch))
-        limit = limit if wrap is sharded else int(0.9 * limit)
+        # A measured peak varies with the timing of gloo's threads, and the ranks need one limit.
+        limits = [None, None]
+        dist.all_gather_object(limits, limit)
+        limit = max(limits) if wrap is sharded else int(0.9 * max(limits))
         if order == "after":
             model = wrap(model)
         plan = kt.checkpoint(model, batch, peak=limit)
