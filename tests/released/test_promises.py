@@ -1,28 +1,34 @@
-"""What the last release offered still works, and documented names beyond the pinned list stay."""
+"""What the releases offered still works, and documented names beyond the pinned list stay."""
 
 import inspect
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
 
+import knaplab
 from knaplab.cli import main
-from knaplab.peak import fit
+from knaplab.peak import example_step, fit, simulate
 
 HERE = Path(__file__).parent
 
 
 def signatures(path):
     lines = (line.removesuffix(")").partition("(") for line in path.read_text().splitlines())
-    return {name: parameters.split(", ") for name, _, parameters in lines}
+    return {name: list(filter(None, parameters.split(", "))) for name, _, parameters in lines}
 
 
-def test_a_released_signature_only_gains_keywords_with_defaults():
+def by_position(parameters):
+    return list(takewhile(lambda each: not each.startswith("*"), parameters))
+
+
+@pytest.mark.parametrize("release", sorted(HERE.glob("surface-*.txt")), ids=lambda path: path.stem)
+def test_a_released_signature_only_gains_arguments_that_no_old_call_notices(release):
     now = signatures(HERE.parent / "public_surface.txt")
-    for name, before in signatures(HERE / "surface-1.txt").items():
+    for name, before in signatures(release).items():
         assert [each for each in now[name] if each in before] == before, name
-        keywords = next((n for n, each in enumerate(now[name]) if each.startswith("*")), 99)
-        for place, each in enumerate(now[name]):
-            assert each in before or (place > keywords and "=" in each), name
+        assert by_position(now[name])[: len(by_position(before))] == by_position(before), name
+        assert all(each in before or each == "*" or "=" in each for each in now[name]), name
 
 
 @pytest.mark.parametrize(
@@ -59,3 +65,14 @@ def test_what_a_solver_and_a_step_with_a_peak_offer():
     step = kt.compile(model, peak="1 MB")
     assert isinstance(step, torch.nn.Module)
     assert (step.model, step.plans) == (model, [])
+
+
+def test_simulate_takes_a_set():
+    step = example_step("small-llama")
+    assert simulate(step, set(step.stock[0.3])) == simulate(step, step.stock[0.3])
+
+
+@pytest.mark.parametrize("problem", [knaplab.generate("uncorrelated"), knaplab.example("gpt2")])
+def test_measure_gives_pytorchs_solvers_the_exact_grid(problem):
+    pytest.importorskip("torch")
+    assert knaplab.measure(problem, "torch-dp", ram_cap="50 MB").outcome == "out_of_memory"
