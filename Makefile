@@ -3,7 +3,7 @@ BIN := .venv/bin
 # With a thread for each core in both workers, PyTorch runs several times slower.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadscope
 NOTEBOOKS ?= notebooks/[0-9]*.ipynb
-NBCONVERT := PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --inplace $(NOTEBOOKS)
+NBCONVERT := TQDM_DISABLE=1 PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --inplace $(NOTEBOOKS)
 
 .PHONY: run lab torch test test-slow lint bench notebooks
 

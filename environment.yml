@@ -6,6 +6,7 @@ channels:
 dependencies:
   - python>=3.11,<3.14
   - anywidget>=0.9.18
+  - cloudpickle>=3.0
   - ipykernel>=6.29
   - ipywidgets>=8.1
   - jupyterlab>=4.2
@@ -13,6 +14,7 @@ dependencies:
   - numba>=0.61
   - numpy>=2.0
   - openpyxl>=3.1
+  - pandas>=2.2
   - plotly>=6.0
   - psutil>=6.0
   - scipy>=1.15

@@ -2,11 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
-from knaplab.errors import InvalidProblem, OutOfMemory
-from knaplab.formats import read, write
-from knaplab.instances import example, generate
+from knaplab.checking import CheckReport, check
+from knaplab.errors import InvalidPlan, InvalidProblem, OutOfMemory
+from knaplab.formats import read
+from knaplab.instances import example, example_names, generate
 from knaplab.problem import Problem, Solution, Status
+from knaplab.profiling.experiments import race, sweep
 from knaplab.profiling.supervisor import measure
+from knaplab.results import Results, read_runs, write
 from knaplab.run import Outcome, Run
 from knaplab.solvers import frontier, solve
 
@@ -14,20 +17,28 @@ if TYPE_CHECKING:
     from knaplab.solvers.curve import Frontier
 
 __all__ = [
+    "CheckReport",
     "Frontier",
+    "InvalidPlan",
     "InvalidProblem",
     "OutOfMemory",
     "Outcome",
     "Problem",
+    "Results",
     "Run",
     "Solution",
     "Status",
+    "check",
     "example",
+    "example_names",
     "frontier",
     "generate",
     "measure",
+    "race",
     "read",
+    "read_runs",
     "solve",
+    "sweep",
     "write",
 ]
 

@@ -1,4 +1,4 @@
-"""The two errors that callers are meant to catch, and advice that several messages share."""
+"""The errors that callers are meant to catch, and advice that several messages share."""
 
 INSTALL_TORCH = (
     'run `make torch` in a clone of knaplab, or: pip install "torch>=2.13" transformers peft'
@@ -7,6 +7,10 @@ INSTALL_TORCH = (
 
 class InvalidProblem(ValueError):
     """Input that cannot be used. The message names the field, item or line, and how to fix it."""
+
+
+class InvalidPlan(ValueError):
+    """A solver function gave no plan, or one that is over budget. The message says which."""
 
 
 class OutOfMemory(MemoryError):

@@ -2,13 +2,13 @@
 
 import html
 import math
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from enum import StrEnum
 from fractions import Fraction
 from functools import cached_property
-from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,18 @@ from knaplab.decimals import Decimals, to_decimals
 from knaplab.errors import InvalidProblem
 from knaplab.units import as_fraction, format_runtime, format_share, format_size, parse_size
 from knaplab.validation import check_descriptions, index_column, number_column, text_column
+
+
+class ReadOnlyDict(dict[str, str]):
+    """Unlike a `types.MappingProxyType`, it can be copied and pickled."""
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("This mapping is read-only: change a copy made with dict().")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ReadOnlyDict, (dict(self),)
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -57,8 +69,9 @@ class Problem:
     title: str
     runtime_unit: str
     about: Mapping[str, str]
-    _exact_memory: Decimals
-    _exact_runtime: Decimals
+    if TYPE_CHECKING:  # As fields, they would break `dataclasses.replace`.
+        _exact_memory: Decimals
+        _exact_runtime: Decimals
 
     def __init__(
         self,
@@ -104,7 +117,7 @@ class Problem:
             knapsack_used_up_to=knapsack_used_up_to,
             title=title,
             runtime_unit=runtime_unit,
-            about=MappingProxyType(dict(about or {})),
+            about=ReadOnlyDict(about or {}),
             _exact_memory=to_decimals(sizes),
             _exact_runtime=to_decimals(costs),
         )
@@ -138,7 +151,7 @@ class Problem:
 
     def _arguments(self) -> dict[str, Any]:
         """The constructor's arguments for an equal problem."""
-        public = {f.name: getattr(self, f.name) for f in fields(self) if f.name[0] != "_"}
+        public = {f.name: getattr(self, f.name) for f in fields(self)}
         return public | {"about": dict(self.about)}
 
     def __len__(self) -> int:
@@ -254,6 +267,24 @@ class Solution:
 
     def _repr_html_(self) -> str:
         return summary_html("Solution", self._summary())
+
+
+def checked_problem(problem: object) -> Problem:
+    """Refuse what is not a `Problem`, and say how to get one from it."""
+    if isinstance(problem, Problem):
+        return problem
+    advice = ""
+    if isinstance(problem, str | os.PathLike):
+        advice = ', such as knaplab.read(path, budget="30%") or knaplab.example(name)'
+    elif hasattr(problem, "problems"):
+        advice = ", such as its .problems[0]"
+    elif hasattr(problem, "problem"):
+        advice = ", such as its .problem"
+    elif callable(problem) or (isinstance(problem, list) and any(map(callable, problem))):
+        advice = " first, and the solvers after it"
+    elif isinstance(problem, list | tuple):
+        advice = ": one of the list, or knaplab.Problem(memory, runtime, budget)"
+    raise InvalidProblem(f"problem is a {type(problem).__name__}: give a knaplab.Problem{advice}.")
 
 
 def _rebuild_problem(arguments: dict[str, Any]) -> Problem:

@@ -13,6 +13,8 @@ assert "alone" in knaplab.__file__
 knaplab.write(knaplab.example("gpt2"), "gpt2.json")
 problem = knaplab.read("gpt2.json")
 assert knaplab.measure(problem).solution == knaplab.solve(problem)
+knaplab.write(knaplab.race(problem, [lambda problem: [], "core"]), "report.html")
+assert not knaplab.check(lambda problem: [])
 board = knaplab.ui.Dashboard()
 for index in range(len(board.tabs.titles)):
     board.tabs.selected_index = index

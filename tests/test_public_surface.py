@@ -90,7 +90,8 @@ def test_results():
 @pytest.mark.parametrize(
     ("command", "flags"),
     [
-        ("", "--port --host --no-browser --token"),
+        ("", "--port --host --no-browser --token --solver"),
+        ("check", "--gap --skip --seed --time-limit --ram-cap"),
         ("lab", "--port --host --no-browser"),
         ("solve", "--budget --instance --solver --time-limit --ram-cap --cells --json --output"),
         ("capture", "--output --backend --list"),

@@ -3,11 +3,12 @@
 from knaplab.bench.report import Report, counting, times
 from knaplab.errors import INSTALL_TORCH
 from knaplab.instances import generate
+from knaplab.judgement import Judgement
 from knaplab.problem import Problem
-from knaplab.profiling import audit, stock
 from knaplab.profiling.supervisor import Supervisor
-from knaplab.run import Outcome, Run, median_run
+from knaplab.run import Best, Outcome, Run, median_run
 from knaplab.solvers import SOLVERS, solve
+from knaplab.solvers.functions.naming import available_solvers, has_torch
 from knaplab.solvers.support.control import Control
 from knaplab.units import format_seconds, format_size
 
@@ -23,7 +24,7 @@ def _median_run(supervisor: Supervisor, problem: Problem, solver: str, control: 
 
 def _describe(report: Report, run: Run) -> str:
     best = solve(run.problem).runtime_saved
-    verdict = audit.verdict(run, best, True)
+    verdict = str(Judgement(run, Best(best, True)))
     if run.outcome is not Outcome.DONE:
         verdict = run.outcome.words
     elif run.solver in SOLVERS and run.solver != "greedy":
@@ -32,12 +33,13 @@ def _describe(report: Report, run: Run) -> str:
 
 
 def grid(report: Report) -> None:
-    solvers = stock.available_solvers()
+    solvers = available_solvers()
     runs = {}
     with Supervisor() as supervisor:
         for solver, cells in counting(((s, c) for s in solvers for c in (_SMALL, _LARGE)), "grid"):
             problem = generate("uncorrelated", 2000, cells)
-            runs[solver, cells] = _median_run(supervisor, problem, solver, Control(ram_cap=_CAP))
+            control = Control(ram_cap=_CAP, cells=cells)
+            runs[solver, cells] = _median_run(supervisor, problem, solver, control)
         threaded = _median_run(supervisor, problem, "hirschberg", Control(threads=2))
     rows = [[s, *(_describe(report, runs[s, c]) for c in (_SMALL, _LARGE))] for s in solvers]
     rows.insert(2, ["hirschberg, 2 threads", "", _describe(report, threaded)])
@@ -46,7 +48,7 @@ def grid(report: Report) -> None:
 
     per_cell = runs["hirschberg", _LARGE].peak_bytes / _LARGE
     report.target("hirschberg in at most 17 bytes a cell", f"{per_cell:.1f}", per_cell <= 17)
-    if not stock.has_torch():
+    if not has_torch():
         report.skip("the ratios to PyTorch", INSTALL_TORCH)
         return
     for solver, cells, wanted in (

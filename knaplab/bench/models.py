@@ -7,11 +7,12 @@ from knaplab.bench.report import Report, counting, timed, times
 from knaplab.errors import INSTALL_TORCH
 from knaplab.instances import example, example_names
 from knaplab.problem import Problem, Status
-from knaplab.profiling import stock
 from knaplab.solvers import frontier, solve
-from knaplab.solvers.support import integers
+from knaplab.solvers.functions.calling import Call, loaded
+from knaplab.solvers.functions.naming import available_solvers, has_torch
+from knaplab.solvers.support import integers, needs
 from knaplab.solvers.support.instance import Mask
-from knaplab.solvers.table import TORCH_SOLVERS
+from knaplab.solvers.table import TABLE, TORCH_SOLVERS
 from knaplab.units import format_seconds, format_share
 
 _NOTICEABLE_FLOPS = 1000
@@ -36,8 +37,12 @@ def saved_by_core(problem: Problem) -> tuple[int, ...]:
     return solve(problem).saved
 
 
+def _pytorchs(problem: Problem, solver: str) -> Call:
+    return Call(loaded(TABLE[solver].function), True, problem, needs.cells_in_compile(problem))
+
+
 def models(report: Report) -> None:
-    if not stock.has_torch():
+    if not has_torch():
         report.skip("the real models", INSTALL_TORCH)
         return
     frontier(example("gpt2"))  # Loading the kernels belongs to the suite "startup".
@@ -50,9 +55,7 @@ def models(report: Report) -> None:
             agree = solution.runtime_saved == curve.at(problem.budget).runtime_saved
             report.check(agree and solution.status is Status.OPTIMAL, f"core on {problem}")
             ours.append(timed(partial(saved_by_core, problem), 0.03)[0])
-            theirs.append(
-                timed(stock.prepare(problem, "torch-dp", stock.cells_in_compile(problem)), 0.06)[0]
-            )
+            theirs.append(timed(_pytorchs(problem, "torch-dp"), 0.06)[0])
         ratios[name] = [slow / quick for slow, quick in zip(theirs, ours, strict=True)]
         curves.append(sum(theirs) / curve_seconds)
         medians = (format_seconds(median(seconds)) for seconds in (ours, theirs))
@@ -78,7 +81,7 @@ def audit(report: Report) -> None:
         if problem.budget <= (problem.knapsack_used_up_to or 1) * (problem.full_memory or 0)
     ]
     rows = []
-    solvers = [solver for solver in stock.available_solvers() if solver != "dp"]  # As hirschberg.
+    solvers = [solver for solver in available_solvers() if solver != "dp"]  # As hirschberg.
     for solver in counting(solvers, "audit"):
         over, short = [], []
         for problem in problems:
@@ -101,7 +104,8 @@ def audit(report: Report) -> None:
 
 def _plan(problem: Problem, solver: str) -> Mask:
     """Grid solvers get the grid that torch.compile would give them."""
-    cells = stock.cells_in_compile(problem)
+    cells = needs.cells_in_compile(problem)
     if solver in TORCH_SOLVERS:
-        return stock.prepare(problem, solver, cells)()
+        call = _pytorchs(problem, solver)
+        return call.plan_in(call())
     return solve(problem, solver, cells=cells, time_limit=5).is_saved

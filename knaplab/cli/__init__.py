@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import Any, NoReturn
 
-from knaplab.cli import bench, capture, fit, serve, solve
+from knaplab.cli import bench, capture, check, fit, serve, solve
 
 EXAMPLES = """examples:
   knaplab                                   open the dashboard
+  knaplab --solver mine.py:solve            the same, with your own solver
+  knaplab check mine.py:solve               look for a problem that it gets wrong
   knaplab lab                               open the notebooks in JupyterLab
   knaplab fit llama3-8b --memory "80 GB"    will it fit?
   knaplab solve ops.csv --budget "2 GiB"    plan a table of operations
@@ -28,11 +30,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         description="A lab for PyTorch's activation-memory planner.",
         epilog=EXAMPLES,
     )
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
     serve.register(parser, commands)
-    for module in (fit, solve, capture, bench):
+    for module in (fit, solve, check, capture, bench):
         module.register(commands)
     options = parser.parse_args(arguments)
+    if options.functions and options.command:
+        parser.error(f"--solver before {options.command!r} has no effect: it is for the dashboard")
     try:
         if sys.stdout is None and getattr(options, "output", "none needed") is None:
             raise OSError("Standard output is closed: open it, or write a file with -o.")

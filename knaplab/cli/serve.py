@@ -2,9 +2,15 @@
 
 import argparse
 import errno
+import json
+import os
 import socket
 from pathlib import Path
 from typing import Any
+
+from knaplab.profiling.shipping import packed
+from knaplab.solvers.functions import files
+from knaplab.solvers.functions.naming import solver_info
 
 
 def register(parser: argparse.ArgumentParser, commands: Any) -> None:
@@ -24,6 +30,15 @@ def register(parser: argparse.ArgumentParser, commands: Any) -> None:
         )
         command.add_argument("--no-browser", action="store_true", help="only serve", **unset)
     parser.add_argument("--token", help="the dashboard's token (default: random, where needed)")
+    parser.add_argument(
+        "--solver",
+        dest="functions",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="FILE.py:FUNCTION",
+        help="add your own solvers to the dashboard's Race and Scaling tabs",
+    )
     parser.set_defaults(run=_dashboard, port=None, host="127.0.0.1", no_browser=False)
     lab.set_defaults(run=_lab)
 
@@ -52,6 +67,10 @@ def _check_free(host: str, port: int | None) -> None:
 
 def _dashboard(options: argparse.Namespace) -> int:
     _check_free(options.host, options.port)
+    for target in options.functions:  # A fault is easier to see here than on the page.
+        packed(solver_info(files.load(target)))
+    targets = (":".join(map(str, files.split_target(target))) for target in options.functions)
+    os.environ[files.SERVED] = json.dumps(list(dict.fromkeys(targets)))
     from knaplab.server.dashboard import serve
 
     serve(options.host, options.port, options.token, not options.no_browser)

@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,10 @@ from knaplab.formats.native import solution_fields
 from knaplab.formats.reader import read_limited
 from knaplab.formats.writer import format_of
 from knaplab.problem import Problem, Solution, Status
-from knaplab.solvers import SOLVERS, solve
+from knaplab.solvers import solve
+from knaplab.solvers.functions import files
+from knaplab.solvers.functions.naming import Solver
+from knaplab.solvers.table import TABLE
 from knaplab.units import format_runtime, format_share, format_size
 
 EXAMPLES = """examples:
@@ -45,7 +48,8 @@ def register(commands: Any) -> None:
         add(f"--{role}-column", metavar="HEADING", help=f"the table's column for the {role}")
     for role, example in zip(_COLUMN_ROLES, ("MB", "ms"), strict=False):
         add(f"--{role}-unit", metavar="UNIT", help=f"the unit of bare numbers, such as {example}")
-    add("--solver", choices=SOLVERS, default="core", help="default: %(default)s")
+    solvers = f"{', '.join(TABLE)}, or FILE.py:FUNCTION (default: core)"
+    add("--solver", default="core", metavar="SOLVER", help=solvers)
     add("--time-limit", type=float, metavar="SECONDS", help="then give the best plan so far")
     add("--ram-cap", metavar="SIZE", help="memory that the solver itself may use")
     add("--cells", type=float, metavar="N", help="a coarser grid for dp and hirschberg")
@@ -58,11 +62,12 @@ def run(options: argparse.Namespace) -> int:
     """Read, solve and report. Notes go to standard error, to keep standard output for the plan."""
     if options.output is not None:
         _check_output(Path(options.output).expanduser(), Path(options.file).expanduser())
-    problem = _read(options)
-    with _progress_bar(options.solver) as progress:
+    solver, problem = named_solver(options.solver), _read(options)
+    # What a function prints must not get into the plan's JSON.
+    with _progress_bar(options.solver) as progress, redirect_stdout(sys.stderr):
         solution = solve(
             problem,
-            options.solver,
+            solver,
             time_limit=options.time_limit,
             ram_cap=options.ram_cap,
             cells=options.cells,
@@ -78,6 +83,19 @@ def run(options: argparse.Namespace) -> int:
     for note in _notes(solution):
         print(f"note: {printable(note)}", file=sys.stderr)
     return 0
+
+
+def named_solver(text: str) -> Solver:
+    """A solver's name as it is, or the function of FILE.py:FUNCTION."""
+    if text in TABLE:
+        return text
+    if ":" not in text:
+        raise InvalidProblem(
+            f"The solver is an invalid choice: {text!r}. Give FILE.py:FUNCTION, or one of "
+            f"{', '.join(TABLE)}."
+        )
+    with redirect_stdout(sys.stderr):
+        return files.load(text)
 
 
 def _check_output(output: Path, source: Path) -> None:

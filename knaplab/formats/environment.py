@@ -2,18 +2,23 @@
 
 import os
 import platform
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
 import psutil
 
+from knaplab.problem import ReadOnlyDict
+
 _PACKAGES = ("knaplab", "numpy", "numba", "scipy", "torch")
 
 
-def environment() -> dict[str, str]:
+@cache
+def environment() -> Mapping[str, str]:
     """Describe this installation and machine, without importing the packages or naming the host."""
-    return {
+    facts = {
         **{package: _version(package) for package in _PACKAGES},
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
@@ -21,6 +26,7 @@ def environment() -> dict[str, str]:
         "cores": str(_cores()),
         "ram_bytes": str(psutil.virtual_memory().total),
     }
+    return ReadOnlyDict(facts)
 
 
 def _version(package: str) -> str:

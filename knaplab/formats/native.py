@@ -45,6 +45,10 @@ def find_problems(document: Any) -> list[Entry]:
         return [_instance(fields, "")]
     if kind in ("solution", "checkpoint plan"):
         return [_instance(fields.get("problem"), "")]
+    if kind == "runs":
+        raise InvalidProblem(
+            "The file is of the kind 'runs', not a problem: use knaplab.read_runs, or Open runs."
+        )
     if kind != "problems":
         raise InvalidProblem(
             f'The file is of the kind {kind[:40]!r}: give a "problem", "problems" or "solution".'
@@ -62,10 +66,10 @@ def _instance(fields: Any, fallback: str) -> Entry:
         )
     title = fields.get("title")
     name = title if title and isinstance(title, str) else fallback
-    return Entry(name, partial(_parse_problem, fields))
+    return Entry(name, partial(parse_problem, fields))
 
 
-def _parse_problem(fields: dict[str, Any]) -> Draft:
+def parse_problem(fields: dict[str, Any]) -> Draft:
     if unknown := [key for key in fields if key not in _PROBLEM_FIELDS]:
         raise InvalidProblem(
             f"A problem has no field {listing(unknown)}: use {', '.join(_PROBLEM_FIELDS)}."

@@ -10,6 +10,7 @@ from knaplab.errors import InvalidProblem
 from knaplab.formats.atomic import write_atomically
 from knaplab.formats.envelope import seal
 from knaplab.formats.native import problem_fields, solution_fields
+from knaplab.formats.outline import NO_ITEMS, Outline
 from knaplab.formats.runs import runs_fields, runs_table
 from knaplab.formats.tables.header import parse_heading
 from knaplab.formats.tables.labels import guard
@@ -29,16 +30,7 @@ Writable = Sealable | Problem | Solution | Run | Sequence[Problem] | Sequence[Ru
 
 
 def write(thing: Writable, path: str | os.PathLike[str]) -> None:
-    """Write a problem, a solution, or runs. A failure leaves an older file whole.
-
-    Parameters
-    ----------
-    thing
-        A `Problem`, a `Solution`, a `Run`, a list of runs or of problems, or a checkpoint plan.
-    path
-        A name that ends in ".json" or ".csv". JSON keeps everything about a problem. CSV keeps
-        its items, but not its budget or description.
-    """
+    """Write JSON or CSV, as `knaplab.write` does. A failure leaves an older file whole."""
     write_atomically(Path(path).expanduser(), dumps(thing, format_of(path)))
 
 
@@ -46,7 +38,10 @@ def format_of(path: str | os.PathLike[str]) -> str:
     """Return "json" or "csv", as a file's name asks."""
     suffix = Path(path).suffix.lower()
     if suffix not in (".json", ".csv"):
-        raise InvalidProblem(f"Cannot write {Path(path).name!r}: end the name in .json or .csv.")
+        raise InvalidProblem(
+            f"Cannot write {Path(path).name!r}: end the name in .json or .csv, or, to give "
+            "knaplab.write runs for a report, in .html."
+        )
     return suffix[1:]
 
 
@@ -59,6 +54,8 @@ def dumps(thing: Writable, format: str = "json") -> bytes:
         if not as_json:
             raise InvalidProblem("A checkpoint plan has no CSV form: end the name in .json.")
         return thing._sealed()
+    if isinstance(thing, Outline):
+        raise InvalidProblem(NO_ITEMS)
     if isinstance(thing, Problem):
         return seal("problem", problem_fields(thing)) if as_json else _csv(_items_table(thing))
     if isinstance(thing, Solution):
@@ -104,7 +101,7 @@ def _items_table(problem: Problem) -> dict[str, Iterable[Any]]:
 
 def _csv(columns: Mapping[str, Iterable[Any]]) -> bytes:
     rows = zip(*(map(_cell, cells) for cells in columns.values()), strict=True)
-    text = join_rows(chain([list(columns)], rows))
+    text = join_rows(chain([list(map(guard, columns))], rows))
     try:
         # Excel takes a file without the mark for the system's old code page.
         return text.encode("ascii" if text.isascii() else "utf-8-sig")

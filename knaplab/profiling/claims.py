@@ -10,10 +10,12 @@ from threading import Event
 from typing import NamedTuple
 
 from knaplab.instances import example, generate
+from knaplab.judgement import Standing, judge
 from knaplab.problem import Problem
-from knaplab.profiling import audit, stock
 from knaplab.profiling.supervisor import Supervisor
 from knaplab.run import Outcome, Run, median_run
+from knaplab.solvers.functions.naming import has_torch
+from knaplab.solvers.support import needs
 from knaplab.solvers.support.control import Control
 from knaplab.units import format_seconds, format_share, format_size
 
@@ -54,12 +56,12 @@ class _Stopped(Exception):
 
 
 def finding_count() -> int:
-    return 8 * (1 + stock.has_torch())
+    return 8 * (1 + has_torch())
 
 
 def check_claims(cancel: Event | None = None) -> Iterator[Finding]:
     """Yield findings as they are measured: for our solvers, then for PyTorch's if installed."""
-    with Supervisor(cancel) as supervisor:
+    with Supervisor(cancel, experiment="claims") as supervisor:
 
         def run(problem: Problem, solver: str, cap: int, grid: int | None) -> Run:
             measured = supervisor.measure(problem, solver, Control(_TIME_LIMIT, cap, grid))
@@ -69,14 +71,14 @@ def check_claims(cancel: Event | None = None) -> Iterator[Finding]:
 
         try:
             yield from _findings(run, "Ours", "dp", "hirschberg", "ilp")
-            if stock.has_torch():
+            if has_torch():
                 yield from _findings(run, "PyTorch's", "torch-dp", "torch-hirschberg", "torch-ilp")
         except _Stopped:
             return
 
 
 def _findings(run: Measure, whose: str, table: str, window: str, ilp: str) -> Iterator[Finding]:
-    for grid in (_CELLS, stock.TORCH_CELLS):
+    for grid in (_CELLS, needs.TORCH_CELLS):
         few, many = (generate("uncorrelated", items, grid) for items in (100, 2000))
         where, cap = f"{whose}, {grid:,} cells", _CAP * grid // _CELLS
         lean = run(many, window, cap, grid)
@@ -92,7 +94,7 @@ def _findings(run: Measure, whose: str, table: str, window: str, ilp: str) -> It
     model = example("llama3-8b")
     yield _exact(
         f"{whose}, Llama-3 8B on the grid of torch.compile",
-        run(model, window, _CAP, stock.cells_in_compile(model)),
+        run(model, window, _CAP, needs.cells_in_compile(model)),
         run(model, "core", _CAP, None),
     )
 
@@ -140,9 +142,9 @@ def _exact(setting: str, window: Run, reference: Run) -> Finding:
     runs = (window, reference)
     if not _done(*runs):
         return _undecided(_EXACT, setting, runs)
-    verdict = audit.verdict(window, *audit.best_runtime(runs))
+    verdict = judge(runs)[0]
     evidence = f"{window.solver}'s plan is {verdict}, checked against core"
-    return Finding(_EXACT, setting, verdict == "optimal", evidence, runs)
+    return Finding(_EXACT, setting, verdict.standing is Standing.OPTIMAL, evidence, runs)
 
 
 def _done(*runs: Run) -> bool:

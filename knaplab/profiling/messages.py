@@ -3,16 +3,32 @@
 from typing import NamedTuple
 
 from knaplab.problem import Problem, Status
+from knaplab.profiling.shipping import Parcel
 from knaplab.run import Outcome
 from knaplab.solvers.support.control import Control
 from knaplab.solvers.support.instance import Mask
 
+Frame = tuple[str, int, str]  # A file, a line and a function.
+
+TICK_SECONDS = 0.02
+
 
 class Job(NamedTuple):
+    """``parcel`` holds a solver that is not ours. Its stack goes to ``stack_file`` if it stops."""
+
     problem: Problem
     solver: str
     control: Control
     hard_cap: int | None
+    parcel: Parcel | None = None
+    stack_file: str = ""
+    is_warm_up: bool = False
+
+
+class Tick(NamedTuple):
+    """A warm-up goes on. Importing and compiling count as loading."""
+
+    is_loading: bool
 
 
 class Started(NamedTuple):
@@ -21,10 +37,12 @@ class Started(NamedTuple):
 
 
 class Finished(NamedTuple):
-    """``proof`` is a plan's status, bound and reason. PyTorch's solvers give none."""
+    """``proof`` is a plan's status, bound and reason. A function gives none."""
 
     outcome: Outcome
     seconds: float
     peak_bytes: int
     plan: Mask | None = None
     proof: tuple[Status, int | float, str] | None = None
+    message: str = ""
+    stack: tuple[Frame, ...] = ()

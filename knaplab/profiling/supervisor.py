@@ -1,33 +1,32 @@
-"""The measuring side: start a worker, watch its memory and its clock, and name the outcome."""
+"""The measuring side: keep a worker, give it jobs, and turn how each ends into a `Run`."""
 
 import math
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
 from threading import Event
 
-from knaplab.errors import INSTALL_TORCH
-from knaplab.problem import Problem, Solution
-from knaplab.profiling import precompile, resident, stock
-from knaplab.profiling.messages import Finished, Job, Started
-from knaplab.run import Outcome, Run, Sample
-from knaplab.solvers import check_request
+from knaplab.errors import InvalidPlan, OutOfMemory
+from knaplab.formats.environment import environment
+from knaplab.problem import Problem, Solution, Status, checked_problem
+from knaplab.profiling import precompile, resident, shipping
+from knaplab.profiling.messages import Finished, Job
+from knaplab.profiling.transcript import users_traceback
+from knaplab.profiling.watching import History, OnSample, Worker
+from knaplab.run import Best, Origin, Outcome, Run
+from knaplab.solvers.functions import calling, listing
+from knaplab.solvers.functions.naming import Solver, solver_info
 from knaplab.solvers.support import integers, needs
-from knaplab.solvers.support.child import START_SECONDS, Child, ChildEnded
 from knaplab.solvers.support.control import Control, available_memory, checked_control
-from knaplab.solvers.table import TABLE
+from knaplab.solvers.table import TABLE, TORCH_SOLVERS, SolverInfo
 from knaplab.units import format_seconds, format_size
 
-OnSample = Callable[[Sample], object]
-
-_POLL_SECONDS = 0.005
-_MAX_SAMPLES = 1000
-_GRACE_SECONDS = 0.5  # For a solver that stops itself to hand over its plan.
-_SLACK_BYTES = 4 * 2**20  # Code pages are resident too, and the hard cap does not count them.
+_COLD = "did not get through a warm-up on three items, so any importing or compiling was measured"
 
 
 def measure(
     problem: Problem,
-    solver: str = "core",
+    solver: Solver = "core",
     *,
     ram_cap: float | str | None = None,
     time_limit: float | None = None,
@@ -44,24 +43,53 @@ def measure(
     Parameters
     ----------
     solver
-        One of ours, or PyTorch's "torch-dp", "torch-hirschberg", "torch-ilp" or "torch-greedy".
+        A name or a function, as for `solve`. Here PyTorch's four names get the exact grid, as ours
+        do, unless ``cells`` says otherwise.
     on_sample
         Called with each sample as it is taken.
     cancel
         Set it, from any thread, to end the run.
     """
+    problem, info = checked_problem(problem), solver_info(solver)
     control = checked_control(time_limit, ram_cap, cells, threads)
+    if info.name in TORCH_SOLVERS and cells is None:
+        control.cells = needs.exact_cells(problem)
     with Supervisor(cancel) as supervisor:
-        return supervisor.measure(problem, solver, control, on_sample)
+        run = supervisor.measure(problem, info, control, on_sample)
+        return run if info.function is None else supervisor.with_proofs([run])[0]
+
+
+def solve_in_worker(problem: Problem, info: SolverInfo, control: Control) -> Solution:
+    """`solve` for a function under limits. Whatever keeps it from giving a plan is an error."""
+    with Supervisor() as supervisor:
+        (run,) = supervisor.with_proofs([supervisor.measure(problem, info, control)])
+    if run.printed:
+        print(run.printed)
+    if run.outcome is Outcome.DONE and run.solution:
+        return run.solution
+    errors = {Outcome.OUT_OF_MEMORY: OutOfMemory, Outcome.TIMED_OUT: TimeoutError}
+    raise errors.get(run.outcome, InvalidPlan)(f"{run.solver} {run.message}")
 
 
 class Supervisor:
     """Owns one worker at a time, and keeps it between runs where that cannot skew them."""
 
-    def __init__(self, cancel: Event | None = None, *, hard_cap: bool = resident.ON_LINUX) -> None:
+    def __init__(
+        self,
+        cancel: Event | None = None,
+        *,
+        experiment: str = "",
+        on_poll: Callable[[], object] = lambda: None,
+        hard_cap: bool = resident.ON_LINUX,
+    ) -> None:
         self.cancel = cancel or Event()
-        self._hard_cap = hard_cap
-        self._worker: Child | None = None
+        date = datetime.now(UTC).isoformat(timespec="milliseconds")
+        self.origin = Origin(environment(), experiment, date)
+        self._on_poll, self._hard_cap = on_poll, hard_cap
+        self._worker: Worker | None = None
+        self._parcels: dict[SolverInfo, tuple[shipping.Parcel, Origin]] = {}
+        self._warm: set[tuple[object, ...]] = set()  # In the present worker.
+        self._cold: set[tuple[object, ...]] = set()  # Those whose warm-up is not worth another try.
 
     def __enter__(self) -> "Supervisor":
         return self
@@ -72,28 +100,47 @@ class Supervisor:
     def _dismiss(self) -> None:
         if self._worker:
             self._worker.close()
-            self._worker = None
+        self._worker = None
+        self._warm.clear()
+
+    @property
+    def has_worker(self) -> bool:
+        return bool(self._worker and self._worker.is_running())
+
+    def _running_worker(self) -> Worker:
+        if not (self._worker and self.has_worker):
+            self._dismiss()
+            self._worker = Worker(self.cancel, self._on_poll)
+        return self._worker
+
+    def pack(self, info: SolverInfo) -> tuple[shipping.Parcel | None, Origin]:
+        """Take a function as it is now, for all its runs here."""
+        if info.function is None:
+            return None, self.origin
+        if info not in self._parcels:
+            text = "" if info.name in TABLE else listing.definition(info.function, info.name)
+            self._parcels[info] = shipping.packed(info), replace(self.origin, definition=text)
+        return self._parcels[info]
 
     def measure(
-        self, problem: Problem, solver: str, control: Control, on_sample: OnSample | None = None
+        self, problem: Problem, solver: Solver, control: Control, on_sample: OnSample | None = None
     ) -> Run:
-        check_request(problem, solver, TABLE)
-        info = TABLE[solver]
-        if info.torch_function and not stock.has_torch():
-            raise ImportError(f"{solver} needs PyTorch: {INSTALL_TORCH}")
+        """A function's plan has only the plainest bound until it has been through `with_proofs`."""
+        info = solver_info(solver)
+        parcel, origin = self.pack(info)
         # Totals that are too large are the caller's fault, not a crash of the worker.
         integers.to_int64(problem, integers.budget_digits(problem), sizes_up=False)
-        if not (self._worker and self._worker.is_running()):
-            self._worker = Child("knaplab.profiling.worker")
         cap = int(min(available_memory(), math.inf if control.ram_cap is None else control.ram_cap))
-        numbers = Problem(problem.memory, problem.runtime, problem.budget)
-        job = Job(numbers, solver, control, cap if self._hard_cap else None)
-        history = _History(on_sample)
-        self._worker.send(job)
+        given = problem if parcel else Problem(problem.memory, problem.runtime, problem.budget)
+        job = Job(given, info.name, control, cap if self._hard_cap else None, parcel)
+        is_warm = parcel is None or self._warm_up(info, job, cap)
+        worker, history = self._running_worker(), History(on_sample)
         try:
-            end, message = self._watch(self._worker, job, cap, history)
+            end = worker.run(job, cap, history)
         finally:
             precompile.set_paused(False)
+        has_output = (parcel and history.samples) or end.outcome is Outcome.CRASHED
+        printed = worker.transcript.text() if has_output else ""
         # Only on Linux can a worker give back its memory and reset its peak, and even there not
         # after a failed allocation: what the heap then keeps would hide a later run's memory.
         if not self._hard_cap or end.outcome is Outcome.OUT_OF_MEMORY:
@@ -101,124 +148,93 @@ class Supervisor:
 
         peak = max([0, end.peak_bytes, *(sample.bytes for sample in history.samples)])
         samples = history.close(end.seconds, peak, end.outcome is Outcome.DONE)
+        if end.outcome is Outcome.DONE and peak > cap:
+            # The hard cap counts new memory only, and not pages that were reserved before.
+            end = end._replace(outcome=Outcome.OUT_OF_MEMORY)
         memory = runtime = solution = None
         if end.plan is not None:
             memory, runtime = integers.totals(problem, end.plan)
             if end.proof:
-                solution = Solution(problem, solver, end.plan, memory, runtime, *end.proof)
+                solution = Solution(problem, info.name, end.plan, memory, runtime, *end.proof)
             elif integers.fits(problem, end.plan):
-                solution = integers.unproved(problem, solver, end.plan)
-        outcome = end.outcome
-        if outcome is Outcome.DONE and peak > cap:
-            # The hard cap counts new memory only, and not pages that were reserved before.
-            outcome = Outcome.OUT_OF_MEMORY
-        if outcome is Outcome.OUT_OF_MEMORY:
-            message = _shortage(problem, solver, control, cap)
-        elif outcome is Outcome.TIMED_OUT and not message:
-            message = f"needs more than its time limit of {format_seconds(control.time_limit or 0)}"
+                solution = integers.unproved(problem, info.name, end.plan)
         return Run(
             problem,
-            solver,
-            outcome,
+            info.name,
+            end.outcome,
             seconds=end.seconds,
             peak_bytes=peak,
             samples=samples,
             solution=solution,
             memory=memory,
             runtime_saved=runtime,
-            message=message,
+            message=_message(job, info, end, cap, printed, is_warm),
             ram_cap=control.ram_cap,
             time_limit=control.time_limit,
             cells=control.cells,
             threads=control.threads if info.uses_threads else 1,
+            is_saved=end.plan,
+            printed=printed,
+            origin=origin,
         )
 
-    def _watch(
-        self, worker: Child, job: Job, cap: int, history: "_History"
-    ) -> tuple[Finished, str]:
-        """Sample until the worker reports, or until it has to be ended."""
-        start: Started | None = None
-        progress: float | None = None
-        seconds, peak, outcome, message = 0.0, 0, None, ""
-        patience = math.inf if job.control.time_limit is None else job.control.time_limit
-        if not TABLE[job.solver].torch_function:
-            patience += _GRACE_SECONDS
-        start_by = time.monotonic() + START_SECONDS
-        while outcome is None:
-            reply = worker.receive(_POLL_SECONDS)
-            if isinstance(reply, Finished):
-                return reply, ""
-            if isinstance(reply, Started):
-                start = reply
-                history.add(Sample(0.0, 0, None))
-                continue
-            if isinstance(reply, float):
-                progress = reply
-            used = 0
-            if start:
-                seconds = time.monotonic() - start.clock
-                used = worker.resident_bytes() - start.baseline
-                peak = max(peak, used)
-            if isinstance(reply, MemoryError) or used > cap + _SLACK_BYTES:
-                outcome = Outcome.OUT_OF_MEMORY
-            elif isinstance(reply, ChildEnded):
-                outcome, message = Outcome.CRASHED, _obituary(worker.exit_status())
-            elif isinstance(reply, Exception):
-                outcome, message = Outcome.CRASHED, str(reply)
-            elif self.cancel.is_set():
-                outcome, message = Outcome.CANCELLED, "was stopped"
-            elif seconds > patience:
-                outcome = Outcome.TIMED_OUT
-            elif start:
-                history.add(Sample(seconds, max(0, used), progress))
-            elif time.monotonic() > start_by:
-                outcome = Outcome.TIMED_OUT
-                message = f"did not start: its worker was still loading after {START_SECONDS} s"
-        if start:
-            peak = max(peak, resident.peak_bytes(worker.pid) - start.baseline)
-        self._dismiss()
-        return Finished(outcome, seconds, peak), message
+    def _warm_up(self, info: SolverInfo, job: Job, cap: int) -> bool:
+        """numba compiles anew for other types, so those are part of what is warm."""
+        problem, worker = job.problem, self._running_worker()
+        key = info, problem.memory.dtype, problem.runtime.dtype, type(problem.budget)
+        if key not in self._warm | self._cold:
+            room = available_memory() if self._hard_cap else None
+            trial = job._replace(problem=calling.miniature(problem), hard_cap=room, is_warm_up=True)
+            (self._warm if worker.warm_up(trial, cap) else self._cold).add(key)
+        return key in self._warm
+
+    def with_proofs(self, runs: Sequence[Run]) -> list[Run]:
+        """Give the runs of one problem the best plan and bound known, asking `core` if need be."""
+        plans = [run.solution for run in runs if run.solution]
+        is_settled = any(plan.status is Status.OPTIMAL or plan.solver == "core" for plan in plans)
+        if not (is_settled or self.cancel.is_set() or all(run.memory is None for run in runs)):
+            reference = self.measure(runs[0].problem, "core", calling.proof_control())
+            plans += [reference.solution] if reference.solution else []
+        if not plans:
+            return list(runs)
+        proof = min(plans, key=lambda plan: (plan.status is not Status.OPTIMAL, plan.bound))
+        best = Best(max(plan.runtime_saved for plan in plans), proof.status is Status.OPTIMAL)
+        return [
+            replace(
+                run, solution=run.solution and integers.tightened(run.solution, proof), best=best
+            )
+            for run in runs
+        ]
 
 
-def _shortage(problem: Problem, solver: str, control: Control, cap: int) -> str:
+def _message(
+    job: Job, info: SolverInfo, end: Finished, cap: int, printed: str, is_warm: bool
+) -> str:
+    """Words that follow the solver's name, and then a function's traceback."""
+    problem, control, words = job.problem, job.control, [end.message]
+    if end.outcome is Outcome.OUT_OF_MEMORY:
+        words = [_shortage(problem, info, control, cap)]
+    elif end.outcome is Outcome.TIMED_OUT and not end.message:
+        words = [f"needs more than its time limit of {format_seconds(control.time_limit or 0)}"]
+    if job.parcel and end.plan is not None:
+        if not integers.fits(problem, end.plan):
+            words.append(calling.overspending(problem, end.plan))
+        cells = needs.torch_cells(problem)
+        if info.in_torch_form and control.cells is None and cells < needs.exact_cells(problem) - 1:
+            words.append(f"had torch.compile's scale, whose grid gives the budget {cells:,} cells")
+        words += [] if is_warm else [_COLD]
+    if printed and end.outcome is Outcome.DONE:
+        first, more, _ = printed.lstrip().partition("\n")
+        words.append(f"printed {first[:60]!r}" + (" and more" if more or first[60:] else ""))
+    return "; it ".join(filter(None, words)) + users_traceback(end.stack)
+
+
+def _shortage(problem: Problem, info: SolverInfo, control: Control, cap: int) -> str:
     """Say what a grid solver needed. Its peak says little when an allocation is refused."""
     limit = "its share of this machine's free memory"
     if cap == control.ram_cap:
         limit = f"its RAM cap of {format_size(cap)}"
-    needed = TABLE[solver].bytes_for(needs.shape(problem, control.cells))
-    if TABLE[solver].uses_grid and needed > cap:
+    needed = info.bytes_for(needs.shape(problem, control.cells)) or 0
+    if info.uses_grid and needed > cap:
         return f"needs {format_size(needed)}, which is more than {limit}"
     return f"needs more than {limit}"
-
-
-def _obituary(status: int) -> str:
-    how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-    return f"its worker process {how}"
-
-
-class _History:
-    """A bounded record of samples: when it is full, every other one goes and the pace halves."""
-
-    def __init__(self, on_sample: OnSample | None) -> None:
-        self.samples: list[Sample] = []
-        self._on_sample = on_sample
-        self._spacing = 0.0
-
-    def add(self, sample: Sample) -> None:
-        if self.samples and sample.seconds < self.samples[-1].seconds + self._spacing:
-            return
-        if len(self.samples) == _MAX_SAMPLES:
-            del self.samples[1::2]
-            self._spacing = 2 * sample.seconds / _MAX_SAMPLES
-        self.samples.append(sample)
-        if self._on_sample:
-            self._on_sample(sample)
-
-    def close(self, seconds: float, peak: int, complete: bool) -> tuple[Sample, ...]:
-        """End on the worker's own figures, which also cover a run too short to be sampled."""
-        if not self.samples:
-            return ()
-        last = Sample(seconds, peak, 1.0 if complete else self.samples[-1].progress)
-        if self._on_sample:
-            self._on_sample(last)
-        return (*(sample for sample in self.samples if sample.seconds < seconds), last)

@@ -1,57 +1,82 @@
 """The worker's side of a measurement: warm up, take the baseline, cap itself, solve."""
 
+import ctypes
 import dataclasses
+import faulthandler
+import gc
+import os
+import signal
+import sys
 import threading
 import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
-from knaplab.problem import Problem
-from knaplab.profiling import precompile, resident, stock
-from knaplab.profiling.messages import Finished, Job, Started
+from knaplab.errors import InvalidPlan
+from knaplab.profiling import precompile, resident
+from knaplab.profiling.messages import TICK_SECONDS, Finished, Job, Started, Tick
+from knaplab.profiling.shipping import Parcel
+from knaplab.profiling.transcript import END_OF_JOB
 from knaplab.run import Outcome
+from knaplab.solvers.functions.calling import Call, miniature
 from knaplab.solvers.support.child import Send, serve
 from knaplab.solvers.table import TABLE
 
-_WARM_UP = Problem([4, 2, 3], [10, 7, 8], 5)
-_REPORT_SECONDS = 0.02
 # How allocation failures surface from torch, C++ and the threading module.
 _NO_MEMORY = ("allocate memory", "bad_alloc", "can't start new thread")
+_LOADERS = ("<frozen importlib", str(Path("numba", "core")))
+_PR_SET_PDEATHSIG = 1
+
+_compiled: set[str] = set()
 
 
 def handle(job: Job, send: Send) -> Finished:
-    problem, solver, control = job.problem, job.solver, job.control
+    if job.parcel is None:
+        return _run_ours(job, send)
+    os.dup2(2, 1)  # The supervisor reads what a function prints.
+    try:
+        return (_warm_up if job.is_warm_up else _run_function)(job, job.parcel, send)
+    finally:
+        os.write(2, b"\n" + END_OF_JOB)
+
+
+def _start(send: Send) -> int:
+    """Take the baseline, and let the supervisor start its clock."""
+    precompile.set_paused(True)  # The supervisor resumes it, however this run ends.
+    baseline = resident.take_baseline()
+    send(Started(time.monotonic(), baseline))
+    return baseline
+
+
+def _run_ours(job: Job, send: Send) -> Finished:
+    from knaplab.solvers.support import dispatch
+
     reported = 0.0
 
     def report(done: float | None) -> None:
         nonlocal reported
-        if done is not None and time.monotonic() > reported + _REPORT_SECONDS:
+        if done is not None and time.monotonic() > reported + TICK_SECONDS:
             reported = time.monotonic()
             send(done)
 
-    control = dataclasses.replace(control, progress=report, supervised=True)
-    if TABLE[solver].torch_function:
-        stock.prepare(_WARM_UP, solver, None)()
-        call = stock.prepare(problem, solver, control.cells)
-    else:
-        from knaplab.solvers.support import dispatch
-
-        dispatch.ready(solver, True)
-
-    precompile.set_paused(True)  # The supervisor resumes it, however this run ends.
-    baseline = resident.take_baseline()
-    send(Started(time.monotonic(), baseline))
+    control = dataclasses.replace(job.control, progress=report, supervised=True)
+    if job.solver not in _compiled:
+        dispatch.ready(job.solver, True)
+        _compiled.add(job.solver)
+        _set_loaded_objects_aside()
+    baseline = _start(send)
     plan = proof = None
     try:
         with resident.hard_cap(job.hard_cap):
             began = time.perf_counter()
-            if TABLE[solver].torch_function:
-                plan = call()
-            else:
-                solution = dispatch.run(problem, solver, control)
-                plan, proof = solution.is_saved, (solution.status, solution.bound, solution.reason)
+            solution = dispatch.run(job.problem, job.solver, control)
+            plan, proof = solution.is_saved, (solution.status, solution.bound, solution.reason)
             seconds = time.perf_counter() - began
     except (MemoryError, RuntimeError) as error:
         seconds = time.perf_counter() - began
-        if isinstance(error, RuntimeError) and not any(text in str(error) for text in _NO_MEMORY):
+        if not _is_shortage(error):
             raise
         control.short_of_memory = True
     peak = resident.peak_bytes() - baseline
@@ -61,11 +86,102 @@ def handle(job: Job, send: Send) -> Finished:
         outcome = Outcome.OUT_OF_MEMORY
     elif control.expired:
         outcome = Outcome.TIMED_OUT
-        if TABLE[solver].uses_grid:  # What it returns then is the greedy plan, not its own.
+        if TABLE[job.solver].uses_grid:  # What it returns then is the greedy plan, not its own.
             plan = proof = None
     return Finished(outcome, seconds, peak, plan, proof)
 
 
+def _run_function(job: Job, parcel: Parcel, send: Send) -> Finished:
+    try:  # Opened anew, so that what it kept from an earlier run cannot help this one.
+        function = parcel.opened()
+    except Exception as error:
+        message = f"could not be loaded in the worker process ({_headline(error)})"
+        return Finished(Outcome.CRASHED, 0.0, 0, message=message)
+    call, limit = Call(function, parcel.in_torch_form, job.problem, job.control.cells), None
+    if job.control.time_limit is not None:
+        limit = min(max(job.control.time_limit, 1e-6), 1e6)
+    with _stack_dumped(job.stack_file, limit) as start_alarm:
+        baseline = _start(send)
+        start_alarm()
+        try:
+            with resident.hard_cap(job.hard_cap):
+                began = time.perf_counter()
+                returned = call()
+                seconds = time.perf_counter() - began
+        except BaseException as error:  # Even sys.exit() is the function's fault, and no order.
+            seconds = time.perf_counter() - began
+            return _raised(error, seconds, resident.peak_bytes() - baseline)
+    peak = resident.peak_bytes() - baseline
+    try:
+        plan = call.plan_in(returned)
+    except InvalidPlan as fault:
+        return Finished(Outcome.CRASHED, seconds, peak, message=str(fault))
+    return Finished(
+        Outcome.TIMED_OUT if limit and seconds > limit else Outcome.DONE, seconds, peak, plan
+    )
+
+
+def _warm_up(job: Job, parcel: Parcel, send: Send) -> Finished:
+    """Call a function on three items, so that it imports and compiles before the clock starts."""
+    over, main = threading.Event(), threading.get_ident()
+
+    def tick() -> None:
+        while not over.wait(TICK_SECONDS):
+            frames = traceback.walk_stack(sys._current_frames()[main])
+            files = [frame.f_code.co_filename for frame, _ in frames]
+            send(Tick(any(loader in file for file in files for loader in _LOADERS)))
+
+    ticker = threading.Thread(target=tick, daemon=True)
+    with suppress(BaseException):  # Only the real problem's faults are reported.
+        call = Call(parcel.opened(), parcel.in_torch_form, miniature(job.problem), None)
+        ticker.start()
+        try:
+            with resident.hard_cap(job.hard_cap):
+                call()
+        finally:
+            over.set()
+            ticker.join()
+    _set_loaded_objects_aside()
+    return Finished(Outcome.DONE, 0.0, 0)
+
+
+def _set_loaded_objects_aside() -> None:
+    """Otherwise each collection, in a run or before it, walks through all of torch and numba."""
+    gc.collect()
+    gc.freeze()
+
+
+@contextmanager
+def _stack_dumped(path: str, limit: float | None) -> Iterator[Callable[[], None]]:
+    """Write the stack on a fatal signal, and ``limit`` seconds after the yielded alarm starts."""
+    with Path(path).open("w") as file:
+        faulthandler.enable(file)
+        try:
+            yield lambda: faulthandler.dump_traceback_later(limit, file=file) if limit else None
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+            faulthandler.disable()
+
+
+def _raised(error: BaseException, seconds: float, peak: int) -> Finished:
+    frames = traceback.walk_tb(error.__traceback__)
+    stack = tuple((frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames)
+    outcome = Outcome.OUT_OF_MEMORY if _is_shortage(error) else Outcome.CRASHED
+    return Finished(outcome, seconds, peak, message=f"raised {_headline(error)}", stack=stack)
+
+
+def _headline(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")[:2000]
+
+
+def _is_shortage(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError | OSError) and any(text in str(error) for text in _NO_MEMORY)
+    )
+
+
 if __name__ == "__main__":
     threading.stack_size(2**19)  # The hard cap counts a thread's whole stack, used or not.
+    if resident.ON_LINUX:  # Code that holds the GIL would keep `serve` from noticing an orphan.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     serve(handle)

@@ -21,7 +21,7 @@ def compile(
     budget: float | str | None = None,
     *,
     peak: float | str | None = None,
-    solver: str | Solver = "core",
+    solver: str | Callable[..., Any] | Solver = "core",
     backend: Backend = "inductor",
     **options: Any,
 ) -> "Compiled | WithinPeak":
@@ -42,7 +42,7 @@ def compile(
         and raises `knaplab.OutOfMemory` if no plan fits. The model must be one graph. For most
         training loops, `checkpoint` is the better way to hold a peak.
     solver
-        A name that `knaplab.solve` knows, or a `Solver` whose options to use.
+        A name or a function, as for `knaplab.solve`, or a `Solver` whose options to use.
     backend, **options
         As in `torch.compile`.
     """

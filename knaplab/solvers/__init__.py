@@ -1,11 +1,10 @@
 """The knapsack algorithms. Importing this package loads none of them, nor numba."""
 
 import warnings
-from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from knaplab.errors import InvalidProblem
-from knaplab.problem import Problem, Solution
+from knaplab.problem import Problem, Solution, checked_problem
+from knaplab.solvers.functions.naming import Solver, solver_info
 from knaplab.solvers.support.control import MACHINE_MEMORY, Progress, checked_control
 from knaplab.solvers.table import SOLVERS
 from knaplab.units import format_share
@@ -19,7 +18,7 @@ __all__ = ["SOLVERS", "frontier", "solve"]
 
 def solve(
     problem: Problem,
-    solver: str = "core",
+    solver: Solver = "core",
     *,
     time_limit: float | None = None,
     ram_cap: float | str | None = None,
@@ -32,7 +31,10 @@ def solve(
     Parameters
     ----------
     solver
-        "core", "dp", "hirschberg", "ilp" or "greedy".
+        "core", "dp", "hirschberg", "ilp" or "greedy"; PyTorch's "torch-dp", "torch-hirschberg",
+        "torch-ilp" or "torch-greedy"; or a function. A function takes a `Problem` and returns the
+        items to save, or takes PyTorch's ``(memory, runtime, max_memory)`` and returns its
+        ``(value, saved, recomputed)``. With a time limit or a cap, it runs in a worker process.
     time_limit
         Seconds of solving, not counting compilation, after which the best plan so far is returned
         with a true bound. For `dp` and `hirschberg` that is the greedy plan.
@@ -50,13 +52,21 @@ def solve(
     ------
     OutOfMemory
         Before allocating, if the solver cannot fit in the cap, the machine or its container.
+    InvalidPlan
+        If a function gives no plan, or one that is over budget.
     """
-    check_request(problem, solver, SOLVERS)
+    problem, info = checked_problem(problem), solver_info(solver)
     control = checked_control(time_limit, ram_cap, cells, threads)
     control.progress = progress
-    from knaplab.solvers.support.dispatch import run
+    if info.function is not None and (control.time_limit, control.ram_cap) != (None, None):
+        from knaplab.profiling.supervisor import solve_in_worker
 
-    solution = run(problem, solver, control)
+        return solve_in_worker(problem, info, control)
+    from knaplab.solvers.support import dispatch
+
+    if info.function is not None:
+        return dispatch.run_function(problem, info, control)
+    solution = dispatch.run(problem, info.name, control)
     if solution.reason == MACHINE_MEMORY:
         warnings.warn(
             f"This plan is not proved the best, because {solution.reason}. The gap is at most "
@@ -72,14 +82,7 @@ def frontier(problem: Problem, *, max_points: int = 1_000_000) -> "Frontier":
     A curve of more than ``max_points``, or one that would take more than seconds, is thinned:
     its ``tolerance`` then says how much runtime a point may be missing.
     """
-    check_request(problem, "core", SOLVERS)
+    checked_problem(problem)
     from knaplab.solvers.curve import trace
 
     return trace(problem, whole_number(max_points, "max_points", 4))
-
-
-def check_request(problem: object, solver: object, known: Collection[str]) -> None:
-    if not isinstance(problem, Problem):
-        raise InvalidProblem(f"problem is a {type(problem).__name__}: give a knaplab.Problem.")
-    if not isinstance(solver, str) or solver not in known:
-        raise InvalidProblem(f"solver is {solver!r}: choose from {', '.join(known)}.")

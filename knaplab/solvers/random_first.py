@@ -6,7 +6,10 @@ answers PyTorch's knapsack as it stands. Whatever plans a real training step com
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from fractions import Fraction
+from itertools import compress
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +34,19 @@ class RandomFirst:
         sizes = problem._exact_memory
         self._reserved = Fraction(sizes.total(self._kept), sizes.scale)
         self.memory, self.runtime = integers.totals(problem, self._kept)
-        self.rest = Problem(problem.memory[~self._kept], problem.runtime[~self._kept], 0)
+        others = ~self._kept
+        labels: dict[str, Any] = {
+            field: list(compress(column, others))
+            for field in ("names", "ops", "modules")
+            if (column := getattr(problem, field))
+        }
+        self.rest = replace(
+            problem,
+            memory=problem.memory[others],
+            runtime=problem.runtime[others],
+            random=(),
+            **labels,
+        )
 
     def room(self, budget: float) -> int | float:
         """What a budget leaves for the rest. If no float is exact, it is rounded down."""

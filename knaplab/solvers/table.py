@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from knaplab.solvers.support import needs
 from knaplab.solvers.support.needs import Shape
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SolverInfo:
     """What the rest of knaplab knows about a solver.
 
@@ -19,30 +20,38 @@ class SolverInfo:
         For pages and charts.
     memory
         The bytes that it needs: exact for a grid, and otherwise the least that it starts with.
+        It is None for a user's function.
     uses_grid
         Its time and memory grow with the cells, and it has no plan until it has finished.
     keeps_table
         Its memory grows with the items too.
-    torch_function
-        For one of PyTorch's own, the function to call. Only `measure` runs these.
+    function
+        For a solver that is not ours: the function, or "module:name" to import it when needed.
+    in_torch_form
+        The function takes ``(memory, runtime, max_memory)``, and not a `Problem`.
     """
 
     name: str
     label: str
     method: str
     colour: str
-    memory: Callable[[Shape], int]
+    memory: Callable[[Shape], int] | None = None
     uses_grid: bool = False
     keeps_table: bool = False
     uses_threads: bool = False
-    torch_function: str = ""
+    function: Callable[..., Any] | str | None = None
+    in_torch_form: bool = False
 
-    def bytes_for(self, shape: Shape) -> int:
+    def bytes_for(self, shape: Shape) -> int | None:
         """`memory`, or 0 where our presolve leaves nothing to decide."""
-        return self.memory(shape) if shape.items or self.torch_function else 0
+        if self.memory is None:
+            return None
+        return self.memory(shape) if shape.items or self.function else 0
 
 
 _UNCHANGED = "PyTorch's own function, called unchanged"
+# The lab's one use of PyTorch's private API: it races these with no planner installed.
+_PYTORCH = "torch._functorch._activation_checkpointing.knapsack"
 
 # The colours are Okabe and Ito's colour-blind safe set. PyTorch's take a shade of ours.
 _ROWS = (
@@ -93,7 +102,8 @@ _ROWS = (
         lambda shape: (shape.all_items + 1) * shape.torch_row_bytes,
         uses_grid=True,
         keeps_table=True,
-        torch_function="dp_knapsack",
+        function=f"{_PYTORCH}:dp_knapsack",
+        in_torch_form=True,
     ),
     SolverInfo(
         "torch-hirschberg",
@@ -102,7 +112,8 @@ _ROWS = (
         "#56B4E9",
         lambda shape: 5 * shape.torch_row_bytes,
         uses_grid=True,
-        torch_function="dp_knapsack_sliding_hirschberg",
+        function=f"{_PYTORCH}:dp_knapsack_sliding_hirschberg",
+        in_torch_form=True,
     ),
     SolverInfo(
         "torch-ilp",
@@ -110,7 +121,8 @@ _ROWS = (
         _UNCHANGED,
         "#8E6BB8",
         lambda shape: needs.ilp(shape.all_items),
-        torch_function="ilp_knapsack",
+        function=f"{_PYTORCH}:ilp_knapsack",
+        in_torch_form=True,
     ),
     SolverInfo(
         "torch-greedy",
@@ -118,10 +130,11 @@ _ROWS = (
         _UNCHANGED,
         "#A09A2C",
         lambda shape: needs.greedy(shape.all_items),
-        torch_function="greedy_knapsack",
+        function=f"{_PYTORCH}:greedy_knapsack",
+        in_torch_form=True,
     ),
 )
 
 TABLE = {row.name: row for row in _ROWS}
-SOLVERS = tuple(row.name for row in _ROWS if not row.torch_function)
-TORCH_SOLVERS = tuple(row.name for row in _ROWS if row.torch_function)
+SOLVERS = tuple(row.name for row in _ROWS if not row.function)
+TORCH_SOLVERS = tuple(row.name for row in _ROWS if row.function)

@@ -1,6 +1,8 @@
 """The page that Voila serves: every panel as a tab."""
 
+import json
 import logging
+import os
 import pkgutil
 import re
 from typing import Any
@@ -8,9 +10,15 @@ from urllib.parse import parse_qsl, urlencode
 
 import ipywidgets as widgets
 
+from knaplab.display import markup
+from knaplab.errors import InvalidProblem
 from knaplab.problem import Problem
-from knaplab.ui.shared import markup
+from knaplab.solvers.functions import files
+from knaplab.solvers.functions.naming import Solver, solver_info
+from knaplab.solvers.table import SOLVERS
+from knaplab.ui.scaling.state import USUAL_SOLVERS
 from knaplab.ui.shared.browser import Header, Page, Stylesheet, plotly_bundle
+from knaplab.ui.shared.shelf import Shelf
 
 _LAB_TABS = {
     "Race": "knaplab.ui:RacePanel",
@@ -18,6 +26,7 @@ _LAB_TABS = {
     "Scaling": "knaplab.ui:ScalingPanel",
     "Trade-off": "knaplab.ui:TradeoffPanel",
 }
+_SOLVERS_TICKED = {"Race": SOLVERS, "Scaling": USUAL_SOLVERS}
 _ONLY_DIALS = (
     "The dials were restored from the link. Results and uploaded files are not kept in a link, so "
     "run or upload them again."
@@ -35,6 +44,17 @@ def _planner_tabs() -> dict[str, str]:
     return TABS
 
 
+def _served_functions() -> tuple[list[Solver], list[str]]:
+    """Those of ``knaplab --solver``, and a message for each that no longer loads."""
+    functions, faults = list[Solver](), []
+    for target in json.loads(os.environ.get(files.SERVED, "[]")):
+        try:
+            functions.append(solver_info(files.load(target)))
+        except InvalidProblem as fault:
+            faults.append(f"A solver is left out until you mend it and open a new tab: {fault}")
+    return functions, faults
+
+
 class Dashboard(widgets.VBox):  # type: ignore[misc]
     """A tab is built when it is first opened, and then keeps its state.
 
@@ -48,7 +68,10 @@ class Dashboard(widgets.VBox):  # type: ignore[misc]
         pages = [widgets.VBox([loading]) for _ in self._homes]
         self.tabs = widgets.Tab(pages, titles=list(self._homes)).add_class("knap-tabs")
         self._page, self._notice, self._has_visitor = Page(self._restore), widgets.HTML(), False
-        super().__init__([Stylesheet(), Header(), self._page, self._notice, self.tabs])
+        self._shelf = Shelf(is_shared=True)
+        self._functions, faults = _served_functions()
+        broken = widgets.HTML(markup.paragraph(" ".join(faults), "error"))
+        super().__init__([Stylesheet(), Header(), self._page, self._notice, broken, self.tabs])
         self.add_class("knap")
         self.tabs.observe(self._open, "selected_index")
         self._open()
@@ -62,7 +85,10 @@ class Dashboard(widgets.VBox):  # type: ignore[misc]
         title, page = self._title, self.tabs.children[self.tabs.selected_index or 0]
         try:
             if title not in self.panels:
-                panel = self.panels[title] = pkgutil.resolve_name(self._homes[title])()
+                usual = _SOLVERS_TICKED.get(title)
+                options = {"solvers": [*usual, *self._functions]} if usual else {}
+                panel = self.panels[title] = pkgutil.resolve_name(self._homes[title])(**options)
+                panel.state.share(self._shelf)
                 panel.state.observe(self._write_link, "revision")
                 if hasattr(panel, "race"):
                     panel.race = self._race

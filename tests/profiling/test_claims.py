@@ -33,7 +33,7 @@ def verdicts(findings, claim):
 
 
 def test_the_claims_are_measured(monkeypatch):
-    monkeypatch.setattr(claims.stock, "has_torch", lambda: False)
+    monkeypatch.setattr(claims, "has_torch", lambda: False)
     findings = list(claims.check_claims())
     assert len(findings) == claims.finding_count()
     assert verdicts(findings, "20 times the items") == [True, True]

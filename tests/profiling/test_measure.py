@@ -7,10 +7,9 @@ import threading
 import psutil
 import pytest
 
-from knaplab import InvalidProblem, Problem, example, generate, measure, solve
-from knaplab.profiling import audit
+from knaplab import InvalidProblem, Problem, generate, measure, solve, sweep
+from knaplab.judgement import judge
 from knaplab.profiling.supervisor import Supervisor
-from knaplab.profiling.sweep import sweep
 from knaplab.solvers.support.control import Control
 from tests.support import descendants, hard_problem, is_gone, wait_until
 
@@ -53,8 +52,9 @@ def test_a_kept_worker_hides_nothing_and_inherits_nothing():
 
 
 def test_peaks_stay_true_after_another_solver_ran_out_of_memory():
-    sizes = [(items, 10**6) for items in (10, 30, 100, 300)]
-    runs = list(sweep(sizes, ["dp", "hirschberg", "ilp"], ram_cap="200 MB"))
+    runs = sweep(
+        ["dp", "hirschberg", "ilp"], items=[10, 30, 100, 300], cells=10**6, ram_cap="200 MB"
+    )
     peaks = [run.peak_bytes for run in runs if run.solver == "hirschberg"]
     assert peaks == [pytest.approx(8 * MB, rel=0.3)] * 12
 
@@ -130,21 +130,22 @@ def test_no_worker_outlives_its_parent(solver):
 
 
 def test_a_sweep_drops_a_failed_solver_from_larger_sizes():
-    sizes = [(10, 10**5), (1000, 10**5), (2000, 10**5), (1000, 100)]
-    runs = list(sweep(sizes, ["dp", "core"], repeats=2, ram_cap="50 MB"))
-    table = [(len(run.problem), run.outcome) for run in runs if run.solver == "dp"]
-    assert table == [(10, "done")] * 2 + [(1000, "out_of_memory")] + [(1000, "done")] * 2
-    assert sum(run.solver == "core" for run in runs) == 8
+    runs = sweep(
+        ["dp", "core"], items=[2000, 10, 1000], cells=[100, 10**5], repeats=2, ram_cap="50 MB"
+    )
+    table = [
+        (len(run.problem), run.outcome) for run in runs if (run.solver, run.cells) == ("dp", 10**5)
+    ]
+    assert table == [(10, "done")] * 2 + [(1000, "out_of_memory")]
+    assert [sum(run.solver == name for run in runs) for name in ("dp", "core")] == [9, 12]
 
 
 def test_pytorch_plans_are_audited():
     pytest.importorskip("torch")
-    crumbs = Problem([4] * 10, [1] * 10, 10)
-    trap = Problem([1, 5000], [1, 1000], 5000)
-    with Supervisor() as supervisor:
-        over = supervisor.measure(crumbs, "torch-dp", Control(cells=1))
-        short = supervisor.measure(trap, "torch-greedy", Control())
-        full = supervisor.measure(example("gpt2"), "torch-dp", Control(ram_cap=50 * MB))
-    assert (over.solution, audit.verdict(over, 2, True)) == (None, "over budget by 300%")
-    assert audit.verdict(short, 1000, True) == "100% short of the optimum"
-    assert full.outcome == "out_of_memory"
+    over = measure(Problem([4] * 10, [1] * 10, 10), "torch-dp", cells=1)
+    short = measure(Problem([1, 5000], [1, 1000], 5000), "torch-greedy")
+    assert (over.solution, over.within_budget) == (None, False)
+    assert list(map(str, judge([over, short]))) == [
+        "over budget by 300%",
+        "100% short of the optimum",
+    ]

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from knaplab import generate, measure
-from knaplab.profiling import precompile, resident, supervisor
+from knaplab.profiling import precompile, resident, supervisor, watching
 from knaplab.solvers.support import child
 from knaplab.solvers.support.control import Control
 from tests.support import descendants, is_gone, wait_until
@@ -41,7 +41,7 @@ def test_the_worker_behind_a_launcher_is_watched_and_ended(tmp_path, monkeypatch
 
 def test_a_worker_that_never_starts_ends_in_a_time_limit(tmp_path, monkeypatch):
     launcher(tmp_path, monkeypatch, "exec sleep 600")
-    monkeypatch.setattr(supervisor, "START_SECONDS", 0.3)
+    monkeypatch.setattr(watching, "START_SECONDS", 0.3)
     run = measure(generate("uncorrelated"))
     assert (run.outcome, run.message[:13]) == ("timed_out", "did not start")
 

@@ -145,3 +145,40 @@ def test_the_plan_and_the_key_do_not_depend_on_the_hash_seed():
     ]
     assert outputs[0] == outputs[1]
     assert 0 < len(json.loads(outputs[0])[0]) < 8  # Equal layers, so there was a tie to break.
+
+
+@pytest.mark.parametrize("budget", [0.3, "6 KiB"])
+def test_a_function_plans_a_compiled_step(budget):
+    def last_item(problem):
+        assert problem.names
+        return [len(problem) - 1] if problem.memory[-1] <= problem.budget else []
+
+    def with_torch(memory, runtime, max_memory):
+        seen.append((memory, max_memory))
+        fits = torch.tensor(memory).cumsum(0) <= max_memory
+        return 0.0, fits.nonzero().flatten(), (~fits).nonzero().flatten()
+
+    seen, saved = [], []
+    for solver in (last_item, with_torch, "torch-dp"):
+        model, x = small.mlp()
+        step = kt.compile(model, budget, solver=solver, backend="aot_eager")
+        small.assert_matches_eager(model, step, x)
+        (plan,) = step.plans
+        assert 0 < small.saved_bytes(model, step, x) == plan.saved_bytes <= plan.budget
+        saved.append((plan.solution.solver, plan.solution.saved))
+    assert saved[:2] == [("last_item", (2,)), ("with_torch", (0,))]
+    problem = plan.solution.problem
+    assert seen == [
+        ((problem.memory / problem.full_memory).tolist(), plan.budget / problem.full_memory)
+    ]
+
+
+def test_a_function_that_overspends_stops_the_compilation():
+    model, x = small.mlp()
+    step = kt.compile(model, 0.3, solver=lambda problem: range(len(problem)), backend="aot_eager")
+    with pytest.raises(Exception, match="lambda went over budget"):
+        step(x)
+
+
+def test_no_cached_plan_stands_in_for_a_function():
+    assert kt.Solver(lambda problem: []).uuid() is None

@@ -11,13 +11,12 @@ import ipywidgets as widgets
 import numpy as np
 import pytest
 
-from knaplab import Outcome, Problem, Run, formats, solve, ui
+from knaplab import Outcome, Problem, Run, Status, formats, solve, ui
+from knaplab.display import sweep_charts
+from knaplab.judgement import rules_out
 from knaplab.peak.files import write_step
 from knaplab.profiling import claims
-from knaplab.profiling.sweep import rules_out
 from knaplab.ui.race.state import PRESETS
-from knaplab.ui.scaling import charts as scaling_charts
-from knaplab.ui.scaling.state import Experiment
 from knaplab.ui.shared.browser import Download
 from knaplab.units import format_share, format_size, parse_size
 from tests.peak.toy_steps import chain
@@ -85,9 +84,10 @@ def check_walkthrough(panel):
 
 def check_scaling(panel):
     runs = downloaded(panel, "Runs JSON")
-    for name in {run["problem"]["about"]["experiment"] for run in runs["runs"]} if runs else ():
-        titles = [chart.figure["layout"]["title"]["text"] for chart in (panel._time, panel._map)]
-        assert any(title.endswith(name.split(": ")[1]) for title in titles)
+    charts = (panel._view._time, panel._view._map)
+    titles = " ".join(chart.figure["layout"]["title"]["text"] for chart in charts)
+    assert len(runs["runs"] if runs else ()) == len(panel.results)
+    assert all(run.problem.about["family"] in titles for run in panel.results)
 
 
 def check_peak(panel):
@@ -151,7 +151,7 @@ WALKS = {
             "family": ["uncorrelated", "subset-sum"],
             "axis": ["items", "cells"],
         },
-        lambda s: [s.run_sweep, s.draw_map, lambda: s.experiments and s.show(s.experiments[0])],
+        lambda s: [s.run_sweep, s.draw_map, lambda: s.measurements and s.show(s.measurements[0])],
     ),
     "PeakPanel": (
         check_peak,
@@ -234,7 +234,7 @@ def test_a_solver_that_cannot_fit_says_what_it_needs_and_a_grid_is_offered():
     assert re.search(r"needs \S+ GB, which is more than its RAM cap of 20 MB", page(panel))
     state.coarsen()
     finish(state, state.run)
-    assert state.shown.runs[0].outcome == "done"
+    assert state.shown.results[0].outcome == "done"
 
 
 def test_the_compile_preset_has_pytorchs_grid_and_warns_of_dropout():
@@ -313,7 +313,7 @@ def test_a_link_restores_dials_checks_them_and_starts_nothing():
 def measured(solver, outcome, seconds, saved=None, items=2, cells=5):
     problem = Problem([4, 3] + [9] * (items - 2), [2, 1] + [0] * (items - 2), cells)
     plan = saved and solve(problem).__class__(
-        problem, solver, np.arange(items) == 2 - saved, 4, saved, "feasible", 2
+        problem, solver, np.arange(items) == 2 - saved, 4, saved, Status.FEASIBLE, 2
     )
     return Run(problem, solver, Outcome(outcome), seconds, solution=plan)
 
@@ -323,7 +323,7 @@ def measured(solver, outcome, seconds, saved=None, items=2, cells=5):
     [
         (
             [measured("greedy", "done", 1, 1), measured("ilp", "timed_out", 5, 2)],
-            "none finished;<br>ilp's plan",
+            "ilp had it,<br>unfinished",
         ),
         ([measured("greedy", "done", 1, 1)], "not finished"),
         ([measured("greedy", "done", 1, 1), measured("ilp", "done", 5, 2)], "<b>ilp</b>"),
@@ -334,7 +334,7 @@ def measured(solver, outcome, seconds, saved=None, items=2, cells=5):
     ],
 )
 def test_the_map_says_only_what_was_measured(runs, text):
-    figure = scaling_charts.winners(Experiment(1, "map", solvers=("greedy", "ilp"), runs=runs))
+    figure = sweep_charts.winners(runs, ("greedy", "ilp"))
     assert text in figure["data"][0]["text"][-1]
 
 
@@ -368,7 +368,7 @@ def test_pytorchs_four_solvers_join_a_sweep():
     solvers = ("torch-dp", "torch-hirschberg", "torch-ilp", "torch-greedy")
     state.turn(solvers=solvers, items="30", cells="1,000", repeats="1")
     finish(state, state.run_sweep)
-    assert [(run.solver, run.outcome) for run in state.shown_runs()] == [
+    assert [(run.solver, run.outcome) for run in state.results] == [
         (name, "done") for name in solvers
     ] * 2
-    assert formats.dumps(state.shown_runs(), "csv").count(b"torch-ilp") == 2
+    assert formats.dumps(state.results, "csv").count(b"torch-ilp") == 2

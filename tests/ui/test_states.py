@@ -113,7 +113,7 @@ def test_dials_at_their_ends_give_named_outcomes(dials):
     panel = ui.RacePanel()
     panel.state.turn(**dials)
     finish(panel.state, panel.state.run)
-    assert [run.outcome != "crashed" for run in panel.state.shown.runs] == [True] * 5
+    assert [run.outcome != "crashed" for run in panel.state.shown.results] == [True] * 5
     assert panel.state.shown.summary().endswith(".")
     check_figures(panel)
 
@@ -247,11 +247,11 @@ def test_sweep_and_map_draw_what_was_measured():
     finish(state, state.run_sweep)
     finish(state, state.draw_map)
     check_figures(panel)
-    traces = {trace["name"]: trace for trace in panel._memory.figure["data"]}
+    traces = {trace["name"]: trace for trace in panel._view._memory.figure["data"]}
     assert traces["dp"]["x"] == [1000, 3000, 10_000, 30_000]
     assert traces["dp: out of memory"]["x"] == [100_000]
-    assert len(state.shown["map"].runs) == 12
-    assert panel._time.figure["layout"]["title"]["text"] == "Time: uncorrelated, 100 items"
-    rows = list(csv.DictReader(formats.dumps(state.shown_runs(), "csv").decode().splitlines()))
-    assert {row["about.experiment"][:6] for row in rows} == {"1. swe", "2. map"}
+    assert len(state.shown["map"].results) == 12
+    assert panel._view._time.figure["layout"]["title"]["text"] == "Time: uncorrelated, 100 items"
+    rows = list(csv.DictReader(formats.dumps(state.results, "csv").decode().splitlines()))
+    assert len({(row["experiment"], row["date"]) for row in rows}) == 2
     assert all(row["cells"] == row["budget"] for row in rows)

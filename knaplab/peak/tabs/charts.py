@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from knaplab.display import style
+from knaplab.display.style import RECOMPUTED, SAVED, Figure, Part
 from knaplab.peak.step import Ints
-from knaplab.ui.shared import style
-from knaplab.ui.shared.style import RECOMPUTED, SAVED, Figure, Part
 from knaplab.units import format_size
 
 KIND_COLOURS = {

@@ -54,9 +54,10 @@ class SharingSolver(Solver):
             most=sum(graph.calls * graph.result.most for graph in graphs),
         )
 
-    def uuid(self) -> str:
+    def uuid(self) -> str | None:
         """The cache key, which covers all that a graph's part depends on."""
-        return f"{super().uuid()} {self.budget} {self.total}"
+        key = super().uuid()
+        return key and f"{key} {self.budget} {self.total}"
 
     def _hear_of_region(self, share: float) -> None:
         warnings.warn(

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,9 +15,12 @@ from torch.fx import Graph, Node
 from knaplab.problem import Problem, Solution
 from knaplab.pytorch.graphs.knapsack import Knapsack
 from knaplab.pytorch.graphs.nodes import outputs_of, random_nodes
+from knaplab.pytorch.private.fakes import real_tensors
 from knaplab.pytorch.private.partitioner import Chooser, JointGraph
 from knaplab.solvers import solve
+from knaplab.solvers.functions.naming import solver_info
 from knaplab.solvers.random_first import RandomFirst
+from knaplab.solvers.support.control import checked_control
 from knaplab.units import as_fraction, format_size
 
 
@@ -48,8 +52,8 @@ class Solver(Chooser):
     Parameters
     ----------
     name, cells
-        As in `knaplab.solve`. Give "dp" and "hirschberg" ``cells`` on a large model, where the
-        exact grid is too fine.
+        A solver's name or a function, and its grid, as in `knaplab.solve`. Give "dp" and
+        "hirschberg" ``cells`` on a large model, where the exact grid is too fine.
 
     Attributes
     ----------
@@ -57,9 +61,12 @@ class Solver(Chooser):
         One for each graph so far. A graph that comes from PyTorch's cache adds none.
     """
 
-    def __init__(self, name: str = "core", *, cells: int | None = None) -> None:
+    def __init__(
+        self, name: str | Callable[..., Any] = "core", *, cells: int | None = None
+    ) -> None:
         # A wrong option should fail here, not in the middle of a compilation.
-        solve(Problem([], [], 0), name, cells=cells)
+        self._info = solver_info(name)
+        checked_control(None, None, cells, 1)
         self.name, self.cells = name, cells
         self.plans: list[Plan] = []
         self._graph: JointGraph | None = None
@@ -75,8 +82,13 @@ class Solver(Chooser):
         """Each knapsack so far."""
         return [solution.problem for solution in self.solutions]
 
-    def uuid(self) -> str:
-        """The cache key: the options, and the code that turns them into a plan."""
+    def uuid(self) -> str | None:
+        """The cache key: the options, and the code that turns them into a plan.
+
+        A user's function has none, as there is no telling what it depends on.
+        """
+        if not isinstance(self.name, str):
+            return None
         return f"knaplab {self.name} {self.cells} {_source_digest()}"
 
     def __repr__(self) -> str:
@@ -163,10 +175,11 @@ class Solver(Chooser):
         """Save the random items, and fill what is left of the budget with the best of the rest."""
         problem = knapsack.problem(max(budget - knapsack.pinned_bytes, 0))
         split = RandomFirst(problem)
-        return split.solve(
-            problem.budget,
-            lambda room: solve(split.rest.with_budget(room), self.name, cells=self.cells),
-        )
+        with real_tensors():  # A function may compute with torch, as PyTorch's own do.
+            return split.solve(
+                problem.budget,
+                lambda room: solve(split.rest.with_budget(room), self._info, cells=self.cells),
+            )
 
 
 def _in_bytes(share: float, graph: JointGraph) -> int:

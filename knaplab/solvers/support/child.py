@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 import psutil
 
@@ -28,12 +28,17 @@ class ChildEnded(Exception):
 
 
 class Child:
-    """Runs ``python -m module``, which calls `serve`."""
+    """Runs ``python -m module``, which calls `serve`.
 
-    def __init__(self, module: str) -> None:
+    With ``keep_output``, its standard error goes to ``output``, which the caller must read.
+    """
+
+    def __init__(self, module: str, *, keep_output: bool = False) -> None:
         root = Path(__file__).parents[3]
         paths = [str(root), *filter(None, [os.environ.get("PYTHONPATH")])]
         environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+        # What it prints must not wait in a buffer, to be lost when it is ended.
+        environment |= {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
         if root.name != "site-packages":
             environment["PYTHONPATH"] = os.pathsep.join(paths)
         # -P: a file in the user's folder must not stand in for a module.
@@ -41,8 +46,10 @@ class Child:
             [sys.executable, "-P", "-m", module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE if keep_output else None,
             env=environment,
         )
+        self.output = cast(IO[bytes], self._process.stderr)
         self.pid = self._process.pid
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -154,11 +161,12 @@ def _write_all(jobs: "queue.SimpleQueue[Any]", stream: IO[bytes]) -> None:
 
 def _end(process: "subprocess.Popen[bytes]", jobs: "queue.SimpleQueue[Any]", parent: int) -> None:
     if os.getpid() == parent:  # A forked copy of the parent does not own the child.
-        jobs.put(None)
         family = []
         with contextlib.suppress(psutil.Error):
-            family = psutil.Process(process.pid).children() if process.poll() is None else []
-        for member in family:  # The real child, where ``process`` is a launcher.
+            if process.poll() is None:
+                family = psutil.Process(process.pid).children(recursive=True)
+        jobs.put(None)  # Only now: the child exits on this, and its own would be orphans.
+        for member in family:  # What it started, and the real child where it is a launcher.
             with contextlib.suppress(psutil.Error):
                 member.kill()
         process.kill()

@@ -4,13 +4,15 @@ import importlib
 from functools import cache
 from types import ModuleType
 
+from knaplab.errors import InvalidPlan
 from knaplab.problem import Problem, Solution
 from knaplab.solvers import greedy
-from knaplab.solvers.support import integers
+from knaplab.solvers.functions import calling
+from knaplab.solvers.support import integers, needs
 from knaplab.solvers.support.control import TIME_LIMIT, Control, Expired
 from knaplab.solvers.support.instance import Answer, Instance
 from knaplab.solvers.support.presolve import solve_open_items
-from knaplab.solvers.table import SOLVERS
+from knaplab.solvers.table import SOLVERS, SolverInfo
 
 # One for each width of a grid's cells.
 _WARM_UPS = [Problem([4, 2, 3], [runtime, 7, 8], 5) for runtime in (10, 10**12)]
@@ -21,6 +23,22 @@ def run(problem: Problem, solver: str, control: Control) -> Solution:
     algorithm = ready(solver, control.supervised)
     control.start()
     return _run(problem, solver, algorithm, control)
+
+
+def run_function(problem: Problem, info: SolverInfo, control: Control) -> Solution:
+    """Call a function here. Its plan is totalled by us, and proved only by our own bound."""
+    if needed := info.bytes_for(needs.shape(problem, control.cells)):
+        control.require(needed, info.name, "Pass fewer cells=, or use the solver 'core'.")
+    call = calling.Call(calling.loaded(info.function), info.in_torch_form, problem, control.cells)
+    returned = call()
+    try:
+        plan = call.plan_in(returned)
+    except InvalidPlan as fault:
+        raise InvalidPlan(f"{info.name} {fault}.") from None
+    if not integers.fits(problem, plan):
+        raise InvalidPlan(f"{info.name} {calling.overspending(problem, plan)}.")
+    proof = run(problem, "core", calling.proof_control())
+    return integers.tightened(integers.unproved(problem, info.name, plan), proof)
 
 
 @cache

@@ -116,6 +116,19 @@ def verified(
 
 
 def unproved(problem: Problem, solver: str, is_saved: Mask) -> Solution:
-    """A solution for another program's plan, under the plainest bound: saving everything."""
+    """A solution for a function's plan, under the plainest bound: saving everything."""
     everything = problem._exact_runtime.total(problem.runtime > 0)
-    return verified(problem, solver, is_saved, everything, f"{solver} gives no bound")
+    return verified(problem, solver, is_saved, everything, "it does not reach knaplab's own bound")
+
+
+def tightened(solution: Solution, other: Solution) -> Solution:
+    """A solution under the bound of another for the same problem, if that is the lower."""
+    problem, runtime = solution.problem, solution.problem._exact_runtime
+    if other.status is Status.OPTIMAL:
+        bound = runtime.total(other.is_saved)
+    else:  # A bound that is not whole is a float, and may be a hair below the true one.
+        above = other.bound if runtime.scale == 1 else math.nextafter(other.bound, math.inf)
+        bound = math.floor(Fraction(above) * runtime.scale)
+    if solution.status is Status.OPTIMAL or runtime.value(bound) > solution.bound:
+        return solution
+    return verified(problem, solution.solver, solution.is_saved, bound, solution.reason)

@@ -1,12 +1,16 @@
 """The memory that each algorithm will ask for, worked out without loading any of them."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from knaplab.decimals import INT64_MAX
 from knaplab.problem import Problem
 from knaplab.solvers.support import integers
 from knaplab.solvers.support.instance import Integers
+
+TORCH_CELLS = 10_000  # PyTorch's two DPs make this many cells of each 1.0 of memory.
 
 
 class Shape(NamedTuple):
@@ -30,7 +34,7 @@ def shape(problem: Problem, cells: int | None = None) -> Shape:
     exact = integers.to_int64(problem, integers.budget_digits(problem), sizes_up=False)
     in_doubt = (exact.runtime > 0) & (exact.memory > 0) & (exact.memory <= exact.budget)
     memory, runtime = exact.memory[in_doubt], exact.runtime[in_doubt]
-    torch_row = 4 * int(problem.budget / cell_size(problem, cells) + 1)
+    torch_row = 4 * (torch_cells(problem, cells) + 1)
     if memory.sum() <= exact.budget:
         return Shape(0, 0, 4, len(problem), torch_row)
     finest = exact.budget // int(np.gcd.reduce(memory))
@@ -38,11 +42,39 @@ def shape(problem: Problem, cells: int | None = None) -> Shape:
     return Shape(len(memory), min(finest, cells or finest), width, len(problem), torch_row)
 
 
-def cell_size(problem: Problem, cells: int | None) -> float:
-    """The memory in one cell of a grid over all the items. ``cells`` divide the budget."""
+def exact_cells(problem: Problem) -> int:
+    """The cells in the budget on a grid that rounds no size."""
+    return max(1, math.ceil(min(problem.budget / _finest_cell(problem), INT64_MAX // 2)))
+
+
+def torch_unit(problem: Problem, cells: int | None) -> float:
+    """The memory that a solver in PyTorch's form is given as 1.0.
+
+    As in torch.compile, that is the whole of which the budget is a share, but never so little that
+    a cell is finer than the numbers. With ``cells``, it is what puts that many cells in the budget.
+    """
     sizes = problem._exact_memory
-    finest = max(1, int(np.gcd.reduce(sizes.digits))) / sizes.scale
-    return finest if cells is None else max(finest, problem.budget / cells)
+    if cells is not None:
+        return TORCH_CELLS * max(_finest_cell(problem), problem.budget / cells)
+    total = sizes.total() / sizes.scale
+    common = math.gcd(int(np.gcd.reduce(sizes.digits)), integers.budget_digits(problem)) or 1
+    return problem.full_memory or max(total, problem.budget, TORCH_CELLS * common / sizes.scale)
+
+
+def torch_cells(problem: Problem, cells: int | None = None) -> int:
+    """The cells that PyTorch's grid then has in the budget."""
+    return max(1, round(TORCH_CELLS * (problem.budget / torch_unit(problem, cells))))
+
+
+def cells_in_compile(problem: Problem) -> int:
+    """Inside torch.compile the grid spans ``full_memory``, so a budget gets only its share."""
+    share = problem.budget / problem.full_memory if problem.full_memory else 1
+    return max(1, round(TORCH_CELLS * min(share, 1)))
+
+
+def _finest_cell(problem: Problem) -> float:
+    sizes = problem._exact_memory
+    return max(1, int(np.gcd.reduce(sizes.digits))) / sizes.scale
 
 
 def cell_type(runtime: Integers) -> np.dtype[Any]:

@@ -1,14 +1,18 @@
 """The Race tab."""
 
+from collections.abc import Iterable
 from functools import partial
 
 from ipywidgets import HTML
 
+from knaplab.display import markup, race_charts
 from knaplab.instances import FAMILIES
-from knaplab.ui.race import charts
+from knaplab.problem import Problem, checked_problem
+from knaplab.results import Results
+from knaplab.solvers.functions.naming import Solver
+from knaplab.solvers.table import SOLVERS
 from knaplab.ui.race.state import PRESETS, RaceState
 from knaplab.ui.race.view import RaceView
-from knaplab.ui.shared import markup
 from knaplab.ui.shared.browser import Chart
 from knaplab.ui.shared.controls import (
     Dial,
@@ -22,13 +26,21 @@ from knaplab.ui.shared.controls import (
     solver_picker,
     text,
 )
+from knaplab.ui.shared.downloads import open_runs_button
 from knaplab.ui.shared.source import SourcePicker
-from knaplab.ui.shared.source_state import OWN
 from knaplab.units import format_size
 
 
 class RacePanel(Panel):
-    """Dial a problem, then race solvers under a RAM cap while their memory and time are drawn."""
+    """Dial a problem, then race solvers under a RAM cap while their memory and time are drawn.
+
+    Parameters
+    ----------
+    problem
+        A problem to open on, in place of a generated one.
+    solvers
+        The names and functions to tick. Functions join the solvers that are on offer.
+    """
 
     ABOUT = (
         "Choosing which activations to save is a knapsack, and solving it takes memory too. "
@@ -36,9 +48,12 @@ class RacePanel(Panel):
     )
     NOTEBOOK = "01_race.ipynb"
 
-    def __init__(self) -> None:
+    def __init__(
+        self, problem: Problem | None = None, *, solvers: Solver | Iterable[Solver] | None = None
+    ) -> None:
         super().__init__()
-        state = self.state = RaceState()
+        given = None if problem is None else checked_problem(problem)
+        state = self.state = RaceState(given, SOLVERS if solvers is None else solvers)
         self._source = SourcePicker(state, "Source", "A seeded family, a real model or your file")
         self._items = Dial(
             state, "items", "Items", "How many operations to plan", "{:,.0f}".format, log=True
@@ -81,10 +96,10 @@ class RacePanel(Panel):
             "card",
             box("fields", self._source, self._items, self._budget, self._cap),
             box("fields", *small),
-            solver_picker(state),
+            solver_picker(state, state.roster),
             error_line(state),
             self._source.reading,
-            box("row", self._run, self._stop, self._status),
+            box("row", self._run, self._stop, open_runs_button(state), self._status),
         )
         self.show(
             state,
@@ -99,6 +114,11 @@ class RacePanel(Panel):
             self._changes,
             self._views,
         )
+
+    @property
+    def results(self) -> Results:
+        """The runs of the race that is shown, as `knaplab.race` returns them."""
+        return Results() if self.state.shown is None else self.state.shown.results
 
     def _draw(self) -> None:
         state = self.state
@@ -122,19 +142,19 @@ class RacePanel(Panel):
         self._items.point_at(len(problem), 10, 1e6)
         self._budget.point_at(problem.budget, 1e3, 1e11)
         self._cap.point_at(cap, 1e6, 1e11)
-        self._forecast.figure = charts.forecast(state.forecast, cap)
+        self._forecast.figure = race_charts.forecast(state.forecast, cap)
         items, cells, width, *_ = state.shape
         size = f"The table is {items:,} items by {cells:,} cells of {width} bytes."
         if not items:
             size = "This budget leaves nothing to decide, so no solver has work to do."
-        origin = "" if state.source in (*FAMILIES, OWN) else markup.CPU_GRAPH
+        origin = "" if state.source in FAMILIES or state.is_users else markup.CPU_GRAPH
         self._size.value = markup.paragraph(f"{state.setup}. {size} {origin}")
         set_visible(self._coarsen, bool(state.coarser_cells))
         self._coarsen.description = f"Use a coarser grid of {state.coarser_cells or 0:,} cells"
 
     def _draw_races(self) -> None:
         state, shown, beside = self.state, self.state.shown, self.state.beside
-        listed = [(f"{race.number}. {race.setup}", race) for race in reversed(state.races)]
+        listed = [(str(race), race) for race in reversed(state.races)]
         several = len(listed) > 1
         self._shown.offer(listed if several else [], shown)
         others = [("no other race", None), *(each for each in listed if each[1] is not shown)]
@@ -146,7 +166,7 @@ class RacePanel(Panel):
         self._views.children = [self._view, *([] if beside is None else self._other)]
         notes = []
         if shown is not None and beside is not None:
-            changes = shown.setup.changes_from(beside.setup) or "no dial"
+            changes = shown.changes_from(beside) or "no dial"
             notes.append(
                 f"What changed from race {beside.number} to race {shown.number}: {changes}."
             )
@@ -158,11 +178,13 @@ class RacePanel(Panel):
         self._changes.value = markup.paragraph(" ".join(notes))
 
     def _progress(self) -> str:
-        race = next((race for race in self.state.races[-1:] if race.is_running), None)
+        race = next((race for race in self.state.races if race.is_running), None)
         if self.state.is_stopping:
             return markup.progress("Stopping", None)
-        if race is None or not (waiting := race.setup.solvers[len(race) :]):
-            return markup.progress("Working", None)
+        if race is None:
+            return markup.progress("Reading the file", None)
+        if not (waiting := race.setup.solvers[len(race) :]):
+            return markup.progress("Checking the plans", None)
         solver, samples = waiting[0], race.live[-1:]
         if not samples:
             return markup.progress(f"Preparing {solver} (the first time, it compiles)", None)

@@ -1,11 +1,13 @@
 """One race: its set-up and its results, kept for as long as the page lives."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from knaplab.problem import Problem, Solution
-from knaplab.profiling import audit
+from knaplab.display import verdicts
+from knaplab.problem import Problem
+from knaplab.results import Results
+from knaplab.results.experiment import Experiment, where_and_when
 from knaplab.run import Run, Sample
 from knaplab.solvers.support.control import Control
 from knaplab.units import format_seconds, format_size
@@ -29,8 +31,10 @@ class Setup(NamedTuple):
             "items": f"{len(problem):,}",
             "RAM budget": format_size(problem.budget),
             "grid": f"at most {control.cells:,} cells" if control.cells else "exact grid",
-            "cap": format_size(control.ram_cap or 0),
-            "time limit": format_seconds(control.time_limit or 0),
+            "cap": "none" if control.ram_cap is None else format_size(control.ram_cap),
+            "time limit": "none"
+            if control.time_limit is None
+            else format_seconds(control.time_limit),
             "threads": str(control.threads),
             "solvers": ", ".join(solvers),
         }
@@ -51,36 +55,65 @@ class Setup(NamedTuple):
 
 @dataclass(eq=False)
 class Race:
+    """``file`` names the file that it was read from, if it was not run on this page."""
+
     number: int
     setup: Setup
     is_running: bool = True
+    file: str = ""
     live: list[Sample] = field(default_factory=list)  # Of the solver that is running.
-    _results: list[Run] = field(default_factory=list)
+    updates: int = 0
+    _runs: list[Run] = field(default_factory=list)
 
-    def add(self, run: Run) -> None:
-        self.live = []
-        self._results.append(_on(run, _NO_ITEMS))
+    @classmethod
+    def from_file(cls, number: int, file: str, experiment: Experiment) -> "Race":
+        first, threads = experiment.runs[0], max(run.threads for run in experiment.runs)
+        cells = max((run.cells for run in experiment.runs if run.cells), default=None)
+        control = Control(first.time_limit, first.ram_cap, cells, threads)
+        race = cls(
+            number, Setup.of(lambda: first.problem, experiment.solvers, control), False, file
+        )
+        race.update(Results(experiment.runs))
+        return race
+
+    def update(self, results: Results) -> None:
+        self.live, self._runs = [], [run._on(_NO_ITEMS) for run in results]
+        self.updates += 1
 
     def __len__(self) -> int:
-        return len(self._results)
+        return len(self._runs)
+
+    def __str__(self) -> str:
+        origin = f". From {self.file} ({self.origin})" if self.file else ""
+        return f"{self.number}. {self.setup}{origin}"
 
     @property
-    def runs(self) -> list[Run]:
+    def origin(self) -> str:
+        return where_and_when(self._runs[0].origin) if self._runs else ""
+
+    @property
+    def results(self) -> Results:
         problem = self.setup.problem
-        return [_on(run, problem) for run in self._results]
+        return Results(run._on(problem) for run in self._runs)
 
     def summary(self) -> str:
-        runs = self.runs
-        left = ", ".join(self.setup.solvers[len(runs) :])
-        found = audit.summary(runs, *audit.best_runtime(runs)) if runs else ""
+        found, left = verdicts.sentence(self.results), ", ".join(self.setup.solvers[len(self) :])
         return f"{found} Not run: {left}.".strip() if left and not self.is_running else found
 
-    def best(self) -> Solution | None:
-        plans = [run.solution for run in self.runs if run.solution]
-        return max(plans, key=lambda plan: (plan.runtime_saved, -plan.gap), default=None)
-
-
-def _on(run: Run, problem: Problem) -> Run:
-    return replace(
-        run, problem=problem, solution=run.solution and replace(run.solution, problem=problem)
-    )
+    def changes_from(self, other: "Race") -> str:
+        """The dials, and what else can differ: the machine, and a function's source."""
+        changes = [self.setup.changes_from(other.setup)]
+        if self._runs and other._runs:
+            old, new = other._runs[0].origin.machine, self._runs[0].origin.machine
+            changes += [
+                f"{fact} from {old[fact]} to {new[fact]}"
+                for fact in new
+                if old.get(fact, new[fact]) != new[fact]
+            ]
+        before = {run.solver: run.origin.definition for run in other._runs}
+        changes += [
+            f"the code of {run.solver}"
+            for run in self._runs
+            if before.get(run.solver, run.origin.definition) != run.origin.definition
+        ]
+        return "; ".join(filter(None, changes))

@@ -1,7 +1,7 @@
 """The race's dials, its forecast and every race so far."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -9,13 +9,15 @@ from traitlets import Tuple, Unicode
 
 from knaplab.instances import FAMILIES, example, generate
 from knaplab.problem import Problem
-from knaplab.profiling import stock
-from knaplab.profiling.supervisor import Supervisor
+from knaplab.profiling import experiments
+from knaplab.results.experiment import Experiment
+from knaplab.solvers.functions.naming import Solver
 from knaplab.solvers.support import needs
 from knaplab.solvers.support.control import Control
-from knaplab.solvers.table import SOLVERS, TABLE
+from knaplab.solvers.table import SOLVERS
 from knaplab.ui.race.race import Race, Setup
 from knaplab.ui.shared import fields
+from knaplab.ui.shared.roster import Roster
 from knaplab.ui.shared.source_state import SourceState
 
 _OPENING = {
@@ -27,7 +29,6 @@ _OPENING = {
     "time_limit": "60",
     "seed": "0",
     "threads": "1",
-    "solvers": SOLVERS,
 }
 PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
     "The table runs out of memory": ("100 items, 3.8e6 cells and a 640 MB cap", {}),
@@ -37,7 +38,7 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
         {
             "source": "gpt2",
             "budget_text": "30%",
-            "cells": f"{stock.cells_in_compile(example('gpt2')):,}",
+            "cells": f"{needs.cells_in_compile(example('gpt2')):,}",
         },
     ),
     "Llama-3 8B": (
@@ -52,7 +53,8 @@ _generated = lru_cache(maxsize=3)(generate)  # For the dials, the race shown, an
 class RaceState(SourceState):
     """``setup`` and ``forecast`` follow the dials. ``shown`` and ``beside`` are among ``races``."""
 
-    DIALS = tuple(_OPENING)
+    DIALS = (*_OPENING, "solvers")
+    SHOWS = ("race",)
 
     items = Unicode()
     cells = Unicode()
@@ -64,32 +66,35 @@ class RaceState(SourceState):
 
     setup: Setup
     shape: needs.Shape
-    forecast: dict[str, int]
+    forecast: dict[str, int | None]
 
-    def __init__(self) -> None:
+    def __init__(
+        self, problem: Problem | None = None, solvers: Solver | Iterable[Solver] = SOLVERS
+    ) -> None:
         super().__init__()
+        self.roster = Roster(solvers)
         self.races: list[Race] = []
         self.shown: Race | None = None
         self.beside: Race | None = None
-        self.turn(**_OPENING)
+        self.turn(**_OPENING, solvers=self.roster.opening)
+        if problem is not None:
+            self.prepare(problem)
+            self.adopt(problem)
 
     def sources(self) -> list[tuple[str, str]]:
         families = [(family.replace("-corr", " corr").capitalize(), family) for family in FAMILIES]
         return families + super().sources()
 
     def choices(self, dial: str) -> Sequence[tuple[str, Any]]:
-        is_solvers = dial == "solvers"
-        return (
-            [(name, name) for name in stock.available_solvers()]
-            if is_solvers
-            else super().choices(dial)
-        )
+        return self.roster.choices() if dial == "solvers" else super().choices(dial)
 
     def budget_group(self) -> tuple[str, str]:
         return ("families", "3.8 MB") if self.source in FAMILIES else super().budget_group()
 
     def apply_preset(self, name: str) -> None:
-        self.turn(**_OPENING | PRESETS[name][1])
+        """The user's own functions stay ticked."""
+        own = (name for name in self.solvers if name in self.roster.functions)
+        self.turn(**_OPENING | PRESETS[name][1], solvers=(*SOLVERS, *own))
 
     def prepare(self, problem: Problem) -> None:
         needs.shape(problem)
@@ -116,17 +121,17 @@ class RaceState(SourceState):
         control = Control(
             fields.seconds(self.time_limit), fields.ram_cap(self.ram_cap), cells, threads
         )
-        solvers, shape = fields.some_solvers(self.solvers), needs.shape(make(), cells)
+        solvers = fields.some_solvers(self.solvers)
+        shape = needs.shape(make(), cells or needs.exact_cells(make()))
         self.setup, self.shape = Setup.of(make, solvers, control), shape
-        self.forecast = {solver: TABLE[solver].bytes_for(shape) for solver in solvers}
+        self.forecast = {solver: self.roster.rows[solver].bytes_for(shape) for solver in solvers}
 
     @property
     def coarser_cells(self) -> int | None:
         """A round grid on which every chosen solver fits its cap, if some do not on this one."""
         cap = self.setup.control.ram_cap or 0
-        largest = max(
-            (size for name, size in self.forecast.items() if TABLE[name].uses_grid), default=0
-        )
+        on_grid = (size for name, size in self.forecast.items() if self.roster.rows[name].uses_grid)
+        largest = max(filter(None, on_grid), default=0)
         fitting = int(0.8 * self.shape.cells * cap / largest) if largest > cap else 0
         return int(str(fitting)[0].ljust(len(str(fitting)), "0")) or None
 
@@ -138,23 +143,41 @@ class RaceState(SourceState):
     def run(self) -> None:
         """Start a race, unless one is running. Earlier ones are kept."""
         self.check_dials()
-        race = Race(len(self.races) + 1, self.setup)
+        race, solvers = (
+            Race(len(self.races) + 1, self.setup),
+            self.roster.newest(self.setup.solvers),
+        )
 
         def begin() -> None:
             self.races.append(race)
             self.shown = race
 
         def measure() -> None:
-            problem, (_, solvers, control, _) = race.setup.problem, race.setup
+            problem, control = race.setup.problem, race.setup.control
+            cells = control.cells
+            if cells is None and any(solver.in_torch_form for solver in solvers):
+                cells = needs.exact_cells(problem)  # What "exact" says, and not compile's scale.
             try:
-                with Supervisor(self.cancel) as supervisor:
-                    for solver in solvers:
-                        if not self.cancel.is_set():
-                            race.add(supervisor.measure(problem, solver, control, race.live.append))
+                experiments.race(
+                    problem,
+                    solvers,
+                    ram_cap=control.ram_cap,
+                    time_limit=control.time_limit,
+                    cells=cells,
+                    threads=control.threads,
+                    on_sample=lambda sample: race.live.append(sample),
+                    on_update=race.update,
+                    cancel=self.cancel,
+                )
             finally:
                 race.is_running = False
 
         self.start(measure, before=begin, measures=True)
+
+    def take(self, file: str, experiment: Experiment) -> None:
+        self.races.append(Race.from_file(len(self.races) + 1, file, experiment))
+        if self.shown is None or not self.shown.is_running:
+            self.shown = self.races[-1]
 
     def show(self, race: Race) -> None:
         self.shown, self.beside = race, None if self.beside is race else self.beside

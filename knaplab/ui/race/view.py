@@ -5,27 +5,15 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from knaplab.profiling import audit
-from knaplab.run import Run
-from knaplab.solvers.table import TABLE
-from knaplab.ui.race import charts
+from knaplab.display import markup, plan_charts, race_charts, style, verdicts
+from knaplab.formats.outline import Outline
+from knaplab.problem import Solution
+from knaplab.results.experiment import Experiment
 from knaplab.ui.race.race import Race
 from knaplab.ui.race.state import RaceState
-from knaplab.ui.shared import markup, plan_charts
 from knaplab.ui.shared.browser import Chart
 from knaplab.ui.shared.controls import box, set_visible
-from knaplab.ui.shared.downloads import Downloads
-from knaplab.units import format_runtime, format_seconds, format_share, format_size
-
-_COLUMNS = (
-    "Solver",
-    "Outcome",
-    "Time",
-    "Peak RAM",
-    "Runtime saved",
-    "Gap to the best",
-    "Budget used",
-)
+from knaplab.ui.shared.downloads import Downloads, RunDownloads
 
 
 class RaceView(widgets.VBox):  # type: ignore[misc]
@@ -36,8 +24,8 @@ class RaceView(widgets.VBox):  # type: ignore[misc]
         self._race: Race | None = None
         self._memory, self._elapsed, self._plan, self._layers = (Chart() for _ in range(4))
         self._heading, self._verdict, self._table = (widgets.HTML() for _ in range(3))
-        self._save_runs = Downloads(state, "Runs", self._file(lambda race: race.runs))
-        self._save_plan = Downloads(state, "Plan", self._file(Race.best))
+        self._save_runs = RunDownloads(state, self._file(lambda race: race.results))
+        self._save_plan = Downloads(state, "Plan", self._file(_best_plan))
         self._save_problem = Downloads(
             state, "Problem", self._file(lambda race: race.setup.problem)
         )
@@ -64,39 +52,39 @@ class RaceView(widgets.VBox):  # type: ignore[misc]
 
     def draw(self, race: Race | None) -> None:
         self._race = race
-        self._save_problem.enable(race is not None or not self._state.fault)
-        progress = None if race is None else (race, len(race), race.is_running)
+        has_items = race is None or not isinstance(race.setup.problem, Outline)
+        self._save_problem.enable(has_items and (race is not None or not self._state.fault))
+        progress = None if race is None else (race, race.updates, race.is_running)
         is_new, self._drawn = (progress,) != self._drawn, (progress,)
-        runs = [] if race is None else race.runs
         if is_new or (race is not None and race.is_running):
-            lanes = [charts.Lane(run.solver, run.samples, run.outcome) for run in runs]
+            lanes = [] if race is None else list(map(race_charts.Lane.of, race.results))
             if race is not None and race.is_running:
-                waiting = race.setup.solvers[len(runs) :]
                 lanes += [
-                    charts.Lane(name, [] if n else list(race.live))
-                    for n, name in enumerate(waiting)
+                    race_charts.Lane(name, [] if n else list(race.live))
+                    for n, name in enumerate(race.setup.solvers[len(lanes) :])
                 ]
-            cap = 0 if race is None else race.setup.control.ram_cap or 0
-            self._memory.figure = charts.memory_over_time(lanes, cap)
-            self._elapsed.figure = charts.elapsed(lanes)
+            cap = None if race is None else race.setup.control.ram_cap
+            self._memory.figure = race_charts.memory_over_time(lanes, cap)
+            self._elapsed.figure = race_charts.elapsed(lanes)
         if is_new:  # Sorting a million items is too slow to repeat.
-            self._draw_results(race, runs)
+            self._draw_results(race, has_items)
 
-    def _draw_results(self, race: Race | None, runs: list[Run]) -> None:
-        solution = None if race is None else race.best()
+    def _draw_results(self, race: Race | None, has_items: bool) -> None:
+        solution = None if race is None else _best_plan(race)
         self._plan.figure, self._layers.figure = plan_charts.readable(solution)
+        if not has_items:
+            self._plan.figure = style.empty("The plan", "The file does not hold the plan.", 200)
         set_visible(self._layers, bool(self._layers.figure))
-        self._save_runs.enable(bool(runs))
+        self._save_runs.enable(race is not None and len(race) > 0)
         self._save_plan.enable(solution is not None)
         if race is None:
             return
-        best, left = (
-            audit.best_runtime(runs),
-            () if race.is_running else race.setup.solvers[len(runs) :],
-        )
-        rows = [_row(run, *best) for run in runs] + [[name, "not run", *"–––––"] for name in left]
-        self._table.value = markup.table(_COLUMNS, rows)
-        self._heading.value = markup.paragraph(f"Race {race.number}. {race.setup}", "heading")
+        runs = race.results
+        head, rows = verdicts.table(runs, with_sizes=False)
+        left = () if race.is_running else race.setup.solvers[len(runs) :]
+        rows += [[name, "not run", *"–––––"] for name in left]
+        self._table.value = markup.table(head, rows) + verdicts.remarks_html(runs)
+        self._heading.value = markup.paragraph(f"Race {race}", "heading")
         redrawn = int((~solution.is_saved[list(solution.problem.random)]).sum()) if solution else 0
         warning = (
             f"This plan recomputes {redrawn:,} random operations, such as dropout. It is PyTorch's "
@@ -108,17 +96,5 @@ class RaceView(widgets.VBox):  # type: ignore[misc]
         ) + markup.paragraph(warning if redrawn else "", "warning")
 
 
-def _row(run: Run, best: float, proved: bool) -> list[str]:
-    outcome = run.outcome.words
-    if TABLE[run.solver].uses_threads:
-        outcome += " (1 thread)" if run.threads == 1 else f" ({run.threads} threads)"
-    cells = [run.solver, outcome, format_seconds(run.seconds), format_size(run.peak_bytes)]
-    if run.memory is None or run.runtime_saved is None:
-        return [*cells, "–", "no plan", "–"]
-    budget = run.problem.budget
-    return [
-        *cells,
-        format_runtime(run.runtime_saved, run.problem.runtime_unit),
-        audit.verdict(run, best, proved),
-        format_size(run.memory) + (f" ({format_share(run.memory / budget)})" if budget else ""),
-    ]
+def _best_plan(race: Race) -> Solution | None:
+    return Experiment(race.results).best_plan() if len(race) else None

@@ -1,12 +1,14 @@
 """The Scaling tab."""
 
+from collections.abc import Iterable
+
 from ipywidgets import HTML
 
-from knaplab.profiling.claims import CLAIMS, TIMING_RULE, Finding
-from knaplab.ui.scaling import charts
-from knaplab.ui.scaling.state import ScalingState
-from knaplab.ui.shared import markup
-from knaplab.ui.shared.browser import Chart
+from knaplab.display import markup
+from knaplab.results import Results
+from knaplab.solvers.functions.naming import Solver
+from knaplab.ui.scaling.state import USUAL_SOLVERS, ScalingState
+from knaplab.ui.scaling.view import ScalingView
 from knaplab.ui.shared.controls import (
     Menu,
     Panel,
@@ -17,22 +19,19 @@ from knaplab.ui.shared.controls import (
     solver_picker,
     text,
 )
-from knaplab.ui.shared.downloads import Downloads
+from knaplab.ui.shared.downloads import open_runs_button
 
-_KEY = (
-    "Dotted lines are the slopes that theory gives. A cross marks out of memory and an hourglass "
-    "out of time. That solver is then not run with more items, nor a grid solver with more cells."
-)
-_CREDIT = (
-    "The sliding-window Hirschberg solver is Jędrzej Maczan's (PyTorch pull request 160914). "
-    "Its four claims are measured here at 1/100 of the reported scale, and on PyTorch's own grid."
-)
 _ACTIVITIES = {"sweep": "Sweeping", "map": "Mapping", "claims": "Checking the claims"}
-_VERDICTS = {True: "✓\u00a0holds", False: "✕\u00a0does\u00a0not\u00a0hold", None: "not decided"}
 
 
 class ScalingPanel(Panel):
-    """Measure how time and memory grow, who is fastest where, and the published claims."""
+    """Measure how time and memory grow, who is fastest where, and the published claims.
+
+    Parameters
+    ----------
+    solvers
+        The names and functions to tick. Functions join the solvers that are on offer.
+    """
 
     ABOUT = (
         "Which solver should you use? Measure how time and memory grow on this machine, who is "
@@ -40,9 +39,9 @@ class ScalingPanel(Panel):
     )
     NOTEBOOK = "03_scaling.ipynb"
 
-    def __init__(self) -> None:
+    def __init__(self, solvers: Solver | Iterable[Solver] | None = None) -> None:
         super().__init__()
-        state = self.state = ScalingState()
+        state = self.state = ScalingState(USUAL_SOLVERS if solvers is None else solvers)
         dials = box(
             "fields",
             choice(state, "axis", "Sweep", "The size that grows; the other stays fixed"),
@@ -60,57 +59,49 @@ class ScalingPanel(Panel):
             button(state, "Check the published claims", "Takes about a minute", state.check_claims),
         ]
         self._stop = button(state, "Stop", "End it and keep what was measured", state.stop)
-        self._status, self._claims = HTML(), HTML()
-        self._time, self._memory, self._map = (Chart() for _ in range(3))
-        self._save = Downloads(state, "Runs", lambda: ("scaling", state.shown_runs()))
+        self._status, self._view = HTML(), ScalingView(state)
         hint = "Reopen any measurement since this page opened"
         self._menus = {
-            kind: Menu(state, f"{kind.title()} shown", hint, state.show) for kind in _ACTIVITIES
+            kind: Menu(state, f"{kind.title()} shown", hint, state.show)
+            for kind in (*_ACTIVITIES, "runs")
         }
-        self._drawn: object = None
-        actions = box("row", *self._starts, self._stop, self._status)
+        hint = "Lay another sweep or map beside the one shown"
+        self._beside = Menu(state, "Compare with", hint, state.lay_beside)
+        actions = box("row", *self._starts, self._stop, open_runs_button(state), self._status)
         self.show(
             state,
             self._draw,
-            box("card", dials, solver_picker(state), error_line(state), actions),
-            box("fields", *self._menus.values()),
-            self._claims,
-            box("columns", self._time, self._memory),
-            HTML(markup.paragraph(_KEY)),
-            self._map,
-            self._save,
+            box("card", dials, solver_picker(state, state.roster), error_line(state), actions),
+            box("fields", *self._menus.values(), self._beside),
+            self._view,
         )
+
+    @property
+    def results(self) -> Results:
+        """The runs of the measurements that are shown, as `knaplab.sweep` returns them."""
+        return self.state.results
 
     def _draw(self) -> None:
         state, shown = self.state, self.state.shown
         for start in self._starts:
             start.disabled = state.running
         self._stop.disabled = not state.running or state.is_stopping
-        self._status.value = ""
-        if state.running:
-            latest = state.experiments[-1]
-            activity = "Stopping" if state.is_stopping else _ACTIVITIES[latest.kind]
-            self._status.value = markup.progress(activity, latest.done or None)
+        self._status.value = self._progress() if state.running else ""
+        listed = [(str(each), each) for each in reversed(state.measurements)]
         for kind, menu in self._menus.items():
-            kept = [(str(each), each) for each in reversed(state.experiments) if each.kind == kind]
+            kept = [(label, each) for label, each in listed if each.kind == kind]
             menu.offer(kept if len(kept) > 1 else [], shown.get(kind))
-        if (
-            progress := [(each, len(each.runs), len(each.findings)) for each in shown.values()]
-        ) == self._drawn:
-            return
-        self._drawn = progress
-        self._time.figure = charts.lines(shown.get("sweep"), "time")
-        self._memory.figure = charts.lines(shown.get("sweep"), "memory")
-        self._map.figure = charts.winners(shown.get("map"))
-        self._claims.value = _claims(list(shown["claims"].findings) if "claims" in shown else [])
-        self._save.enable(any(each.runs for each in shown.values()))
+        others = [
+            (label, each)
+            for label, each in listed
+            if each.kind in ("sweep", "map") and each is not shown[each.kind]
+        ]
+        self._beside.offer([("nothing", None), *others] if others else [], state.beside)
+        self._view.draw()
 
-
-def _claims(findings: list[Finding]) -> str:
-    rows = []
-    for claim, rule in CLAIMS.items():
-        for place, found in enumerate(each for each in findings if each.claim == claim):
-            head = ("", "") if place else (claim, rule)
-            rows.append((*head, found.setting, _VERDICTS[found.holds], found.evidence))
-    table = markup.table(("Claim", "It holds if", "Setting", "Verdict", "Measured"), rows)
-    return table + markup.paragraph(f"{_CREDIT} {TIMING_RULE}") if rows else ""
+    def _progress(self) -> str:
+        running = next((each for each in self.state.measurements if each.is_running), None)
+        if running is None:
+            return markup.progress("Working", None)
+        activity = "Stopping" if self.state.is_stopping else _ACTIVITIES[running.kind]
+        return markup.progress(activity, running.done or None)

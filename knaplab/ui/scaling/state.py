@@ -1,44 +1,58 @@
 """Three measurements over many sizes: a sweep, a map, and the published claims."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 from traitlets import Tuple, Unicode
 
 from knaplab.instances import FAMILIES
-from knaplab.profiling import claims, stock
-from knaplab.profiling.sweep import sweep
-from knaplab.run import Run
+from knaplab.profiling import claims
+from knaplab.profiling.experiments import sweep
+from knaplab.results import Results
+from knaplab.results.experiment import Experiment, sweep_setting, where_and_when
+from knaplab.solvers.functions.naming import Solver
 from knaplab.ui.shared import fields
+from knaplab.ui.shared.roster import Roster
 from knaplab.ui.shared.state import State
+from knaplab.units import format_seconds, format_size
+
+USUAL_SOLVERS = ("dp", "hirschberg", "ilp")
 
 _FEWEST = {"items": 10, "cells": 1000}
 
 
 @dataclass(eq=False)
-class Experiment:
-    """``kind`` is "sweep", "map" or "claims". ``setting`` names what stayed fixed."""
+class Measurement:
+    """``kind`` is "sweep", "map", "claims", or "runs" for any others that a file held.
+
+    ``setting`` names what stayed fixed, and ``details`` what else tells it from the rest.
+    """
 
     number: int
     kind: str
     setting: str = ""
-    axis: str = ""
+    details: str = ""
+    axis: str = "items"
     solvers: tuple[str, ...] = ()
-    runs: list[Run] = field(default_factory=list)
+    results: Results = field(default_factory=Results)
     findings: list[claims.Finding] = field(default_factory=list)
     done: float = 0.0
+    is_running: bool = False
 
     def __str__(self) -> str:
-        return f"{self.number}. {self.kind}" + (f": {self.setting}" if self.setting else "")
+        words = "; ".join(filter(None, [self.setting, self.details]))
+        return f"{self.number}. {self.kind}" + (f": {words}" if words else "")
 
 
 class ScalingState(State):
     """``items`` and ``cells`` are the largest sizes. A sweep holds the other one at its value.
 
-    Every experiment is kept, and ``shown`` has one of each kind.
+    Every measurement is kept. ``shown`` has one of each kind, and ``beside`` is one more.
     """
 
+    SHOWS = ("sweep", "runs")
     DIALS = (
         "axis",
         "family",
@@ -59,29 +73,30 @@ class ScalingState(State):
     ram_cap = Unicode("640 MB")
     time_limit = Unicode("5")
     seed = Unicode("0")
-    solvers = Tuple(default_value=("dp", "hirschberg", "ilp"))
+    solvers = Tuple()
 
-    def __init__(self) -> None:
+    def __init__(self, solvers: Solver | Iterable[Solver] = USUAL_SOLVERS) -> None:
         super().__init__()
-        self.experiments: list[Experiment] = []
-        self.shown: dict[str, Experiment] = {}
-        self.turn()
+        self.roster = Roster(solvers)
+        self.measurements: list[Measurement] = []
+        self.shown: dict[str, Measurement] = {}
+        self.beside: Measurement | None = None
+        self.turn(solvers=self.roster.opening)
 
     def choices(self, dial: str) -> Sequence[tuple[str, Any]]:
-        if dial == "axis":
-            return [("Item count", "items"), ("Grid size", "cells")]
-        return [
-            (name, name)
-            for name in {"family": FAMILIES, "solvers": stock.available_solvers()}.get(dial, ())
-        ]
+        return {
+            "axis": [("Item count", "items"), ("Grid size", "cells")],
+            "family": [(name, name) for name in FAMILIES],
+            "solvers": self.roster.choices(),
+        }.get(dial, ())
 
     def read(self) -> None:
         self._largest = {
             "items": fields.count(self.items, "Items", _FEWEST["items"], 1_000_000),
             "cells": fields.count(self.cells, "Grid cells", _FEWEST["cells"], 10**10),
         }
+        fields.some_solvers(self.solvers)
         self._options: dict[str, Any] = {
-            "solvers": fields.some_solvers(self.solvers),
             "family": self.family,
             "repeats": fields.count(self.repeats, "Repeats", 1, 25),
             "seed": fields.count(self.seed, "Seed", 0, 10**15),
@@ -91,74 +106,91 @@ class ScalingState(State):
 
     def run_sweep(self) -> None:
         self.check_dials()
-        largest, axis = self._largest, self.axis
-        sizes = [
-            (size, largest["cells"]) if axis == "items" else (largest["items"], size)
-            for size in _ladder(_FEWEST[axis], largest[axis], (1, 3))
-        ]
-        fixed = "cells" if axis == "items" else "items"
-        self._measure("sweep", f"{self.family}, {largest[fixed]:,} {fixed}", sizes, self._options)
+        sizes = {axis: [largest] for axis, largest in self._largest.items()}
+        sizes[self.axis] = _ladder(_FEWEST[self.axis], self._largest[self.axis], (1, 3))
+        self._measure("sweep", self._options | sizes)
 
     def draw_map(self) -> None:
         self.check_dials()
-        items, cells = (_ladder(_FEWEST[axis], self._largest[axis], (1,)) for axis in _FEWEST)
-        self._measure(
-            "map",
-            self.family,
-            [(n, c) for n in items for c in cells],
-            self._options | {"repeats": 1},
-        )
+        sizes = {axis: _ladder(_FEWEST[axis], self._largest[axis], (1,)) for axis in _FEWEST}
+        self._measure("map", self._options | sizes | {"repeats": 1})
 
     def check_claims(self) -> None:
-        experiment = Experiment(len(self.experiments) + 1, "claims")
+        made = Measurement(len(self.measurements) + 1, "claims")
 
         def work() -> None:
             for finding in claims.check_claims(self.cancel):
-                experiment.findings.append(finding)
-                experiment.runs += [
-                    run for run in finding.runs if not any(run is r for r in experiment.runs)
-                ]
-                experiment.done = len(experiment.findings) / claims.finding_count()
+                known = set(map(id, made.results))
+                made.results += [run for run in finding.runs if id(run) not in known]
+                made.findings.append(finding)
+                made.done = len(made.findings) / claims.finding_count()
 
-        self._begin(experiment, work)
+        self._begin(made, work)
 
-    def show(self, experiment: Experiment) -> None:
-        self.shown[experiment.kind] = experiment
+    def take(self, file: str, experiment: Experiment) -> None:
+        """A sweep of both sizes is a map. It gets lines too, unless its file has others."""
+        details, kinds = f"from {file} ({where_and_when(experiment.origin)})", [experiment.kind]
+        if experiment.kind == "sweep" and experiment.is_grid:
+            has_lines = "sweep" in self.shown and self.shown["sweep"].details.startswith(
+                f"from {file} "
+            )
+            kinds = ["map"] if has_lines else ["sweep", "map"]
+        for kind in kinds:
+            made = Measurement(len(self.measurements) + 1, kind, experiment.setting, details)
+            made.axis, made.solvers = experiment.axis, experiment.solvers
+            made.results = Results(experiment.runs)
+            self._keep(made)
+
+    def show(self, measurement: Measurement) -> None:
+        self.shown[measurement.kind] = measurement
+        self.beside = None if self.beside is measurement else self.beside
         self.changed()
 
-    def shown_runs(self) -> list[Run]:
-        """The runs on the page. Each names its experiment in its problem's ``about``."""
-        return [
-            replace(
-                run,
-                problem=run.problem._described(
-                    about={**run.problem.about, "experiment": str(each)}
-                ),
-            )
-            for each in self.shown.values()
-            for run in list(each.runs)
-        ]
+    def lay_beside(self, measurement: Measurement | None) -> None:
+        self.beside = measurement
+        self.changed()
 
-    def _measure(
-        self, kind: str, setting: str, sizes: list[tuple[int, int]], options: dict[str, Any]
-    ) -> None:
-        experiment = Experiment(len(self.experiments) + 1, kind, setting, self.axis, self.solvers)
+    def on_page(self) -> list[Measurement]:
+        return [*self.shown.values(), *([self.beside] if self.beside else [])]
 
-        def work() -> None:
-            for run in sweep(sizes, cancel=self.cancel, **options):
-                experiment.runs.append(run)
-                experiment.done = sizes.index((len(run.problem), int(run.problem.budget))) / len(
-                    sizes
-                )
+    @property
+    def results(self) -> Results:
+        """The runs on the page, once each: a file's sweep may be shown as a map too."""
+        return Results(dict.fromkeys(run for each in self.on_page() for run in each.results))
 
-        self._begin(experiment, work)
+    def _measure(self, kind: str, options: dict[str, Any]) -> None:
+        solvers, items, cells = self.roster.newest(self.solvers), options["items"], options["cells"]
+        limits = f"cap {format_size(options['ram_cap'])}, {format_seconds(options['time_limit'])}"
+        made = Measurement(
+            len(self.measurements) + 1,
+            kind,
+            sweep_setting(self.family, items, cells),
+            f"{limits}, seed {options['seed']}; {', '.join(self.solvers)}",
+            self.axis,
+            self.solvers,
+        )
+        sizes = list(product(items, cells))
 
-    def _begin(self, experiment: Experiment, work: Callable[[], None]) -> None:
-        def begin() -> None:
-            self.experiments.append(experiment)
-            self.shown[experiment.kind] = experiment
+        def update(results: Results) -> None:
+            last = results[-1].problem
+            made.results, made.done = results, sizes.index((len(last), last.budget)) / len(sizes)
 
-        self.start(work, before=begin, measures=True)
+        self._begin(made, lambda: sweep(solvers, **options, on_update=update, cancel=self.cancel))
+
+    def _keep(self, measurement: Measurement) -> None:
+        self.measurements.append(measurement)
+        if not (measurement.kind in self.shown and self.shown[measurement.kind].is_running):
+            self.shown[measurement.kind] = measurement
+
+    def _begin(self, measurement: Measurement, work: Callable[[], object]) -> None:
+        def measure() -> None:
+            try:
+                work()
+            finally:
+                measurement.is_running = False
+
+        measurement.is_running = True
+        self.start(measure, before=lambda: self._keep(measurement), measures=True)
 
 
 def _ladder(low: int, high: int, rungs: tuple[int, ...]) -> list[int]:

@@ -12,6 +12,7 @@ from anywidget import AnyWidget
 from traitlets import Any as AnyValue
 from traitlets import Bool, Int, Unicode
 
+from knaplab import display
 from knaplab.formats import MAX_FILE_BYTES
 from knaplab.ui.shared.state import State
 from knaplab.units import format_size
@@ -29,7 +30,7 @@ def _script(name: str) -> str:
 
 @cache
 def plotly_bundle() -> bytes:
-    return gzip.compress((files("plotly") / "package_data" / "plotly.min.js").read_bytes(), 1)
+    return gzip.compress(display.plotly_source(), 1)
 
 
 class _Scripted(AnyWidget):
@@ -46,7 +47,7 @@ class Chart(_Scripted):
     A figure is sent only once the last one has been drawn, so a slow browser never falls behind.
     """
 
-    _esm = _script("chart.js")
+    _esm = display.asset("drawing.js") + _script("chart.js")
     figure = AnyValue({})
     shown = AnyValue({}).tag(sync=True)
     version = Int().tag(sync=True)
@@ -82,7 +83,7 @@ class Chart(_Scripted):
 
 class Stylesheet(_Scripted):
     _esm = _script("stylesheet.js")
-    _css = _asset("style.css")
+    _css = display.asset("style.css")
 
 
 class Header(_Scripted):

@@ -6,11 +6,13 @@ from typing import Any, ClassVar
 
 import ipywidgets as widgets
 
+from knaplab.display import markup
 from knaplab.errors import INSTALL_TORCH
-from knaplab.profiling.stock import has_torch
-from knaplab.solvers.table import SOLVERS, TABLE, TORCH_SOLVERS
-from knaplab.ui.shared import lessons, markup
+from knaplab.solvers.functions.naming import has_torch
+from knaplab.solvers.table import SOLVERS, TORCH_SOLVERS
+from knaplab.ui.shared import lessons
 from knaplab.ui.shared.browser import Download, Stylesheet
+from knaplab.ui.shared.roster import Roster
 from knaplab.ui.shared.state import State
 
 Widget = Any
@@ -214,16 +216,16 @@ class Dial(widgets.VBox):  # type: ignore[misc]
         set_visible(self.field, value is None)
 
 
-def solver_picker(state: State) -> Widget:
+def solver_picker(state: State, roster: Roster) -> Widget:
     """A checkbox for each solver, tied to the state's ``solvers``."""
     boxes, rows = {}, {}
-    for name, solver in TABLE.items():
-        missing = bool(solver.torch_function) and not has_torch()
+    for name, solver in roster.rows.items():
+        missing = name in TORCH_SOLVERS and not has_torch()
         hint = f"Needs PyTorch: {INSTALL_TORCH}" if missing else solver.method
         boxes[name] = widgets.Checkbox(
             description=name, tooltip=hint, disabled=missing, indent=False
         )
-        label = widgets.HTML(markup.paragraph(solver.label))
+        label = widgets.HTML(markup.paragraph("" if name in roster.functions else solver.label))
         rows[name] = box("row", boxes[name], label).add_class("knap-solver")
 
     def from_state(_: object = None) -> None:
@@ -245,10 +247,12 @@ def solver_picker(state: State) -> Widget:
     state.observe(from_state, "solvers")
     for checkbox in boxes.values():
         checkbox.observe(to_state, "value")
+    yours = box("row", widgets.HTML("<b>Yours</b>"), *map(rows.get, roster.functions))
     absent = "" if has_torch() else f"To race PyTorch's own solvers, {INSTALL_TORCH}"
     return box(
         "stack",
         box("row", widgets.HTML("<b>Solvers</b>"), *map(rows.get, SOLVERS)),
         box("row", widgets.HTML("<b>PyTorch's</b>"), *map(rows.get, TORCH_SOLVERS)),
+        *([yours] if roster.functions else []),
         widgets.HTML(markup.paragraph(absent)),
     )

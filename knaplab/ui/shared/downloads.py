@@ -1,4 +1,4 @@
-"""A pair of buttons that save one thing as CSV and as JSON."""
+"""Buttons that save a thing as CSV and as JSON, and runs as a report too."""
 
 import re
 from collections.abc import Callable
@@ -8,7 +8,9 @@ from typing import Any
 import ipywidgets as widgets
 
 from knaplab import formats
-from knaplab.ui.shared.browser import Download
+from knaplab.results import Results
+from knaplab.results.report import report
+from knaplab.ui.shared.browser import Download, Upload
 from knaplab.ui.shared.state import State
 
 
@@ -39,3 +41,27 @@ class Downloads(widgets.HBox):  # type: ignore[misc]
     def enable(self, enabled: bool) -> None:
         for button in self.children:
             button.disabled = not enabled
+
+
+class RunDownloads(Downloads):
+    """``preface`` gives HTML for the top of the report."""
+
+    def __init__(
+        self,
+        state: State,
+        get: Callable[[], tuple[str, Results]],
+        preface: Callable[[], str] = str,
+    ) -> None:
+        super().__init__(state, "Runs", get)
+
+        def file() -> tuple[str, bytes]:
+            subject, runs = get()
+            return file_name(subject, "report.html"), report(runs, preface())
+
+        hint = "Download one page with the charts, the table and the code, which opens offline"
+        self.children += (Download(state, "Report", hint, file),)
+
+
+def open_runs_button(state: State) -> Upload:
+    hint = "Reopen a Runs JSON from another day or machine, to lay it beside these"
+    return Upload(state, state.open_runs, hint, "Open runs")

@@ -4,10 +4,10 @@ from functools import partial
 
 import ipywidgets as widgets
 
+from knaplab.display import markup
 from knaplab.formats import MAX_FILE_BYTES
 from knaplab.problem import Problem
 from knaplab.solvers.support.integers import totals
-from knaplab.ui.shared import markup
 from knaplab.ui.shared.browser import Upload
 from knaplab.ui.shared.controls import Menu, box, choice, set_visible
 from knaplab.ui.shared.source_state import OWN, SourceState

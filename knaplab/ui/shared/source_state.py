@@ -8,6 +8,7 @@ from traitlets import Unicode
 
 from knaplab import formats
 from knaplab.formats.reader import table_layout
+from knaplab.formats.stored_runs import holds_runs
 from knaplab.formats.tables.table import Layout
 from knaplab.instances import example, example_names
 from knaplab.problem import Problem
@@ -15,6 +16,7 @@ from knaplab.ui.shared import fields
 from knaplab.ui.shared.state import State
 
 OWN = "own"
+_SHELVED = "file:"  # Before the name of a file on the shelf.
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,18 +57,34 @@ class SourceState(State):
         models = [(example(name).title or name, name) for name in example_names()]
         if self.own is not None:
             models.append((self.own.title[:60] or "Your problem", OWN))
-        return models
+        return models + [
+            (name[:60], _SHELVED + name)
+            for name, problem in self.shelf.problems.items()
+            if problem is not self.own or self.source == _SHELVED + name
+        ]
+
+    @property
+    def is_users(self) -> bool:
+        """Whether the source is a problem of the user's, given here or on another tab."""
+        return self.source == OWN or self.source.startswith(_SHELVED)
+
+    def look_at_shelf(self) -> None:
+        if self.source.startswith(_SHELVED):  # Its file may have been uploaded again.
+            self.turn()
+        super().look_at_shelf()
 
     def choices(self, dial: str) -> Sequence[tuple[str, Any]]:
         return self.sources() if dial == "source" else ()
 
     def chosen_problem(self) -> Problem:
         """The user's own problem or the bundled model, as ``source`` says."""
+        if self.source.startswith(_SHELVED):
+            return self.shelf.problems[self.source.removeprefix(_SHELVED)]
         return self.own if self.source == OWN and self.own is not None else example(self.source)
 
     def budget_group(self) -> tuple[str, str]:
         """What the source shares its budget with, and that budget until one is typed."""
-        return self.source, "30%"
+        return self.source, _own_budget(self.chosen_problem()) if self.is_users else "30%"
 
     def turn(self, **dials: Any) -> None:
         self.set_quietly(**dials)
@@ -81,12 +99,15 @@ class SourceState(State):
 
     def adopt(self, problem: Problem, *, keep_budget: bool = False) -> None:
         """Switch to the user's own problem, under its own budget if it has one."""
-        self.own, budget = problem, fields.size_text(problem.budget) if problem.budget else "30%"
+        self.own, budget = problem, _own_budget(problem)
         self.turn(source=OWN, budget_text=self._budgets.get(OWN, budget) if keep_budget else budget)
 
     def upload(self, name: str, data: bytes) -> None:
         """Read a file in the background. If that fails, the problem stays as it was."""
-        self._read(File(name, data))
+        if holds_runs(data):
+            self.open_runs(name, data)
+        else:
+            self._read(File(name, data))
 
     def choose_instance(self, instance: str) -> None:
         self._read_again(instance=instance, columns={}, units={})
@@ -111,8 +132,7 @@ class SourceState(State):
             self._read(file)
 
     def _read(self, file: File) -> None:
-        if self.running:
-            raise ValueError(f"{file.name} was not read: stop the run, or let it finish, first.")
+        self.check_idle(file.name)
         last, problems = self.file, list[Problem]()
         is_again = last is not None and last.upload is file.upload
         keep_budget = (
@@ -139,7 +159,12 @@ class SourceState(State):
             self.prepare(problems[0])
             self.file, self.instances, self.layout, self.is_file_read = chosen, names, layout, True
 
-        self.start(read, after=lambda: self.adopt(problems[0], keep_budget=keep_budget))
+        def use() -> None:
+            self.adopt(problems[0], keep_budget=keep_budget)
+            self.shelf.problems[file.name] = problems[0]
+            self.shelf.announce()
+
+        self.start(read, after=use)
         if self.task:
             self._reading = True
             self.task.add_done_callback(self._read_next)
@@ -149,3 +174,7 @@ class SourceState(State):
         if file:
             with self.reporting():
                 self._read(file)
+
+
+def _own_budget(problem: Problem) -> str:
+    return fields.size_text(problem.budget) if problem.budget else "30%"

@@ -10,6 +10,10 @@ from typing import Any, ClassVar
 from traitlets import Bool, HasTraits, Int, Unicode
 
 from knaplab.errors import InvalidProblem
+from knaplab.formats.reader import naming
+from knaplab.formats.stored_runs import parse_runs
+from knaplab.results.experiment import Experiment, experiments
+from knaplab.ui.shared.shelf import Shelf
 
 _REFRESH_SECONDS = 0.15
 _measuring = threading.Lock()
@@ -24,6 +28,7 @@ class State(HasTraits):
     """
 
     DIALS: ClassVar[tuple[str, ...]] = ()
+    SHOWS: ClassVar[tuple[str, ...]] = ()  # The kinds of experiment that it takes from the shelf.
 
     error = Unicode()
     running = Bool(False)
@@ -34,6 +39,7 @@ class State(HasTraits):
         self.cancel = threading.Event()
         self.task: asyncio.Task[None] | None = None
         self.fault, self._turning = "", False
+        self.shelf, self._taken = Shelf(watchers=[self.look_at_shelf]), 0
         if self.DIALS:
             self.observe(lambda _: None if self._turning else self.turn(), list(self.DIALS))
 
@@ -87,6 +93,48 @@ class State(HasTraits):
                 )
         self.turn(**dials)
         return refused
+
+    def share(self, shelf: Shelf) -> None:
+        """Use the same shelf as other tabs."""
+        self.shelf, self._taken = shelf, 0
+        shelf.watchers.append(self.look_at_shelf)
+        self.look_at_shelf()
+
+    def look_at_shelf(self) -> None:
+        for file, experiment in self.shelf.experiments[self._taken :]:
+            self._taken += 1
+            if experiment.kind in self.SHOWS:
+                self.take(file, experiment)
+        with self.reporting():
+            self.changed()
+
+    def take(self, file: str, experiment: Experiment) -> None:
+        """Show an experiment that was read from a file."""
+
+    def open_runs(self, name: str, data: bytes) -> None:
+        """Read a file of runs in the background, for whichever tabs show their kinds."""
+        self.check_idle(name)
+        found: list[Experiment] = []
+
+        def read() -> None:
+            with naming(name):
+                found.extend(experiments(parse_runs(data)))
+
+        def shelve() -> None:
+            self.shelf.experiments += [(name, each) for each in found]
+            self.shelf.announce()
+            if others := [each.kind for each in found if each.kind not in self.SHOWS]:
+                what, tab = (
+                    ("a race", "Race") if "race" in others else ("runs of many sizes", "Scaling")
+                )
+                way = f"see the {tab} tab" if self.shelf.is_shared else f"open it in a {tab}Panel"
+                self.error = f"{name} holds {what}: {way}."
+
+        self.start(read, after=shelve)
+
+    def check_idle(self, file: str) -> None:
+        if self.running:
+            raise ValueError(f"{file} was not read: stop the run, or let it finish, first.")
 
     def changed(self) -> None:
         self.revision += 1

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from knaplab.display import style
+from knaplab.display.style import NEUTRAL, SAVED, Figure, Part
 from knaplab.problem import Problem
-from knaplab.ui.shared import style
-from knaplab.ui.shared.style import NEUTRAL, SAVED, Figure, Part
 from knaplab.units import format_size
 
 _MOST_CORNERS = 700

@@ -2,13 +2,13 @@
 
 import ipywidgets as widgets
 
-from knaplab.problem import Problem
-from knaplab.ui.shared import fields, markup, plan_charts
+from knaplab.display import markup, plan_charts
+from knaplab.problem import Problem, checked_problem
+from knaplab.ui.shared import fields
 from knaplab.ui.shared.browser import Chart
 from knaplab.ui.shared.controls import Dial, Panel, box, error_line, results, set_visible, tick
 from knaplab.ui.shared.downloads import Downloads
 from knaplab.ui.shared.source import SourcePicker
-from knaplab.ui.shared.source_state import OWN
 from knaplab.ui.tradeoff import charts
 from knaplab.ui.tradeoff.state import TradeoffState
 from knaplab.units import format_runtime, format_share, format_size
@@ -31,7 +31,7 @@ class TradeoffPanel(Panel):
 
     def __init__(self, problem: Problem | None = None) -> None:
         super().__init__()
-        state = self.state = TradeoffState(problem)
+        state = self.state = TradeoffState(None if problem is None else checked_problem(problem))
         self._source = SourcePicker(state, "Model", "A real training step, or your own file")
         hint = "Memory that the saved activations may take: 2 GiB, or a share such as 30% or 0.3"
         self._dial = Dial(state, "budget_text", "RAM budget", hint, self._written)
@@ -131,7 +131,7 @@ class TradeoffPanel(Panel):
             notes.append(
                 f"Above {format_size(limit)} PyTorch finds a plan without calling its knapsack."
             )
-        if state.source != OWN:
+        if not state.is_users:
             notes.append(markup.CPU_GRAPH)
         if tolerance := landscape.curve.tolerance:
             missing = format_runtime(tolerance, problem.runtime_unit)

@@ -6,12 +6,13 @@ from typing import Any
 
 from traitlets import Bool
 
+from knaplab.display import plan_charts
 from knaplab.problem import Problem, Solution
-from knaplab.profiling.stock import cells_in_compile
 from knaplab.solvers import frontier, solve
 from knaplab.solvers.random_first import RandomFirst
 from knaplab.solvers.support import integers
-from knaplab.ui.shared import fields, plan_charts
+from knaplab.solvers.support.needs import cells_in_compile
+from knaplab.ui.shared import fields
 from knaplab.ui.shared.source_state import SourceState
 from knaplab.ui.tradeoff import charts
 

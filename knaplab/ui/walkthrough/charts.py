@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from knaplab.display import style
+from knaplab.display.style import NEUTRAL, RECOMPUTED, SAVED, SOLVER_COLOURS, Figure, Part
 from knaplab.problem import Problem
 from knaplab.solvers.walkthrough import Frame
-from knaplab.ui.shared import style
-from knaplab.ui.shared.style import NEUTRAL, RECOMPUTED, SAVED, SOLVER_COLOURS, Figure, Part
 
 
 def _names(problem: Problem) -> list[str]:

@@ -5,9 +5,10 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from knaplab.ui.shared import markup, style
+from knaplab.display import markup, style
 from knaplab.ui.shared.browser import Chart
 from knaplab.ui.shared.controls import (
+    Menu,
     Panel,
     box,
     button,
@@ -96,6 +97,8 @@ class WalkthroughPanel(Panel):
         self._caption.layout.min_height = "44px"
         self._main, self._side = Chart(), Chart()
         save = self._save = Downloads(state, "Problem", lambda: ("how it works", state.problem))
+        hint = "Replace the items with those of a file that was uploaded on another tab"
+        self._uploads = Menu(state, "Uploaded file", hint, self._use_upload)
         self.show(
             state,
             self._draw,
@@ -112,9 +115,21 @@ class WalkthroughPanel(Panel):
             box(
                 "card",
                 error_line(state),
-                box("fields", tie(state, "table", table), box("stack", budget, save)),
+                box(
+                    "fields", tie(state, "table", table), box("stack", budget, self._uploads, save)
+                ),
             ),
         )
+
+    def _use_upload(self, file: str) -> None:
+        try:
+            self.state.use_upload(file)
+        finally:
+            self._offer_uploads()
+
+    def _offer_uploads(self) -> None:
+        files = [(name[:60], name) for name in self.state.shelf.problems]
+        self._uploads.offer([("choose one", ""), *files] if files else [], "")
 
     def _toggled(self, item: int, change: Any) -> None:
         if not self._drawing:
@@ -134,6 +149,7 @@ class WalkthroughPanel(Panel):
 
     def _draw_view(self) -> None:
         self._save.enable(not self.state.fault)
+        self._offer_uploads()
         state, problem, view = self.state, self.state.problem, self.state.view
         for name, tab in self._views.items():
             (tab.add_class if name == view else tab.remove_class)("mod-active")

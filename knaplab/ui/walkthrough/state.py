@@ -9,6 +9,9 @@ from traitlets import Bool, Int, Unicode
 
 from knaplab import formats
 from knaplab.errors import InvalidProblem
+from knaplab.formats.reader import naming
+from knaplab.formats.tables.labels import guard
+from knaplab.formats.tables.rows import join_rows
 from knaplab.problem import Problem
 from knaplab.solvers import walkthrough
 from knaplab.solvers.support import integers
@@ -56,15 +59,7 @@ class WalkthroughState(State):
         self.position, self.playing = 0, False
         budget = fields.count(self.budget, "RAM budget", 1, _MOST_CELLS)
         problem = formats.loads(self.table.encode(), name="Items", budget=budget)
-        if not 1 <= len(problem) <= MOST_ITEMS:
-            raise InvalidProblem(f"There are {len(problem)} items: give from 1 to {MOST_ITEMS}.")
-        for field in ("memory", "runtime"):
-            column = getattr(problem, field)
-            if (wrong := (column % 1 != 0) | (column < 0) | (column > 999)).any():
-                raise InvalidProblem(
-                    f"Item {wrong.argmax() + 1} has {field} {column[wrong.argmax()]}: "
-                    "here, give whole numbers from 0 to 999."
-                )
+        _check_small(problem)
         pairs = zip(problem.memory.astype(int), problem.runtime.astype(int), strict=True)
         names = problem.names or [f"item {size}/{runtime}" for size, runtime in pairs]
         self.problem = Problem(
@@ -73,6 +68,19 @@ class WalkthroughState(State):
         self.frames = {
             name: list(getattr(walkthrough, name)(self.problem)) for name in _STEP_SECONDS
         }
+
+    def use_upload(self, file: str) -> None:
+        """Fill in the items of a file from another tab, if they are few and small enough."""
+        problem = self.shelf.problems[file]
+        with naming(file):
+            _check_small(problem)
+        names = problem.names or [f"item {item}" for item in range(len(problem))]
+        sizes, costs = (
+            map(str, column.astype(int)) for column in (problem.memory, problem.runtime)
+        )
+        rows = [("name", "memory", "runtime"), *zip(map(guard, names), sizes, costs, strict=True)]
+        budget = str(int(problem.budget)) if 1 <= problem.budget <= _MOST_CELLS else self.budget
+        self.turn(table=join_rows(rows).replace("\r\n", "\n"), budget=budget)
 
     def _keys(self) -> list[tuple[str, int]]:
         """A pick follows its item's name through an edit. Equal names are told apart by count."""
@@ -121,3 +129,15 @@ class WalkthroughState(State):
             return f"This plan takes {memory}, which is {memory - budget} over the budget."
         gap = f"{best - runtime} short of the optimum, {best}" if runtime < best else "the optimum"
         return f"This plan takes {memory} of {budget} and saves {runtime}: {gap}."
+
+
+def _check_small(problem: Problem) -> None:
+    if not 1 <= len(problem) <= MOST_ITEMS:
+        raise InvalidProblem(f"There are {len(problem):,} items: give from 1 to {MOST_ITEMS}.")
+    for field in ("memory", "runtime"):
+        column = getattr(problem, field)
+        if (wrong := (column % 1 != 0) | (column < 0) | (column > 999)).any():
+            raise InvalidProblem(
+                f"Item {wrong.argmax() + 1} has {field} {column[wrong.argmax()]}: "
+                "here, give whole numbers from 0 to 999."
+            )

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from knaplab.display import style
+from knaplab.display.style import FAINT, NEUTRAL, SAVED, Figure, Part
 from knaplab.peak.fit import Answer
 from knaplab.peak.tabs.charts import (
     KIND_COLOURS,
@@ -11,8 +13,6 @@ from knaplab.peak.tabs.charts import (
     stacked_timeline,
 )
 from knaplab.peak.tabs.fit.state import FREELY, NOT_AT_ALL, WITH_A_PLAN, Survey
-from knaplab.ui.shared import style
-from knaplab.ui.shared.style import FAINT, NEUTRAL, SAVED, Figure, Part
 from knaplab.units import format_size
 
 _PART_COLOURS = {

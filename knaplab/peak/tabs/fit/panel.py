@@ -6,12 +6,12 @@ from typing import Any
 import ipywidgets as widgets
 
 from knaplab import formats
+from knaplab.display import markup
 from knaplab.peak.fit import Answer
 from knaplab.peak.tabs.fit import charts
 from knaplab.peak.tabs.fit.state import FitState
 from knaplab.problem import Problem
 from knaplab.ui.race.panel import RacePanel
-from knaplab.ui.shared import markup
 from knaplab.ui.shared.browser import Chart, Download, Upload
 from knaplab.ui.shared.controls import (
     Menu,

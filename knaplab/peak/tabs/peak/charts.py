@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from knaplab.display import style
+from knaplab.display.style import NEUTRAL, SAVED, Figure, Part
 from knaplab.peak.plan import Plan, Timeline
 from knaplab.peak.step import CHECKPOINT, OURS, STOCK, Step
 from knaplab.peak.structure import any_layer
@@ -13,8 +15,6 @@ from knaplab.peak.tabs.charts import (
     stacked_device,
     stacked_timeline,
 )
-from knaplab.ui.shared import style
-from knaplab.ui.shared.style import NEUTRAL, SAVED, Figure, Part
 from knaplab.units import format_size
 
 _PLANNER_MARKS = {

@@ -4,10 +4,10 @@ import json
 
 import ipywidgets as widgets
 
+from knaplab.display import markup
 from knaplab.peak import Plan, Step
 from knaplab.peak.tabs.peak import charts
 from knaplab.peak.tabs.peak.state import OWN, PeakState
-from knaplab.ui.shared import markup
 from knaplab.ui.shared.browser import Chart, Upload
 from knaplab.ui.shared.controls import (
     Dial,

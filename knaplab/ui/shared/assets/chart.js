@@ -23,29 +23,6 @@ function plotly(model) {
   return window.knaplabPlotly.then((library) => (window.knaplabPlotlyLoaded = library));
 }
 
-function wrapped(text, letters) {
-  return text.match(new RegExp(`\\S.{0,${letters}}(?=\\s|$)|\\S+`, "g")) ?? [];
-}
-
-// On a phone, a legend's rows would run into the title, and labels off the right edge.
-function fitNarrowPage(data, layout) {
-  if (layout.legend) layout.legend = { ...layout.legend, y: 0, yref: "container" };
-  if (layout.xaxis?.title?.text) layout.xaxis.title.text = wrapped(layout.xaxis.title.text, 36).join("<br>");
-  for (const trace of data.filter(({ textposition }) => ["middle right", "outside"].includes(textposition))) {
-    trace.text = trace.text.map((text) => wrapped(text, 16).join("<br>"));
-    trace.cliponaxis = false;
-    layout.margin.r = 56;
-  }
-}
-
-// plotly neither wraps a title nor makes room for a second line.
-function fitTitle(layout) {
-  const lines = wrapped(layout.title.text, Math.floor((layout.width - 56) / 8.4));
-  if (lines.length < 2) return;
-  layout.title = { ...layout.title, text: lines.join("<br>"), pad: { t: 22, l: 2 }, font: { size: 13, weight: 600 } };
-  layout.margin.t += 17 * (lines.length - 1);
-}
-
 function render({ model, el }) {
   el.classList.add("knap-chart");
   const plot = el.appendChild(document.createElement("div"));
@@ -66,23 +43,10 @@ function render({ model, el }) {
     waiting = false;
     if (!el.clientWidth) return;
     const version = model.get("version");
-    const { data = [], layout = {} } = structuredClone(model.get("shown"));
-    const { color, fontFamily } = getComputedStyle(el);
-    layout.font = { color, family: fontFamily, size: 12 };
-    layout.width = el.clientWidth;
-    for (const trace of data.filter(({ type }) => type === "heatmap")) {
-      trace.textfont = { ...trace.textfont, color };
-      if (layout.width < trace.meta.widthForAll) trace.text = trace.meta.fewerTexts;
-    }
-    const title = layout.title?.text ?? "Chart";
-    plot.setAttribute("aria-label", title);
-    save.setAttribute("aria-label", `Save as PNG: ${title}`);
-    save.hidden = !data.length;
-    if (layout.title) fitTitle(layout);
-    if (layout.width < 420) fitNarrowPage(data, layout);
-    // An update would keep the margin that a hidden axis had claimed.
-    const update = plot.layout?.yaxis?.visible === layout.yaxis?.visible;
-    await Plotly[update ? "react" : "newPlot"](plot, data, layout, { displayModeBar: false, typesetMath: false });
+    const figure = model.get("shown");
+    save.setAttribute("aria-label", `Save as PNG: ${figure.layout?.title?.text ?? "Chart"}`);
+    save.hidden = !figure.data?.length;
+    await drawFigure(Plotly, el, plot, figure);
     model.send({ drawn: version });
   }
 

@@ -1,8 +1,10 @@
 """Small pieces of HTML. Every string that goes in is escaped."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from html import escape
 
+from knaplab.display.style import solver_colours
 from knaplab.solvers.table import TABLE
 
 CPU_GRAPH = (
@@ -37,7 +39,10 @@ def tiles(figures: Iterable[tuple[str, str, str]]) -> str:
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """On a narrow page each cell shows its own heading."""
-    body = "".join(f"<tr>{''.join(map(_cell, head, row))}</tr>" for row in rows)
+    rows = list(rows)
+    colours = solver_colours(row[head.index("Solver")] for row in rows if "Solver" in head)
+    cell = partial(_cell, colours)
+    body = "".join(f"<tr>{''.join(map(cell, head, row))}</tr>" for row in rows)
     names = "".join(f"<th>{escape(name)}</th>" for name in head)
     return f"<table><thead><tr>{names}</tr></thead><tbody>{body}</tbody></table>" if body else ""
 
@@ -53,10 +58,21 @@ def code(text: str) -> str:
     )
 
 
-def _cell(heading: str, text: str) -> str:
+def folded(summary: str, content: str, *, is_open: bool = False) -> str:
+    """``content`` is HTML already."""
+    return f"<details{' open' * is_open}><summary>{escape(summary)}</summary>{content}</details>"
+
+
+def in_notebook(content: str) -> str:
+    """Keep MathJax from reading users' dollar signs. ``content`` is HTML already."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
+
+
+def _cell(colours: dict[str, str], heading: str, text: str) -> str:
     """A solver gets its colour and its plain label."""
     content = escape(text)
-    if heading == "Solver" and (solver := TABLE.get(text)):
-        dot = f'<span class="knap-dot" style="background:{solver.colour}"></span>'
-        content = f'{dot}{content} <span class="knap-note">{escape(solver.label)}</span>'
+    if heading == "Solver":
+        label = TABLE[text].label if text in TABLE else ""
+        dot = f'<span class="knap-dot" style="background:{colours[text]}"></span>'
+        content = f'{dot}{content} <span class="knap-note">{escape(label)}</span>'
     return f'<td data-head="{escape(heading)}">{content}</td>'

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from knaplab.display import style
+from knaplab.display.style import RANDOM, RECOMPUTED, SAVED, Figure
 from knaplab.problem import Problem, Solution
 from knaplab.solvers.support.instance import Integers
-from knaplab.ui.shared import style
-from knaplab.ui.shared.style import RANDOM, RECOMPUTED, SAVED, Figure
 from knaplab.units import format_runtime, format_size
 
 _MOST_BARS, _MOST_NAMES = 400, 24
@@ -21,7 +21,7 @@ def readable(solution: Solution | None) -> tuple[Figure, Figure]:
         return style.empty("The plan", "The best plan will be drawn here.", 200), {}
     problem = solution.problem
     count = f"{np.count_nonzero(solution.is_saved):,} of {len(problem):,} items"
-    title = f"The plan from {solution.solver}: {count} saved"
+    title = f"The plan from {style.plain(solution.solver)}: {count} saved"
     if len(problem) <= _MOST_NAMES:
         names = problem.names or [f"item {item}" for item in range(len(problem))]
         each = Groups(style.distinct_labels(names, 24), np.arange(len(problem)))

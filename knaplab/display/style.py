@@ -3,6 +3,7 @@
 import html
 import math
 from collections.abc import Callable, Iterable, Sequence
+from itertools import cycle
 from typing import Any
 
 from knaplab.solvers.table import TABLE
@@ -12,8 +13,15 @@ Figure = dict[str, Any]
 Part = dict[str, Any]
 
 SOLVER_COLOURS = {name: solver.colour for name, solver in TABLE.items()}
+_OWN_COLOURS = ("#D6336C", "#15AABF", "#7048E8", "#74B816", "#A9714B", "#6C7A96")
 SAVED, RECOMPUTED, RANDOM = "#4F6BD8", "#A9B0BA", "#B8860B"
 NEUTRAL, FAINT = "#848B94", "rgba(132,139,148,0.22)"
+
+
+def solver_colours(solvers: Iterable[str]) -> dict[str, str]:
+    """Users' functions take colours in their order, so list the same solvers for each chart."""
+    own = dict.fromkeys(name for name in solvers if name not in TABLE)
+    return SOLVER_COLOURS | dict(zip(own, cycle(_OWN_COLOURS)))
 
 
 def figure(title: str, traces: Iterable[Part], x: Part, y: Part, **layout: Any) -> Figure:

@@ -3,77 +3,86 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from knaplab.run import Outcome, Sample
-from knaplab.solvers.table import TABLE
-from knaplab.ui.shared import style
-from knaplab.ui.shared.style import SOLVER_COLOURS, Figure, Part
+from knaplab.display import style
+from knaplab.display.style import Figure, Part
+from knaplab.judgement import Judgement
+from knaplab.run import Outcome, Run, Sample
+from knaplab.solvers.table import TABLE, TORCH_SOLVERS
 from knaplab.units import format_seconds, format_size
 
 _SHORTEST, _MOST_POINTS = 1e-5, 80
 
 
 class Lane(NamedTuple):
-    """One solver's samples so far. It has no outcome while it runs."""
+    """One solver's samples so far. ``fault`` is how it failed, if it did."""
 
     solver: str
     samples: Sequence[Sample]
-    outcome: Outcome | None = None
+    is_over: bool = False
+    fault: str = ""
+
+    @classmethod
+    def of(cls, run: Run) -> "Lane":
+        return cls(run.solver, run.samples, True, Judgement(run, None).fault)
 
 
-def forecast(needs: Mapping[str, int], cap: int) -> Figure:
-    """Only a grid's figure is exact. The others may grow."""
-    sizes = [max(size, 1000) for size in needs.values()]
+def forecast(needs: Mapping[str, int | None], cap: int) -> Figure:
+    """Only a grid's figure is exact. The others may grow, and a user's function has none."""
     text = [
-        ("" if TABLE[solver].uses_grid else "roughly ")
+        "not known until it runs"
+        if size is None
+        else ("" if TABLE[solver].uses_grid else "roughly ")
         + format_size(size)
         + (": will not fit" if size > cap else "")
         for solver, size in needs.items()
     ]
-    low, high = min(300, max(cap, 1) / 3), 1000 * max([*sizes, cap / 100, 1000])
+    low = min(300, max(cap, 1) / 3)
+    sizes = [low if size is None else max(size, 1000) for size in needs.values()]
+    high = 1000 * max([*sizes, cap / 100, 1000])
     return style.figure(
         "Memory each solver will need (estimate)",
         _bars(list(needs), sizes, text),
         style.log_axis("Solver memory (log scale)", low, high, format_size),
-        {"range": [len(needs) - 0.5, -0.5], "showgrid": False},
+        {"range": [len(needs) - 0.5, -0.5], "showgrid": False, "type": "category"},
         shapes=[style.rule("x", max(cap, 1), f"cap {format_size(cap)}")],
         height=max(250, 110 + 24 * len(needs)),
     )
 
 
-def memory_over_time(lanes: Sequence[Lane], cap: int) -> Figure:
+def memory_over_time(lanes: Sequence[Lane], cap: int | None) -> Figure:
     title = "Solver memory over time (measured)"
     if not any(lane.samples for lane in lanes):
         return style.empty(title, "Press Run to watch each solver's memory.")
     traces: list[Part] = []
-    for solver, samples, outcome in lanes:
+    colours = style.solver_colours(lane.solver for lane in lanes)
+    for solver, samples, _, fault in lanes:
         points = _thinned([sample for sample in samples if sample.seconds > 0])
         if not points:
             continue
-        colour, last = SOLVER_COLOURS[solver], points[-1]
-        failed = outcome not in (None, Outcome.DONE)
+        name, colour, last = style.plain(solver, 40), colours[solver], points[-1]
         traces.append(
             {
-                "name": solver,
+                "name": name,
                 "x": [sample.seconds for sample in points],
                 "y": [sample.bytes for sample in points],
                 "mode": "lines+markers",
                 "line": {
                     "color": colour,
-                    "dash": "dot" if TABLE[solver].torch_function else "solid",
+                    "dash": "dot" if solver in TORCH_SOLVERS else "solid",
                 },
-                "marker": {"size": [0] * (len(points) - 1) + [0 if failed else 9], "opacity": 1},
+                "marker": {"size": [0] * (len(points) - 1) + [0 if fault else 9], "opacity": 1},
                 "cliponaxis": False,
                 "hovertemplate": "%{y:.3s}B after %{x:.3s}s",
             }
         )
-        if outcome and failed:
+        if fault:
             traces.append(
                 {
-                    "name": f"{solver} {outcome.words}",
+                    "name": f"{name} {fault}",
                     "x": [last.seconds],
                     "y": [last.bytes],
                     "mode": "markers+text",
-                    "text": [outcome.words],
+                    "text": [fault],
                     "textposition": "top center",
                     "marker": {"symbol": "x", "size": 13, "color": colour},
                     "cliponaxis": False,
@@ -82,16 +91,17 @@ def memory_over_time(lanes: Sequence[Lane], cap: int) -> Figure:
                 }
             )
     highest = max([1, *(sample.bytes for lane in lanes for sample in lane.samples)])
-    if all(lane.outcome is Outcome.DONE for lane in lanes) and highest < cap / 10:
+    ran_out = any(lane.fault == Outcome.OUT_OF_MEMORY.words for lane in lanes)
+    if cap and highest < cap / 10 and all(lane.is_over for lane in lanes) and not ran_out:
         title += f", far below the cap of {format_size(cap)}"
     else:
-        highest = max(highest, cap)
+        highest = max(highest, cap or 0)
     return style.figure(
         title,
         traces,
         _time_axis("Time since the solver started (log scale)", lanes, 3),
         style.size_axis("Resident memory", 1.15 * highest),
-        shapes=[style.rule("y", cap, f"Solver RAM cap, {format_size(cap)}")],
+        shapes=[] if cap is None else [style.rule("y", cap, f"Solver RAM cap, {format_size(cap)}")],
         showlegend=True,
     )
 
@@ -111,15 +121,14 @@ def elapsed(lanes: Sequence[Lane]) -> Figure:
         return style.empty(title, "Solvers run one after another.")
     seconds = [lane.samples[-1].seconds if lane.samples else 0 for lane in lanes]
     text = [
-        (format_seconds(time) if lane.samples else "")
-        + (f" {lane.outcome.words}" if lane.outcome and lane.outcome is not Outcome.DONE else "")
+        ", ".join(filter(None, [format_seconds(time) if lane.samples else "", lane.fault]))
         for lane, time in zip(lanes, seconds, strict=True)
     ]
     return style.figure(
         title,
         _bars([lane.solver for lane in lanes], seconds, text),
         _time_axis("Time (log scale)", lanes, 200),
-        {"range": [len(lanes) - 0.5, -0.5], "showgrid": False},
+        {"range": [len(lanes) - 0.5, -0.5], "showgrid": False, "type": "category"},
     )
 
 
@@ -131,14 +140,15 @@ def _time_axis(title: str, lanes: Sequence[Lane], headroom: float) -> Part:
 
 def _bars(solvers: list[str], values: Sequence[float], text: list[str]) -> list[Part]:
     """Labels are a trace of their own: on a log axis plotly sometimes drops a bar's own."""
-    places = {"y": solvers, "x": list(values), "showlegend": False}
+    colours, names = style.solver_colours(solvers), style.distinct_labels(solvers, 28)
+    places = {"y": list(map(style.plain, names)), "x": list(values), "showlegend": False}
     bars = {
         "type": "bar",
         "orientation": "h",
         "text": text,
         "textposition": "none",
         "width": 0.6,
-        "marker": {"color": [SOLVER_COLOURS[solver] for solver in solvers]},
+        "marker": {"color": [colours[solver] for solver in solvers]},
         "hovertemplate": "%{y}: %{text}<extra></extra>",
     }
     labels = {

@@ -1,0 +1,10 @@
+const dark = matchMedia("(prefers-color-scheme: dark)").matches;
+document.body.className = dark ? "knap-dark" : "knap-light";
+
+for (const frame of document.querySelectorAll(".knap-chart")) {
+  const figure = JSON.parse(frame.dataset.figure);
+  const plot = frame.appendChild(document.createElement("div"));
+  plot.setAttribute("role", "img");
+  frame.style.height = `${figure.layout.height}px`;
+  new ResizeObserver(() => setTimeout(() => drawFigure(Plotly, frame, plot, figure))).observe(frame);
+}

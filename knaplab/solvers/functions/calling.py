@@ -1,0 +1,139 @@
+"""Calling a solver function, and reading a plan from what it returns. Nothing is taken on trust."""
+
+import pkgutil
+import reprlib
+from collections.abc import Callable, Iterator, Set
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from knaplab.errors import InvalidPlan
+from knaplab.problem import Problem, Solution
+from knaplab.solvers.support import integers, needs
+from knaplab.solvers.support.control import Control
+from knaplab.solvers.support.instance import Mask
+from knaplab.units import as_array, format_share
+
+_A_PLAN = "the items to save, as their numbers from 0 or as a mask"
+
+
+def loaded(function: Any) -> Callable[..., Any]:
+    """The ``function`` of a row of the table, imported if need be."""
+    found: Callable[..., Any] = (
+        pkgutil.resolve_name(function) if isinstance(function, str) else function
+    )
+    return found
+
+
+def proof_control() -> Control:
+    """The effort that `core` spends on a bound for other solvers' plans."""
+    return Control(time_limit=1.0, ram_cap=10**9)
+
+
+def miniature(problem: Problem) -> Problem:
+    """Three items with a problem's types, so that numba compiles what the problem will need."""
+    labels: dict[str, Any] = {
+        field: ["a", "b", "c"] for field in ("names", "ops", "modules") if getattr(problem, field)
+    }
+    return replace(
+        problem,
+        memory=np.array([4, 2, 3], problem.memory.dtype),
+        runtime=np.array([10, 7, 8], problem.runtime.dtype),
+        budget=5 if isinstance(problem.budget, int) else 5.5,
+        random=(),
+        full_memory=problem.full_memory and 10,
+        **labels,
+    )
+
+
+class Call:
+    """The arguments are made beforehand, so that calling this is the function's work alone."""
+
+    def __init__(
+        self, function: Callable[..., Any], in_torch_form: bool, problem: Problem, cells: int | None
+    ) -> None:
+        self._function, self._in_torch_form, self._problem = function, in_torch_form, problem
+        self._arguments: tuple[Any, ...] = (problem,)
+        if in_torch_form:
+            one = float(needs.torch_unit(problem, cells))
+            runtime = problem.runtime.astype(float).tolist()
+            self._arguments = (problem.memory / one).tolist(), runtime, problem.budget / one
+
+    def __call__(self) -> object:
+        returned = self._function(*self._arguments)
+        return list(returned) if isinstance(returned, Iterator) else returned
+
+    def plan_in(self, returned: Any) -> Mask:
+        """Raise `InvalidPlan`, with words that follow the solver's name, if there is none."""
+        try:
+            plan = (
+                self._from_triple(returned) if self._in_torch_form else self._from_items(returned)
+            )
+        except InvalidPlan as fault:
+            raise InvalidPlan(f"returned {reprlib.repr(returned)}, {fault}") from None
+        plan.flags.writeable = False
+        return plan
+
+    def _from_triple(self, returned: Any) -> Mask:
+        if not (isinstance(returned, tuple | list) and len(returned) == 3):
+            raise InvalidPlan("but PyTorch's form returns (value, saved, recomputed)")
+        wanted = "(value, saved, recomputed), with two lists of item numbers"
+        saved, recomputed = (
+            _mask_of(_column(part, wanted), len(self._problem)) for part in returned[1:]
+        )
+        if (both := saved & recomputed).any():
+            raise InvalidPlan(f"which both saves and recomputes item {both.argmax()}")
+        return saved
+
+    def _from_items(self, returned: Any) -> Mask:
+        column = _column(returned.is_saved if isinstance(returned, Solution) else returned, _A_PLAN)
+        items = len(self._problem)
+        # Three 0s and 1s cannot be item numbers. With fewer items, [0] or [0, 1] could be either.
+        if _is_bits(column, items) and (items > 2 or column.all() or self._writes_bits()):
+            column = column.astype(np.bool_)
+        return _mask_of(column, items)
+
+    def _writes_bits(self) -> bool:
+        """Whether the function answers with 0s and 1s on three items, where that is evident."""
+        with suppress(Exception):
+            trial = Call(self._function, False, miniature(self._problem), None)
+            return _is_bits(_column(trial(), _A_PLAN), 3)
+        return False
+
+
+def overspending(problem: Problem, plan: Mask) -> str:
+    """Words that follow a solver's name. They are exact, as the excess may be a single byte."""
+    memory, budget = integers.totals(problem, plan)[0], problem.budget
+    share = f" by {format_share(memory / budget - 1)}" if 0 < budget < memory else ""
+    return f"went over budget{share}: its plan takes {memory:,}, and the budget is {budget:,}"
+
+
+def _column(returned: Any, wanted: str) -> NDArray[Any]:
+    with suppress(ValueError, TypeError, AttributeError):
+        column = as_array(list(returned) if isinstance(returned, Set | Iterator) else returned)
+        if column.ndim == 1 and column.dtype.kind in "biuf":
+            return column
+    raise InvalidPlan(f"which is not a plan: return {wanted}")
+
+
+def _is_bits(column: NDArray[Any], items: int) -> bool:
+    return (
+        column.dtype != np.bool_ and len(column) == items and np.isin(column, (0, 1)).all().item()
+    )
+
+
+def _mask_of(column: NDArray[Any], items: int) -> Mask:
+    if column.dtype == np.bool_:
+        if len(column) != items:
+            raise InvalidPlan(f"which is a mask of length {len(column):,} for {items:,} items")
+        return np.array(column)
+    if (unknown := ~np.isin(column, np.arange(items))).any():
+        known = f"they are numbered 0 to {items - 1:,}" if items else "the problem has none"
+        raise InvalidPlan(f"but there is no item {column[unknown.argmax()]}: {known}")
+    counts = np.bincount(column.astype(np.int64), minlength=items)
+    if (counts > 1).any():
+        raise InvalidPlan(f"which has item {counts.argmax()} more than once")
+    return counts.astype(np.bool_)
