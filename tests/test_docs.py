@@ -14,7 +14,14 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "name", ["README.md", "docs/api.md", "docs/file-formats.md", "docs/fit.md"]
+    "name",
+    [
+        "README.md",
+        *(
+            f"docs/{page}.md"
+            for page in ("api", "own-solver", "experiments", "file-formats", "fit")
+        ),
+    ],
 )
 def test_snippets_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
