@@ -102,9 +102,22 @@ def loads(
     """
     with naming(name):
         choices = Choices({} if columns is None else columns, {} if units is None else units)
+    return parse(data, name, choices, instance, budget, default_budget)
+
+
+def parse(
+    data: bytes,
+    name: str,
+    choices: Choices,
+    instance: str | int | None = None,
+    budget: float | str | None = None,
+    default_budget: float | str | None = None,
+) -> Problem:
+    """`loads`, for a caller that has its `Choices` already."""
+    with naming(name):
         instances, notes = _find_instances(data, Path(name).name, choices)
         entry = _pick(instances, instance)
-        if (columns or units) and not entry.table:
+        if (choices.columns or choices.units) and not entry.table:
             raise InvalidProblem("Columns and units can be chosen in a table, and this is not one.")
         draft = entry.parse()
         arguments, notes = draft.arguments, notes + draft.notes

@@ -1,6 +1,6 @@
 """Bytes into text, in the encodings that editors and spreadsheets save."""
 
-import codecs
+import re
 
 from knaplab.errors import InvalidProblem
 
@@ -14,14 +14,8 @@ _NOT_TEXT = {
     b"PAR1\x15": "a Parquet table: save it as CSV",
     b"<?xml": f"XML: {_AS_CSV}",
 }
-# UTF-32 comes first, as its mark starts with that of UTF-16.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "UTF-32",
-    codecs.BOM_UTF32_BE: "UTF-32",
-    codecs.BOM_UTF16_LE: "UTF-16",
-    codecs.BOM_UTF16_BE: "UTF-16",
-    codecs.BOM_UTF8: "UTF-8",
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_PLAIN = re.compile(r"[ -~\t\r\n]")
 
 
 def decode(data: bytes) -> tuple[str, list[str]]:
@@ -29,36 +23,38 @@ def decode(data: bytes) -> tuple[str, list[str]]:
     for magic, what in _NOT_TEXT.items():
         if data.startswith(magic):
             raise InvalidProblem(f"This is {what}.")
-    encoding = _evident_encoding(data)
-    try:
-        return data.decode(encoding or "UTF-8").lstrip("\ufeff"), []
-    except UnicodeDecodeError as error:
-        if encoding:
-            line = line_breaks(data[: error.start].decode(encoding, "replace")) + 1
-            raise InvalidProblem(
-                f"Line {line} is not valid {encoding}: the file is damaged or cut short, "
-                "so save it again."
-            ) from None
-    # Almost any bytes pass as Windows-1252, which leaves only five of them undefined.
-    text = data.decode("cp1252", "replace")
-    if "\0" in text:
-        raise InvalidProblem("This is not a text file: give CSV, JSON or a TORCH_TRACE log.")
-    if "\ufffd" in text:
-        raise InvalidProblem("The file's encoding is not one that we read: save it as UTF-8.")
-    return text, ["Read as Windows-1252: if names look wrong, save the file as UTF-8."]
+    from charset_normalizer import from_bytes
+
+    # Its own ranking is made for prose, and takes some UTF-8 tables for Windows-1252. So it only
+    # lists the readings. Ours are mostly digits and delimiters, so the plainest is the right one.
+    readings = from_bytes(
+        data,
+        cp_isolation=_ENCODINGS,
+        threshold=99,
+        language_threshold=2,
+        preemptive_behaviour=False,
+    )
+    best = max(readings, key=lambda r: (_plainness(str(r)), r.encoding != "cp1252"), default=None)
+    text, is_assumed = str(best or ""), best is not None and best.encoding == "cp1252"
+    if (
+        (data and best is None)
+        or not _plainness(text)
+        or (is_assumed and re.search("^ï»¿|\0", text))
+    ):
+        raise InvalidProblem(
+            "This is not a text file that we read, or it is damaged or cut short: "
+            "save it as UTF-8 CSV or JSON."
+        )
+    note = "Read as Windows-1252: if names look wrong, save the file as UTF-8."
+    return text.lstrip("\ufeff"), [note] * is_assumed
+
+
+def _plainness(text: str) -> float:
+    """The share of its two ends that is printable ASCII."""
+    ends = (text[:1000] + text[-1000:]).replace("\ufeff", "")
+    return len(_PLAIN.findall(ends)) / len(ends) if ends else 1
 
 
 def line_breaks(text: str) -> int:
     """Count line ends, of any system."""
     return text.count("\n") + text.count("\r") - text.count("\r\n")
-
-
-def _evident_encoding(data: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows as a zero beside each Latin letter.
-    even, odd = data[0:20:2].count(0), data[1:20:2].count(0)
-    if max(even, odd) >= 2 and min(even, odd) == 0:
-        return "UTF-16LE" if odd else "UTF-16BE"
-    return None

@@ -32,6 +32,7 @@ _CELL_UNIT = re.compile(r"[^\W\d]*+\Z")
 _ROWS_SEARCHED = 100
 _LONGEST_HEADING = 100
 _BRACKETS = re.compile(r"[(\[]([^()\[\]]*)[)\]]")
+_ASIDES = re.compile(rf"{_BRACKETS.pattern}|['’]s\b")  # "Op's time" is not in seconds.
 _RAISED = re.compile("[⁰¹²³⁴-⁹]+")
 _SPLIT_WORD = re.compile(
     r"(?<![a-z])(run|kilo|mega|giga|tera|[kmgt](?!.t))[ _-](time|bytes?|flops?)"
@@ -56,11 +57,15 @@ def parse_heading(cell: str) -> Heading:
     """Take apart a heading such as "Memory (MiB)", "time_ms" or "Recompute time in s"."""
     cell = unicodedata.normalize("NFKC", _RAISED.sub(r"^\g<0>", cell[:_LONGEST_HEADING]))
     brackets = [text.strip().removeprefix("in ") for text in _BRACKETS.findall(cell)]
-    spaced = _CAMEL_HUMP.sub(" ", _BRACKETS.sub(" ", cell)).casefold()
+    spaced = _CAMEL_HUMP.sub(" ", _ASIDES.sub(" ", cell)).casefold()
     words = re.findall(r"[^\W_]+", _SPLIT_WORD.sub(r"\1\2", spaced))
     parts = [part for text in brackets for part in re.split(", |[ /]", text)]
     # An unclear scale comes first, so that "(1000 bytes)" is refused and not read as bytes.
-    units = [part for part in parts + words[1:] if is_unclear_size(part)]
+    has_unit = any(map(find_unit, parts))
+    outside = [
+        w for place, w in enumerate(words) if place and not _is_prose(words, place, has_unit)
+    ]
+    units = [part for part in parts + outside if is_unclear_size(part)]
     # "min" outside brackets is a minimum far more often than minutes.
     units += filter(find_unit, parts + [word for word in words if word != "min"])
     unit = next(iter(units + brackets), "")
@@ -69,6 +74,14 @@ def parse_heading(cell: str) -> Heading:
     if not roles and unit in words and re.fullmatch(".?(bytes|flops?)", unit):
         return Heading((*rest, unit), unit, "memory" if "bytes" in unit else "runtime")
     return Heading(tuple(rest), unit, roles.pop() if len(roles) == 1 else None)
+
+
+def _is_prose(words: list[str], place: int, has_unit: bool) -> bool:
+    """Whether a word that could be a scale is none, as "to" in "Memory to save" is no terabyte."""
+    word = words[place]
+    if has_unit:
+        return len(word) <= 2 or word.removesuffix("s") == "bit"
+    return word in ("to", "go") and place < len(words) - 1
 
 
 @dataclass
@@ -93,6 +106,26 @@ class Header:
         roles |= {role for role in NUMBER_WORDS if self.chosen(role)}
         exact = {heading.role for heading in self.headings if heading.is_exact}
         return len(roles), self.delimiter != SPACES and len(self.cells) > 1, len(exact)
+
+    @property
+    def is_units(self) -> bool:
+        """Whether it is a row such as "MB, ms", which belongs to the header above it."""
+        return all(find_unit(cell.strip("()[] ")) for cell in self.cells if cell.strip("- "))
+
+    @property
+    def rank(self) -> tuple[object, ...]:
+        """A title may have words such as "memory" too, but no columns of numbers under it."""
+        pairs = zip(self.cells, self.below, strict=False)
+        over = sum(bool(name) and not is_number(name) and is_number(cell) for name, cell in pairs)
+        is_over_numbers = over >= 2 and not self.is_units
+        is_as_wide = sum(map(bool, self.cells)) >= sum(map(bool, self.below))
+        is_plain = self.likeness[:2] == (2, True) and is_as_wide
+        return (
+            is_plain,
+            is_over_numbers and self.delimiter != SPACES,
+            is_over_numbers,
+            self.likeness,
+        )
 
     def chosen(self, role: str) -> list[int]:
         """The columns with the name that the caller gave for a role."""
@@ -135,16 +168,16 @@ class Header:
         found = self.candidates(role)
         if len(found) == 1:
             return found[0]
-        option = f"columns={{'{role}': ...}} or --{role}-column"
+        option = self.choices.way_to_choose(role)
         if found:
             raise InvalidProblem(
                 f"Line {self.row.line}, columns {' and '.join(map(self.label, found[:8]))}: "
                 f"{'either' if len(found) == 2 else 'any of them'} could be the {role}: rename or "
-                f"delete the others, or choose one with {option}."
+                f"delete the others{option}."
             )
         fault = f"is called {self.choices.columns.get(role)!r:.60}: choose one of them"
         if role not in self.choices.columns:
-            fault = f"is the {role}: name one {_words(role)}, or choose one with {option}"
+            fault = f"is the {role}: name one {_words(role)}{option}"
         raise InvalidProblem(
             f"Line {self.row.line}: none of the columns {listing(self.cells, 20)} {fault}."
         )
@@ -189,15 +222,17 @@ def find_header(table: Table, choices: Choices) -> Header:
         # A title's words can pass for a header, so they never beat a delimited one.
         if delimiter == SPACES and any(header.likeness[:2] == (2, True) for header in likely):
             break
-        above = None
+        above = before = None
         for row in _first_rows(table, delimiter, faults):
             if above:
                 above.below = above.align(row.cells)
                 if above.describes(row):
                     return above
-            above = Header(row, delimiter, choices)
+                if before and above.is_units:
+                    before.below = above.below
+            before, above = above, Header(row, delimiter, choices)
             likely.append(above)
-    best = max(likely, key=lambda header: header.likeness, default=None)
+    best = max(likely, key=lambda header: header.rank, default=None)
     if best and best.likeness[0] and (best.likeness[0] == 2 or not faults):
         return best
     if faults:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from knaplab.errors import InvalidProblem
 from knaplab.formats.tables.measures import find_unit
@@ -38,10 +39,22 @@ def delimited(text: str) -> Table:
 
 @dataclass(frozen=True)
 class Choices:
-    """The caller's own choice of columns by name, and of the units of bare numbers."""
+    """The caller's own choice of columns by name, and of the units of bare numbers.
+
+    ``way`` is how the user makes such a choice, which errors point to.
+    """
 
     columns: Mapping[str, str] = field(default_factory=dict)
     units: Mapping[str, str] = field(default_factory=dict)
+    way: Literal["arguments", "menus", "none"] = "arguments"
+
+    def way_to_choose(self, role: str) -> str:
+        """Words that follow a piece of advice."""
+        return {
+            "arguments": f", or choose one with columns={{'{role}': ...}} or --{role}-column",
+            "menus": f", or choose one in the {role.title()} column menu",
+            "none": "",
+        }[self.way]
 
     def __post_init__(self) -> None:
         for option, keys in (("columns", _CHOOSABLE), ("units", _CHOOSABLE[:2])):

@@ -19,7 +19,10 @@ from knaplab.formats.tables.notation import Column, is_number, parse_columns
 from knaplab.formats.tables.rows import SPACES, Row
 from knaplab.formats.tables.source import Choices, Table
 
-_NAME_HEADINGS = ("name", "item", "op name", "item name", "node", "node name", "layer", "op")
+_NAME_HEADINGS = (
+    *("name", "item", "op name", "item name", "node", "node name", "layer", "op"),
+    *("operation", "operation name", "layer name", "tensor", "tensor name", "activation"),
+)
 _YES_OR_NO = {"yes": True, "true": True, "no": False, "false": False, "": False}
 _MAYBE_TOTAL = re.compile(r"(?:sum|total|all|overall|Σ)\b", re.IGNORECASE)
 
@@ -35,23 +38,27 @@ class _Body:
 
 
 class Layout(NamedTuple):
-    """A table's headings, those that would be read as its numbers, and its memory's unit."""
+    """A table's headings, those that would be read as its columns, and its memory's unit."""
 
     headings: list[str]
     memory: str | None
     runtime: str | None
     memory_unit: str
+    name: str | None
 
 
 def layout_of(table: Table, choices: Choices) -> Layout:
     """Look at the header alone, so that a table with doubtful columns has a layout too."""
     header = find_header(table, choices)
     memory, runtime = (header.candidates(role) for role in NUMBER_WORDS)
+    unit = header.headings[memory[0]].unit if len(memory) == 1 else ""
+    name = next(iter(header.chosen("name")), _name_column(header))
     return Layout(
         list(dict.fromkeys(filter(None, header.cells))),
         header.cells[memory[0]] if len(memory) == 1 else None,
         header.cells[runtime[0]] if len(runtime) == 1 else None,
-        header.headings[memory[0]].unit if len(memory) == 1 else "",
+        unit if find_unit(unit) else "",
+        None if name is None else header.cells[name],
     )
 
 
@@ -88,6 +95,13 @@ def _parse(table: Table, title: str, choices: Choices) -> Draft:
         notes.append(f"Read line {first.line} as the columns' units.")
         first = next(rows, None)
     units |= choices.units
+    # Our own CSV is headed "runtime (cycles)" for any unit. Elsewhere only a known one is a unit.
+    is_ours = header.cells[places["runtime"]].startswith("runtime (")
+    if units["runtime"] and not (is_ours or find_unit(units["runtime"])):
+        notes.append(
+            f"{units['runtime']!r} is no unit that we know, so runtime is taken as written."
+        )
+        units["runtime"] = ""
     if first is None:
         raise InvalidProblem(
             f"Line {header.row.line}: the header has no rows under it: add one for each item."
@@ -114,11 +128,22 @@ def _parse(table: Table, title: str, choices: Choices) -> Draft:
     return draft
 
 
+def _name_column(header: Header) -> int | None:
+    """A heading that we know, or else a first column of text that has no other use."""
+    if (known := header.named(*_NAME_HEADINGS)) is not None:
+        return known
+    others = [header.named(name) for name in ("operator", "module", "random")]
+    others += [place for role in header.choices.columns for place in header.chosen(role)]
+    others += [place for role in NUMBER_WORDS for place in header.candidates(role)]
+    first = "".join(header.below[:1])
+    return 0 if first and not is_number(first) and 0 not in others else None
+
+
 def _find_columns(header: Header) -> dict[str, int]:
     if header.named("solver") is not None and header.named("outcome") is not None:
         raise InvalidProblem("This is a table of runs: give one with a row for each item.")
     numbers = {role: header.column(role) for role in NUMBER_WORDS}
-    names, ops = header.named(*_NAME_HEADINGS), header.named("operator", "op")
+    names, ops = _name_column(header), header.named("operator", "op")
     others = {
         "names": names,
         "ops": None if ops == names else ops,
@@ -248,6 +273,12 @@ def _notes_on_columns(header: Header, places: dict[str, int]) -> list[str]:
         for role in NUMBER_WORDS
         if not header.headings[places[role]].is_exact and role not in header.choices.columns
     ]
+    if (
+        "names" in places
+        and "name" not in header.choices.columns
+        and header.named(*_NAME_HEADINGS) is None
+    ):
+        notes.append(f"Read column {header.label(places['names'])} as the names.")
     used = {*places.values(), header.named("index")}
     unused = [cell for place, cell in enumerate(header.cells) if cell and place not in used]
     return [*notes, f"Columns left out: {listing(unused)}."] if unused else notes
