@@ -105,6 +105,11 @@ def format_size(size: float) -> str:
     return _three_digits(size, 1000, ("B", "kB", "MB", "GB", "TB", "PB", "EB"))
 
 
+def format_count(count: float) -> str:
+    """Write a large number to three digits: "3.8 M"."""
+    return _three_digits(count, 1000, ("", *"kMGTPE"))
+
+
 def format_seconds(seconds: float) -> str:
     """Write a duration to three digits: "1.25 ms"."""
     if seconds >= 999.5:

@@ -76,7 +76,7 @@ class CheckReport:
         assert self.counterexample is not None
         words = (
             f"Problem {self.tried:,}, of the kind {self.kind!r}, showed it. "
-            f"Here it is shrunk, with a budget of {self.counterexample.budget:,}."
+            f"The budget below is {self.counterexample.budget:,}."
         )
         if self.kind in _OPTIONAL:
             words += f" {_OPTIONAL[self.kind]} If your solver need not handle that, skip this kind."
@@ -131,6 +131,12 @@ def reproducing_code(info: SolverInfo, run: Run, best: Solution, gap: float) -> 
             f"assert solution.runtime_saved >= {share}{best.runtime_saved!r}",
         ]
     )
+
+
+def checking_code(info: SolverInfo, gap: float, skip: list[str], seed: int) -> str:
+    """For a failure that needs the earlier problems too."""
+    imports, solver = _reference(info)
+    return "\n".join([*imports, "", f"assert knaplab.check({solver}, {gap=}, {skip=}, {seed=})"])
 
 
 def _reference(info: SolverInfo) -> tuple[list[str], str]:

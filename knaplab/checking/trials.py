@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from knaplab.checking.cases import KINDS, cases
-from knaplab.checking.report import CheckReport, reproducing_code
+from knaplab.checking.report import CheckReport, checking_code, reproducing_code
 from knaplab.checking.shrinking import simpler
 from knaplab.errors import InvalidProblem
 from knaplab.problem import Problem, Solution
@@ -22,6 +22,10 @@ from knaplab.solvers.table import SolverInfo
 from knaplab.units import as_fraction, format_share, parse_size
 from knaplab.validation import whole_number
 
+_STATEFUL = (
+    "keeps something between calls, or is random. It is right on this problem alone, but after "
+    "the earlier ones it "
+)
 _MOST_SHRINKS = 2000
 _MOST_RESTARTS = 3  # While shrinking. Each costs a new worker, and a hang its whole time limit.
 _FLOAT_DIGITS = 10**12  # Shares of a whole cannot tell sizes apart much more finely than this.
@@ -67,7 +71,9 @@ def check(
     allowed = parse_size(gap, "gap", whole=Fraction(1))
     if allowed > 1:
         raise InvalidProblem(f"gap is {gap!r}: give a share from 0 to 1, such as 0.05 or '5%'.")
-    skipped = [skip] if isinstance(skip, str) else list(skip)
+    skipped = (
+        ",".join([skip] if isinstance(skip, str) else map(str, skip)).replace(",", " ").split()
+    )
     kinds = [kind for kind in KINDS if kind not in skipped]
     if not kinds or not set(skipped) <= set(KINDS):
         raise InvalidProblem(f"skip is {skip!r:.80}: give some of {', '.join(KINDS)}.")
@@ -76,9 +82,12 @@ def check(
         trial = _Trial(supervisor, info, control, Fraction(str(allowed)))
         for kind, problem in cases(whole_number(seed, "seed", 0), kinds):  # noqa: B007
             tried += 1
-            if failure := trial.failure_on(problem):
-                failure = trial.shrunk(failure)
+            if failure := trial.failure_on(problem, keeps_state=True):
                 break
+        # A worker that was replaced has lost the state, and trying again would cost another.
+        alone = failure and (trial.failure_on(problem) if supervisor.has_worker else failure)
+        if alone:
+            failure = trial.shrunk(alone)
     if failure is None:
         return CheckReport(info.name, tried, allowed, tuple(skipped))
     return CheckReport(
@@ -87,11 +96,13 @@ def check(
         allowed,
         tuple(skipped),
         kind=kind,
-        reason=f"{info.name} {failure.reason}",
+        reason=f"{info.name} {'' if alone else _STATEFUL}{failure.reason}",
         counterexample=failure.run.problem,
         run=failure.run,
         best=failure.best,
-        code=reproducing_code(info, failure.run, failure.best, allowed),
+        code=reproducing_code(info, failure.run, failure.best, allowed)
+        if alone
+        else checking_code(info, allowed, skipped, seed),
     )
 
 
@@ -101,8 +112,8 @@ class _Trial(NamedTuple):
     control: Control
     gap: Fraction
 
-    def failure_on(self, problem: Problem) -> _Failure | None:
-        run = self.supervisor.measure(problem, self.info, self.control)
+    def failure_on(self, problem: Problem, *, keeps_state: bool = False) -> _Failure | None:
+        run = self.supervisor.measure(problem, self.info, self.control, keeps_state=keeps_state)
         best, costs = _best_plan(problem, self.info.in_torch_form), problem._exact_runtime
         if run.outcome is not Outcome.DONE or run.is_saved is None:
             # Such as "raised KeyError", without the key.

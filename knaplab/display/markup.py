@@ -14,7 +14,7 @@ CPU_GRAPH = (
 
 
 def paragraph(text: str, kind: str = "note") -> str:
-    """``kind`` is "note", "lead", "verdict", "heading", "warning" or "error".
+    """``kind`` is "note", "way", "stale", "lead", "verdict", "heading", "warning" or "error".
 
     Empty text gives no paragraph.
     """

@@ -10,7 +10,7 @@ from knaplab.run import Outcome, Run, Sample
 from knaplab.solvers.table import TABLE, TORCH_SOLVERS
 from knaplab.units import format_seconds, format_size
 
-_SHORTEST, _MOST_POINTS = 1e-5, 80
+_SHORTEST, _MOST_POINTS = 1e-7, 80
 
 
 class Lane(NamedTuple):
@@ -129,6 +129,7 @@ def elapsed(lanes: Sequence[Lane]) -> Figure:
         _bars([lane.solver for lane in lanes], seconds, text),
         _time_axis("Time (log scale)", lanes, 200),
         {"range": [len(lanes) - 0.5, -0.5], "showgrid": False, "type": "category"},
+        height=max(320, 110 + 22 * len(lanes)),
     )
 
 

@@ -7,7 +7,7 @@ from itertools import cycle
 from typing import Any
 
 from knaplab.solvers.table import TABLE
-from knaplab.units import format_size
+from knaplab.units import format_count, format_size
 
 Figure = dict[str, Any]
 Part = dict[str, Any]
@@ -130,7 +130,8 @@ def steps_axis(title: str, values: Sequence[float]) -> Part:
     return {
         "title": {"text": title},
         "tickvals": list(range(len(values))),
-        "ticktext": [f"{value:,}" for value in values],
+        "ticktext": [f"{value:,}" if value < 10_000 else format_count(value) for value in values],
+        "tickangle": 0,
         "range": [-0.5, len(values) - 0.5],
         "showgrid": False,
     }

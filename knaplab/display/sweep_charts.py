@@ -22,6 +22,7 @@ _DASHES = ("solid", "dash", "dashdot", "longdash")
 _LETTER_PIXELS = 7
 
 KEY = (
+    "Each size has its own items: the budget is the cells, and the items total about twice that. "
     "Dotted lines are the slopes that theory gives. A cross marks out of memory, an hourglass out "
     "of time and a star a crash. That solver is then not run with more items, nor a grid solver "
     "with more cells. A ring marks a plan that is over budget."
@@ -43,7 +44,7 @@ def lines(
     title, write = ("Time", format_seconds) if timing else ("Peak RAM", format_size)
     runs = [run for run in runs if run.outcome is not Outcome.CANCELLED]
     if not runs:
-        return style.empty(title, "Press Run sweep to measure this machine.", 380)
+        return style.empty(title, "A sweep draws its measurements here.", 380)
     title, other = f"{title}: {style.plain(setting)}", "cells" if axis == "items" else "items"
 
     def size(run: Run, along: str = axis) -> float:
@@ -162,12 +163,13 @@ def winners(runs: Sequence[Run], solvers: Sequence[str], setting: str = "") -> F
     title = "The fastest solver to reach the best plan"
     runs = [run for run in runs if run.outcome is not Outcome.CANCELLED]
     if not runs:
-        return style.empty(title, "Press Draw map to measure items against cells.", 220)
+        return style.empty(title, "The map is drawn here, size by size.", 220)
     at: dict[tuple[int, float], list[Judgement]] = defaultdict(list)
     for each in judge(runs):
         at[len(each.run.problem), each.run.problem.budget].append(each)
     rows, columns = (sorted({size[side] for size in at}) for side in (0, 1))
     colours, heads, texts, hovers, shapes = style.solver_colours(solvers), [], [], [], []
+    winning: list[str] = []
     for (items, cells), here in at.items():
         entries = {name: typical([e for e in here if e.run.solver == name]) for name in solvers}
         dropped = [
@@ -181,6 +183,7 @@ def winners(runs: Sequence[Run], solvers: Sequence[str], setting: str = "") -> F
         faults = [f"✕ {_name(each.run)}: {each.fault}" for each in judged if each.fault]
         absent = [f"– {style.plain(name, 24)}: not run" for name in dropped]
         heads.append(head)
+        winning += [best.solver] if best else []
         texts.append("<br>".join([head, *faults, *absent]))
         size = f"<b>{items:,} items, {cells:,} cells</b>"
         hovers.append("<br>".join([size, *map(_in_full, judged), *absent]))
@@ -198,22 +201,30 @@ def winners(runs: Sequence[Run], solvers: Sequence[str], setting: str = "") -> F
         "mode": "text",
         "hovertext": hovers,
         "hoverinfo": "text",
+        "showlegend": False,
         "meta": {
+            "widthForAny": 100 + _LETTER_PIXELS * max(map(len, solvers)) * len(columns),
             "widthForAll": 100 + _LETTER_PIXELS * longest * len(columns),
             "fewerTexts": [
                 head + " ✕" * ("✕" in text) for head, text in zip(heads, texts, strict=True)
             ],
         },
     }
+    legend = [  # Where the cells are too narrow for words, their colours are all there is.
+        {"name": style.plain(name, 24), "x": [None], "y": [None], "mode": "markers"}
+        | {"marker": {"color": colours[name], "symbol": "square", "size": 12, "opacity": 0.5}}
+        for name in dict.fromkeys(winning)
+    ]
     tall = 44 + 16 * max(text.count("<br>") for text in texts)
     return style.figure(
         f"{title}: {style.plain(setting)}",
-        [trace],
+        [trace, *legend],
         style.steps_axis("Grid cells", columns),
         style.steps_axis("Items", rows),
         shapes=shapes,
         height=120 + tall * len(rows),
         hoverdistance=-1,
+        showlegend=True,
     )
 
 

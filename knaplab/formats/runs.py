@@ -11,8 +11,8 @@ from knaplab.formats.environment import environment
 from knaplab.formats.limits import MAX_ITEMS
 from knaplab.formats.native import problem_fields
 from knaplab.formats.outline import Outline
-from knaplab.judgement import Judgement, judge
-from knaplab.problem import Problem
+from knaplab.judgement import Judgement, Standing, judge
+from knaplab.problem import Problem, Status
 from knaplab.run import Run
 
 _RESULTS = ("seconds", "peak_bytes", "memory", "runtime_saved", "message")
@@ -45,6 +45,8 @@ def runs_table(runs: Sequence[Run]) -> dict[str, list[Any]]:
         about = {f"about.{key}": text for key, text in problem.pop("about").items()}
         when = {"experiment": origin.experiment, "date": origin.date}
         own = problem | _run_record(judgement) | when
+        if judgement.standing is Standing.OPTIMAL:  # Another of these runs may be what proves it.
+            own |= {"status": str(Status.OPTIMAL), "bound": judgement.run.runtime_saved}
         # A file names its own machine's facts, which must not replace a result.
         rows.append(own | {k: v for k, v in origin.machine.items() if k not in own} | about)
     headings = dict.fromkeys(heading for row in rows for heading in row)

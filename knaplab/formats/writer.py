@@ -72,7 +72,7 @@ def dumps(thing: Writable, format: str = "json") -> bytes:
         return seal("runs", runs_fields(things)) if as_json else _csv(runs_table(things))
     if not all(isinstance(each, Problem) for each in things):
         raise InvalidProblem(
-            f"Cannot write {thing!r:.60}: give a problem, a solution, a run, "
+            f"Cannot write {_brief(thing)}: give a problem, a solution, a run, "
             "or a list of runs or of problems."
         )
     if as_json:
@@ -80,6 +80,10 @@ def dumps(thing: Writable, format: str = "json") -> bytes:
     if len(things) > 1:
         raise InvalidProblem(f"A CSV file holds one problem, not {len(things)}: write JSON.")
     return dumps(things[0], format)
+
+
+def _brief(thing: object) -> str:
+    return f"a {type(thing).__name__}" if "\n" in repr(thing) else f"{thing!r:.60}"
 
 
 def _items_table(problem: Problem) -> dict[str, Iterable[Any]]:

@@ -2,14 +2,15 @@
 three in which every item has the same ratio, so that bounds prune nothing."""
 
 from collections.abc import Callable
+from fractions import Fraction
 
 import numpy as np
 from numpy.typing import NDArray
 
 from knaplab.errors import InvalidProblem
-from knaplab.problem import Problem
+from knaplab.problem import Problem, ReadOnlyDict
 from knaplab.solvers.support.instance import Integers
-from knaplab.units import parse_size
+from knaplab.units import as_fraction, parse_size
 from knaplab.validation import whole_number
 
 FAMILIES = (
@@ -41,9 +42,14 @@ _LAYER = (
 
 
 def generate(
-    family: str, items: int = 100, budget: float | str = 3_800_000, seed: int = 0
+    family: str,
+    items: int = 100,
+    budget: float | str = 3_800_000,
+    seed: int = 0,
+    *,
+    total: float | str | None = None,
 ) -> Problem:
-    """Make a problem whose sizes total about twice the budget.
+    """Make a seeded problem.
 
     Parameters
     ----------
@@ -53,12 +59,25 @@ def generate(
         first word is enough.
     seed
         The same arguments give the same problem on every machine.
+    total
+        About what the items' sizes add up to. With it, the items do not depend on the budget, which
+        may then be a percentage of them. The default is twice the budget.
     """
     family = _full_name(family)
     items, seed = whole_number(items, "items", 0, MAX_ITEMS), whole_number(seed, "seed", 0)
-    room = parse_size(budget, "budget")
-    if room > _MAX_BUDGET:
-        raise InvalidProblem(f"budget is {budget}: a family takes at most 1e17 bytes.")
+    field, given = ("budget", budget) if total is None else ("total", total)
+    size = parse_size(given, field)
+    if size > _MAX_BUDGET:
+        raise InvalidProblem(f"{field} is {given}: a family takes at most 1e17 bytes.")
+    problem = _items(family, items, size if total is None else as_fraction(size) / 2, seed)
+    problem = problem.with_budget(budget)
+    if total is None or size == 2 * problem.budget:
+        return problem
+    return problem._described(about=ReadOnlyDict(problem.about, total=str(size)))
+
+
+def _items(family: str, items: int, room: float | Fraction, seed: int) -> Problem:
+    """Items that take about twice ``room``, under no budget yet."""
     bits = np.random.PCG64(seed)
 
     def draw(low: int, high: int, count: int) -> Integers:
@@ -69,15 +88,15 @@ def generate(
     largest = max(2, int(4 * room) // max(1, items))
     if family in _ONE_RATIO:
         memory = _ONE_RATIO[family](items, int(room), draw)
-        return Problem(memory, memory, room, title=title, about=about)
+        return Problem(memory, memory, 0, title=title, about=about)
     if family != "transformer-like":
-        return Problem(*_classic(family, items, largest, draw), room, title=title, about=about)
+        return Problem(*_classic(family, items, largest, draw), 0, title=title, about=about)
     width = len(_LAYER)
     ops = [_LAYER[item % width][0] for item in range(items)]
     modules = [f"layers.{item // width}" for item in range(items)]
     names = [f"{module}.{op}" for module, op in zip(modules, ops, strict=True)]
     memory, runtime = (np.resize(kinds, items) for kinds in _layer_kinds(largest, draw))
-    return Problem(memory, runtime, room, names, ops=ops, modules=modules, title=title, about=about)
+    return Problem(memory, runtime, 0, names, ops=ops, modules=modules, title=title, about=about)
 
 
 def _full_name(family: object) -> str:

@@ -10,7 +10,7 @@ from threading import Event
 from typing import NamedTuple
 
 from knaplab.instances import example, generate
-from knaplab.judgement import Standing, judge
+from knaplab.judgement import Judgement, Standing, judge
 from knaplab.problem import Problem
 from knaplab.profiling.supervisor import Supervisor
 from knaplab.run import Outcome, Run, median_run
@@ -21,17 +21,18 @@ from knaplab.units import format_seconds, format_share, format_size
 
 # Each claim, and the rule by which it holds.
 CLAIMS = {
-    "It solves 20 times the items under one RAM cap": (
+    "The window solves 20 times the items under one RAM cap": (
         "The table runs out of memory at 100 items, and the window finishes 2,000. "
         "The cap is 640 MB for 3.8 million cells, and in proportion for fewer."
     ),
-    "It is about 37% faster than the table": "It takes at least 30% less time.",
-    "It is exact": "Its plan saves as much as the one that core proves best.",
+    "The window is about 37% faster than the table": "The window takes at least 30% less time.",
+    "The window is exact": "The window's plan saves as much as the one that core proves best.",
     "SciPy's ILP is faster still": "The ILP takes less time than the window.",
 }
 TIMING_RULE = (
     "Timings are taken in turns, up to five times. One is decided by a first pair that clears its "
-    "rule twofold, or by three or more that all clear it by 15%."
+    "rule twofold, or by three or more that all clear it by 15%. A plan that is over budget "
+    "solves nothing, so it earns no claim."
 )
 _MORE_ITEMS, _FASTER, _EXACT, _ILP = CLAIMS
 _CELLS, _CAP, _TIME_LIMIT = 3_800_000, 640 * 10**6, 30
@@ -42,7 +43,7 @@ Measure = Callable[[Problem, str, int, int | None], Run]
 
 
 class Finding(NamedTuple):
-    """One claim in one setting. ``holds`` is None where a run did not finish, or was too close."""
+    """One claim in one setting. ``holds`` is None where a run gave no plan, or was too close."""
 
     claim: str
     setting: str
@@ -64,7 +65,8 @@ def check_claims(cancel: Event | None = None) -> Iterator[Finding]:
     with Supervisor(cancel, experiment="claims") as supervisor:
 
         def run(problem: Problem, solver: str, cap: int, grid: int | None) -> Run:
-            measured = supervisor.measure(problem, solver, Control(_TIME_LIMIT, cap, grid))
+            control = Control(_TIME_LIMIT, cap, grid)
+            (measured,) = supervisor.with_proofs([supervisor.measure(problem, solver, control)])
             if supervisor.cancel.is_set():
                 raise _Stopped
             return measured
@@ -103,11 +105,11 @@ def _more_items(setting: str, table: Run, window: Run) -> Finding:
     runs = (table, window)
     evidence = "; ".join(
         f"{run.solver} at {len(run.problem):,} items "
-        + (f"finished in {format_size(run.peak_bytes)}" if _done(run) else run.message)
+        + (f"finished in {format_size(run.peak_bytes)}" if _solved(run) else _fault(run))
         for run in runs
     )
     decided = all(run.outcome in (Outcome.DONE, Outcome.OUT_OF_MEMORY) for run in runs)
-    holds = table.outcome is Outcome.OUT_OF_MEMORY and _done(window)
+    holds = table.outcome is Outcome.OUT_OF_MEMORY and _solved(window)
     return Finding(_MORE_ITEMS, setting, holds if decided else None, evidence, runs)
 
 
@@ -118,7 +120,7 @@ def _faster(
     holds = None
     while holds is None and len(runs) < 2 * _MOST_PAIRS:
         runs += [quick(), slow()]
-        if not _done(*runs):
+        if not _solved(*runs):
             return _undecided(claim, setting, tuple(runs))
         pairs = zip(runs[::2], runs[1::2], strict=True)
         ratios = [ours.seconds / ((1 - margin) * theirs.seconds) for ours, theirs in pairs]
@@ -140,17 +142,24 @@ def _faster(
 
 def _exact(setting: str, window: Run, reference: Run) -> Finding:
     runs = (window, reference)
-    if not _done(*runs):
+    if any(run.outcome is not Outcome.DONE for run in runs):
         return _undecided(_EXACT, setting, runs)
     verdict = judge(runs)[0]
     evidence = f"{window.solver}'s plan is {verdict}, checked against core"
     return Finding(_EXACT, setting, verdict.standing is Standing.OPTIMAL, evidence, runs)
 
 
-def _done(*runs: Run) -> bool:
-    return all(run.outcome is Outcome.DONE for run in runs)
+def _solved(*runs: Run) -> bool:
+    return not any(each.fault for each in judge(runs))
+
+
+def _fault(run: Run) -> str:
+    judgement = Judgement(run, None)
+    if judgement.is_finished:
+        return f"finished in {format_seconds(run.seconds)}, but went {judgement.fault}"
+    return run.message.partition("\n")[0]
 
 
 def _undecided(claim: str, setting: str, runs: tuple[Run, ...]) -> Finding:
-    evidence = "; ".join(f"{run.solver} {run.message}" for run in runs if not _done(run))
+    evidence = "; ".join(f"{run.solver} {_fault(run)}" for run in runs if not _solved(run))
     return Finding(claim, setting, None, evidence, runs)

@@ -23,6 +23,7 @@ class Job(NamedTuple):
     parcel: Parcel | None = None
     stack_file: str = ""
     is_warm_up: bool = False
+    keeps_state: bool = False  # Go on with the function as the last such job left it.
 
 
 class Tick(NamedTuple):

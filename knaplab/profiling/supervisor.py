@@ -21,6 +21,7 @@ from knaplab.solvers.support.control import Control, available_memory, checked_c
 from knaplab.solvers.table import TABLE, TORCH_SOLVERS, SolverInfo
 from knaplab.units import format_seconds, format_size
 
+_LOADING_BYTES = 4 * 10**9  # What imports may reserve in a warm-up, beyond the cap.
 _COLD = "did not get through a warm-up on three items, so any importing or compiling was measured"
 
 
@@ -123,9 +124,18 @@ class Supervisor:
         return self._parcels[info]
 
     def measure(
-        self, problem: Problem, solver: Solver, control: Control, on_sample: OnSample | None = None
+        self,
+        problem: Problem,
+        solver: Solver,
+        control: Control,
+        on_sample: OnSample | None = None,
+        *,
+        keeps_state: bool = False,
     ) -> Run:
-        """A function's plan has only the plainest bound until it has been through `with_proofs`."""
+        """A function's plan has only the plainest bound until it has been through `with_proofs`.
+
+        It starts from the state in which it was packed, unless it ``keeps_state`` between runs.
+        """
         info = solver_info(solver)
         parcel, origin = self.pack(info)
         # Totals that are too large are the caller's fault, not a crash of the worker.
@@ -136,7 +146,7 @@ class Supervisor:
         is_warm = parcel is None or self._warm_up(info, job, cap)
         worker, history = self._running_worker(), History(on_sample)
         try:
-            end = worker.run(job, cap, history)
+            end = worker.run(job._replace(keeps_state=keeps_state), cap, history)
         finally:
             precompile.set_paused(False)
         has_output = (parcel and history.samples) or end.outcome is Outcome.CRASHED
@@ -183,7 +193,7 @@ class Supervisor:
         problem, worker = job.problem, self._running_worker()
         key = info, problem.memory.dtype, problem.runtime.dtype, type(problem.budget)
         if key not in self._warm | self._cold:
-            room = available_memory() if self._hard_cap else None
+            room = min(available_memory(), cap + _LOADING_BYTES) if self._hard_cap else None
             trial = job._replace(problem=calling.miniature(problem), hard_cap=room, is_warm_up=True)
             (self._warm if worker.warm_up(trial, cap) else self._cold).add(key)
         return key in self._warm

@@ -52,21 +52,22 @@ class Worker:
         """
         self._send(job)
         seconds_left = min(max(job.control.time_limit or math.inf, 1), 5)
-        bytes_left, size = cap + _WARM_UP_SLACK_BYTES, 0
+        bytes_left, size, is_loading = cap + _WARM_UP_SLACK_BYTES, 0, True
         deadline = time.monotonic() + START_SECONDS
-        while min(seconds_left, bytes_left, deadline - time.monotonic()) > 0:
+        while min(seconds_left, deadline - time.monotonic()) > 0:
             reply = self._receive()
             if isinstance(reply, Finished):
                 self.transcript.text()
                 return True
-            if isinstance(reply, Exception) or self._cancel.is_set():
-                break
+            grown = self._child.resident_bytes() - size
             if isinstance(reply, Tick):
-                deadline = time.monotonic() + _SILENT_SECONDS
-                before, size = size, self._child.resident_bytes()
-                if before and not reply.is_loading:
-                    seconds_left -= TICK_SECONDS
-                    bytes_left -= size - before
+                deadline, is_loading = time.monotonic() + _SILENT_SECONDS, reply.is_loading
+                if size and not is_loading:
+                    seconds_left, bytes_left = seconds_left - TICK_SECONDS, bytes_left - grown
+                size, grown = size + grown, 0
+            is_too_large = grown > bytes_left and not is_loading
+            if is_too_large or isinstance(reply, Exception) or self._cancel.is_set():
+                break
         self._child.close()
         return False
 

@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from knaplab.errors import InvalidPlan
 from knaplab.profiling import precompile, resident
@@ -20,7 +21,7 @@ from knaplab.profiling.messages import TICK_SECONDS, Finished, Job, Started, Tic
 from knaplab.profiling.shipping import Parcel
 from knaplab.profiling.transcript import END_OF_JOB
 from knaplab.run import Outcome
-from knaplab.solvers.functions.calling import Call, miniature
+from knaplab.solvers.functions.calling import Call, is_bits, miniature
 from knaplab.solvers.support.child import Send, serve
 from knaplab.solvers.table import TABLE
 
@@ -30,6 +31,9 @@ _LOADERS = ("<frozen importlib", str(Path("numba", "core")))
 _PR_SET_PDEATHSIG = 1
 
 _compiled: set[str] = set()
+# Both by the function's pickle.
+_writes_bits: dict[bytes, bool] = {}
+_kept: dict[bytes, Callable[..., Any]] = {}
 
 
 def handle(job: Job, send: Send) -> Finished:
@@ -94,6 +98,8 @@ def _run_ours(job: Job, send: Send) -> Finished:
 def _run_function(job: Job, parcel: Parcel, send: Send) -> Finished:
     try:  # Opened anew, so that what it kept from an earlier run cannot help this one.
         function = parcel.opened()
+        if job.keeps_state:
+            function = _kept.setdefault(parcel.pickled, function)
     except Exception as error:
         message = f"could not be loaded in the worker process ({_headline(error)})"
         return Finished(Outcome.CRASHED, 0.0, 0, message=message)
@@ -113,7 +119,7 @@ def _run_function(job: Job, parcel: Parcel, send: Send) -> Finished:
             return _raised(error, seconds, resident.peak_bytes() - baseline)
     peak = resident.peak_bytes() - baseline
     try:
-        plan = call.plan_in(returned)
+        plan = call.plan_in(returned, _writes_bits.get(parcel.pickled, False))
     except InvalidPlan as fault:
         return Finished(Outcome.CRASHED, seconds, peak, message=str(fault))
     return Finished(
@@ -134,10 +140,11 @@ def _warm_up(job: Job, parcel: Parcel, send: Send) -> Finished:
     ticker = threading.Thread(target=tick, daemon=True)
     with suppress(BaseException):  # Only the real problem's faults are reported.
         call = Call(parcel.opened(), parcel.in_torch_form, miniature(job.problem), None)
+        send(Tick(is_loading=False))
         ticker.start()
         try:
             with resident.hard_cap(job.hard_cap):
-                call()
+                _writes_bits[parcel.pickled] = is_bits(call(), 3)
         finally:
             over.set()
             ticker.join()

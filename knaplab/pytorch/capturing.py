@@ -99,10 +99,14 @@ def capture_as(
     model = uncompiled(model)
     title = title or getattr(model, "__name__", type(model).__name__)
     about = describe_call(args, kwargs, backend)
+    tensors = stand_ins.tensors_of(model, (args, kwargs))
+    if weights := [tensor for tensor in tensors if tensor.is_floating_point()]:
+        about["precision"] = str(max(weights, key=torch.numel).dtype).removeprefix("torch.")
+        if autocast := [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]:
+            lower = str(torch.get_autocast_dtype(autocast[0])).removeprefix("torch.")
+            about["precision"] += f" under {lower} autocast"
     # Workspaces are found by running single operations, so a model on the meta device has none.
-    is_real = all(
-        t.device.type in ("cpu", "cuda") for t in stand_ins.tensors_of(model, (args, kwargs))
-    )
+    is_real = all(tensor.device.type in ("cpu", "cuda") for tensor in tensors)
     workspaces = Workspaces() if is_real and not is_profiling() else None
     counted = {"workspaces": "measured" if workspaces else "not counted"}
     described: dict[str, Any] = {

@@ -82,6 +82,7 @@ def _problem(run: Run, stored: Sequence[Run]) -> str:
     problem, sources = run.problem, dict[str, Callable[[], Problem]]()
     if recipe := _recipe(problem):
         recipe = recipe | {"items": len(problem), "budget": problem.budget}
+        recipe |= {"total": problem.about["total"]} if "total" in problem.about else {}
         sources[_call("generate", **recipe)] = partial(generate, **recipe)
     for name in example_names():
         if example(name).title == problem.title:

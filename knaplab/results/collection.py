@@ -35,6 +35,10 @@ class Results(Sequence[Run]):
     @overload
     def __getitem__(self, index: slice) -> "Results": ...
     def __getitem__(self, index: int | slice) -> "Run | Results":
+        if isinstance(index, str):
+            raise TypeError(
+                f"Results are in run order, with no keys. For {index!r}, use to_pandas()."
+            )
         return Results(self.runs[index]) if isinstance(index, slice) else self.runs[index]
 
     def __add__(self, other: Iterable[Run]) -> "Results":

@@ -34,6 +34,7 @@ def serve(host: str, port: int | None, token: str | None, open_browser: bool) ->
     if port is not None:
         config.Voila.port, config.Voila.port_retries = port, 0
     config.VoilaConfiguration.multi_kernel_manager_class = tabs.Kernels
+    config.KernelManager.autorestart = False  # A new kernel would have none of the page's widgets.
     config.VoilaConfiguration.preheat_kernel = True
     config.VoilaConfiguration.default_pool_size = 1
     config.VoilaConfiguration.file_allowlist = []

@@ -8,6 +8,7 @@ import asyncio
 import re
 from typing import Any
 
+from jupyter_core.utils import ensure_async
 from jupyter_server.base.handlers import JupyterHandler
 from jupyter_server.services.kernels.kernelmanager import AsyncMappingKernelManager
 from tornado import web
@@ -35,6 +36,12 @@ class Kernels(AsyncMappingKernelManager):
 
     def is_watched(self, kernel: str) -> bool:
         return bool(self._kernel_connections.get(kernel))
+
+    async def has_page(self, kernel: str) -> bool:
+        """Whether a page's widgets still exist. Running out of memory can kill their kernel."""
+        if kernel not in self.pages or kernel not in self:
+            return False
+        return bool(await ensure_async(self.get_kernel(kernel).is_alive()))
 
     def end_later(self, kernel: str, seconds: float) -> None:
         """End a kernel after a wait, unless a page is connected to it by then."""
@@ -116,7 +123,7 @@ class Resume(JupyterHandler):
     async def get(self, kernel: str) -> None:
         kernels: Kernels = self.settings["kernel_manager"]
         for _ in range(20):  # The beacon may be a little behind this request.
-            if kernel not in kernels.pages or kernel not in kernels:
+            if not await kernels.has_page(kernel):
                 break
             if kernel in kernels.leaving or not kernels.is_watched(kernel):
                 kernels.leaving.discard(kernel)

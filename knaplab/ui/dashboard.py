@@ -68,10 +68,11 @@ class Dashboard(widgets.VBox):  # type: ignore[misc]
         pages = [widgets.VBox([loading]) for _ in self._homes]
         self.tabs = widgets.Tab(pages, titles=list(self._homes)).add_class("knap-tabs")
         self._page, self._notice, self._has_visitor = Page(self._restore), widgets.HTML(), False
+        self._notice.add_class("knap-message")
         self._shelf = Shelf(is_shared=True)
         self._functions, faults = _served_functions()
         broken = widgets.HTML(markup.paragraph(" ".join(faults), "error"))
-        super().__init__([Stylesheet(), Header(), self._page, self._notice, broken, self.tabs])
+        super().__init__([Stylesheet(), self._notice, Header(), self._page, broken, self.tabs])
         self.add_class("knap")
         self.tabs.observe(self._open, "selected_index")
         self._open()

@@ -9,6 +9,7 @@ from pathlib import Path
 from tests.support import descendants, wait_until
 
 PATIENCE = int(os.environ.get("KNAPLAB_PATIENCE", 120))  # Seconds: a first run compiles.
+FOLDED = ("Seed", "Repeats", "Threads")
 FIGURE = """title => {
   const plots = [...document.querySelectorAll(".js-plotly-plot")];
   const plot = plots.find(p => p.offsetParent && p.layout?.title.text.includes(title));
@@ -55,7 +56,7 @@ class Server:
 class Dashboard:
     def __init__(self, page):
         self.page, self.errors = page, []
-        page.on("pageerror", lambda error: self.errors.append(str(error)))
+        page.on("pageerror", lambda error: self.errors.append(error.stack or str(error)))
 
     def open(self, url):
         self.page.goto(url)
@@ -72,6 +73,8 @@ class Dashboard:
         return self.page.get_by_label(label, exact=True).locator("visible=true")
 
     def type(self, label, text):
+        if label in FOLDED and not self.field(label).count():
+            self.button("More dials").locator("visible=true").click()
         self.field(label).fill(text)
         self.field(label).blur()
 

@@ -141,6 +141,27 @@ def test_a_hang_or_a_crash_is_a_failure_like_any_other(fault, cause):
     assert "time_limit=0.5" in report.code
 
 
+def test_a_stale_cache_is_found():
+    memo = {}
+
+    def remembers(problem):
+        return memo.setdefault((len(problem), problem.budget), RIGHT(problem))
+
+    report = check(remembers)
+    assert "keeps something between calls" in report.reason
+    with pytest.raises(AssertionError):
+        exec(report.code, {"remembers": remembers})
+
+
+def test_a_hang_on_three_items_is_not_blamed_on_fewer():
+    report = check(lambda p: time.sleep(600) if len(p) > 2 else RIGHT(p), time_limit=0.5)
+    assert len(report.counterexample) == 3
+
+
+def test_a_mask_of_zeros_and_ones_passes():
+    assert check(lambda p: np.isin(range(len(p)), RIGHT(p)).astype(int), skip="huge,tiny")
+
+
 def test_the_report_shows_both_plans_and_text_stays_text():
     def mine(problem):
         print("<script>")

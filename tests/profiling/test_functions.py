@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib
+import itertools
 import os
 import subprocess
 import sys
@@ -24,6 +25,9 @@ from knaplab import (
     race,
     solve,
 )
+from knaplab.profiling.supervisor import Supervisor
+from knaplab.solvers.support.child import resident_bytes
+from knaplab.solvers.support.control import Control
 from tests.support import descendants, is_gone, wait_until
 
 TINY = Problem([4, 2, 3, 9], [10, 7, 8, 1], 5, ["qkv", "up", "norm", "out"])
@@ -90,6 +94,20 @@ def test_its_memory_is_watched_and_capped_but_its_imports_are_not():
     run = measure(generate("uncorrelated", 60), climbing, ram_cap="40 MB")
     assert run.outcome == "out_of_memory"
     assert "rows.append(np.ones" in run.message
+
+
+def test_a_warm_up_that_holds_the_gil_is_held_to_the_cap_too():
+    sizes = [0]
+
+    def note():
+        workers = descendants(os.getpid(), "knaplab.profiling.worker")
+        sizes.extend(resident_bytes(worker.pid) for worker in workers)
+
+    with Supervisor(on_poll=note) as supervisor:
+        run = supervisor.measure(
+            TINY, lambda p: list(itertools.count()), Control(ram_cap=50 * 10**6)
+        )
+    assert (run.outcome, max(sizes) < 10**9) == ("out_of_memory", True)
 
 
 def divides(problem):

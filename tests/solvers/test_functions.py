@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 
 import knaplab
 from knaplab import InvalidPlan, InvalidProblem, Problem, solve
-from knaplab.solvers.functions.listing import definition
+from knaplab.solvers.functions.listing import definition, variable_for
 from knaplab.solvers.functions.naming import solver_infos
 
 TINY = Problem([4, 2, 3], [10, 7, 8], 5)
@@ -160,4 +161,23 @@ def test_listed_functions_work_away_from_home():
 def test_what_cannot_be_listed_is_marked():
     table = np.zeros(3)
     assert "table = ...  # Fill this in" in definition(lambda problem: table, "mine")
-    assert "mine = ...  # Fill this in" in definition(lambda problem, n=STEP: [n], "mine")
+    assert "mine = ...  # Fill this in" in definition(lambda problem, n=table: n, "mine")
+
+
+def top(problem, count=1):
+    return list(range(count))
+
+
+def test_variants_are_named_and_listed_with_their_own_arguments():
+    variants = [functools.partial(top, count=2), top, *(lambda p, k=k: [k] for k in (1, 2))]
+    infos, names = solver_infos(variants), {}
+    exec("\n".join(definition(info.function, info.name) for info in infos), names)
+    assert [names[variable_for(info.name)](TINY) for info in infos] == [[0, 1], [0], [1], [2]]
+    assert [info.name for info in solver_infos({"two": variants[0], "dp": "dp"})] == ["two", "dp"]
+    with pytest.raises(InvalidProblem, match="needs a new one"):
+        solver_infos({"dp": top})
+
+
+def test_an_endless_generator_is_no_plan():
+    with pytest.raises(InvalidPlan, match="no item 3"):
+        solve(TINY, lambda problem: itertools.count())

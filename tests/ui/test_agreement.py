@@ -27,7 +27,7 @@ TABLE = b"name,a,b,runtime\nqkv,512,4,10\nup,256,2,7\nnorm,384,3,8\n"
 
 def page(widget):
     """The text that can be seen."""
-    if widget.layout.display == "none":
+    if widget.layout.display == "none" or widget.layout.visibility == "hidden":
         return ""
     if isinstance(widget, widgets.HTML):
         return unescape(re.sub("<[^>]*>", " ", widget.value))
@@ -229,7 +229,7 @@ def test_races_are_kept_whole_and_can_be_laid_side_by_side():
 def test_a_solver_that_cannot_fit_says_what_it_needs_and_a_grid_is_offered():
     panel = ui.RacePanel()
     state = panel.state
-    state.turn(items="500", budget_text="2 GiB", solvers=("hirschberg",), ram_cap="20 MB")
+    state.turn(items="500", total="4 GiB", budget_text="2 GiB", solvers=("hirschberg",), ram_cap="20 MB")
     finish(state, state.run)
     assert re.search(r"needs \S+ GB, which is more than its RAM cap of 20 MB", page(panel))
     state.coarsen()

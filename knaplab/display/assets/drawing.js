@@ -6,6 +6,9 @@ function wrapped(text, letters) {
 function fitNarrowPage(data, layout) {
   if (layout.legend) layout.legend = { ...layout.legend, y: 0, yref: "container" };
   if (layout.xaxis?.title?.text) layout.xaxis.title.text = wrapped(layout.xaxis.title.text, 36).join("<br>");
+  for (const { type, label } of layout.shapes ?? []) {
+    if (type === "rect" && label) label.text = wrapped(label.text, 14).join("<br>");
+  }
   for (const trace of data.filter(({ textposition }) => ["middle right", "outside"].includes(textposition))) {
     trace.text = trace.text.map((text) => wrapped(text, 16).join("<br>"));
     trace.cliponaxis = false;
@@ -21,6 +24,17 @@ function fitTitle(layout) {
   layout.margin.t += 17 * (lines.length - 1);
 }
 
+// plotly draws every label that it is given, even where they touch. Returns whether any had to go.
+function thinTicks(plot, axis) {
+  const boxes = [...plot.querySelectorAll(".xtick text")].map((label) => label.getBoundingClientRect());
+  if (!axis?.ticktext || axis.tickangle) return false;
+  const touch = (step) => boxes.some((box, n) => n % step === 0 && box.right + 6 > boxes[n + step]?.left);
+  let step = 1;
+  while (touch(step)) step += 1;
+  for (const key of ["tickvals", "ticktext"]) axis[key] = axis[key].filter((_, n) => n % step === 0);
+  return step > 1;
+}
+
 // Draws into `plot`, in the width, colour and font of `frame`.
 async function drawFigure(Plotly, frame, plot, figure) {
   const { data = [], layout = {} } = structuredClone(figure);
@@ -30,6 +44,7 @@ async function drawFigure(Plotly, frame, plot, figure) {
   for (const trace of data) {
     if (trace.type === "heatmap") trace.textfont = { ...trace.textfont, color };
     if (layout.width < trace.meta?.widthForAll) trace.text = trace.meta.fewerTexts;
+    if (layout.width < trace.meta?.widthForAny) trace.text = trace.text.map(() => "");
   }
   plot.setAttribute("aria-label", layout.title?.text ?? "Chart");
   if (layout.title) fitTitle(layout);
@@ -37,4 +52,5 @@ async function drawFigure(Plotly, frame, plot, figure) {
   // An update would keep the margin that a hidden axis had claimed.
   const update = plot.layout?.yaxis?.visible === layout.yaxis?.visible;
   await Plotly[update ? "react" : "newPlot"](plot, data, layout, { displayModeBar: false, typesetMath: false });
+  if (thinTicks(plot, layout.xaxis)) await Plotly.react(plot, data, { ...layout });
 }

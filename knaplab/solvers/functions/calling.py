@@ -5,6 +5,7 @@ import reprlib
 from collections.abc import Callable, Iterator, Set
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -64,13 +65,18 @@ class Call:
 
     def __call__(self) -> object:
         returned = self._function(*self._arguments)
-        return list(returned) if isinstance(returned, Iterator) else returned
+        return _drained(returned, self._problem)
 
-    def plan_in(self, returned: Any) -> Mask:
-        """Raise `InvalidPlan`, with words that follow the solver's name, if there is none."""
+    def plan_in(self, returned: Any, writes_bits: bool | None = None) -> Mask:
+        """Raise `InvalidPlan`, with words that follow the solver's name, if there is none.
+
+        ``writes_bits`` is what `is_bits` said of its answer on a `miniature`, if that is known.
+        """
         try:
             plan = (
-                self._from_triple(returned) if self._in_torch_form else self._from_items(returned)
+                self._from_triple(returned)
+                if self._in_torch_form
+                else self._from_items(returned, writes_bits)
             )
         except InvalidPlan as fault:
             raise InvalidPlan(f"returned {reprlib.repr(returned)}, {fault}") from None
@@ -82,26 +88,25 @@ class Call:
             raise InvalidPlan("but PyTorch's form returns (value, saved, recomputed)")
         wanted = "(value, saved, recomputed), with two lists of item numbers"
         saved, recomputed = (
-            _mask_of(_column(part, wanted), len(self._problem)) for part in returned[1:]
+            _mask_of(_column(_drained(part, self._problem), wanted), len(self._problem))
+            for part in returned[1:]
         )
         if (both := saved & recomputed).any():
             raise InvalidPlan(f"which both saves and recomputes item {both.argmax()}")
         return saved
 
-    def _from_items(self, returned: Any) -> Mask:
+    def _from_items(self, returned: Any, writes_bits: bool | None) -> Mask:
         column = _column(returned.is_saved if isinstance(returned, Solution) else returned, _A_PLAN)
         items = len(self._problem)
         # Three 0s and 1s cannot be item numbers. With fewer items, [0] or [0, 1] could be either.
-        if _is_bits(column, items) and (items > 2 or column.all() or self._writes_bits()):
-            column = column.astype(np.bool_)
+        if is_bits(column, items):
+            if items <= 2 and not column.all() and writes_bits is None:
+                with suppress(Exception):
+                    trial = Call(self._function, False, miniature(self._problem), None)
+                    writes_bits = is_bits(trial(), 3)
+            if items > 2 or column.all() or writes_bits:
+                column = column.astype(np.bool_)
         return _mask_of(column, items)
-
-    def _writes_bits(self) -> bool:
-        """Whether the function answers with 0s and 1s on three items, where that is evident."""
-        with suppress(Exception):
-            trial = Call(self._function, False, miniature(self._problem), None)
-            return _is_bits(_column(trial(), _A_PLAN), 3)
-        return False
 
 
 def overspending(problem: Problem, plan: Mask) -> str:
@@ -113,16 +118,23 @@ def overspending(problem: Problem, plan: Mask) -> str:
 
 def _column(returned: Any, wanted: str) -> NDArray[Any]:
     with suppress(ValueError, TypeError, AttributeError):
-        column = as_array(list(returned) if isinstance(returned, Set | Iterator) else returned)
+        column = as_array(list(returned) if isinstance(returned, Set) else returned)
         if column.ndim == 1 and column.dtype.kind in "biuf":
             return column
     raise InvalidPlan(f"which is not a plan: return {wanted}")
 
 
-def _is_bits(column: NDArray[Any], items: int) -> bool:
-    return (
-        column.dtype != np.bool_ and len(column) == items and np.isin(column, (0, 1)).all().item()
-    )
+def is_bits(returned: object, items: int) -> bool:
+    """Whether it is the number 0 or 1 for each item."""
+    with suppress(InvalidPlan):
+        column = _column(returned, _A_PLAN)
+        return column.dtype != np.bool_ and len(column) == items and set(column.tolist()) <= {0, 1}
+    return False
+
+
+def _drained(returned: object, problem: Problem) -> object:
+    """A generator does its work as it is read. One entry too many shows that it is no plan."""
+    return list(islice(returned, len(problem) + 1)) if isinstance(returned, Iterator) else returned
 
 
 def _mask_of(column: NDArray[Any], items: int) -> Mask:

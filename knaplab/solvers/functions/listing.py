@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import textwrap
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,16 +37,31 @@ def variable_for(solver: str) -> str:
     return name if is_free and name not in ("knaplab", "problem") else f"solver_{name}"
 
 
-def definition(function: object, solver: str) -> str:
+def definition(function: Any, solver: str) -> str:
     """Code that binds `variable_for` the solver. What cannot be listed is marked to fill in."""
     name, parts = variable_for(solver), dict[str, str]()
-    _add(name, function, parts)
+    inner, result = function.func if isinstance(function, partial) else function, ""
+    own = getattr(inner, "__name__", "")
+    own = own if own.isidentifier() else name
+    _add(own, inner, parts)
+    if isinstance(function, partial):
+        given = {
+            **{f"argument_{n}": each for n, each in enumerate(function.args)},
+            **function.keywords,
+        }
+        for key, value in given.items():
+            _add(f"given_{key}", value, parts)
+        listed = (f"{key}=" * (key in function.keywords) + f"given_{key}" for key in given)
+        parts["partial"], result = (
+            "from functools import partial",
+            f"partial({own}, {', '.join(listed)})",
+        )
     text = "\n".join(parts.values()).strip()
-    if getattr(inspect.unwrap(function), "__closure__", None):  # type: ignore[arg-type]
-        # Its variables must not become globals, which another closure's would replace.
-        body = textwrap.indent(f"{text}\n\nreturn {name}", "    ")
-        return f"def make_{name}():\n{body}\n\n{name} = make_{name}()"
-    return text
+    if own == name and not result and not getattr(inspect.unwrap(inner), "__closure__", None):
+        return text
+    # Its names must not become globals, which those of another solver would replace.
+    body = textwrap.indent(f"{text}\n\nreturn {result or own}", "    ")
+    return f"def make_{name}():\n{body}\n\n{name} = make_{name}()"
 
 
 def _add(name: str, value: Any, parts: dict[str, str]) -> None:
@@ -91,9 +107,13 @@ def _source(value: Any) -> tuple[str, ast.FunctionDef | ast.Lambda] | None:
             return None
         if function.__name__ == "<lambda>":
             tree = _lambda_tree(function)
-            return (ast.unparse(tree), tree) if _has_plain_defaults(tree) else None
+            _fill_defaults(tree, function)
+            return ast.unparse(tree), tree
         (statement,) = ast.parse(source).body
-        if isinstance(statement, ast.FunctionDef) and _has_plain_defaults(statement):
+        if isinstance(statement, ast.FunctionDef):
+            source = (
+                f"{ast.unparse(statement)}\n" if _fill_defaults(statement, function) else source
+            )
             # Such as njit(f): the text of f alone would be another solver.
             is_whole = function is value or statement.decorator_list
             return (source, statement) if is_whole else None
@@ -113,10 +133,26 @@ def _lambda_tree(function: Any) -> ast.Lambda:
     return tree
 
 
-def _has_plain_defaults(tree: ast.FunctionDef | ast.Lambda) -> bool:
-    """A default such as ``k=k`` came from a variable that may have changed since."""
-    defaults = filter(None, [*tree.args.defaults, *tree.args.kw_defaults])
-    return not any(isinstance(node, ast.Name) for each in defaults for node in ast.walk(each))
+def _fill_defaults(tree: ast.FunctionDef | ast.Lambda, function: Any) -> bool:
+    """A default such as ``k=k`` came from a variable that may have changed, so write its value."""
+    arguments = tree.args
+    nodes = [
+        n for each in [*arguments.defaults, *arguments.kw_defaults] if each for n in ast.walk(each)
+    ]
+    if not any(isinstance(node, ast.Name) for node in nodes):
+        return False
+
+    def literal(value: object) -> ast.expr:
+        if not _is_constant(value):
+            raise ValueError("a default is not a constant")
+        return ast.parse(repr(value), mode="eval").body
+
+    by_name = function.__kwdefaults__ or {}
+    arguments.defaults = list(map(literal, function.__defaults__ or ()))
+    arguments.kw_defaults = [
+        literal(by_name[a.arg]) if a.arg in by_name else None for a in arguments.kwonlyargs
+    ]
+    return True
 
 
 def _names_used(function: Any, tree: ast.AST) -> dict[str, Any]:

@@ -53,9 +53,9 @@ def solver_info(solver: object) -> SolverInfo:
 
 
 def solver_infos(solvers: Solver | Iterable[Solver]) -> tuple[SolverInfo, ...]:
-    """Describe one solver or several. Functions that share a name are numbered."""
+    """Describe one solver or several. A mapping names them, and equal names are numbered."""
     if isinstance(solvers, Mapping):
-        raise InvalidProblem("solvers is a mapping: give a list of names and functions.")
+        solvers = [_renamed(solver_info(solver), name) for name, solver in solvers.items()]
     given = [solvers] if isinstance(solvers, str) or not isinstance(solvers, Iterable) else solvers
     found: dict[str, SolverInfo] = {}
     for info in map(solver_info, given):
@@ -69,6 +69,17 @@ def solver_infos(solvers: Solver | Iterable[Solver]) -> tuple[SolverInfo, ...]:
     if not found:
         raise InvalidProblem("solvers is empty: give at least one name or function.")
     return tuple(found.values())
+
+
+def _renamed(info: SolverInfo, name: object) -> SolverInfo:
+    if info.name in TABLE and name == info.name:
+        return info
+    if info.name in TABLE or name in TABLE or not isinstance(name, str) or not name or "," in name:
+        raise InvalidProblem(
+            f"solvers calls {info.name} {name!r:.60}: a built-in solver keeps its name, and a "
+            "function needs a new one, as text without commas."
+        )
+    return replace(info, name=name)
 
 
 def _own_name(function: Callable[..., Any]) -> str:

@@ -5,7 +5,7 @@ from functools import partial
 
 from ipywidgets import HTML
 
-from knaplab.display import markup, race_charts
+from knaplab.display import markup, models, race_charts
 from knaplab.instances import FAMILIES
 from knaplab.problem import Problem, checked_problem
 from knaplab.results import Results
@@ -20,15 +20,15 @@ from knaplab.ui.shared.controls import (
     Panel,
     box,
     button,
-    error_line,
+    folded,
     results,
-    set_visible,
+    set_shown_in_place,
     solver_picker,
     text,
 )
 from knaplab.ui.shared.downloads import open_runs_button
 from knaplab.ui.shared.source import SourcePicker
-from knaplab.units import format_size
+from knaplab.units import format_share, format_size
 
 
 class RacePanel(Panel):
@@ -58,7 +58,9 @@ class RacePanel(Panel):
         self._items = Dial(
             state, "items", "Items", "How many operations to plan", "{:,.0f}".format, log=True
         )
-        hint = "Memory that the saved activations may take: 3.8 MB, 2 GiB, or 30% of a model"
+        hint = "About what all the items take together. Another total gives other items"
+        self._total = Dial(state, "total", "Total size", hint, format_size, log=True)
+        hint = "Memory that the saved activations may take: 3.8 MB, 2 GiB or 30%. The items stay"
         self._budget = Dial(state, "budget_text", "RAM budget", hint, format_size, log=True)
         hint = "Memory that the solver itself may use while planning"
         self._cap = Dial(state, "ram_cap", "Solver RAM cap", hint, format_size, log=True)
@@ -84,7 +86,8 @@ class RacePanel(Panel):
             state, "Race shown", "Reopen any race since this page opened", state.show
         )
         self._beside = Menu(state, "Compare with", "Lay another race beside it", state.lay_beside)
-        self._status, self._size, self._changes = (HTML() for _ in range(3))
+        self._size, self._changes = HTML().add_class("knap-lines"), HTML()
+        self._status, self._share, self._stale = (HTML().add_class("knap-line") for _ in range(3))
         self._forecast, self._view = Chart(), RaceView(state)
         self._views, self._other = box("columns", self._view), list[RaceView]()
 
@@ -94,26 +97,24 @@ class RacePanel(Panel):
         )
         dials = box(
             "card",
-            box("fields", self._source, self._items, self._budget, self._cap),
-            box("fields", *small),
+            box("row", self._run, self._stop, open_runs_button(state)),
+            self._status,
+            box("fields", self._source, self._cap, self._items, self._total),
+            box("stack", self._budget, self._share),
             solver_picker(state, state.roster),
-            error_line(state),
+            folded(state, ("cells", "time_limit", "seed", "threads"), *small),
             self._source.reading,
-            box("row", self._run, self._stop, open_runs_button(state), self._status),
+            self._shown,
+            self._beside,
         )
-        self.show(
-            state,
-            self._draw,
-            box("row", HTML("<b>Presets</b>"), *presets),
-            box(
-                "columns",
-                dials,
-                results(state, self._forecast, self._size, box("row", self._coarsen)),
-            ),
-            box("fields", self._shown, self._beside),
-            self._changes,
-            self._views,
-        )
+        self._bench = box(
+            "bench",
+            dials,
+            box("row", HTML("<b>Presets</b>"), *presets).add_class("knap-presets"),
+            box("stack", self._stale, self._changes, self._views).add_class("knap-races"),
+            results(state, self._forecast, self._size, box("row", self._coarsen)),
+        ).add_class("knap-racing")
+        self.show(state, self._draw, self._bench)
 
     @property
     def results(self) -> Results:
@@ -124,7 +125,9 @@ class RacePanel(Panel):
         state = self.state
         self._source.draw()
         self._seed.disabled = state.source not in FAMILIES
-        self._items.fix_at(None if state.source in FAMILIES else f"{len(state.chosen_problem()):,}")
+        given = None if state.source in FAMILIES or state.missing else state.chosen_problem()
+        self._items.fix_at(None if given is None else f"{len(given):,}")
+        self._total.fix_at(None if given is None else given._summary()["memory"])
         self._run.disabled, self._stop.disabled = (
             state.running,
             not state.running or state.is_stopping,
@@ -140,7 +143,14 @@ class RacePanel(Panel):
             self.state.setup.control.ram_cap or 0,
         )
         self._items.point_at(len(problem), 10, 1e6)
-        self._budget.point_at(problem.budget, 1e3, 1e11)
+        share, total = models.budget_share(problem), float(problem.memory.sum(dtype=float)) or 1
+        self._total.point_at(total, 1e3, 1e11)
+        self._budget.point_at(problem.budget, total / 100, 1.1 * total)
+        whole = f"the items' {format_size(total)}"
+        if problem.full_memory:
+            whole = f"PyTorch's full {format_size(problem.full_memory)}"
+        words = "" if share is None or state.fault else f"{format_share(share)} of {whole}"
+        self._share.value = markup.paragraph(words)
         self._cap.point_at(cap, 1e6, 1e11)
         self._forecast.figure = race_charts.forecast(state.forecast, cap)
         items, cells, width, *_ = state.shape
@@ -148,8 +158,10 @@ class RacePanel(Panel):
         if not items:
             size = "This budget leaves nothing to decide, so no solver has work to do."
         origin = "" if state.source in FAMILIES or state.is_users else markup.CPU_GRAPH
-        self._size.value = markup.paragraph(f"{state.setup}. {size} {origin}")
-        set_visible(self._coarsen, bool(state.coarser_cells))
+        self._size.value = markup.paragraph(
+            f"{state.setup}. {size} {models.what_a_share_means(problem)} {origin}"
+        )
+        set_shown_in_place(self._coarsen, bool(state.coarser_cells))
         self._coarsen.description = f"Use a coarser grid of {state.coarser_cells or 0:,} cells"
 
     def _draw_races(self) -> None:
@@ -164,18 +176,16 @@ class RacePanel(Panel):
             self._other = self._other or [RaceView(state)]  # Most visits never need a second.
             self._other[0].draw(beside)
         self._views.children = [self._view, *([] if beside is None else self._other)]
-        notes = []
+        (self._bench.remove_class if shown is None else self._bench.add_class)("knap-raced")
+        compared = stale = ""
         if shown is not None and beside is not None:
-            changes = shown.changes_from(beside) or "no dial"
-            notes.append(
-                f"What changed from race {beside.number} to race {shown.number}: {changes}."
-            )
+            old, new = sorted((shown, beside), key=lambda race: race.number)
+            changes = new.changes_from(old) or "nothing, so only the measurements differ"
+            compared = f"What changed from race {old.number} to race {new.number}: {changes}."
         if shown is not None and (state.fault or state.setup.changes_from(shown.setup)):
-            notes.append(
-                f"The results and files below are race {shown.number}'s, "
-                "not those of the dials above."
-            )
-        self._changes.value = markup.paragraph(" ".join(notes))
+            stale = f"These are race {shown.number}'s results, not those of the dials."
+        self._changes.value = markup.paragraph(compared)
+        self._stale.value = markup.paragraph(stale, "stale")
 
     def _progress(self) -> str:
         race = next((race for race in self.state.races if race.is_running), None)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from knaplab.display import verdicts
+from knaplab.formats.outline import Outline
 from knaplab.problem import Problem
 from knaplab.results import Results
 from knaplab.results.experiment import Experiment, where_and_when
@@ -15,42 +16,85 @@ from knaplab.units import format_seconds, format_size
 _NO_ITEMS = Problem([], [], 0)
 
 
+class Fact(NamedTuple):
+    """Races are compared by ``exact``. ``brief`` may be the same for two that differ."""
+
+    exact: str
+    brief: str
+
+    @classmethod
+    def of(cls, text: str) -> "Fact":
+        return cls(text, text)
+
+    @classmethod
+    def size(cls, size: float | None) -> "Fact":
+        return cls.of("none") if size is None else cls(f"{size:,} B", format_size(size))
+
+
 class Setup(NamedTuple):
-    """``make`` gives the problem again, so that an old race need not hold a million items."""
+    """``make`` gives the problem again, so that an old race need not hold a million items.
+
+    ``digests`` stand for the problem's columns. A file without items has none.
+    """
 
     make: Callable[[], Problem]
     solvers: tuple[str, ...]
     control: Control
-    facts: dict[str, str]
+    facts: dict[str, Fact]
+    digests: dict[str, int]
 
     @classmethod
     def of(cls, make: Callable[[], Problem], solvers: tuple[str, ...], control: Control) -> "Setup":
-        problem = make()
+        problem, limit, digests = make(), control.time_limit, {}
         facts = {
-            "problem": problem.title or "Your problem",
-            "items": f"{len(problem):,}",
-            "RAM budget": format_size(problem.budget),
-            "grid": f"at most {control.cells:,} cells" if control.cells else "exact grid",
-            "cap": "none" if control.ram_cap is None else format_size(control.ram_cap),
-            "time limit": "none"
-            if control.time_limit is None
-            else format_seconds(control.time_limit),
-            "threads": str(control.threads),
-            "solvers": ", ".join(solvers),
+            "problem": Fact.of(problem.title or "Your problem"),
+            "items": Fact.of(f"{len(problem):,}"),
+            "RAM budget": Fact.size(problem.budget),
+            "grid": Fact.of(f"at most {control.cells:,} cells" if control.cells else "exact grid"),
+            "cap": Fact.size(control.ram_cap),
+            "time limit": Fact.of("none")
+            if limit is None
+            else Fact(f"{limit} s", format_seconds(limit)),
+            "threads": Fact.of(str(control.threads)),
+            "solvers": Fact(", ".join(sorted(solvers)), ", ".join(solvers)),
         }
-        return cls(make, solvers, control, facts)
+        if not isinstance(problem, Outline):
+            sizes = problem._exact_memory
+            facts["the items' total size"] = Fact.size(sizes.value(sizes.total()))
+            digests = {
+                "sizes": hash(problem.memory.tobytes()),
+                "runtimes": hash((problem.runtime.tobytes(), problem.runtime_unit)),
+                "names": hash((problem.names, problem.ops, problem.modules)),
+            }
+        return cls(make, solvers, control, facts, digests)
 
     @property
     def problem(self) -> Problem:
         return self.make()
 
+    @property
+    def title(self) -> str:
+        return self.facts["problem"].brief
+
     def __str__(self) -> str:
-        title, items, budget, grid, cap, *_ = self.facts.values()
+        title, items, budget, grid, cap, *_ = (fact.brief for fact in self.facts.values())
         return f"{title}: {items} items, RAM budget {budget}, {grid}, cap {cap}"
 
     def changes_from(self, other: "Setup") -> str:
-        pairs = ((name, other.facts[name], value) for name, value in self.facts.items())
-        return "; ".join(f"{name} from {old} to {new}" for name, old, new in pairs if old != new)
+        changes = {}
+        for name, new in self.facts.items():
+            old = other.facts.get(name, new)
+            if old.exact != new.exact:
+                before, after = (
+                    (old.exact, new.exact) if old.brief == new.brief else (old.brief, new.brief)
+                )
+                changes[name] = f"{name} from {before} to {after}"
+        columns = [
+            name for name, new in self.digests.items() if other.digests.get(name, new) != new
+        ]
+        if columns and not changes.keys() & {"problem", "items"}:
+            changes["columns"] = f"the items' {' and '.join(columns)}"
+        return "; ".join(changes.values())
 
 
 @dataclass(eq=False)
@@ -110,6 +154,8 @@ class Race:
                 for fact in new
                 if old.get(fact, new[fact]) != new[fact]
             ]
+        if not (self.setup.digests and other.setup.digests):
+            changes.append("perhaps the items, which a file does not hold")
         before = {run.solver: run.origin.definition for run in other._runs}
         changes += [
             f"the code of {run.solver}"

@@ -1,7 +1,8 @@
 """The race's dials, its forecast and every race so far."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -23,6 +24,7 @@ from knaplab.ui.shared.source_state import SourceState
 _OPENING = {
     "source": "uncorrelated",
     "items": "100",
+    "total": "7.6 MB",
     "budget_text": "3.8 MB",
     "cells": "exact",
     "ram_cap": "640 MB",
@@ -31,8 +33,14 @@ _OPENING = {
     "threads": "1",
 }
 PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
-    "The table runs out of memory": ("100 items, 3.8e6 cells and a 640 MB cap", {}),
-    "2,000 items": ("Twenty times the items under the same cap", {"items": "2,000"}),
+    "The table runs out of memory": (
+        "100 items that total 7.6 MB, a budget of 3.8 MB and a 640 MB cap",
+        {},
+    ),
+    "2,000 items": (
+        "Twenty times the items, with the same total, budget and cap",
+        {"items": "2,000"},
+    ),
     "Inside torch.compile": (
         "GPT-2 on PyTorch's own grid, where a budget of 30% gets 3,000 cells",
         {
@@ -47,7 +55,10 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
 }
 
-_generated = lru_cache(maxsize=3)(generate)  # For the dials, the race shown, and one beside it.
+
+@lru_cache(maxsize=4)  # Two for the dials, the race shown, and one beside it.
+def _generated(family: str, items: int, total: float, seed: int, budget: float = 0) -> Problem:
+    return generate(family, items, budget, seed, total=total)
 
 
 class RaceState(SourceState):
@@ -57,6 +68,7 @@ class RaceState(SourceState):
     SHOWS = ("race",)
 
     items = Unicode()
+    total = Unicode()
     cells = Unicode()
     ram_cap = Unicode()
     time_limit = Unicode()
@@ -91,6 +103,18 @@ class RaceState(SourceState):
     def budget_group(self) -> tuple[str, str]:
         return ("families", "3.8 MB") if self.source in FAMILIES else super().budget_group()
 
+    def restore(self, link: Mapping[str, str]) -> list[str]:
+        """In a link without a total, the items take twice the budget."""
+        if (
+            "total" not in link
+            and "budget_text" in link
+            and link.get("source", self.source) in FAMILIES
+        ):
+            with suppress(ValueError):
+                budget = fields.size(link["budget_text"], "RAM budget")
+                link = {**link, "total": fields.size_text(2 * budget)}
+        return super().restore(link)
+
     def apply_preset(self, name: str) -> None:
         """The user's own functions stay ticked."""
         own = (name for name in self.solvers if name in self.roster.functions)
@@ -110,8 +134,9 @@ class RaceState(SourceState):
             items = fields.count(self.items, "Items", 10, 1_000_000)
             seed = fields.count(self.seed, "Seed", 0, 10**15)
             make = partial(
-                _generated, self.source, items, fields.size(self.budget_text, "RAM budget"), seed
+                _generated, self.source, items, fields.size(self.total, "Total size"), seed
             )
+            make = partial(make, fields.with_budget(make(), self.budget_text).budget)
         else:
             problem = fields.with_budget(self.chosen_problem(), self.budget_text)
             make = partial(problem.with_budget, problem.budget)
@@ -150,7 +175,7 @@ class RaceState(SourceState):
 
         def begin() -> None:
             self.races.append(race)
-            self.shown = race
+            self.shown, self.beside = race, None
 
         def measure() -> None:
             problem, control = race.setup.problem, race.setup.control

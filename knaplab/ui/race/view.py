@@ -29,29 +29,33 @@ class RaceView(widgets.VBox):  # type: ignore[misc]
         self._save_problem = Downloads(
             state, "Problem", self._file(lambda race: race.setup.problem)
         )
+        self._live = box("columns", self._memory, self._elapsed)
+        self._plans = box("columns", self._plan, self._layers)
         super().__init__(
             [
                 self._heading,
-                box("columns", self._memory, self._elapsed),
+                self._live,
                 self._verdict,
                 self._table,
-                box("columns", self._plan, self._layers),
+                self._plans,
                 box("row", self._save_runs, self._save_plan, self._save_problem),
             ]
         )
-        self.add_class("knap")
+        self.add_class("knap").add_class("knap-race")
 
     def _file(self, part: Callable[[Race], Any]) -> Callable[[], tuple[str, Any]]:
         def get() -> tuple[str, Any]:
             if self._race is None:
                 self._state.check_dials()
-                return self._state.setup.facts["problem"], self._state.setup.problem
-            return f"race {self._race.number} {self._race.setup.facts['problem']}", part(self._race)
+                return self._state.setup.title, self._state.setup.problem
+            return f"race {self._race.number} {self._race.setup.title}", part(self._race)
 
         return get
 
     def draw(self, race: Race | None) -> None:
         self._race = race
+        set_visible(self._live, race is not None)
+        set_visible(self._plans, race is not None)
         has_items = race is None or not isinstance(race.setup.problem, Outline)
         self._save_problem.enable(has_items and (race is not None or not self._state.fault))
         progress = None if race is None else (race, race.updates, race.is_running)

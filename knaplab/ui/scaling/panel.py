@@ -15,7 +15,7 @@ from knaplab.ui.shared.controls import (
     box,
     button,
     choice,
-    error_line,
+    folded,
     solver_picker,
     text,
 )
@@ -48,18 +48,26 @@ class ScalingPanel(Panel):
             choice(state, "family", "Family", "The kind of problem"),
             text(state, "items", "Items", "The most items; fixed in a sweep of the grid"),
             text(state, "cells", "Grid cells", "The most cells; fixed in a sweep of the items"),
-            text(state, "repeats", "Repeats", "Runs of each solver at each size of a sweep"),
             text(state, "ram_cap", "Solver RAM cap", "Memory that the solver itself may use"),
             text(state, "time_limit", "Time limit (s)", "Seconds that each run may take"),
+        )
+        rare = (
+            text(state, "repeats", "Repeats", "Runs of each solver at each size of a sweep"),
             text(state, "seed", "Seed", "The same seed gives the same problems"),
         )
         self._starts = [
             button(state, "Run sweep", "Measure each size in turn", state.run_sweep, "primary"),
             button(state, "Draw map", "Measure items against cells", state.draw_map),
-            button(state, "Check the published claims", "Takes about a minute", state.check_claims),
+            button(
+                state,
+                "Check the published claims",
+                "Takes about a minute",
+                state.check_claims,
+                "small",
+            ),
         ]
         self._stop = button(state, "Stop", "End it and keep what was measured", state.stop)
-        self._status, self._view = HTML(), ScalingView(state)
+        self._status, self._view = HTML().add_class("knap-line"), ScalingView(state)
         hint = "Reopen any measurement since this page opened"
         self._menus = {
             kind: Menu(state, f"{kind.title()} shown", hint, state.show)
@@ -67,14 +75,18 @@ class ScalingPanel(Panel):
         }
         hint = "Lay another sweep or map beside the one shown"
         self._beside = Menu(state, "Compare with", hint, state.lay_beside)
-        actions = box("row", *self._starts, self._stop, open_runs_button(state), self._status)
-        self.show(
-            state,
-            self._draw,
-            box("card", dials, solver_picker(state, state.roster), error_line(state), actions),
-            box("fields", *self._menus.values(), self._beside),
-            self._view,
+        sweep, draw, claims = self._starts
+        card = box(
+            "card",
+            box("row", sweep, draw, self._stop, claims, open_runs_button(state)),
+            self._status,
+            dials,
+            solver_picker(state, state.roster),
+            folded(state, ("repeats", "seed"), *rare),
+            *self._menus.values(),
+            self._beside,
         )
+        self.show(state, self._draw, box("bench", card, self._view))
 
     @property
     def results(self) -> Results:

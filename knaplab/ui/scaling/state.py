@@ -12,6 +12,7 @@ from knaplab.profiling import claims
 from knaplab.profiling.experiments import sweep
 from knaplab.results import Results
 from knaplab.results.experiment import Experiment, sweep_setting, where_and_when
+from knaplab.run import Outcome
 from knaplab.solvers.functions.naming import Solver
 from knaplab.ui.shared import fields
 from knaplab.ui.shared.roster import Roster
@@ -41,15 +42,24 @@ class Measurement:
     done: float = 0.0
     is_running: bool = False
 
+    @property
+    def is_stopped(self) -> bool:
+        """Whether it ended before it had measured all that it set out to."""
+        if self.kind == "claims":
+            return not self.is_running and len(self.findings) < claims.finding_count()
+        return any(run.outcome is Outcome.CANCELLED for run in self.results[-1:])
+
     def __str__(self) -> str:
         words = "; ".join(filter(None, [self.setting, self.details]))
-        return f"{self.number}. {self.kind}" + (f": {words}" if words else "")
+        kind = f"{self.kind}, stopped" if self.is_stopped else self.kind
+        return f"{self.number}. {kind}" + (f": {words}" if words else "")
 
 
 class ScalingState(State):
     """``items`` and ``cells`` are the largest sizes. A sweep holds the other one at its value.
 
-    Every measurement is kept. ``shown`` has one of each kind, and ``beside`` is one more.
+    Every measurement is kept. ``shown`` has one of each kind, the latest last. ``beside`` is one
+    more.
     """
 
     SHOWS = ("sweep", "runs")
@@ -142,6 +152,7 @@ class ScalingState(State):
             self._keep(made)
 
     def show(self, measurement: Measurement) -> None:
+        self.shown.pop(measurement.kind, None)
         self.shown[measurement.kind] = measurement
         self.beside = None if self.beside is measurement else self.beside
         self.changed()
@@ -161,11 +172,12 @@ class ScalingState(State):
     def _measure(self, kind: str, options: dict[str, Any]) -> None:
         solvers, items, cells = self.roster.newest(self.solvers), options["items"], options["cells"]
         limits = f"cap {format_size(options['ram_cap'])}, {format_seconds(options['time_limit'])}"
+        draws = f"repeats {options['repeats']}, seed {options['seed']}"
         made = Measurement(
             len(self.measurements) + 1,
             kind,
             sweep_setting(self.family, items, cells),
-            f"{limits}, seed {options['seed']}; {', '.join(self.solvers)}",
+            f"{limits}, {draws}; {', '.join(self.solvers)}",
             self.axis,
             self.solvers,
         )
@@ -180,7 +192,7 @@ class ScalingState(State):
     def _keep(self, measurement: Measurement) -> None:
         self.measurements.append(measurement)
         if not (measurement.kind in self.shown and self.shown[measurement.kind].is_running):
-            self.shown[measurement.kind] = measurement
+            self.show(measurement)
 
     def _begin(self, measurement: Measurement, work: Callable[[], object]) -> None:
         def measure() -> None:

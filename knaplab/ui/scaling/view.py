@@ -4,36 +4,41 @@ import ipywidgets as widgets
 
 from knaplab.display import markup, sweep_charts, verdicts
 from knaplab.display.style import Figure
-from knaplab.profiling.claims import CLAIMS, TIMING_RULE
-from knaplab.run import Outcome
+from knaplab.profiling.claims import CLAIMS, TIMING_RULE, finding_count
 from knaplab.ui.scaling.state import Measurement, ScalingState
 from knaplab.ui.shared.browser import Chart
 from knaplab.ui.shared.controls import box, set_visible
 from knaplab.ui.shared.downloads import RunDownloads
 
 _CREDIT = (
-    "The sliding-window Hirschberg solver is Jędrzej Maczan's (PyTorch pull request 160914). "
+    "That solver, the window for short, is Jędrzej Maczan's (PyTorch pull request 160914). "
     "Its four claims are measured here at 1/100 of the reported scale, and on PyTorch's own grid."
 )
 _VERDICTS = {True: "✓\u00a0holds", False: "✕\u00a0does\u00a0not\u00a0hold", None: "not decided"}
 
 
 class ScalingView(widgets.VBox):  # type: ignore[misc]
-    """A sweep that is laid beside another gets the same axes."""
+    """The latest measurement is on top, beside the dials. Two sweeps get the same axes."""
 
     def __init__(self, state: ScalingState) -> None:
         self._state, self._drawn = state, list[object]([None])
-        self._claims, self._tables = widgets.HTML(), widgets.HTML()
+        self._claims = widgets.HTML()
         self._time, self._memory, self._map = (Chart() for _ in range(3))
         self._other_time, self._other_memory, self._other_map = (Chart() for _ in range(3))
         self._save = RunDownloads(
             state, lambda: ("scaling", state.results), lambda: _claims(state.shown.get("claims"))
         )
-        self._lines = box("stack")
-        key = widgets.HTML(markup.paragraph(sweep_charts.KEY))
-        super().__init__(
-            [self._claims, self._lines, key, self._map, self._other_map, self._tables, self._save]
-        )
+        self._lines, key = box("stack"), widgets.HTML(markup.paragraph(sweep_charts.KEY))
+        self._tables = {kind: widgets.HTML() for kind in ("sweep", "map", "claims", "runs")}
+        charts = {
+            "sweep": [self._lines, key],
+            "map": [self._map, self._other_map],
+            "claims": [self._claims],
+        }
+        self._sections = {
+            kind: box("stack", *charts.get(kind, []), table) for kind, table in self._tables.items()
+        }
+        super().__init__([*self._sections.values(), self._save])
         self._together = [box("columns", self._time, self._memory)]
         self._apart = [
             box("columns", self._time, self._other_time),
@@ -60,7 +65,10 @@ class ScalingView(widgets.VBox):  # type: ignore[misc]
         self._other_map.figure = _map(beside["map"], True) if "map" in beside else {}
         set_visible(self._other_map, "map" in beside)
         self._claims.value = _claims(shown.get("claims"))
-        self._tables.value = "".join(map(_table, state.on_page()))
+        for kind, section in self._sections.items():
+            self._tables[kind].value = "".join(_table(m) for m in state.on_page() if m.kind == kind)
+            set_visible(section, kind in shown or (kind == "sweep" and not shown))
+            section.layout.order = str(-1 - list(shown).index(kind) if kind in shown else 0)
         self._save.enable(bool(state.results))
 
 
@@ -79,30 +87,32 @@ def _map(sizes: Measurement | None, is_compared: bool) -> Figure:
 def _title(measurement: Measurement | None, is_compared: bool) -> str:
     if measurement is None:
         return ""
-    return (
-        f"{measurement.setting} ({measurement.kind} {measurement.number})"
-        if is_compared
-        else measurement.setting
-    )
+    number = f" ({measurement.kind} {measurement.number})" * is_compared
+    return measurement.setting + ", stopped early" * measurement.is_stopped + number
 
 
 def _table(measurement: Measurement) -> str:
     runs = measurement.results
     if not runs:
         return ""
-    stopped = ". It was stopped before its end" * (runs[-1].outcome is Outcome.CANCELLED)
     table = markup.table(*verdicts.table(runs, with_sizes=True))
-    summary = f"The runs of {measurement}{stopped}"
-    return markup.folded(
-        summary, table, is_open=measurement.kind == "runs"
-    ) + verdicts.remarks_html(runs)
+    folded = markup.folded(f"The runs of {measurement}", table, is_open=measurement.kind == "runs")
+    return folded + verdicts.remarks_html(runs)
 
 
 def _claims(check: Measurement | None) -> str:
-    rows, findings = [], list(check.findings) if check else []
+    if check is None:
+        return ""
+    rows, findings = [], list(check.findings)
     for claim, rule in CLAIMS.items():
-        for place, found in enumerate(each for each in findings if each.claim == claim):
-            head = ("", "") if place else (claim, rule)
-            rows.append((*head, found.setting, _VERDICTS[found.holds], found.evidence))
-    table = markup.table(("Claim", "It holds if", "Setting", "Verdict", "Measured"), rows)
-    return table + markup.paragraph(f"{_CREDIT} {TIMING_RULE}") if rows else ""
+        own = [(f.setting, _VERDICTS[f.holds], f.evidence) for f in findings if f.claim == claim]
+        for place, cells in enumerate(own or [("", "not measured", "")]):
+            rows.append((*(("", "") if place else (claim, rule)), *cells))
+    count = f"{len(findings)} of its {finding_count()} measurements"
+    stopped = f"This check was stopped after {count}, so the table is not complete."
+    return (
+        markup.paragraph("The published claims for the sliding-window Hirschberg solver", "heading")
+        + markup.paragraph(stopped if check.is_stopped else "", "warning")
+        + markup.table(("Claim", "Holds if", "Setting", "Verdict", "Measured"), rows)
+        + markup.paragraph(f"{_CREDIT} {TIMING_RULE}")
+    )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import ipywidgets as widgets
@@ -35,10 +36,14 @@ class Panel(widgets.VBox):  # type: ignore[misc]
             return self.NOTEBOOK, (lessons.folder() / self.NOTEBOOK).read_bytes()
 
         way = f"The notebook {self.NOTEBOOK} explains it: run knaplab lab, or download it."
-        about = widgets.HTML(markup.paragraph(self.ABOUT, "lead") + markup.paragraph(way))
+        about = widgets.HTML(markup.paragraph(self.ABOUT, "lead") + markup.paragraph(way, "way"))
+        # It floats over the words above, so that no button moves under the pointer as it goes.
+        message = widgets.HTML().add_class("knap-message")
+        widgets.dlink((state, "error"), (message, "value"), partial(markup.paragraph, kind="error"))
         download = Download(state, "Notebook", f"Download {self.NOTEBOOK}", notebook)
         self.children = (
             Stylesheet(),
+            message,
             box("row", about, download).add_class("knap-about"),
             *children,
         )
@@ -48,18 +53,21 @@ class Panel(widgets.VBox):  # type: ignore[misc]
 
 
 def box(kind: str, *children: Widget) -> Widget:
-    """``kind`` is "row", "columns", "fields", "card" or "stack"."""
+    """``kind`` is "row", "columns", "fields", "card", "stack" or "bench".
+
+    A bench has a card of dials on its left, and what they give on its right.
+    """
     make = widgets.HBox if kind == "row" else widgets.VBox
     return make(children).add_class(f"knap-{kind}")
 
 
 def results(state: State, *children: Widget) -> Widget:
-    """What follows from the dials. It is hidden while one of them is wrong."""
+    """What follows from the dials. It is hidden while one is wrong, but keeps its place."""
     shown = widgets.VBox(children).add_class("knap")
-    note = widgets.HTML()
+    note = widgets.HTML().add_class("knap-over")
 
     def follow(_: object = None) -> None:
-        set_visible(shown, not state.fault)
+        set_shown_in_place(shown, not state.fault)
         note.value = markup.paragraph(
             "The results return once the dials are right." if state.fault else ""
         )
@@ -71,6 +79,20 @@ def results(state: State, *children: Widget) -> Widget:
 
 def set_visible(widget: Widget, visible: bool) -> None:
     widget.layout.display = None if visible else "none"
+
+
+def set_shown_in_place(widget: Widget, visible: bool) -> None:
+    """Unlike `set_visible`, this moves nothing else."""
+    widget.layout.visibility = None if visible else "hidden"
+
+
+def folded(state: State, traits: Sequence[str], *children: Widget) -> Widget:
+    """Rarely used dials. They unfold when a preset or a link turns one of ``traits``."""
+    content = box("fields", *children)
+    toggle = widgets.ToggleButton(description="More dials", tooltip="Show or hide the other dials")
+    widgets.dlink((toggle, "value"), (content.layout, "display"), lambda on: None if on else "none")
+    state.observe(lambda _: setattr(toggle, "value", True), list(traits))
+    return box("stack", box("row", toggle.add_class("knap-small")), content)
 
 
 def tie(state: State, trait: str, widget: Widget) -> Widget:
@@ -128,10 +150,10 @@ class Menu(widgets.Dropdown):  # type: ignore[misc]
 
 def choice(state: State, trait: str, label: str, hint: str) -> Menu:
     """A menu of the state's `choices` for a dial."""
-    menu = Menu(state, label, hint, lambda value: state.set_trait(trait, value))
+    menu = Menu(state, label, hint, lambda value: state.turn(**{trait: value}))
 
     def follow(_: object = None) -> None:
-        menu.offer(state.choices(trait), getattr(state, trait))
+        menu.offer(state.choices(trait), None if trait in state.missing else getattr(state, trait))
 
     state.observe(follow, "revision")
     follow()
@@ -152,12 +174,6 @@ def button(
     made.button_style = "primary" if kind == "primary" else ""
     made.on_click(pressed)
     return made.add_class("knap-small") if kind == "small" else made
-
-
-def error_line(state: State) -> Widget:
-    line = widgets.HTML()
-    widgets.dlink((state, "error"), (line, "value"), lambda text: markup.paragraph(text, "error"))
-    return line
 
 
 class Dial(widgets.VBox):  # type: ignore[misc]
@@ -218,15 +234,13 @@ class Dial(widgets.VBox):  # type: ignore[misc]
 
 def solver_picker(state: State, roster: Roster) -> Widget:
     """A checkbox for each solver, tied to the state's ``solvers``."""
-    boxes, rows = {}, {}
+    boxes = {}
     for name, solver in roster.rows.items():
         missing = name in TORCH_SOLVERS and not has_torch()
-        hint = f"Needs PyTorch: {INSTALL_TORCH}" if missing else solver.method
+        hint = f"Needs PyTorch: {INSTALL_TORCH}" if missing else f"{solver.label}. {solver.method}"
         boxes[name] = widgets.Checkbox(
             description=name, tooltip=hint, disabled=missing, indent=False
         )
-        label = widgets.HTML(markup.paragraph("" if name in roster.functions else solver.label))
-        rows[name] = box("row", boxes[name], label).add_class("knap-solver")
 
     def from_state(_: object = None) -> None:
         chosen = state.trait_values()["solvers"]
@@ -247,12 +261,9 @@ def solver_picker(state: State, roster: Roster) -> Widget:
     state.observe(from_state, "solvers")
     for checkbox in boxes.values():
         checkbox.observe(to_state, "value")
-    yours = box("row", widgets.HTML("<b>Yours</b>"), *map(rows.get, roster.functions))
     absent = "" if has_torch() else f"To race PyTorch's own solvers, {INSTALL_TORCH}"
+    ordered = (*roster.functions, *SOLVERS, *TORCH_SOLVERS)
+    ticks = box("row", *map(boxes.get, ordered)).add_class("knap-solvers")
     return box(
-        "stack",
-        box("row", widgets.HTML("<b>Solvers</b>"), *map(rows.get, SOLVERS)),
-        box("row", widgets.HTML("<b>PyTorch's</b>"), *map(rows.get, TORCH_SOLVERS)),
-        *([yours] if roster.functions else []),
-        widgets.HTML(markup.paragraph(absent)),
+        "stack", widgets.HTML("<b>Solvers</b>"), ticks, widgets.HTML(markup.paragraph(absent))
     )

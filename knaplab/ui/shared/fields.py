@@ -22,9 +22,9 @@ def count(text: str, label: str, low: int, high: int) -> int:
 
 
 def seconds(text: str) -> float:
-    number = _number(text.strip().removesuffix("s"))
+    number = _number(_ungrouped(text).strip().removesuffix("s"))
     if not 0 < number <= 86_400:
-        raise InvalidProblem(f"Time limit is {text!r:.40}: give seconds, above 0 and up to 86400.")
+        raise InvalidProblem(f"Time limit is {text!r:.40}: give seconds, above 0 and up to 86,400.")
     return number
 
 

@@ -10,7 +10,8 @@ from knaplab.problem import Problem
 from knaplab.solvers.support.integers import totals
 from knaplab.ui.shared.browser import Upload
 from knaplab.ui.shared.controls import Menu, box, choice, set_visible
-from knaplab.ui.shared.source_state import OWN, SourceState
+from knaplab.ui.shared.source_state import SourceState
+from knaplab.ui.shared.state import OWN
 from knaplab.units import format_runtime, format_size
 
 _UNITS = ("B", "kB", "MB", "GB", "KiB", "MiB", "GiB")
@@ -39,7 +40,7 @@ class SourcePicker(widgets.VBox):  # type: ignore[misc]
                 f"The column with each item's {role}",
                 partial(state.choose_column, role),
             )
-            for role in ("memory", "runtime")
+            for role in ("memory", "runtime", "name")
         }
         self._unit = Menu(
             state,
@@ -56,7 +57,10 @@ class SourcePicker(widgets.VBox):  # type: ignore[misc]
 
     def draw(self) -> None:
         state, file, layout = self._state, self._state.file, self._state.layout
-        set_visible(self.reading, bool(file) and (state.source == OWN or not state.is_file_read))
+        set_visible(
+            self.reading,
+            bool(file) and ((state.source == OWN and not state.missing) or not state.is_file_read),
+        )
         shown = (file, id(state.own), state.is_file_read)
         if file is None or state.running or shown == self._drawn:
             return

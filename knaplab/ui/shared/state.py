@@ -15,6 +15,8 @@ from knaplab.formats.stored_runs import parse_runs
 from knaplab.results.experiment import Experiment, experiments
 from knaplab.ui.shared.shelf import Shelf
 
+OWN = "own"  # The subject, when it is the user's own data.
+
 _REFRESH_SECONDS = 0.15
 _measuring = threading.Lock()
 
@@ -24,10 +26,12 @@ class State(HasTraits):
 
     A *dial* is a trait that holds just what the user typed or chose. `read` works out all that
     follows from the dials. While one is wrong, ``fault`` says why, and nothing may be started or
-    downloaded: the old values are not in force.
+    downloaded: the old values are not in force. So it is while ``missing`` holds the part of a link
+    that names data which this page lacks.
     """
 
     DIALS: ClassVar[tuple[str, ...]] = ()
+    SUBJECT: ClassVar[str] = ""  # The dial that chooses what all the others are about.
     SHOWS: ClassVar[tuple[str, ...]] = ()  # The kinds of experiment that it takes from the shelf.
 
     error = Unicode()
@@ -40,6 +44,9 @@ class State(HasTraits):
         self.task: asyncio.Task[None] | None = None
         self.fault, self._turning = "", False
         self.shelf, self._taken = Shelf(watchers=[self.look_at_shelf]), 0
+        self.missing: dict[str, str] = {}
+        if self.SUBJECT:
+            self.observe(lambda _: self.missing.clear(), self.SUBJECT)
         if self.DIALS:
             self.observe(lambda _: None if self._turning else self.turn(), list(self.DIALS))
 
@@ -55,12 +62,21 @@ class State(HasTraits):
         self.set_quietly(**dials)
         self.error = ""
         with self.reporting():
+            if self.missing:
+                name = self.missing.get("file") or self.missing[self.SUBJECT]
+                what = "an uploaded file" if name == OWN else f"{name!r:.60}"
+                raise InvalidProblem(
+                    f"This link is for {what}, which this page does not have: a link holds no "
+                    "uploads. Upload it to go on with the link's dials, or choose something else."
+                )
             self.read()
         self.fault = self.error
         self.changed()
 
     def set_quietly(self, **dials: Any) -> None:
         turning, self._turning = self._turning, True
+        if self.SUBJECT in dials:
+            self.missing.clear()
         try:
             for name, value in dials.items():
                 self.set_trait(name, value)
@@ -73,11 +89,13 @@ class State(HasTraits):
 
     def link(self) -> dict[str, str]:
         """The dials as text, for an address."""
-        return {dial: _as_text(getattr(self, dial)) for dial in self.DIALS}
+        return {dial: _as_text(getattr(self, dial)) for dial in self.DIALS} | self.missing
 
     def restore(self, link: Mapping[str, str]) -> list[str]:
         """Turn the dials as a link says, and return the names of those that cannot be so."""
-        dials, refused = {}, []
+        dials, refused = {}, list[str]()
+        if self.link().items() <= link.items():  # A reload must not start anything over.
+            return refused
         for dial in (each for each in self.DIALS if each in link):
             text, now = link[dial], getattr(self, dial)
             offered = {_as_text(value): value for _, value in self.choices(dial)}
@@ -91,6 +109,9 @@ class State(HasTraits):
                     if isinstance(now, tuple)
                     else offered.get(text, text)
                 )
+        if self.SUBJECT in refused:
+            refused.remove(self.SUBJECT)
+            self.missing = {key: link[key] for key in (self.SUBJECT, "file") if key in link}
         self.turn(**dials)
         return refused
 

@@ -71,7 +71,9 @@ def curve(stairs: Staircase, problem: Problem, recomputed: float, reach: float) 
     memory, shapes = style.size_axis("RAM budget", reach), []
     if full := problem.full_memory:
         memory["title"] = {"text": "RAM budget, and PyTorch's activation_memory_budget"}
-        memory["ticktext"] = [f"{format_size(at)}<br>{at / full:.2f}" for at in memory["tickvals"]]
+        memory["ticktext"] = [
+            format_size(at) + f"<br>{at / full:.2f}" * (at <= full) for at in memory["tickvals"]
+        ]
         if problem.knapsack_used_up_to:
             shapes.append(
                 {"type": "rect", "x0": 0, "x1": full * problem.knapsack_used_up_to}
@@ -80,4 +82,4 @@ def curve(stairs: Staircase, problem: Problem, recomputed: float, reach: float) 
                 | {"label": {"text": "PyTorch uses its knapsack here", "textposition": "top right"}}
             )
     share = {"title": {"text": "Item runtime recomputed"}, "tickformat": ".0%", "range": [0, 1.03]}
-    return style.figure("What each budget buys", traces, memory, share, shapes=shapes, height=380)
+    return style.figure("What each budget buys", traces, memory, share, shapes=shapes, height=350)

@@ -2,11 +2,11 @@
 
 import ipywidgets as widgets
 
-from knaplab.display import markup, plan_charts
+from knaplab.display import markup, models, plan_charts
 from knaplab.problem import Problem, checked_problem
 from knaplab.ui.shared import fields
 from knaplab.ui.shared.browser import Chart
-from knaplab.ui.shared.controls import Dial, Panel, box, error_line, results, set_visible, tick
+from knaplab.ui.shared.controls import Dial, Panel, box, results, set_visible, tick
 from knaplab.ui.shared.downloads import Downloads
 from knaplab.ui.shared.source import SourcePicker
 from knaplab.ui.tradeoff import charts
@@ -41,27 +41,20 @@ class TradeoffPanel(Panel):
         self._curve, self._layers, self._kinds = (Chart() for _ in range(3))
         self._save_plan = Downloads(state, "Plan", lambda: (self._subject(), state.solution))
         self._save_problem = Downloads(state, "Problem", lambda: (self._subject(), state.problem))
+        self._meaning = widgets.HTML()
+        self._status.add_class("knap-line")
         card = box(
             "card",
-            box("fields", self._source, box("stack", self._dial, self._keep)),
-            error_line(state),
-            self._source.reading,
+            self._source,
+            box("stack", self._dial, self._keep),
+            box("row", self._save_plan, self._save_problem),
             self._status,
+            self._meaning,
+            self._source.reading,
         )
-        self.show(
-            state,
-            self._draw,
-            card,
-            results(
-                state,
-                self._figures,
-                self._curve,
-                self._notes,
-                box("columns", self._layers, self._kinds),
-                self._snippet,
-                box("row", self._save_plan, self._save_problem),
-            ),
-        )
+        layers = box("columns", self._layers, self._kinds)
+        shown = results(state, self._figures, self._curve, self._notes, layers, self._snippet)
+        self.show(state, self._draw, box("bench", card, shown))
 
     @property
     def budget(self) -> int | float:
@@ -100,6 +93,9 @@ class TradeoffPanel(Panel):
         self._layers.figure = plan_charts.grouped("By layer", solution, landscape.layers)
         self._kinds.figure = plan_charts.grouped("By kind", solution, landscape.kinds, across=True)
         self._figures.value = markup.tiles(self._headlines(share))
+        self._meaning.value = markup.paragraph(
+            "" if state.fault else models.what_a_share_means(state.problem)
+        )
         self._notes.value = self._remarks()
         self._snippet.value = markup.code(state.snippet())
 
@@ -107,6 +103,8 @@ class TradeoffPanel(Panel):
         state, problem, solution = self.state, self.state.landscape.problem, self.state.solution
         full = problem.full_memory
         fraction = f"PyTorch's fraction: {state.budget / full:.3f}" if full else ""
+        if full and state.budget > full:
+            fraction = "more than PyTorch ever saves"
         work = format_runtime(state.landscape.total - solution.runtime_saved, problem.runtime_unit)
         count = f"{solution.is_saved.sum():,} of {len(problem):,} operations"
 

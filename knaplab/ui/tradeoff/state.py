@@ -6,7 +6,7 @@ from typing import Any
 
 from traitlets import Bool
 
-from knaplab.display import plan_charts
+from knaplab.display import models, plan_charts
 from knaplab.problem import Problem, Solution
 from knaplab.solvers import frontier, solve
 from knaplab.solvers.random_first import RandomFirst
@@ -129,9 +129,21 @@ class TradeoffState(SourceState):
         budget = f'"{int(self.budget)} B"'
         if not fields.is_in_bytes(problem) or problem.full_memory == 1:
             budget = str(float(min(self.budget / problem.full_memory, 1)))
-        backend = (
-            f", backend={json.dumps(problem.about['backend'])}"
-            if "backend" in problem.about
-            else ""
+        share, remarks, backend = (
+            min(self.budget / problem.full_memory, 1),
+            [],
+            problem.about.get("backend"),
         )
-        return f"import knaplab.pytorch as kt\n\nstep = kt.compile(model, budget={budget}{backend})"
+        if budget.startswith('"'):
+            step = " ".join(models.step_of(problem).split()) or "the step that was captured"
+            remarks.append(
+                f"These bytes are for {step}. For another shape, use budget={share:.3f}."
+            )
+        if backend not in (None, "inductor"):
+            remarks.append(
+                "This backend, which the curve is for, turns Inductor's generated kernels off."
+            )
+            remarks.append("Leave it out to use Inductor, whose items and curve differ.")
+        options = f"budget={budget}" + (f", backend={json.dumps(backend)}" if backend else "")
+        comments = "".join(f"# {remark}\n" for remark in remarks)
+        return f"import knaplab.pytorch as kt\n\n{comments}step = kt.compile(model, {options})"

@@ -86,7 +86,7 @@ def rows(problem: Problem, frame: Frame, solver: str) -> Figure:
         {"tickvals": list(range(height)), "ticktext": ["no items", *labels]}
         | {"range": [height - 0.5, -0.5], "showgrid": False},
         shapes=boxes,
-        height=120 + 34 * height,
+        height=120 + 29 * height,
     )
 
 
@@ -124,14 +124,16 @@ def tree(problem: Problem, frame: Frame) -> Figure:
             "hoverinfo": "skip",
         },
     ]
-    count = len(problem)
+    count, names = len(problem), _names(problem)
+    upright = count * max(map(len, names)) > 48  # Side by side, the names would touch.
     return style.figure(
         "The recursion: each part's budget. Dark leaves are saved",
         traces,
-        {"tickvals": list(range(count)), "ticktext": _names(problem), "range": [-0.6, count - 0.4]},
+        {"tickvals": list(range(count)), "ticktext": names, "range": [-0.6, count - 0.4]}
+        | {"tickangle": -90 if upright else 0},
         {"visible": False, "range": [(count - 1).bit_length() + 0.5, -0.5]},
         showlegend=False,
-        height=340,
+        height=340 + 7 * max(map(len, names)) * upright,
     )
 
 

@@ -12,7 +12,6 @@ from knaplab.ui.shared.controls import (
     Panel,
     box,
     button,
-    error_line,
     results,
     set_visible,
     text,
@@ -22,6 +21,7 @@ from knaplab.ui.shared.downloads import Downloads
 from knaplab.ui.walkthrough import charts
 from knaplab.ui.walkthrough.state import MOST_ITEMS, WalkthroughState
 
+_MOST_NAMES = 4
 _VIEWS = {
     "pick": (
         "1. Pick a plan",
@@ -60,7 +60,7 @@ class WalkthroughPanel(Panel):
         table = widgets.Textarea(
             description="Items",
             tooltip=f"Up to {MOST_ITEMS} lines of name, memory and runtime. Click away to apply",
-            rows=9,
+            rows=7,
             continuous_update=False,
         ).add_class("knap-field")
         budget = text(
@@ -99,27 +99,17 @@ class WalkthroughPanel(Panel):
         save = self._save = Downloads(state, "Problem", lambda: ("how it works", state.problem))
         hint = "Replace the items with those of a file that was uploaded on another tab"
         self._uploads = Menu(state, "Uploaded file", hint, self._use_upload)
-        self.show(
-            state,
-            self._draw,
+        card = box(
+            "card",
             box("row", *self._views.values()),
+            box("stack", budget, save),
+            tie(state, "table", table),
+            self._uploads,
             self._idea,
-            results(
-                state,
-                self._picker,
-                self._player,
-                self._caption,
-                box("columns", self._main, self._side),
-                self._counter,
-            ),
-            box(
-                "card",
-                error_line(state),
-                box(
-                    "fields", tie(state, "table", table), box("stack", budget, self._uploads, save)
-                ),
-            ),
         )
+        steps = box("columns", self._main, self._side)
+        shown = results(state, self._picker, self._player, self._caption, steps, self._counter)
+        self.show(state, self._draw, box("bench", card, shown))
 
     def _use_upload(self, file: str) -> None:
         try:
@@ -174,7 +164,9 @@ class WalkthroughPanel(Panel):
             self._main.figure = charts.rows(problem, frame, solver)
         whole = state.frames["table"][-1]
         most = max(each.alive for each in state.frames[view][: state.position + 1])
-        saved = ", ".join((problem.names or ())[item] for item in frame.saved)
+        names = style.distinct_labels(problem.names or (), 14)
+        saved = ", ".join(names[item] for item in frame.saved[:_MOST_NAMES])
+        saved += f" and {len(frame.saved) - _MOST_NAMES} more" * (len(frame.saved) > _MOST_NAMES)
         self._counter.value = markup.tiles(
             [
                 ("Step", f"{state.position + 1} of {state.last + 1}", ""),

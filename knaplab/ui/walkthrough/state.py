@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from traitlets import Bool, Int, Unicode
 
-from knaplab import formats
 from knaplab.errors import InvalidProblem
-from knaplab.formats.reader import naming
+from knaplab.formats.reader import naming, parse
 from knaplab.formats.tables.labels import guard
 from knaplab.formats.tables.rows import join_rows
+from knaplab.formats.tables.source import Choices
 from knaplab.problem import Problem
 from knaplab.solvers import walkthrough
 from knaplab.solvers.support import integers
@@ -58,7 +58,7 @@ class WalkthroughState(State):
     def read(self) -> None:
         self.position, self.playing = 0, False
         budget = fields.count(self.budget, "RAM budget", 1, _MOST_CELLS)
-        problem = formats.loads(self.table.encode(), name="Items", budget=budget)
+        problem = parse(self.table.encode(), "Items", Choices(way="none"), budget=budget)
         _check_small(problem)
         pairs = zip(problem.memory.astype(int), problem.runtime.astype(int), strict=True)
         names = problem.names or [f"item {size}/{runtime}" for size, runtime in pairs]

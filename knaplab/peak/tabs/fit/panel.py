@@ -19,7 +19,6 @@ from knaplab.ui.shared.controls import (
     box,
     button,
     choice,
-    error_line,
     results,
     set_visible,
     text,
@@ -153,7 +152,6 @@ class FitPanel(Panel):
                 self._stop,
                 self._status,
             ),
-            error_line(state),
         )
 
     def _file(self, ending: str, write: Callable[[Any], bytes]) -> tuple[str, bytes]:

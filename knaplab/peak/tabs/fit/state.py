@@ -48,6 +48,7 @@ class FitState(State):
         "devices",
         "kernels",
     )
+    SUBJECT = "model"
 
     model = Unicode("llama3.2-3b")
     batch = Unicode("2")

@@ -15,7 +15,6 @@ from knaplab.ui.shared.controls import (
     box,
     button,
     choice,
-    error_line,
     results,
     set_visible,
     text,
@@ -59,7 +58,7 @@ class PeakPanel(Panel):
         self.show(
             state,
             self._draw,
-            box("card", fields, self._dial, actions, error_line(state)),
+            box("card", fields, self._dial, actions),
             results(
                 state,
                 self._figures,

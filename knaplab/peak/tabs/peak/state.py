@@ -48,6 +48,7 @@ class PeakState(State):
     """``plan`` is the best on the curve within ``limit``, or the lowest if none is."""
 
     DIALS = ("source", "limit_text", "optimizer_tensors", "device")
+    SUBJECT = "source"
 
     source = Unicode()
     limit_text = Unicode()

@@ -6,9 +6,14 @@ function nameSliders() {
   }
 }
 
+// JupyterLab takes a letter typed in a menu for one of its shortcuts, unless it is told not to.
+function keepKeys(event) {
+  event.target.closest?.(".knap")?.setAttribute("data-lm-suppress-shortcuts", "true");
+}
+
 function render({ el }) {
   el.style.display = "none";
   setTimeout(nameSliders, 1000);
   document.addEventListener("focusin", nameSliders);
-  return () => document.removeEventListener("focusin", nameSliders);
+  document.addEventListener("focusin", keepKeys);
 }
