@@ -20,6 +20,7 @@ _MARKS = {
 }
 _DASHES = ("solid", "dash", "dashdot", "longdash")
 _LETTER_PIXELS = 7
+_MAP_PIXELS = 340  # With its axes, the map then fits beside the dials on a small screen.
 
 KEY = (
     "Each size has its own items: the budget is the cells, and the items total about twice that. "
@@ -170,6 +171,7 @@ def winners(runs: Sequence[Run], solvers: Sequence[str], setting: str = "") -> F
     rows, columns = (sorted({size[side] for size in at}) for side in (0, 1))
     colours, heads, texts, hovers, shapes = style.solver_colours(solvers), [], [], [], []
     winning: list[str] = []
+    most_notes = max(1, (_MAP_PIXELS // len(rows) - 40) // 16)  # Hovering shows them all.
     for (items, cells), here in at.items():
         entries = {name: typical([e for e in here if e.run.solver == name]) for name in solvers}
         dropped = [
@@ -184,7 +186,10 @@ def winners(runs: Sequence[Run], solvers: Sequence[str], setting: str = "") -> F
         absent = [f"– {style.plain(name, 24)}: not run" for name in dropped]
         heads.append(head)
         winning += [best.solver] if best else []
-        texts.append("<br>".join([head, *faults, *absent]))
+        notes = [*faults, *absent]
+        if len(notes) > most_notes:
+            notes[most_notes - 1 :] = [f"{notes[most_notes - 1]}, +{len(notes) - most_notes}"]
+        texts.append("<br>".join([head, *notes]))
         size = f"<b>{items:,} items, {cells:,} cells</b>"
         hovers.append("<br>".join([size, *map(_in_full, judged), *absent]))
         x, y = columns.index(cells), rows.index(items)
@@ -215,7 +220,7 @@ def winners(runs: Sequence[Run], solvers: Sequence[str], setting: str = "") -> F
         | {"marker": {"color": colours[name], "symbol": "square", "size": 12, "opacity": 0.5}}
         for name in dict.fromkeys(winning)
     ]
-    tall = 44 + 16 * max(text.count("<br>") for text in texts)
+    tall = max(48, 24 + 16 * max(text.count("<br>") for text in texts))
     return style.figure(
         f"{title}: {style.plain(setting)}",
         [trace, *legend],

@@ -110,11 +110,14 @@ class Dashboard(widgets.VBox):  # type: ignore[misc]
         if query != self._page.query:
             self._page.query, self._notice.value = query, ""
 
-    def _restore(self, query: str) -> None:
+    def _restore(self, query: str, is_reload: bool = False) -> None:
         """Set the tab and its dials. This starts no run, and downloads nothing."""
         link = dict(parse_qsl(query[:20_000], keep_blank_values=True))
         is_new, self._has_visitor = not self._has_visitor, True
-        if "tab" not in link:
+        if not is_new:
+            _send_again(self)
+        # The address lags behind the page, so after a reload this kernel knows better.
+        if "tab" not in link or (is_reload and not is_new):
             return
         keys, refused = list(map(_key, self._homes)), ["tab"]
         if link["tab"] in keys:
@@ -122,11 +125,20 @@ class Dashboard(widgets.VBox):  # type: ignore[misc]
             refused = (
                 self.panels[self._title].state.restore(link) if self._title in self.panels else []
             )
-        notes = [_ONLY_DIALS] if is_new else []
+        is_waiting = self._title in self.panels and self.panels[self._title].state.missing
+        notes = [_ONLY_DIALS] if is_new and not is_waiting else []
         if refused:
             values = ", ".join(f"{dial} {link[dial]!r:.40}" for dial in refused)
             notes.append(f"This page has no {values}, so that part of the link was not used.")
         self._notice.value = markup.paragraph(" ".join(notes), "warning")
+
+
+def _send_again(widget: Any) -> None:
+    """A loading page drops what changes between its snapshot of the widgets and their creation."""
+    for each in (widget, widget.layout):
+        each.send_state([key for key in each.keys if key not in ("_esm", "_css")])
+    for child in getattr(widget, "children", ()):
+        _send_again(child)
 
 
 def _key(title: str) -> str:

@@ -1,4 +1,5 @@
 import http.client
+import time
 
 import pytest
 
@@ -107,3 +108,36 @@ def test_a_dead_server_does_not_look_alive_and_there_is_a_way_back(context, tmp_
 def test_a_busy_port_is_named(voila, capsys):
     assert main(["--port", str(voila.port), "--no-browser"]) == 2
     assert f"Port {voila.port} on 127.0.0.1 is in use" in capsys.readouterr().err
+
+
+def test_a_killed_kernel_gives_a_fresh_page_with_the_same_dials(dashboard, voila):
+    for items, come_back in (
+        ("250", dashboard.button("Reconnect").click),
+        ("60", dashboard.page.reload),
+    ):
+        dashboard.type("Items", items)
+        dashboard.page.wait_for_url(f"**/*items={items}*")
+        kernel_of(dashboard, voila).kill()
+        dashboard.text("The connection to the server is lost")
+        come_back()
+        dashboard.text("not kept in a link")
+        dashboard.text(f"{items} items")
+    dashboard.button("Run").click()
+    dashboard.text("the optimum in")
+
+
+def test_a_slow_reload_sends_nothing_and_an_old_address_undoes_nothing(dashboard):
+    dashboard.tab("How it works")
+    dashboard.button("3. The sliding window").click()
+    dashboard.text("1 of 10")
+    dashboard.button("Step").click()
+    dashboard.text("2 of 10")
+    # The address stays behind, as it does for a moment after any change.
+    dashboard.page.evaluate(
+        """history.replaceState(null, "", "?tab=scaling");
+        history.pushState = history.replaceState = () => {};"""
+    )
+    dashboard.page.route("**/tab/*", lambda route: (time.sleep(2.2), route.continue_()), times=1)
+    dashboard.page.reload()
+    dashboard.page.wait_for_url("**/*view=window*")
+    dashboard.text("2 of 10")

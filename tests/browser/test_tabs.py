@@ -68,6 +68,8 @@ def test_scaling(dashboard):
     dashboard.button("Check the published claims").click()
     dashboard.text("hirschberg's plan is optimal")
     dashboard.button("Stop").click()
+    dashboard.text("This check was stopped after")
+    dashboard.text("The published claims for the sliding-window")
     dashboard.button("Run sweep").click(trial=True)
     assert "holds" in dashboard.page.get_by_role("row").filter(has_text="20 times").inner_text()
     dashboard.check_looks("scaling")

@@ -15,7 +15,7 @@ def test_each_model_is_described_and_leaves_a_choice_to_make(name):
     problem = example(name)
     assert problem.title and problem.names and problem.ops and problem.modules
     assert problem.runtime_unit == "FLOPs"
-    assert {"inputs", "torch", "backend"} <= set(problem.about)
+    assert {"inputs", "torch", "backend", "precision"} <= set(problem.about)
     assert problem.budget == problem.full_memory * 3 // 10
     assert problem.budget < problem.memory.sum()
 

@@ -29,3 +29,11 @@ def test_wrong_arguments_are_named():
     for arguments, cause in [(("even",), "family"), (("weakly", -1), "items")]:
         with pytest.raises(InvalidProblem, match=cause):
             generate(*arguments)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_with_a_total_the_items_do_not_depend_on_the_budget(family):
+    low, high = (generate(family, 100, budget, total="7.6 MB") for budget in ("4.1 MB", "100%"))
+    assert low.with_budget(high.budget) == high
+    assert high.budget == high.memory.sum() == pytest.approx(7.6e6, rel=0.25)
+    assert generate(family, 100, "3.8 MB", total="7.6 MB") == generate(family, 100, "3.8 MB")

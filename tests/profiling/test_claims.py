@@ -27,6 +27,15 @@ def test_verdicts_follow_the_runs():
     assert [claims._more_items("here", t, run()).holds for t in tables] == [True, False, None]
 
 
+def test_a_plan_over_budget_earns_no_claim():
+    over = Run(PROBLEM, "torch-hirschberg", Outcome.DONE, 0.1, memory=2, runtime_saved=2)
+    many = claims._more_items("here", run(outcome=Outcome.OUT_OF_MEMORY), over)
+    quick = claims._faster("claim", "here", lambda: over, run, 0.3)
+    assert (many.holds, quick.holds) == (False, None)
+    assert "over budget by 100%" in many.evidence
+    assert "over budget by 100%" in quick.evidence
+
+
 def verdicts(findings, claim):
     """On the large grid and then on PyTorch's. Which solver is faster is not for a test to say."""
     return [finding.holds for finding in findings if claim in finding.claim]

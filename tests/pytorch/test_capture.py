@@ -94,6 +94,7 @@ def test_items_have_bytes_flops_operations_and_module_paths(decorate):
     assert problem.ops == ("aten.addmm.default",) * 2
     assert problem.modules == ("parts.deep.0.0", "parts.deep.0.2")
     assert problem.about["inputs"] == "batch [64, 16]"
+    assert problem.about["precision"] == "float32"
 
 
 class Stateful(nn.Module):

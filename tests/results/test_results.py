@@ -229,6 +229,7 @@ def essence(results):
         lambda: race(OWN, [everything, fails, "dp"], ram_cap="90 MB"),
         lambda: race(knaplab.example("gpt2").with_budget("10%"), "hirschberg", cells=500),
         lambda: race(generate("subset-sum", 60, 999, 4), everything, time_limit=None),
+        lambda: race(generate("subset-sum", 60, 700, total="2 kB"), everything),
         lambda: race(generate("subset-sum", 60, 999, 4).with_budget(500), everything),
         lambda: sweep(everything, items=[10, 20], cells=50, repeats=2, family="weakly", seed=2),
         lambda: Results(

@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 import re
+from dataclasses import replace
 from html import unescape
 from urllib.parse import urlencode
 
@@ -12,10 +13,11 @@ import numpy as np
 import pytest
 
 from knaplab import Outcome, Problem, Run, Status, formats, solve, ui
-from knaplab.display import sweep_charts
+from knaplab.display import sweep_charts, verdicts
 from knaplab.judgement import rules_out
 from knaplab.peak.files import write_step
 from knaplab.profiling import claims
+from knaplab.run import Best
 from knaplab.ui.race.state import PRESETS
 from knaplab.ui.shared.browser import Download
 from knaplab.units import format_share, format_size, parse_size
@@ -229,7 +231,9 @@ def test_races_are_kept_whole_and_can_be_laid_side_by_side():
 def test_a_solver_that_cannot_fit_says_what_it_needs_and_a_grid_is_offered():
     panel = ui.RacePanel()
     state = panel.state
-    state.turn(items="500", total="4 GiB", budget_text="2 GiB", solvers=("hirschberg",), ram_cap="20 MB")
+    state.turn(
+        items="500", total="4 GiB", budget_text="2 GiB", solvers=("hirschberg",), ram_cap="20 MB"
+    )
     finish(state, state.run)
     assert re.search(r"needs \S+ GB, which is more than its RAM cap of 20 MB", page(panel))
     state.coarsen()
@@ -326,6 +330,13 @@ def measured(solver, outcome, seconds, saved=None, items=2, cells=5):
             "ilp had it,<br>unfinished",
         ),
         ([measured("greedy", "done", 1, 1)], "not finished"),
+        (
+            [
+                replace(measured("greedy", "done", 1, 1), best=Best(2, True)),
+                measured("ilp", "timed_out", 5),
+            ],
+            "none<br>reached it",
+        ),
         ([measured("greedy", "done", 1, 1), measured("ilp", "done", 5, 2)], "<b>ilp</b>"),
         (
             [measured("ilp", "timed_out", 5), measured("greedy", "done", 1, 2, items=3)],
@@ -336,6 +347,11 @@ def measured(solver, outcome, seconds, saved=None, items=2, cells=5):
 def test_the_map_says_only_what_was_measured(runs, text):
     figure = sweep_charts.winners(runs, ("greedy", "ilp"))
     assert text in figure["data"][0]["text"][-1]
+
+
+def test_a_solver_that_timed_out_is_said_to_have_the_best_plan():
+    runs = [measured("greedy", "done", 1, 1), measured("ilp", "timed_out", 5, 2)]
+    assert "ilp ran out of time after 5 s, but had the best plan" in verdicts.sentence(runs)
 
 
 def test_only_a_grid_solver_is_dropped_along_the_cells():

@@ -91,17 +91,20 @@ class Header(_Scripted):
 
 
 class Page(_Scripted):
-    """Keeps ``query`` in the URL, passes a changed URL to ``restore``, and detects a lost link."""
+    """Keeps ``query`` in the URL, and detects a lost connection.
+
+    ``restore`` gets each URL that the user goes to, and whether that was by a reload.
+    """
 
     _esm = _script("page.js")
     query = Unicode().tag(sync=True)
 
-    def __init__(self, restore: Callable[[str], object]) -> None:
+    def __init__(self, restore: Callable[[str, bool], object]) -> None:
         super().__init__()
 
         def receive(_: object, message: Any, __: object) -> None:
             if message != "ping":
-                restore(message["query"])
+                restore(message["query"], message["isReload"])
             self.send("pong" if message == "ping" else "restored")
 
         self.on_msg(receive)

@@ -90,7 +90,7 @@ class SourceState(State):
         """A link names an upload, so that it cannot be taken for another."""
         name = self._own_name if self.source == OWN else self.source.removeprefix(_SHELVED)
         own = {"source": OWN, "file": name} if self.is_users and not self.missing else {}
-        return super().link() | own
+        return super().link() | own | ({"source": OWN} if "file" in self.missing else {})
 
     def restore(self, link: Mapping[str, str]) -> list[str]:
         if link.get("source") == OWN and link.get("file", self._own_name) != self._own_name:

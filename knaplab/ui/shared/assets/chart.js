@@ -18,7 +18,7 @@ function plotly(model) {
   // Asking again is for a kernel that was restarted before it could answer.
   if (!window.knaplabPlotlyLoaded && !(Date.now() - window.knaplabPlotlyAsked < 30000)) {
     window.knaplabPlotlyAsked = Date.now();
-    model.send("plotly");
+    tell(model, "plotly");
   }
   return window.knaplabPlotly.then((library) => (window.knaplabPlotlyLoaded = library));
 }
@@ -47,7 +47,7 @@ function render({ model, el }) {
     save.setAttribute("aria-label", `Save as PNG: ${figure.layout?.title?.text ?? "Chart"}`);
     save.hidden = !figure.data?.length;
     await drawFigure(Plotly, el, plot, figure);
-    model.send({ drawn: version });
+    tell(model, { drawn: version });
   }
 
   // Only the newest figure is drawn, so a slow browser skips frames and never falls behind.

@@ -7,7 +7,7 @@ function render({ model, el }) {
   let asked = false; // Another view of this button must not save the file too.
   button.onclick = () => {
     asked = true;
-    model.send("download");
+    tell(model, "download");
   };
   model.on("msg:custom", (name, buffers) => {
     if (!asked) return;

@@ -37,16 +37,16 @@ function watchConnection(model, el) {
   return setInterval(() => {
     if (asked !== null) return show(performance.now() - asked >= PATIENCE_MS - PING_MS / 4);
     asked = performance.now();
-    model.send("ping");
+    tell(model, "ping");
   }, PING_MS / 2);
 }
 
 function followAddress(model) {
   let [timer, isFirst] = [0, true];
-  const restore = () => {
+  const restore = (isReload) => {
     clearTimeout(timer);
     isFirst = true;
-    model.send({ query: location.search.slice(1) });
+    tell(model, { query: location.search.slice(1), isReload });
   };
 
   function write() {
@@ -62,9 +62,9 @@ function followAddress(model) {
     clearTimeout(timer);
     if (!isFirst) timer = setTimeout(write, REST_MS);
   });
-  addEventListener("popstate", restore);
+  addEventListener("popstate", () => restore(false));
   addEventListener("beforeunload", () => isFirst || write());
-  restore();
+  restore(performance.getEntriesByType("navigation")[0]?.type === "reload");
 }
 
 function render({ model, el }) {

@@ -12,11 +12,11 @@ function render({ model, el }) {
     if (!file) return;
     const { name, size } = file;
     if (size > model.get("limit")) {
-      model.send({ name, size, start: 0 });
+      tell(model, { name, size, start: 0 });
     } else {
       const bytes = await file.arrayBuffer();
       for (let start = 0; start === 0 || start < size; start += PIECE) {
-        model.send({ name, size, start }, undefined, [bytes.slice(start, start + PIECE)]);
+        tell(model, { name, size, start }, [bytes.slice(start, start + PIECE)]);
       }
     }
     input.value = ""; // So that the same file, corrected, can be chosen again.

@@ -12,6 +12,11 @@ async function revive(model) {
   }
 }
 
+// Voila closes its connection as soon as a reload is asked for, while the page and its timers live on.
+function tell(model, message, buffers) {
+  if (!model.widget_manager.kernel?.isDisposed) model.send(message, undefined, buffers);
+}
+
 function smallButton(parent, label, hint) {
   const button = parent.appendChild(document.createElement("button"));
   Object.assign(button, { className: "jupyter-button knap-small", textContent: label, title: hint });

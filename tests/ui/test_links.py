@@ -1,0 +1,82 @@
+"""A link, a reload or an upload never shows one thing in the place of another."""
+
+import pytest
+
+from knaplab import generate, ui
+from knaplab.ui.race.state import RaceState
+from tests.ui.test_agreement import page
+from tests.ui.test_states import finish
+
+TABLE = b"memory,runtime\n60,1\n40,1\n"
+
+
+@pytest.mark.parametrize("budget", ["3.8 MB", "1,001", "777 kB"])
+def test_a_released_link_gives_the_problem_that_it_gave(budget):
+    state = RaceState()
+    state.restore({"source": "odd-one-out", "items": "50", "budget_text": budget, "seed": "3"})
+    assert state.setup.problem == generate("odd-one-out", 50, budget.replace(",", ""), 3)
+
+
+@pytest.mark.parametrize(
+    ("tab", "link"),
+    [
+        ("Race", "tab=race&source=own&budget_text=77"),
+        ("Trade-off", "tab=trade-off&source=own&file=ops.csv&budget_text=77"),
+        ("Peak", "tab=peak&source=own&limit_text=77+MB"),
+        ("Will it fit?", "tab=will-it-fit&model=upload+10"),
+    ],
+)
+def test_a_link_whose_data_is_missing_asks_for_it(tab, link):
+    board = ui.Dashboard()
+    board._restore(link)
+    panel = board.panels[tab]
+    assert "Upload it to go on" in page(panel)
+    assert not any(words in page(panel) for words in ("100 items", "Saved", "It fits", "Simulated"))
+    assert set(link.split("&")) <= set(board._page.query.split("&"))
+    subject = panel.state.SUBJECT
+    panel.state.turn(**{subject: getattr(panel.state, subject)})
+    assert panel.state.fault == ""
+
+
+def test_a_links_budget_goes_to_its_file_and_to_nothing_else():
+    waiting, leaving = RaceState(), RaceState()
+    for state in (waiting, leaving):
+        state.restore({"source": "own", "file": "ops.csv", "budget_text": "77"})
+    finish(waiting, lambda: waiting.upload("ops.csv", TABLE))
+    leaving.turn(source="uncorrelated")
+    assert (waiting.setup.problem.budget, leaving.budget_text) == (77, "3.8 MB")
+    waiting.restore({"source": "own", "file": "other.csv", "budget_text": "5"})
+    assert "This link is for 'other.csv'" in waiting.fault
+
+
+def test_a_reloaded_page_is_sent_every_widget_again(monkeypatch):
+    board, sent = ui.Dashboard(), []
+    board._restore("tab=race")
+    run = board.panels["Race"]._run
+    monkeypatch.setattr(run, "send_state", sent.extend)
+    board._restore("tab=scaling", is_reload=True)
+    assert ("disabled" in sent, board.tabs.selected_index) == (True, 0)
+
+
+def test_a_models_numbers_say_what_they_are_for():
+    panel = ui.TradeoffPanel()
+    for words in (
+        "batch 1, 4,096 tokens, bfloat16",
+        "share of 21.1 GB",
+        "Inductor",
+        "budget=0.300",
+    ):
+        assert words in page(panel)
+    panel.budget = "80 GB"
+    assert "more than PyTorch ever saves" in page(panel)
+    assert "3.799" not in page(panel)
+
+
+def test_sweeps_that_differ_have_different_names():
+    state = ui.ScalingPanel(solvers="greedy").state
+    for cap in ("10 MB", "20 MB"):
+        state.turn(items="10", repeats="1", ram_cap=cap)
+        finish(state, state.run_sweep, state.stop)
+    first, second = (str(each)[3:] for each in state.measurements)
+    assert first != second
+    assert first.startswith("sweep, stopped")
