@@ -204,4 +204,6 @@ def grouped(title: str, solution: Solution, groups: Groups, *, across: bool = Fa
         title, traces, *axes, barmode="stack", height=max(340, 120 + 22 * len(ticks))
     )
     made["layout"]["legend"]["traceorder"] = "normal"
+    if across:  # Beside the names there is too little room for it to stay in one row.
+        made["layout"]["legend"] |= {"y": 0, "yref": "container", "xref": "container"}
     return made

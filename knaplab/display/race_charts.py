@@ -31,14 +31,14 @@ def forecast(needs: Mapping[str, int | None], cap: int) -> Figure:
     text = [
         "not known until it runs"
         if size is None
-        else ("" if TABLE[solver].uses_grid else "roughly ")
+        else ("" if TABLE[solver].uses_grid else "about ")
         + format_size(size)
         + (": will not fit" if size > cap else "")
         for solver, size in needs.items()
     ]
     low = min(300, max(cap, 1) / 3)
-    sizes = [low if size is None else max(size, 1000) for size in needs.values()]
-    high = 1000 * max([*sizes, cap / 100, 1000])
+    sizes = [1.01 * low if size is None else max(size, 1000) for size in needs.values()]
+    high = 1000 * max([*sizes, cap / 10, 1000])
     return style.figure(
         "Memory each solver will need (estimate)",
         _bars(list(needs), sizes, text),
@@ -90,7 +90,7 @@ def memory_over_time(lanes: Sequence[Lane], cap: int | None) -> Figure:
                     "hoverinfo": "name",
                 }
             )
-    highest = max([1, *(sample.bytes for lane in lanes for sample in lane.samples)])
+    highest = max([1000, *(sample.bytes for lane in lanes for sample in lane.samples)])
     ran_out = any(lane.fault == Outcome.OUT_OF_MEMORY.words for lane in lanes)
     if cap and highest < cap / 10 and all(lane.is_over for lane in lanes) and not ran_out:
         title += f", far below the cap of {format_size(cap)}"
@@ -103,6 +103,7 @@ def memory_over_time(lanes: Sequence[Lane], cap: int | None) -> Figure:
         style.size_axis("Resident memory", 1.15 * highest),
         shapes=[] if cap is None else [style.rule("y", cap, f"Solver RAM cap, {format_size(cap)}")],
         showlegend=True,
+        height=320 + 18 * max(0, len(lanes) - 5),  # The legend grows.
     )
 
 
@@ -121,7 +122,7 @@ def elapsed(lanes: Sequence[Lane]) -> Figure:
         return style.empty(title, "Solvers run one after another.")
     seconds = [lane.samples[-1].seconds if lane.samples else 0 for lane in lanes]
     text = [
-        ", ".join(filter(None, [format_seconds(time) if lane.samples else "", lane.fault]))
+        "<br>\u00a0".join(filter(None, [format_seconds(time) if lane.samples else "", lane.fault]))
         for lane, time in zip(lanes, seconds, strict=True)
     ]
     return style.figure(
@@ -129,7 +130,7 @@ def elapsed(lanes: Sequence[Lane]) -> Figure:
         _bars([lane.solver for lane in lanes], seconds, text),
         _time_axis("Time (log scale)", lanes, 200),
         {"range": [len(lanes) - 0.5, -0.5], "showgrid": False, "type": "category"},
-        height=max(320, 110 + 22 * len(lanes)),
+        height=max(320, 110 + 26 * len(lanes)),
     )
 
 

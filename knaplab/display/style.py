@@ -2,6 +2,7 @@
 
 import html
 import math
+import os
 from collections.abc import Callable, Iterable, Sequence
 from itertools import cycle
 from typing import Any
@@ -120,6 +121,11 @@ def distinct_labels(names: Sequence[str], longest: int) -> list[str]:
     short = [shortened(name, longest) for name in names]
     if len(set(short)) == len(short):
         return short
+    # Such as "…layers.3.self…": the part around the first letter in which they differ.
+    start = max(0, len(os.path.commonprefix(list(names))) - longest // 2)  # noqa: RUF071
+    middles = [f"{'…' * bool(start)}{name[start : start + longest - 2]}…" for name in names]
+    if len(set(middles)) == len(middles):
+        return middles
     return [
         f"{number}. {shortened(name, longest - 3)}" for number, name in enumerate(names, start=1)
     ]

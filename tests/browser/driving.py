@@ -12,7 +12,8 @@ PATIENCE = int(os.environ.get("KNAPLAB_PATIENCE", 120))  # Seconds: a first run 
 FOLDED = ("Seed", "Repeats", "Threads")
 FIGURE = """title => {
   const plots = [...document.querySelectorAll(".js-plotly-plot")];
-  const plot = plots.find(p => p.offsetParent && p.layout?.title.text.includes(title));
+  const has = p => p.layout?.title.text.replaceAll("<br>", " ").includes(title);
+  const plot = plots.find(p => p.offsetParent && has(p));
   return plot && {data: plot.data, layout: plot.layout};
 }"""
 SCROLLS_SIDEWAYS = """() => [...document.querySelectorAll(":not(input, textarea)")].some(e =>

@@ -235,7 +235,7 @@ def test_crowded_charts_stay_legible(dashboard):
     dashboard.figure("recursion", lambda f: len(f["layout"]["xaxis"]["tickvals"]) == 12)
     dashboard.page.get_by_role("slider", name="Step slider").press("End")
     dashboard.text("and 8 more")
-    assert dashboard.figure("recursion")["layout"]["xaxis"]["ticktext"][0].endswith("jection")
+    assert dashboard.figure("recursion")["layout"]["xaxis"]["ticktext"][11].count("layers.11")
     dashboard.screenshot("long-names")
 
     dashboard.page.set_viewport_size({"width": 390, "height": 900})

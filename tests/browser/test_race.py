@@ -76,7 +76,7 @@ def test_pytorchs_own_solvers_join_the_race(dashboard):
         dashboard.field(solver).check()
     dashboard.figure("will need", lambda figure: len(figure["data"][0]["y"]) == 9)
     dashboard.button("Run").click()
-    dashboard.figure("far below the cap", lambda figure: figure["data"][-1]["name"] == "torch-greedy")
+    dashboard.figure("far below the cap", lambda figure: len(figure["data"]) == 9)
     assert dashboard.field("Items").input_value() == "177"
     assert dashboard.page.get_by_role("slider", name="RAM budget slider").is_visible()
     dashboard.screenshot("torch")
@@ -158,7 +158,6 @@ def test_the_same_race_in_jupyterlab_on_a_busy_machine(context, tmp_path):
         assert not board.page.get_by_text("run knaplab lab").is_visible()
         cells = board.page.locator(".jp-Cell").count()
         board.field("Source").press("b")
-        board.page.wait_for_timeout(1500); board.page.screenshot(path="/tmp/look/lab.png"); print(board.page.evaluate("[document.activeElement.outerHTML.slice(0,200), document.activeElement.value, document.activeElement.closest('[data-lm-suppress-shortcuts]')?.className]"), cells, board.page.locator(".jp-Cell").count())
         board.text("bandwidth-bound, seed 0")
         assert board.page.locator(".jp-Cell").count() == cells
         assert any("Failed to initialize model" in error for error in board.errors)

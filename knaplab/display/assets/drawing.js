@@ -10,7 +10,7 @@ function fitNarrowPage(data, layout) {
     if (type === "rect" && label) label.text = wrapped(label.text, 14).join("<br>");
   }
   for (const trace of data.filter(({ textposition }) => ["middle right", "outside"].includes(textposition))) {
-    trace.text = trace.text.map((text) => wrapped(text, 16).join("<br>"));
+    trace.text = trace.text.map((text) => text.split("<br>").flatMap((line) => wrapped(line, 16)).map((line) => `\u00a0${line}`).join("<br>"));
     trace.cliponaxis = false;
     layout.margin.r = 56;
   }

@@ -96,7 +96,9 @@ def _table(measurement: Measurement) -> str:
     if not runs:
         return ""
     table = markup.table(*verdicts.table(runs, with_sizes=True))
-    folded = markup.folded(f"The runs of {measurement}", table, is_open=measurement.kind == "runs")
+    folded = markup.folded(
+        f"Table of runs ({measurement})", table, is_open=measurement.kind == "runs"
+    )
     return folded + verdicts.remarks_html(runs)
 
 

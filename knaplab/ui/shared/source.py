@@ -23,7 +23,7 @@ _FILES = (
 
 
 class SourcePicker(widgets.VBox):  # type: ignore[misc]
-    """A menu and an upload button. ``reading`` is to be placed below them."""
+    """A menu and an upload button. A file's ``menus`` and ``preview`` are to be placed below."""
 
     def __init__(self, state: SourceState, label: str, hint: str) -> None:
         upload = Upload(state, state.upload, _FILES)
@@ -48,19 +48,14 @@ class SourcePicker(widgets.VBox):  # type: ignore[misc]
             "For sizes that have no unit of their own",
             state.choose_unit,
         )
-        self._preview = widgets.HTML()
-        self.reading = box(
-            "stack",
-            box("fields", self._instances, *self._columns.values(), self._unit),
-            self._preview,
-        )
+        self.menus = box("fields", self._instances, *self._columns.values(), self._unit)
+        self.preview = widgets.HTML()
 
     def draw(self) -> None:
         state, file, layout = self._state, self._state.file, self._state.layout
-        set_visible(
-            self.reading,
-            bool(file) and ((state.source == OWN and not state.missing) or not state.is_file_read),
-        )
+        is_current = (state.source == OWN and not state.missing) or not state.is_file_read
+        for part in (self.menus, self.preview):
+            set_visible(part, bool(file) and is_current)
         shown = (file, id(state.own), state.is_file_read)
         if file is None or state.running or shown == self._drawn:
             return
@@ -78,12 +73,12 @@ class SourcePicker(widgets.VBox):  # type: ignore[misc]
         )
         units = [(written, ""), *((unit, unit) for unit in _UNITS)]
         self._unit.offer(units if layout else [], file.units.get("memory", ""))
-        self._preview.value = markup.paragraph(
+        self.preview.value = markup.paragraph(
             f"{file.name} was not read, so the problem is unchanged. "
             "Choose how to read it, or correct it."
         )
         if state.is_file_read and state.own is not None:
-            self._preview.value = _preview(file.name, state.own)
+            self.preview.value = _preview(file.name, state.own)
 
 
 def _preview(name: str, problem: Problem) -> str:

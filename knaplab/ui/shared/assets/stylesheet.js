@@ -7,8 +7,9 @@ function nameSliders() {
 }
 
 // JupyterLab takes a letter typed in a menu for one of its shortcuts, unless it is told not to.
-function keepKeys(event) {
-  event.target.closest?.(".knap")?.setAttribute("data-lm-suppress-shortcuts", "true");
+// Its shortcuts match the focused element itself, so marking the panel would not do.
+function keepKeys({ target }) {
+  if (target.closest?.(".knap")) target.setAttribute("data-lm-suppress-shortcuts", "true");
 }
 
 function render({ el }) {
