@@ -78,7 +78,7 @@ def check(
     if not kinds or not set(skipped) <= set(KINDS):
         raise InvalidProblem(f"skip is {skip!r:.80}: give some of {', '.join(KINDS)}.")
     tried, failure, kind = 0, None, ""
-    with Supervisor() as supervisor:
+    with Supervisor(peaks_matter=False) as supervisor:
         trial = _Trial(supervisor, info, control, Fraction(str(allowed)))
         for kind, problem in cases(whole_number(seed, "seed", 0), kinds):  # noqa: B007
             tried += 1

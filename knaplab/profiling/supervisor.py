@@ -73,7 +73,10 @@ def solve_in_worker(problem: Problem, info: SolverInfo, control: Control) -> Sol
 
 
 class Supervisor:
-    """Owns one worker at a time, and keeps it between runs where that cannot skew them."""
+    """Owns one worker at a time, and keeps it between runs where that cannot skew them.
+
+    Without ``peaks_matter``, it keeps the worker even on a system where that hides memory.
+    """
 
     def __init__(
         self,
@@ -82,11 +85,13 @@ class Supervisor:
         experiment: str = "",
         on_poll: Callable[[], object] = lambda: None,
         hard_cap: bool = resident.ON_LINUX,
+        peaks_matter: bool = True,
     ) -> None:
         self.cancel = cancel or Event()
         date = datetime.now(UTC).isoformat(timespec="milliseconds")
         self.origin = Origin(environment(), experiment, date)
         self._on_poll, self._hard_cap = on_poll, hard_cap
+        self._is_worker_reused = hard_cap or not peaks_matter
         self._worker: Worker | None = None
         self._parcels: dict[SolverInfo, tuple[shipping.Parcel, Origin]] = {}
         self._warm: set[tuple[object, ...]] = set()  # In the present worker.
@@ -153,7 +158,7 @@ class Supervisor:
         printed = worker.transcript.text() if has_output else ""
         # Only on Linux can a worker give back its memory and reset its peak, and even there not
         # after a failed allocation: what the heap then keeps would hide a later run's memory.
-        if not self._hard_cap or end.outcome is Outcome.OUT_OF_MEMORY:
+        if not self._is_worker_reused or end.outcome is Outcome.OUT_OF_MEMORY:
             self._dismiss()
 
         peak = max([0, end.peak_bytes, *(sample.bytes for sample in history.samples)])

@@ -92,7 +92,9 @@ def experiments(runs: Iterable[Run]) -> list[Experiment]:
     for run in runs:
         origin = run.origin
         call = origin.experiment and (origin.experiment, origin.date)
-        groups[call, run.problem.about.get("experiment"), *origin.machine.items()].append(run)
+        groups[call, run.problem.about.get("experiment"), frozenset(origin.machine.items())].append(
+            run
+        )
     return list(map(Experiment, groups.values()))
 
 

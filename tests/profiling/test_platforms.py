@@ -3,12 +3,14 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from knaplab import generate, measure
+from knaplab import check, generate, measure
+from knaplab.checking import KINDS, trials
 from knaplab.profiling import precompile, resident, supervisor, watching
 from knaplab.solvers.support import child
 from knaplab.solvers.support.control import Control
@@ -37,6 +39,17 @@ def test_the_worker_behind_a_launcher_is_watched_and_ended(tmp_path, monkeypatch
     assert 100e6 < run.peak_bytes < 1e9
     assert len(family) == 2
     wait_until(lambda: all(map(is_gone, family)))
+
+
+def test_a_check_keeps_one_worker_where_a_measurement_cannot(monkeypatch, tmp_path):
+    monkeypatch.setattr(trials, "Supervisor", partial(supervisor.Supervisor, hard_cap=False))
+
+    def nothing(problem):
+        (tmp_path / str(os.getpid())).touch()
+        return []
+
+    assert check(nothing, gap=1, skip=KINDS[1:]).tried > 50
+    assert len(list(tmp_path.iterdir())) == 1
 
 
 def test_a_worker_that_never_starts_ends_in_a_time_limit(tmp_path, monkeypatch):
