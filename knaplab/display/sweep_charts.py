@@ -20,7 +20,7 @@ _MARKS = {
 }
 _DASHES = ("solid", "dash", "dashdot", "longdash")
 _LETTER_PIXELS = 7
-_MAP_PIXELS = 340  # With its axes, the map then fits beside the dials on a small screen.
+_MAP_PIXELS = 330  # With its axes, the map then fits beside the dials on a small screen.
 
 KEY = (
     "Each size has its own items: the budget is the cells, and the items total about twice that. "

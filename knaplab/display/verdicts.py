@@ -118,7 +118,7 @@ def remarks(runs: Sequence[Run]) -> list[tuple[str, str]]:
 
 def remarks_html(runs: Sequence[Run]) -> str:
     return "".join(
-        markup.folded(line, markup.code(details), is_open="Traceback" in details)
+        markup.folded(line, markup.code(details), is_open="Traceback (" in details)
         if details
         else markup.paragraph(line)
         for line, details in remarks(runs)

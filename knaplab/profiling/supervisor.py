@@ -241,7 +241,8 @@ def _message(
     if printed and end.outcome is Outcome.DONE:
         first, more, _ = printed.lstrip().partition("\n")
         words.append(f"printed {first[:60]!r}" + (" and more" if more or first[60:] else ""))
-    return "; it ".join(filter(None, words)) + users_traceback(end.stack)
+    where = users_traceback(end.stack, was_stopped=end.outcome is Outcome.TIMED_OUT)
+    return "; it ".join(filter(None, words)) + where
 
 
 def _shortage(problem: Problem, info: SolverInfo, control: Control, cap: int) -> str:

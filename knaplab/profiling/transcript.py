@@ -71,7 +71,7 @@ class StackFile:
         return tuple((file, int(line), name) for file, line, name in reversed(found))
 
 
-def users_traceback(stack: Sequence[Frame]) -> str:
+def users_traceback(stack: Sequence[Frame], *, was_stopped: bool) -> str:
     """The frames below our call, with their source, which for a notebook only this side has."""
     ours = [n for n, (file, *_) in enumerate(stack) if file == calling.__file__]
     is_whole = any(Path(file).parent == Path(__file__).parent for file, *_ in stack)
@@ -82,4 +82,8 @@ def users_traceback(stack: Sequence[Frame]) -> str:
         for file, line, name in theirs[-_MOST_FRAMES:]
     ]
     lines = "".join(traceback.format_list(frames)).rstrip()
-    return f"\nTraceback (most recent call last):\n{lines}" if lines else ""
+    return (
+        f"\nTraceback{' of where it was stopped' * was_stopped} (most recent call last):\n{lines}"
+        if lines
+        else ""
+    )

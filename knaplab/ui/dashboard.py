@@ -5,6 +5,7 @@ import logging
 import os
 import pkgutil
 import re
+from collections.abc import Sequence
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
@@ -69,6 +70,7 @@ class Dashboard(widgets.VBox):  # type: ignore[misc]
         self.tabs = widgets.Tab(pages, titles=list(self._homes)).add_class("knap-tabs")
         self._page, self._notice, self._has_visitor = Page(self._restore), widgets.HTML(), False
         self._notice.add_class("knap-message")
+        self._waiting: dict[str | None, dict[str, str]] = {}
         self._shelf = Shelf(is_shared=True)
         self._functions, faults = _served_functions()
         broken = widgets.HTML(markup.paragraph(" ".join(faults), "error"))
@@ -93,12 +95,18 @@ class Dashboard(widgets.VBox):  # type: ignore[misc]
                 panel.state.observe(self._write_link, "revision")
                 if hasattr(panel, "race"):
                     panel.race = self._race
+                self._resume(title)
                 page.children = [panel]
         except Exception as fault:
             logging.getLogger(__name__).exception("A tab failed to open")
             message = f"This tab could not open ({type(fault).__name__}: {fault})."
             page.children = [widgets.HTML(markup.paragraph(message, "error"))]
         self._write_link()
+
+    def _resume(self, title: str) -> None:
+        """Give a tab the dials that it had before its kernel died."""
+        if link := self._waiting.pop(_key(title), None):
+            self.panels[title].state.restore(link)
 
     def _race(self, problem: Problem) -> None:
         self.tabs.selected_index = 0
@@ -110,11 +118,15 @@ class Dashboard(widgets.VBox):  # type: ignore[misc]
         if query != self._page.query:
             self._page.query, self._notice.value = query, ""
 
-    def _restore(self, query: str, is_reload: bool = False) -> None:
+    def _restore(self, query: str, is_reload: bool = False, tabs: Sequence[str] = ()) -> None:
         """Set the tab and its dials. This starts no run, and downloads nothing."""
-        link = dict(parse_qsl(query[:20_000], keep_blank_values=True))
+        link = _parsed(query)
         is_new, self._has_visitor = not self._has_visitor, True
-        if not is_new:
+        if is_new:
+            self._waiting = {each.get("tab"): each for each in map(_parsed, tabs)}
+            self._waiting.pop(link.get("tab"), None)
+            self._resume("Race")
+        else:
             _send_again(self)
         # The address lags behind the page, so after a reload this kernel knows better.
         if "tab" not in link or (is_reload and not is_new):
@@ -139,6 +151,10 @@ def _send_again(widget: Any) -> None:
         each.send_state([key for key in each.keys if key not in ("_esm", "_css")])
     for child in getattr(widget, "children", ()):
         _send_again(child)
+
+
+def _parsed(query: str) -> dict[str, str]:
+    return dict(parse_qsl(query[:20_000], keep_blank_values=True))
 
 
 def _key(title: str) -> str:

@@ -121,8 +121,9 @@ def test_an_upload_in_its_own_words_and_a_link_to_it(dashboard, context):
     assert not other.page.get_by_text("100 items").is_visible()
     assert other.button("Problem JSON").is_disabled()
     other.screenshot("missing")
-    other.upload("ops.csv", b"memory,runtime\n100,1\n20,2\n")
-    other.text("2 items, RAM budget 110 B")
+    other.upload("ops.xlsx", edited)
+    other.text("3 items, RAM budget 110 B")
+    other.text("a runtime of 42")
 
 
 @pytest.mark.parametrize("size", [(1280, 800), (1366, 650)], ids=str)
@@ -133,6 +134,9 @@ def test_dials_and_the_running_chart_are_in_view_together(dashboard, size):
     parts = [chart(dashboard, MEMORY), chart(dashboard, "Elapsed"), *map(dashboard.field, dials)]
     assert all(is_in_view(dashboard, part) for part in [*parts, dashboard.button("Stop")])
     dashboard.button("Run").click(trial=True)
+    dashboard.type("Threads", "none")
+    dashboard.button("Problem CSV").scroll_into_view_if_needed()
+    assert is_in_view(dashboard, dashboard.text("Threads is 'none'"))
     dashboard.tab("Scaling")
     dashboard.button("Run sweep").wait_for()
     dashboard.type("Grid cells", "10,000")

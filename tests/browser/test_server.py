@@ -111,6 +111,10 @@ def test_a_busy_port_is_named(voila, capsys):
 
 
 def test_a_killed_kernel_gives_a_fresh_page_with_the_same_dials(dashboard, voila):
+    dashboard.tab("Trade-off")
+    dashboard.field("Model").select_option(label="GPT-2")
+    dashboard.text("batch 8, 1,024 tokens")
+    dashboard.tab("Race")
     for items, come_back in (
         ("250", dashboard.button("Reconnect").click),
         ("60", dashboard.page.reload),
@@ -124,6 +128,8 @@ def test_a_killed_kernel_gives_a_fresh_page_with_the_same_dials(dashboard, voila
         dashboard.text(f"{items} items")
     dashboard.button("Run").click()
     dashboard.text("the optimum in")
+    dashboard.tab("Trade-off")
+    dashboard.text("batch 8, 1,024 tokens")
 
 
 def test_a_slow_reload_sends_nothing_and_an_old_address_undoes_nothing(dashboard):

@@ -80,3 +80,38 @@ def test_sweeps_that_differ_have_different_names():
     first, second = (str(each)[3:] for each in state.measurements)
     assert first != second
     assert first.startswith("sweep, stopped")
+
+
+def test_a_file_keeps_its_choices_and_is_the_same_on_every_tab():
+    board, table = ui.Dashboard(), b"name,memory,time,bwd\na,4,1,20\nb,2,2,30\n"
+    board.tabs.selected_index = 3
+    race, curve = (board.panels[title].state for title in ("Race", "Trade-off"))
+    finish(race, lambda: race.upload("two.csv", table))
+    finish(race, lambda: race.choose_column("runtime", "bwd"))
+    race.budget_text = "5"
+    finish(race, lambda: race.upload("other.csv", TABLE))
+    race.source = dict(race.sources())["two.csv"]
+    assert (race.reading.layout.runtime, race.budget_text) == ("bwd", "5")
+    finish(race, lambda: race.upload("two.csv", table))
+    finish(curve, lambda: curve.upload("two.csv", table + b"c,1,3,40\n"))
+    assert race.setup.problem.runtime.tolist() == curve.problem.runtime.tolist() == [20, 30, 40]
+    assert race.setup.problem.budget == 5
+    assert "two.csv was read as 3 items" in page(board.panels["Race"])
+
+
+def test_a_refused_file_goes_when_another_source_is_chosen():
+    panel = ui.RacePanel()
+    finish(panel.state, lambda: panel.state.upload("ops.csv", b"a,b\n1,2\n"))
+    assert "ops.csv was not read" in page(panel)
+    panel.state.source = "subset-sum"
+    assert "ops.csv" not in page(panel)
+
+
+def test_scaling_says_when_the_dials_have_moved_on():
+    panel = ui.ScalingPanel(solvers="greedy")
+    panel.state.turn(items="10", repeats="1")
+    finish(panel.state, panel.state.run_sweep)
+    panel.state.items = "1e1"
+    assert "The dials are not" not in page(panel)
+    panel.state.family = "subset-sum"
+    assert "The dials are not those of sweep 1" in page(panel)

@@ -178,7 +178,7 @@ def test_the_last_of_several_quick_choices_of_instance_wins():
             await asyncio.sleep(0)
 
     asyncio.run(choose())
-    assert (state.file.instance, state.setup.problem.budget, state.error) == ("p4", 4, "")
+    assert (state.reading.file.instance, state.setup.problem.budget, state.error) == ("p4", 4, "")
 
 
 def test_an_upload_over_the_limit_says_so():

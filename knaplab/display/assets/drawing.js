@@ -2,9 +2,8 @@ function wrapped(text, letters) {
   return text.match(new RegExp(`\\S.{0,${letters}}(?=\\s|$)|\\S+`, "g")) ?? [];
 }
 
-// On a phone, a legend's rows would run into the title, and labels off the right edge.
+// On a phone, labels would run off the right edge.
 function fitNarrowPage(data, layout) {
-  if (layout.legend) layout.legend = { ...layout.legend, y: 0, yref: "container" };
   if (layout.xaxis?.title?.text) layout.xaxis.title.text = wrapped(layout.xaxis.title.text, 36).join("<br>");
   for (const { type, label } of layout.shapes ?? []) {
     if (type === "rect" && label) label.text = wrapped(label.text, 14).join("<br>");
@@ -48,6 +47,8 @@ async function drawFigure(Plotly, frame, plot, figure) {
   }
   plot.setAttribute("aria-label", layout.title?.text ?? "Chart");
   if (layout.title) fitTitle(layout);
+  // A legend that needs a second row would run into the title.
+  if (layout.width < 520 && layout.legend) layout.legend = { ...layout.legend, y: 0, yref: "container" };
   if (layout.width < 420) fitNarrowPage(data, layout);
   // An update would keep the margin that a hidden axis had claimed.
   const update = plot.layout?.yaxis?.visible === layout.yaxis?.visible;

@@ -185,7 +185,7 @@ class RacePanel(Panel):
             changes = new.changes_from(old) or "nothing, so only the measurements differ"
             compared = f"What changed from race {old.number} to race {new.number}: {changes}."
         if shown is not None and (state.fault or state.setup.changes_from(shown.setup)):
-            stale = f"These are race {shown.number}'s results, not those of the dials."
+            stale = f"These are race {shown.number}'s results and files, not those of the dials."
         self._changes.value = markup.paragraph(compared)
         self._stale.value = markup.paragraph(stale, "stale")
 

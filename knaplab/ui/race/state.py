@@ -125,7 +125,6 @@ class RaceState(SourceState):
 
     def receive(self, problem: Problem) -> None:
         """Take a problem from another tab."""
-        self.file = None
         self.adopt(problem)
 
     def read(self) -> None:

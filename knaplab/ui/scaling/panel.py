@@ -68,6 +68,7 @@ class ScalingPanel(Panel):
         ]
         self._stop = button(state, "Stop", "End it and keep what was measured", state.stop)
         self._status, self._view = HTML().add_class("knap-line"), ScalingView(state)
+        self._stale = HTML().add_class("knap-line")
         hint = "Reopen any measurement since this page opened"
         self._menus = {
             kind: Menu(state, f"{kind.title()} shown", hint, state.show)
@@ -86,7 +87,7 @@ class ScalingPanel(Panel):
             *self._menus.values(),
             self._beside,
         )
-        self.show(state, self._draw, box("bench", card, self._view))
+        self.show(state, self._draw, box("bench", card, box("stack", self._stale, self._view)))
 
     @property
     def results(self) -> Results:
@@ -109,6 +110,10 @@ class ScalingPanel(Panel):
             if each.kind in ("sweep", "map") and each is not shown[each.kind]
         ]
         self._beside.offer([("nothing", None), *others] if others else [], state.beside)
+        stale = " and ".join(f"{each.kind} {each.number}" for each in state.stale)
+        self._stale.value = markup.paragraph(
+            stale and f"The dials are not those of {stale} below.", "stale"
+        )
         self._view.draw()
 
     def _progress(self) -> str:

@@ -41,6 +41,7 @@ class Measurement:
     findings: list[claims.Finding] = field(default_factory=list)
     done: float = 0.0
     is_running: bool = False
+    dials: object = None  # What they said, for a sweep or a map that was measured here.
 
     @property
     def is_stopped(self) -> bool:
@@ -181,13 +182,28 @@ class ScalingState(State):
             self.axis,
             self.solvers,
         )
-        sizes = list(product(items, cells))
+        made.dials, sizes = self._dials(kind), list(product(items, cells))
 
         def update(results: Results) -> None:
             last = results[-1].problem
             made.results, made.done = results, sizes.index((len(last), last.budget)) / len(sizes)
 
         self._begin(made, lambda: sweep(solvers, **options, on_update=update, cancel=self.cancel))
+
+    def _dials(self, kind: str) -> object:
+        """What a sweep or a map depends on."""
+        unused = {"repeats": 1} if kind == "map" else {"axis": self.axis}
+        return self._options | unused, self._largest, set(self.solvers)
+
+    @property
+    def stale(self) -> list[Measurement]:
+        """Those shown that the dials would not give again."""
+        return [
+            each
+            for each in self.shown.values()
+            if each.kind in ("sweep", "map")
+            and (self.fault or each.dials != self._dials(each.kind))
+        ]
 
     def _keep(self, measurement: Measurement) -> None:
         self.measurements.append(measurement)

@@ -93,18 +93,19 @@ class Header(_Scripted):
 class Page(_Scripted):
     """Keeps ``query`` in the URL, and detects a lost connection.
 
-    ``restore`` gets each URL that the user goes to, and whether that was by a reload.
+    ``restore`` gets each URL that the user goes to, whether that was by a reload, and then the
+    last query of each tab.
     """
 
     _esm = _script("page.js")
     query = Unicode().tag(sync=True)
 
-    def __init__(self, restore: Callable[[str, bool], object]) -> None:
+    def __init__(self, restore: Callable[[str, bool, list[str]], object]) -> None:
         super().__init__()
 
         def receive(_: object, message: Any, __: object) -> None:
             if message != "ping":
-                restore(message["query"], message["isReload"])
+                restore(message["query"], message["isReload"], message["tabs"])
             self.send("pong" if message == "ping" else "restored")
 
         self.on_msg(receive)

@@ -10,8 +10,8 @@ from knaplab.problem import Problem
 from knaplab.solvers.support.integers import totals
 from knaplab.ui.shared.browser import Upload
 from knaplab.ui.shared.controls import Menu, box, choice, set_visible
+from knaplab.ui.shared.shelf import ROLES, Reading
 from knaplab.ui.shared.source_state import SourceState
-from knaplab.ui.shared.state import OWN
 from knaplab.units import format_runtime, format_size
 
 _UNITS = ("B", "kB", "MB", "GB", "KiB", "MiB", "GiB")
@@ -29,7 +29,8 @@ class SourcePicker(widgets.VBox):  # type: ignore[misc]
         upload = Upload(state, state.upload, _FILES)
         upload.layout.margin = "4px 0 0"
         super().__init__([choice(state, "source", label, hint), upload])
-        self._state, self._drawn = state, tuple[object, ...]()
+        self._state = state
+        self._drawn: Reading | None = None
         self._instances = Menu(
             state, "Instance", "Which of the file's problems to use", state.choose_instance
         )
@@ -40,7 +41,7 @@ class SourcePicker(widgets.VBox):  # type: ignore[misc]
                 f"The column with each item's {role}",
                 partial(state.choose_column, role),
             )
-            for role in ("memory", "runtime", "name")
+            for role in ROLES
         }
         self._unit = Menu(
             state,
@@ -52,15 +53,13 @@ class SourcePicker(widgets.VBox):  # type: ignore[misc]
         self.preview = widgets.HTML()
 
     def draw(self) -> None:
-        state, file, layout = self._state, self._state.file, self._state.layout
-        is_current = (state.source == OWN and not state.missing) or not state.is_file_read
+        reading = self._state.reading
         for part in (self.menus, self.preview):
-            set_visible(part, bool(file) and is_current)
-        shown = (file, id(state.own), state.is_file_read)
-        if file is None or state.running or shown == self._drawn:
+            set_visible(part, reading is not None)
+        if reading is None or self._state.running or reading is self._drawn:
             return
-        self._drawn = shown
-        self._instances.offer([(name[:80], name) for name in state.instances], file.instance)
+        self._drawn, (file, instances, layout, problem) = reading, reading
+        self._instances.offer([(name[:80], name) for name in instances], file.instance)
         for role, menu in self._columns.items():
             menu.offer(
                 [(each[:60], each) for each in layout.headings] if layout else [],
@@ -77,8 +76,8 @@ class SourcePicker(widgets.VBox):  # type: ignore[misc]
             f"{file.name} was not read, so the problem is unchanged. "
             "Choose how to read it, or correct it."
         )
-        if state.is_file_read and state.own is not None:
-            self.preview.value = _preview(file.name, state.own)
+        if problem is not None:
+            self.preview.value = _preview(file.name, problem)
 
 
 def _preview(name: str, problem: Problem) -> str:

@@ -32,6 +32,7 @@ class State(HasTraits):
 
     DIALS: ClassVar[tuple[str, ...]] = ()
     SUBJECT: ClassVar[str] = ""  # The dial that chooses what all the others are about.
+    SUBJECT_DETAILS: ClassVar[tuple[str, ...]] = ()  # What else a link may say about it.
     SHOWS: ClassVar[tuple[str, ...]] = ()  # The kinds of experiment that it takes from the shelf.
 
     error = Unicode()
@@ -111,7 +112,8 @@ class State(HasTraits):
                 )
         if self.SUBJECT in refused:
             refused.remove(self.SUBJECT)
-            self.missing = {key: link[key] for key in (self.SUBJECT, "file") if key in link}
+            keys = (self.SUBJECT, *self.SUBJECT_DETAILS)
+            self.missing = {key: link[key] for key in keys if key in link}
         self.turn(**dials)
         return refused
 

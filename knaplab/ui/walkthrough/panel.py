@@ -118,7 +118,7 @@ class WalkthroughPanel(Panel):
             self._offer_uploads()
 
     def _offer_uploads(self) -> None:
-        files = [(name[:60], name) for name in self.state.shelf.problems]
+        files = [(name[:60], name) for name in self.state.usable_uploads()]
         self._uploads.offer([("choose one", ""), *files] if files else [], "")
 
     def _toggled(self, item: int, change: Any) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,14 @@ class WalkthroughState(State):
         self.frames = {
             name: list(getattr(walkthrough, name)(self.problem)) for name in _STEP_SECONDS
         }
+
+    def usable_uploads(self) -> list[str]:
+        usable = []
+        for file, problem in self.shelf.problems.items():
+            with suppress(InvalidProblem):
+                _check_small(problem)
+                usable.append(file)
+        return usable
 
     def use_upload(self, file: str) -> None:
         """Fill in the items of a file from another tab, if they are few and small enough."""

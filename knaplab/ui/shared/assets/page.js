@@ -43,10 +43,14 @@ function watchConnection(model, el) {
 
 function followAddress(model) {
   let [timer, isFirst] = [0, true];
+  const wasReloaded = performance.getEntriesByType("navigation")[0]?.type === "reload";
+  // The address has only the open tab's dials. A new kernel needs the others' too.
+  const tabs = wasReloaded ? JSON.parse(sessionStorage.knaplabTabs ?? "{}") : {};
+  sessionStorage.knaplabTabs = JSON.stringify(tabs);
   const restore = (isReload) => {
     clearTimeout(timer);
     isFirst = true;
-    tell(model, { query: location.search.slice(1), isReload });
+    tell(model, { query: location.search.slice(1), isReload, tabs: isReload ? Object.values(tabs) : [] });
   };
 
   function write() {
@@ -60,11 +64,14 @@ function followAddress(model) {
   model.on("msg:custom", (message) => message === "restored" && write());
   model.on("change:query", () => {
     clearTimeout(timer);
-    if (!isFirst) timer = setTimeout(write, REST_MS);
+    if (isFirst) return;
+    timer = setTimeout(write, REST_MS);
+    tabs[new URLSearchParams(model.get("query")).get("tab")] = model.get("query");
+    sessionStorage.knaplabTabs = JSON.stringify(tabs);
   });
   addEventListener("popstate", () => restore(false));
   addEventListener("beforeunload", () => isFirst || write());
-  restore(performance.getEntriesByType("navigation")[0]?.type === "reload");
+  restore(wasReloaded);
 }
 
 function render({ model, el }) {
