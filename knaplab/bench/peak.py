@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from knaplab.bench.report import Report, counting, times
 from knaplab.peak import Plan, Step, search, simulate
-from knaplab.peak.searching import Search, undominated
+from knaplab.peak.graph.searching import Search, undominated
 from knaplab.pytorch.capturing import capture_step
 from knaplab.pytorch.peak.compiled import RESERVE
 from knaplab.pytorch.peak.trials import Trial, Trials

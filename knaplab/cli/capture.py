@@ -80,7 +80,7 @@ def run(options: argparse.Namespace) -> int:
     model, args, kwargs = _unpack((recipe.build if recipe else _factory(options.model))())
     title = recipe.title if recipe else ""
     if options.step:
-        from knaplab.peak.files import write_step
+        from knaplab.peak.graph.files import write_step
         from knaplab.pytorch.capturing import capture_step
         from knaplab.pytorch.peak.trials import Trials, with_measurements
 

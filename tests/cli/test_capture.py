@@ -6,7 +6,7 @@ import pytest
 import knaplab
 from knaplab.cli import main
 from knaplab.instances.bundled import example_names
-from knaplab.peak.bundled import step_names
+from knaplab.peak.graph.bundled import step_names
 
 FACTORIES = """
 import torch

@@ -6,8 +6,8 @@ import pytest
 
 from knaplab import InvalidProblem
 from knaplab.peak import simulate
-from knaplab.peak.bundled import example_step, step_names
-from knaplab.peak.files import read_step, write_step
+from knaplab.peak.graph.bundled import example_step, step_names
+from knaplab.peak.graph.files import read_step, write_step
 from tests.peak.toy_steps import chain
 
 

@@ -9,9 +9,9 @@ import pytest
 
 from knaplab import InvalidProblem, OutOfMemory
 from knaplab.peak import curve, search, simulate
-from knaplab.peak.bundled import example_step
-from knaplab.peak.searching import undominated
-from knaplab.peak.structure import checkpoint_blocks
+from knaplab.peak.graph.bundled import example_step
+from knaplab.peak.graph.searching import undominated
+from knaplab.peak.graph.structure import checkpoint_blocks
 from tests.peak.toy_steps import chain, tangled
 
 
@@ -41,7 +41,7 @@ def test_never_recomputes_more_than_pytorch_or_a_checkpoint():
 def test_a_second_search_only_improves_a_small_step(monkeypatch):
     step, limits = example_step("small-llama"), ["25 MB", "28 MB", "34 MB", "40 MB"]
     twice = [search(step, limit, moves=1000).flops for limit in limits]
-    monkeypatch.setattr("knaplab.peak.searching._SMALL_STEP_OPS", 0)
+    monkeypatch.setattr("knaplab.peak.graph.searching._SMALL_STEP_OPS", 0)
     once = [search(step, limit, moves=1000).flops for limit in limits]
     assert all(better <= first for better, first in zip(twice, once, strict=True))
     assert twice != once
@@ -76,7 +76,7 @@ def test_an_impossible_limit_names_one_that_works():
 
 def test_every_process_gets_the_same_plan():
     code = (
-        "from knaplab.peak.bundled import example_step; from knaplab.peak import search;"
+        "from knaplab.peak.graph.bundled import example_step; from knaplab.peak import search;"
         "print(search(example_step('small-llama'), '25 MB', moves=3000).saved)"
     )
     here = search(example_step("small-llama"), "25 MB", moves=3000)

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from knaplab.peak import simulate
-from knaplab.peak.files import read_step, write_step
+from knaplab.peak.graph.files import read_step, write_step
 
 SAMPLE = Path(__file__).with_name("sample_step.json")
 

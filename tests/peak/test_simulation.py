@@ -6,7 +6,7 @@ import pytest
 
 from knaplab import InvalidProblem
 from knaplab.peak import simulate
-from knaplab.peak.structure import blocks_of, checkpoint_blocks, twins
+from knaplab.peak.graph.structure import blocks_of, checkpoint_blocks, twins
 from tests.peak.toy_steps import chain, replay, tangled
 
 

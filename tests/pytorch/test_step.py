@@ -9,7 +9,7 @@ import knaplab.pytorch as kt
 from knaplab import InvalidProblem
 from knaplab.cli import main
 from knaplab.peak import simulate
-from knaplab.peak.files import read_step
+from knaplab.peak.graph.files import read_step
 from tests.pytorch import small_models as small
 
 

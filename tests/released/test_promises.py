@@ -1,6 +1,7 @@
 """What the releases offered still works, and documented names beyond the pinned list stay."""
 
 import inspect
+import pickle
 from itertools import takewhile
 from pathlib import Path
 
@@ -76,3 +77,14 @@ def test_simulate_takes_a_set():
 def test_measure_gives_pytorchs_solvers_the_exact_grid(problem):
     pytest.importorskip("torch")
     assert knaplab.measure(problem, "torch-dp", ram_cap="50 MB").outcome == "out_of_memory"
+
+
+def test_the_graph_planners_modules_keep_their_paths():
+    import knaplab.peak.searching
+    from knaplab.peak.bundled import example_step as released
+    from knaplab.peak.files import read_step
+    from knaplab.peak.plan import Plan
+
+    assert (released, read_step) == (example_step, knaplab.peak.read_step)
+    assert (Plan, knaplab.peak.searching.search) == (knaplab.peak.Plan, knaplab.peak.search)
+    assert pickle.loads(b"cknaplab.peak.step\nStep\n.") is knaplab.peak.Step

@@ -15,7 +15,7 @@ import pytest
 from knaplab import Outcome, Problem, Run, Status, formats, solve, ui
 from knaplab.display import sweep_charts, verdicts
 from knaplab.judgement import rules_out
-from knaplab.peak.files import write_step
+from knaplab.peak.graph.files import write_step
 from knaplab.profiling import claims
 from knaplab.run import Best
 from knaplab.ui.race.state import PRESETS

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from knaplab.peak.arrays import Ints, Mask
 from knaplab.peak.checkpoints.record import OUTSIDE, Record, Structure
-from knaplab.peak.step import Ints, Mask
 
 # None leaves a block alone. Otherwise it is checkpointed, and these items are saved.
 Choice = tuple[str, ...] | None

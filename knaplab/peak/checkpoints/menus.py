@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from knaplab.peak.arrays import Ints
 from knaplab.peak.checkpoints.memory import Choice, Loop, points_of, simulate
 from knaplab.peak.checkpoints.prices import PRICES, kernel_times
 from knaplab.peak.checkpoints.record import Record, Structure
-from knaplab.peak.step import Ints
 from knaplab.problem import Problem
 from knaplab.solvers import frontier
 

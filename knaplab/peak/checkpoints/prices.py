@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from knaplab.peak.arrays import Ints
 from knaplab.peak.checkpoints.record import Record
-from knaplab.peak.step import Ints
 
 
 class Prices(NamedTuple):

@@ -8,7 +8,7 @@ allocates. It is alive from the moment that makes it up to, but not including, t
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from knaplab.peak.step import Ints, Mask
+from knaplab.peak.arrays import Ints, Mask
 
 OUTSIDE = -1  # In place of a block or a call.
 

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from knaplab.errors import InvalidProblem
+from knaplab.peak.arrays import Ints
 from knaplab.peak.checkpoints.record import Block, Call, Record, Sizes, Structure
-from knaplab.peak.step import Ints
 
 Powers = tuple[int, int, int]
 

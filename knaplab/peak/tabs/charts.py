@@ -6,7 +6,7 @@ import numpy as np
 
 from knaplab.display import style
 from knaplab.display.style import RECOMPUTED, SAVED, Figure, Part
-from knaplab.peak.step import Ints
+from knaplab.peak.arrays import Ints
 from knaplab.units import format_size
 
 KIND_COLOURS = {

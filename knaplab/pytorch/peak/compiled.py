@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from knaplab.errors import InvalidProblem
 from knaplab.peak import Plan
-from knaplab.peak.searching import Search, out_of_memory
+from knaplab.peak.graph.searching import Search, out_of_memory
 from knaplab.pytorch.capturing import STOCK_BUDGETS
 from knaplab.pytorch.graphs.recording import Recording, flops, record
 from knaplab.pytorch.graphs.workspace import Workspaces

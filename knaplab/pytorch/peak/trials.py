@@ -14,9 +14,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from knaplab.errors import InvalidProblem
 from knaplab.peak import Plan, Step, simulate
-from knaplab.peak.searching import Search
-from knaplab.peak.step import CHECKPOINT, OURS, STOCK, Measurement
-from knaplab.peak.structure import blocks_of
+from knaplab.peak.graph.searching import Search
+from knaplab.peak.graph.step import CHECKPOINT, OURS, STOCK, Measurement
+from knaplab.peak.graph.structure import blocks_of
 from knaplab.pytorch.flops import CPU_ATTENTION, attention_flops
 from knaplab.pytorch.graphs.recording import flops, record
 from knaplab.pytorch.measuring import device_of, measure_peak, seconds_of

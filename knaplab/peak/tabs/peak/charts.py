@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from knaplab.display import style
 from knaplab.display.style import NEUTRAL, SAVED, Figure, Part
-from knaplab.peak.plan import Plan, Timeline
-from knaplab.peak.step import CHECKPOINT, OURS, STOCK, Step
-from knaplab.peak.structure import any_layer
+from knaplab.peak.graph.plan import Plan, Timeline
+from knaplab.peak.graph.step import CHECKPOINT, OURS, STOCK, Step
+from knaplab.peak.graph.structure import any_layer
 from knaplab.peak.tabs.charts import (
     KIND_COLOURS,
     LEGEND_BELOW,

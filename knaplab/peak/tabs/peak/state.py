@@ -11,10 +11,10 @@ from traitlets import Int, Unicode
 
 from knaplab.formats.reader import naming
 from knaplab.peak import Plan, Step
-from knaplab.peak.bundled import example_step, step_names
-from knaplab.peak.files import parse_step
-from knaplab.peak.searching import CURVE_MOVES, CURVE_POINTS, Search, undominated
-from knaplab.peak.structure import checkpoint_blocks
+from knaplab.peak.graph.bundled import example_step, step_names
+from knaplab.peak.graph.files import parse_step
+from knaplab.peak.graph.searching import CURVE_MOVES, CURVE_POINTS, Search, undominated
+from knaplab.peak.graph.structure import checkpoint_blocks
 from knaplab.ui.shared import fields
 from knaplab.ui.shared.state import State
 from knaplab.units import format_size, parse_size

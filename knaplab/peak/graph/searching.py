@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from knaplab.errors import OutOfMemory
-from knaplab.peak.annealing import DRAWS_PER_MOVE, Schedule, anneal
-from knaplab.peak.plan import Plan, plan_of, simulate
-from knaplab.peak.step import Step, mask
-from knaplab.peak.structure import cuts, twins
+from knaplab.peak.graph.annealing import DRAWS_PER_MOVE, Schedule, anneal
+from knaplab.peak.graph.plan import Plan, plan_of, simulate
+from knaplab.peak.graph.step import Step, mask
+from knaplab.peak.graph.structure import cuts, twins
 from knaplab.problem import Problem
 from knaplab.solvers import solve
 from knaplab.units import format_size, parse_size

@@ -12,7 +12,7 @@ from knaplab.formats.atomic import write_atomically
 from knaplab.formats.envelope import parse_json, seal, unseal
 from knaplab.formats.limits import check_size
 from knaplab.formats.reader import naming, read_limited
-from knaplab.peak.step import Step
+from knaplab.peak.graph.step import Step
 
 _GZIP_START = b"\x1f\x8b"
 

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from knaplab.peak.liveness import lifetimes, memory_in_use, unfold
-from knaplab.peak.step import Graph, Ints, Mask
+from knaplab.peak.arrays import Ints, Mask
+from knaplab.peak.graph.liveness import lifetimes, memory_in_use, unfold
+from knaplab.peak.graph.step import Graph
 from knaplab.solvers.support.compiled import kernel
 
 Floats = NDArray[np.float64]

@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from knaplab.errors import InvalidProblem
+from knaplab.peak.arrays import Ints, Mask
 from knaplab.units import format_runtime, format_size
 from knaplab.validation import (
     as_list,
@@ -18,9 +18,6 @@ from knaplab.validation import (
     text_column,
     whole_number,
 )
-
-Ints = NDArray[np.int64]
-Mask = NDArray[np.bool_]
 
 OURS, STOCK, CHECKPOINT = "knaplab", "PyTorch's budgets", "Checkpoint of each block"
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from knaplab.peak.liveness import lifetimes, memory_in_use, unfold
-from knaplab.peak.step import Ints, Mask, Step, mask
+from knaplab.peak.arrays import Ints, Mask
+from knaplab.peak.graph.liveness import lifetimes, memory_in_use, unfold
+from knaplab.peak.graph.step import Step, mask
 from knaplab.problem import Status
 from knaplab.units import format_share, format_size
 from knaplab.validation import index_column

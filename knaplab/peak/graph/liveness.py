@@ -6,7 +6,8 @@ backward pass. A *moment* is a position in the order of the whole step.
 
 import numpy as np
 
-from knaplab.peak.step import Graph, Ints, Mask
+from knaplab.peak.arrays import Ints, Mask
+from knaplab.peak.graph.step import Graph
 from knaplab.solvers.support.compiled import kernel
 
 NEVER = 2**62

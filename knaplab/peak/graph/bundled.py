@@ -4,8 +4,8 @@ from functools import cache
 from pathlib import Path
 
 from knaplab.errors import InvalidProblem
-from knaplab.peak.files import read_step
-from knaplab.peak.step import Step
+from knaplab.peak.graph.files import read_step
+from knaplab.peak.graph.step import Step
 
 _FOLDER = Path(__file__).with_name("steps")
 _SUFFIX = ".json.gz"

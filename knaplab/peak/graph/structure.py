@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from knaplab.peak.plan import Plan, plan_of
-from knaplab.peak.step import Ints, Mask, Step
+from knaplab.peak.arrays import Ints, Mask
+from knaplab.peak.graph.plan import Plan, plan_of
+from knaplab.peak.graph.step import Step
 
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
