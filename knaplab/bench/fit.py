@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from knaplab.bench.dashboard import drag
 from knaplab.bench.report import Report, counting, timed, times
+from knaplab.peak.catalogue import MODELS
 from knaplab.peak.checkpoints.memory import Loop
 from knaplab.peak.checkpoints.planning import Planning
 from knaplab.peak.fit import Answer, Model, Question, bundled_model, model_names
@@ -25,18 +26,7 @@ from knaplab.pytorch.measuring import peak_of
 from knaplab.solvers.support.child import Child, serve
 from knaplab.units import format_seconds, format_size
 
-_WIDTHS = {
-    "hidden_size": 128,
-    "intermediate_size": 384,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 4,
-}
-SMALL: dict[str, dict[str, Any]] = {
-    "Llama": {"model_type": "llama", "vocab_size": 1000, "num_key_value_heads": 2, **_WIDTHS},
-    "GPT-2": {"model_type": "gpt2", "vocab_size": 1000, "n_embd": 128, "n_layer": 3, "n_head": 4},
-    "BERT": {"model_type": "bert", "vocab_size": 1000, **_WIDTHS},
-    "ViT": {"model_type": "vit", "image_size": 64, "patch_size": 8, "num_labels": 10, **_WIDTHS},
-}
+SMALL = {entry.title: entry.config for name, entry in MODELS.items() if name.startswith("tiny-")}
 _SHAPES = ((1, 250), (3, 100), (6, 40))
 _TORCHTUNE_GIB = 60.0  # Its README: Llama 3.2 3B on an A100, 2 x 4,096 packed tokens, bfloat16.
 _GLOO_TRIES = 7

@@ -142,11 +142,12 @@ def _report(answer: Any) -> str:
 
 
 def _regenerate(names: list[str]) -> int:
-    from knaplab.pytorch import configs, fitting
+    from knaplab.peak.fit import model_names
+    from knaplab.pytorch import fitting
 
-    if unknown := set(names) - set(configs.BUNDLED):
-        raise InvalidProblem(f"{min(unknown)!r} is not one of {', '.join(configs.BUNDLED)}.")
-    for name in names or configs.BUNDLED:
+    if unknown := set(names) - set(model_names()):
+        raise InvalidProblem(f"{min(unknown)!r} is not one of {', '.join(model_names())}.")
+    for name in names or model_names():
         fitting.regenerate(name, lambda _: None)
         print(f"wrote {name}", flush=True)
     return 0

@@ -1,6 +1,6 @@
-"""Hugging Face configurations: the bundled ones, fetching one, and its model on the meta device."""
+"""Hugging Face configurations: fetching one, and building its model on the meta device."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,79 +31,6 @@ _MAPPINGS = (
     "CAUSAL_LM",
     "IMAGE_CLASSIFICATION",
 )
-
-
-class Bundled(NamedTuple):
-    title: str
-    hub_name: str
-    config: dict[str, Any]
-
-
-def _decoder(family: str, sizes: tuple[int, ...], *, tied: bool, **more: Any) -> dict[str, Any]:
-    names = (
-        "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads "
-        "num_key_value_heads head_dim max_position_embeddings"
-    )
-    return (
-        {"model_type": family, "tie_word_embeddings": tied}
-        | dict(zip(names.split(), sizes, strict=True))
-        | more
-    )
-
-
-# The sizes in each model's public config.json. The last three are transformers' own defaults.
-BUNDLED = {
-    "llama3.2-1b": Bundled(
-        "Llama 3.2 1B",
-        "meta-llama/Llama-3.2-1B",
-        _decoder("llama", (128_256, 2048, 8192, 16, 32, 8, 64, 131_072), tied=True),
-    ),
-    "llama3.2-3b": Bundled(
-        "Llama 3.2 3B",
-        "meta-llama/Llama-3.2-3B",
-        _decoder("llama", (128_256, 3072, 8192, 28, 24, 8, 128, 131_072), tied=True),
-    ),
-    "llama3-8b": Bundled(
-        "Llama-3 8B",
-        "meta-llama/Meta-Llama-3-8B",
-        _decoder("llama", (128_256, 4096, 14_336, 32, 32, 8, 128, 8192), tied=False),
-    ),
-    "qwen3-0.6b": Bundled(
-        "Qwen3 0.6B",
-        "Qwen/Qwen3-0.6B",
-        _decoder("qwen3", (151_936, 1024, 3072, 28, 16, 8, 128, 40_960), tied=True),
-    ),
-    "qwen3-8b": Bundled(
-        "Qwen3 8B",
-        "Qwen/Qwen3-8B",
-        _decoder("qwen3", (151_936, 4096, 12_288, 36, 32, 8, 128, 40_960), tied=False),
-    ),
-    "mistral-7b": Bundled(
-        "Mistral 7B",
-        "mistralai/Mistral-7B-v0.3",
-        _decoder(
-            "mistral",
-            (32_768, 4096, 14_336, 32, 32, 8, 128, 32_768),
-            tied=False,
-            sliding_window=None,
-        ),
-    ),
-    "gemma3-1b": Bundled(
-        "Gemma 3 1B",
-        "google/gemma-3-1b-pt",
-        _decoder(
-            "gemma3_text",
-            (262_144, 1152, 6912, 26, 4, 1, 256, 32_768),
-            tied=True,
-            sliding_window=512,
-        ),
-    ),
-    "gpt2": Bundled("GPT-2", "openai-community/gpt2", {"model_type": "gpt2"}),
-    "bert-base": Bundled("BERT base", "google-bert/bert-base-uncased", {"model_type": "bert"}),
-    "vit-base": Bundled(
-        "ViT base", "google/vit-base-patch16-224", {"model_type": "vit", "num_labels": 1000}
-    ),
-}
 
 
 def fetch(name: str) -> bytes:

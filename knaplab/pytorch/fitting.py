@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from knaplab.errors import InvalidProblem
+from knaplab.peak.catalogue import MODELS
 from knaplab.peak.checkpoints.record import Record
 from knaplab.peak.fit.formulas import Formula, NoFormula, Powers, Shape, fitted
 from knaplab.peak.fit.models import FOLDER, Model, configured
@@ -120,12 +121,11 @@ def with_formulas(model: Model, variants: list[Variant], progress: Progress) -> 
 
 def regenerate(name: str, progress: Progress) -> None:
     """Write a bundled model's file again."""
-    title, hub_name, config = configs.BUNDLED[name]
+    entry = MODELS[name]
+    model = Model(entry.title, entry.hub_name, "", entry.config, 0)
     variants = [Variant(each, lora, "cuda") for each in PRECISIONS for lora in (False, True)]
     FOLDER.mkdir(exist_ok=True)
-    with_formulas(Model(title, hub_name, "", config, 0), variants, progress).write(
-        FOLDER / f"{name}.zip"
-    )
+    with_formulas(model, variants, progress).write(FOLDER / f"{name}.zip")
 
 
 def _handle(job: tuple[Model, Question], send: Send) -> Model | InvalidProblem:

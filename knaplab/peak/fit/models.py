@@ -16,6 +16,7 @@ from typing import Any
 from knaplab.errors import INSTALL_TORCH, InvalidProblem, OutOfMemory
 from knaplab.formats.envelope import parse_json
 from knaplab.formats.text import decode
+from knaplab.peak.catalogue import MODELS
 from knaplab.peak.checkpoints.record import Record
 from knaplab.peak.fit.formulas import Formula, Shape
 from knaplab.peak.fit.question import Question, Variant
@@ -86,7 +87,7 @@ class Model:
         return self.formulas[key].at(shape, self.title)
 
     def write(self, path: Path) -> None:
-        about = {name: getattr(self, name) for name in list(vars(self))[:7]}
+        about = {k: v for k, v in vars(self).items() if k not in ("formulas", "archive")}
         members = {key: formula.to_bytes() for key, formula in self.formulas.items()}
         with zipfile.ZipFile(path, "w") as archive:
             for name, data in {"model": json.dumps(about).encode(), **members}.items():
@@ -95,7 +96,7 @@ class Model:
 
 def model_names() -> tuple[str, ...]:
     """Return the names that `bundled_model` takes."""
-    return tuple(sorted(path.stem for path in FOLDER.glob("*.zip")))
+    return tuple(sorted(name for name, entry in MODELS.items() if entry.hub_name))
 
 
 @cache

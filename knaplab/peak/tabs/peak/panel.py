@@ -6,6 +6,7 @@ import ipywidgets as widgets
 
 from knaplab.display import markup
 from knaplab.peak import Plan, Step
+from knaplab.peak.catalogue import MODELS
 from knaplab.peak.tabs.peak import charts
 from knaplab.peak.tabs.peak.state import OWN, PeakState
 from knaplab.ui.shared.browser import Chart, Upload
@@ -21,8 +22,9 @@ from knaplab.ui.shared.controls import (
 )
 from knaplab.units import format_share, format_size
 
-_PRECISIONS = dict.fromkeys(("small-llama", "gpt2", "resnet50"), "float32") | {
-    "llama3-8b": "16 bits (float32 weights and moments would take twice as much)"
+_PRECISIONS = {
+    "fp32": "float32",
+    "bf16": "16 bits (float32 weights and moments would take twice as much)",
 }
 _LIMIT_HINT = "The most that one forward and backward pass may allocate, such as 6 GiB"
 
@@ -151,7 +153,8 @@ class PeakPanel(Panel):
                 f"{format_size(step.gradient_bytes)}."
             )
         notes = ["The search is a heuristic: a better plan may exist."]
-        precision = _PRECISIONS.get(self.state.source, "the step's own precision")
+        entry = MODELS.get(self.state.source)
+        precision = _PRECISIONS[entry.precision] if entry else "the step's own precision"
         notes.append(
             f"The device's total assumes weights, gradients and optimizer state "
             f"all in {precision}, "

@@ -1,0 +1,167 @@
+"""Every model that knaplab knows by name. To add one, add a row."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A Hugging Face configuration, and what it is used for.
+
+    Attributes
+    ----------
+    hub_name
+        Where its public ``config.json`` is. ``knaplab fit`` bundles each model that has one.
+    inputs, precision
+        The shapes of a batch, and the weights' precision. ``knaplab capture`` offers each model
+        that has inputs.
+    has_weights
+        Whether it is small enough to be built with seeded weights, and trained on a laptop.
+    """
+
+    title: str
+    config: dict[str, Any]
+    hub_name: str = ""
+    inputs: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    precision: str = "fp32"
+    has_weights: bool = False
+
+
+def _decoder(family: str, sizes: tuple[int, ...], *, tied: bool, **more: Any) -> dict[str, Any]:
+    names = (
+        "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads "
+        "num_key_value_heads head_dim max_position_embeddings"
+    )
+    fields = dict(zip(names.split(), sizes, strict=True))
+    return {"model_type": family, "tie_word_embeddings": tied} | fields | more
+
+
+def _narrow(family: str, layers: int, mlp: int, **more: Any) -> dict[str, Any]:
+    sizes = {"hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": layers}
+    return {"model_type": family, "intermediate_size": mlp} | sizes | more
+
+
+def _narrow_gpt2(layers: int, **more: Any) -> dict[str, Any]:
+    return {"model_type": "gpt2", "n_embd": 128, "n_head": 4, "n_layer": layers} | more
+
+
+def _text(batch: int, tokens: int) -> dict[str, tuple[int, ...]]:
+    return {"input_ids": (batch, tokens), "labels": (batch, tokens)}
+
+
+def _images(batch: int, side: int) -> dict[str, tuple[int, ...]]:
+    return {"pixel_values": (batch, 3, side, side), "labels": (batch,)}
+
+
+_TEN_CLASSES = {"num_labels": 10, "problem_type": "single_label_classification"}
+_SMALL_IMAGES = {"image_size": 64, "patch_size": 8}
+_WHISPER_STACKS = {
+    f"{stack}_{name}": size
+    for stack in ("encoder", "decoder")
+    for name, size in (("layers", 12), ("attention_heads", 12), ("ffn_dim", 3072))
+}
+
+# A configuration holds only what differs from the defaults of transformers.
+MODELS = {
+    "llama3.2-1b": Entry(
+        "Llama 3.2 1B",
+        _decoder("llama", (128_256, 2048, 8192, 16, 32, 8, 64, 131_072), tied=True),
+        "meta-llama/Llama-3.2-1B",
+    ),
+    "llama3.2-3b": Entry(
+        "Llama 3.2 3B",
+        _decoder("llama", (128_256, 3072, 8192, 28, 24, 8, 128, 131_072), tied=True),
+        "meta-llama/Llama-3.2-3B",
+    ),
+    "llama3-8b": Entry(
+        "Llama-3 8B",
+        _decoder("llama", (128_256, 4096, 14_336, 32, 32, 8, 128, 8192), tied=False),
+        "meta-llama/Meta-Llama-3-8B",
+        _text(1, 4096),
+        precision="bf16",
+    ),
+    "qwen3-0.6b": Entry(
+        "Qwen3 0.6B",
+        _decoder("qwen3", (151_936, 1024, 3072, 28, 16, 8, 128, 40_960), tied=True),
+        "Qwen/Qwen3-0.6B",
+    ),
+    "qwen3-8b": Entry(
+        "Qwen3 8B",
+        _decoder("qwen3", (151_936, 4096, 12_288, 36, 32, 8, 128, 40_960), tied=False),
+        "Qwen/Qwen3-8B",
+    ),
+    "mistral-7b": Entry(
+        "Mistral 7B",
+        _decoder(
+            "mistral",
+            (32_768, 4096, 14_336, 32, 32, 8, 128, 32_768),
+            tied=False,
+            sliding_window=None,
+        ),
+        "mistralai/Mistral-7B-v0.3",
+    ),
+    "gemma3-1b": Entry(
+        "Gemma 3 1B",
+        _decoder(
+            "gemma3_text",
+            (262_144, 1152, 6912, 26, 4, 1, 256, 32_768),
+            tied=True,
+            sliding_window=512,
+        ),
+        "google/gemma-3-1b-pt",
+    ),
+    "gpt2": Entry("GPT-2", {"model_type": "gpt2"}, "openai-community/gpt2", _text(8, 1024)),
+    "bert-base": Entry(
+        "BERT base", {"model_type": "bert"}, "google-bert/bert-base-uncased", _text(16, 512)
+    ),
+    "vit-base": Entry(
+        "ViT base",
+        {"model_type": "vit", "num_labels": 1000},
+        "google/vit-base-patch16-224",
+        _images(32, 224),
+    ),
+    "resnet50": Entry(
+        "ResNet-50", {"model_type": "resnet", "num_labels": 1000}, inputs=_images(32, 224)
+    ),
+    "t5-small": Entry(
+        "T5 small",
+        {"model_type": "t5", "decoder_start_token_id": 0},
+        inputs={"input_ids": (16, 512), "labels": (16, 128)},
+    ),
+    "whisper-small": Entry(
+        "Whisper small",
+        {"model_type": "whisper", "d_model": 768} | _WHISPER_STACKS,
+        inputs={"input_features": (8, 80, 3000), "labels": (8, 128)},
+    ),
+    "small-llama": Entry(
+        "Small Llama",
+        _narrow("llama", 6, 344, vocab_size=512),
+        inputs=_text(4, 256),
+        has_weights=True,
+    ),
+    "small-gpt2": Entry(
+        "Small GPT-2",
+        _narrow_gpt2(6, vocab_size=512, n_positions=128, bos_token_id=0, eos_token_id=0),
+        inputs=_text(8, 128),
+        has_weights=True,
+    ),
+    "small-vit": Entry(
+        "Small ViT",
+        _narrow("vit", 6, 512, **_SMALL_IMAGES, **_TEN_CLASSES),
+        inputs=_images(16, 64),
+        has_weights=True,
+    ),
+    "small-resnet": Entry(
+        "Small ResNet",
+        {"model_type": "resnet", "embedding_size": 16, "hidden_sizes": [64, 128, 256]}
+        | {"depths": [3, 3, 2], **_TEN_CLASSES},
+        inputs=_images(16, 96),
+        has_weights=True,
+    ),
+    # `knaplab bench fit` compares its estimates for these with real training.
+    "tiny-llama": Entry("Llama", _narrow("llama", 3, 384, vocab_size=1000, num_key_value_heads=2)),
+    "tiny-gpt2": Entry("GPT-2", _narrow_gpt2(3, vocab_size=1000)),
+    "tiny-bert": Entry("BERT", _narrow("bert", 3, 384, vocab_size=1000)),
+    "tiny-vit": Entry("ViT", _narrow("vit", 3, 384, num_labels=10, **_SMALL_IMAGES)),
+}
