@@ -108,7 +108,7 @@ def steptime(report: Report) -> None:
             planning.plan(each, 0) for each in (planning.every_second_block, planning.every_block)
         )
         plans = {
-            "no checkpoints": planning.plan(planning.alone, 0),
+            "no checkpoints": planning.plan(planning.no_checkpoints, 0),
             "every second block": second,
             "ours at that peak": _at_peak_of(planning, second),
             "every block": every,

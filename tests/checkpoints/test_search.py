@@ -39,7 +39,7 @@ def test_a_proof_is_never_false_and_a_plan_is_never_missed(seed):
 
 def test_a_best_plan_is_proved_where_saving_raises_no_top():
     menus = random_menus(np.random.default_rng(0), 8, 4)
-    menus = [menu._replace(top=np.full(4, 10)) for menu in menus]
+    menus = [menu._replace(window_peak=np.full(4, 10)) for menu in menus]
     picks = choosing.choose(menus, range(8), 100)
     assert choosing.is_best(menus, picks, 100)
     assert not choosing.is_best(menus, [1] * 8, 100)

@@ -2,6 +2,8 @@
 
 record    one eager step: what it allocates, and what autograd saves
 prices    what recomputing costs in time
+points    that step with room for recomputing
+choices   what can be done with a block, with its memory and its price
 memory    the memory in use under a choice for each block
 menus     the choices worth considering for each block
 choosing  the cheapest choice from each menu that fits a limit

@@ -21,12 +21,14 @@ _BEAM, _MOST_STATES, _RATES, _MOST_NODES = 24, 20_000, 24, 2000
 
 def lowest_limit(menus: Sequence[Menu]) -> int:
     """The least limit that some choices fit."""
-    low, high = 0, sum(int(np.abs(menu.held).max() + menu.top.max()) for menu in menus)
-    options = [sorted(zip(menu.held.tolist(), menu.top.tolist(), strict=True)) for menu in menus]
+    low, high = 0, sum(int(np.abs(menu.held).max() + menu.window_peak.max()) for menu in menus)
+    options = [
+        sorted(zip(menu.held.tolist(), menu.window_peak.tolist(), strict=True)) for menu in menus
+    ]
 
     def fits(limit: int) -> bool:
         for listed in options:
-            least = next((held for held, top in listed if top <= limit), None)
+            least = next((held for held, peak in listed if peak <= limit), None)
             if least is None:
                 return False
             limit -= least
@@ -53,12 +55,16 @@ def is_best(menus: Sequence[Menu], picks: Picks, limit: int) -> bool:
     """Whether it is proved that no choice of checkpoints within the limit is quicker.
 
     A menu holds the quickest set of items for any bytes held, but another set might have a lower
-    top. No set has a lower one than saving nothing, so a search with that top gives a bound.
+    window peak. None has a lower one than saving nothing, so a search with that peak gives a bound.
     """
     if not all(menu.is_complete for menu in menus):
         return False
     relaxed = [
-        menu._replace(top=np.append(menu.top[:1], menu.top[1:2].repeat(len(menu.top) - 1)))
+        menu._replace(
+            window_peak=np.append(
+                menu.window_peak[:1], menu.window_peak[1:2].repeat(len(menu.window_peak) - 1)
+            )
+        )
         for menu in menus
     ]
     quicker, is_exact = _Search(relaxed, limit).run(_time(menus, picks) - 0.5, _MOST_STATES)
@@ -76,7 +82,7 @@ def _time(menus: Sequence[Menu], picks: Picks) -> int:
 
 def _fits(menus: Sequence[Menu], picks: Picks, limit: int) -> bool:
     for menu, pick in zip(menus, picks, strict=True):
-        if menu.top[pick] > limit:
+        if menu.window_peak[pick] > limit:
             return False
         limit -= int(menu.held[pick])
     return True
@@ -102,16 +108,20 @@ class _Search:
         # the least time that they add, less the rate times what earlier ones hold.
         self.rooms, self.ahead = [math.inf], [np.where(self.rates == 0, 0, -math.inf)]
         for menu in reversed(menus):
-            self.rooms.insert(0, np.minimum(limit - menu.top, self.rooms[0] - menu.held).max())
+            self.rooms.insert(
+                0, np.minimum(limit - menu.window_peak, self.rooms[0] - menu.held).max()
+            )
             passed_on = (menu.time + np.outer(self.rates, menu.held)).min(axis=1) + self.ahead[0]
-            own = (menu.time + np.outer(self.rates, menu.top - limit)).min(axis=1)
+            own = (menu.time + np.outer(self.rates, menu.window_peak - limit)).min(axis=1)
             self.ahead.insert(0, np.maximum(own, passed_on))
 
     def run(self, to_beat: float, width: int) -> tuple[Picks | None, bool]:
         """Return the best choices that beat a time, and whether no state had to be dropped."""
         held, time, links, is_exact = np.zeros(1, np.int64), np.zeros(1, np.int64), [], True
         for menu, room, ahead in zip(self.menus, self.rooms[1:], self.ahead[1:], strict=True):
-            fits = (held[:, None] + menu.top <= self.limit) & (held[:, None] + menu.held <= room)
+            fits = (held[:, None] + menu.window_peak <= self.limit) & (
+                held[:, None] + menu.held <= room
+            )
             # One rate's bound is quick to apply to every pair, and spares sorting most of them.
             rate = int((held[0] * self.rates + ahead).argmax())
             price = self.rates[rate]
@@ -167,12 +177,12 @@ def _by_ilp(menus: Sequence[Menu], blocks: Sequence[int], limit: int) -> Picks |
     owners = np.array([block for block, _ in columns])
     time, held, rows, places = np.zeros(len(columns)), np.zeros(len(columns)), [], []
     for menu, block in zip(menus, blocks, strict=True):
-        mine, top = owners == block, held.copy()
+        mine, peak = owners == block, held.copy()
         places.append([menu.choices.index(choice) for choice in offered[block]])  # type: ignore[arg-type]
-        top[mine] += menu.top[places[-1]]
+        peak[mine] += menu.window_peak[places[-1]]
         time[mine] += menu.time[places[-1]]
         held[mine] += menu.held[places[-1]]
-        rows.append(top / max(limit, 1))
+        rows.append(peak / max(limit, 1))
     exactly_one = [sign * (owners == block) for block in offered for sign in (1.0, -1.0)]
     for ceiling in (1.0, 1 - 1e-5):  # HiGHS's tolerance can let a plan a few bytes over through.
         limits = [ceiling] * len(rows) + [1.0, -1.0] * len(offered)

@@ -8,10 +8,12 @@ import numpy as np
 
 from knaplab.errors import OutOfMemory
 from knaplab.peak.checkpoints import choosing
+from knaplab.peak.checkpoints.choices import Choice, Keep, Recompute
 from knaplab.peak.checkpoints.device import Device
-from knaplab.peak.checkpoints.memory import Choice, Loop, Usage, points_of, simulate
+from knaplab.peak.checkpoints.memory import Loop, Usage, simulate
 from knaplab.peak.checkpoints.menus import Menu, everything, menus_of
 from knaplab.peak.checkpoints.plan import BlockPlan, CheckpointPlan, Identity
+from knaplab.peak.checkpoints.points import points_of
 from knaplab.peak.checkpoints.record import Record
 from knaplab.problem import Problem, Status
 from knaplab.units import format_size
@@ -22,10 +24,10 @@ class Planning:
 
     def __init__(self, record: Record, loop: Loop) -> None:
         self.record, self.loop, self._structure = record, loop, record.structure
-        self.alone: list[Choice] = [None] * len(self._structure.blocks)
+        self.no_checkpoints: list[Choice] = [Keep()] * len(self._structure.blocks)
         self.every_block = everything(self._structure)
         self.every_second_block = [
-            c if n % 2 == 0 else None for n, c in enumerate(self.every_block)
+            c if n % 2 == 0 else Keep() for n, c in enumerate(self.every_block)
         ]
 
     @cached_property
@@ -34,7 +36,7 @@ class Planning:
 
     @cached_property
     def peak_without_checkpoints(self) -> int:
-        return self.usage(self.alone).peak
+        return self.usage(self.no_checkpoints).peak
 
     @cached_property
     def peak_with_every_block(self) -> int:
@@ -57,7 +59,7 @@ class Planning:
     def choices_within(self, limit: int, *, quickly: bool = False) -> list[Choice] | None:
         """The quickest choices that fit, or None if there are none."""
         if self.peak_without_checkpoints <= limit:
-            return self.alone
+            return self.no_checkpoints
         blocks, aim = [call.block for call in self._structure.calls], limit
         # The menus take calls to nest. Where a model's do not, the simulation has the last word.
         for _ in range(3 if self.menus else 0):
@@ -75,26 +77,25 @@ class Planning:
 
     def is_best(self, choices: Sequence[Choice], limit: int) -> bool:
         """Whether these choices, which fit the limit, are proved to be the quickest that do."""
-        if all(choice is None for choice in choices):
+        if list(choices) == self.no_checkpoints:
             return True
         blocks = [call.block for call in self._structure.calls]
         picks = [menu.choices.index(choices[n]) for n, menu in zip(blocks, self.menus, strict=True)]
         return len(set(blocks)) == len(blocks) and choosing.is_best(self.menus, picks, limit)
 
     def _choices(self, picks: choosing.Picks) -> list[Choice]:
-        choices = list(self.alone)
+        choices = list(self.no_checkpoints)
         for call, menu, pick in zip(self._structure.calls, self.menus, picks, strict=True):
             choices[call.block] = menu.choices[pick]
         return choices
 
     def recompute(self, choices: Sequence[Choice]) -> float:
         """The FLOPs that run twice, as a share of one forward pass."""
-        flops, repeated = self.record.sizes.flops, 0
-        for call, span in zip(self._structure.calls, points_of(self._structure).spans, strict=True):
-            if (choice := choices[call.block]) is not None:
-                saved = [moment for name in choice for moment in span.items[name][0]]
-                repeated += int(flops[call.start : call.start + len(span.slots)].sum())
-                repeated -= int(flops[saved].sum())
+        flops, points = self.record.sizes.flops, points_of(self._structure)
+        repeated = sum(
+            int(flops[choices[call.block].repeated(points, number)].sum())
+            for number, call in enumerate(self._structure.calls)
+        )
         return repeated / max(1, self.record.forward_flops)
 
     def plan(
@@ -115,8 +116,8 @@ class Planning:
         blocks = tuple(
             BlockPlan(
                 block.path,
-                choice is not None,
-                choice or (),
+                isinstance(choice, Recompute),
+                choice.saved if isinstance(choice, Recompute) else (),
                 block.buffers,
                 {name: tuple(itertools.islice(dimensions, n)) for name, n in block.arguments},
             )

@@ -60,7 +60,7 @@ class Structure:
     modules, ops, dispatches, is_savable
         Each moment's module and operator, the operators called since the moment before (views are
         no moments), and whether a checkpoint's policy may save its results.
-    turn
+    backward_start
         The first moment of the backward pass.
     saved, saver, released
         Each save's tensor, the call that made it, and the moment that autograd lets go.
@@ -84,7 +84,7 @@ class Structure:
     ops: tuple[str, ...]
     dispatches: Ints
     is_savable: Mask
-    turn: int
+    backward_start: int
     born: Ints
     dies: Ints
     saved: Ints
@@ -132,7 +132,7 @@ class Record(NamedTuple):
 
     @property
     def forward_flops(self) -> int:
-        return sum(self.sizes.flops[: self.structure.turn].tolist())
+        return sum(self.sizes.flops[: self.structure.backward_start].tolist())
 
     @property
     def weight_bytes(self) -> int:

@@ -7,8 +7,9 @@ from dataclasses import replace
 from functools import cached_property
 
 from knaplab.errors import OutOfMemory
+from knaplab.peak.checkpoints.choices import Choice
 from knaplab.peak.checkpoints.device import CUDA_CONTEXT, RESERVE_SHARE, device_for, optimizer_named
-from knaplab.peak.checkpoints.memory import Choice, Loop, Usage
+from knaplab.peak.checkpoints.memory import Loop, Usage
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.peak.checkpoints.planning import Planning
 from knaplab.peak.fit.models import Model

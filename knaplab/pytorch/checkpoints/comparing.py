@@ -107,7 +107,7 @@ def compare(
     planning = request.planning(model, given)
     ours = request.plan(planning)
     plans = {
-        "no checkpoints": planning.plan(planning.alone, ours.limit),
+        "no checkpoints": planning.plan(planning.no_checkpoints, ours.limit),
         "every block": planning.plan(planning.every_block, ours.limit),
         "every second block": planning.plan(planning.every_second_block, ours.limit),
         "our plan": ours,

@@ -59,7 +59,7 @@ class WatchedPass:
                     loss = Batch(args, kwargs, batch.loss).loss_of(output)
                 torch.clear_autocast_cache()
                 self.outputs = self._numbers(output)
-                self.turn = self.recorder.mark("the backward pass begins")
+                self.backward_start = self.recorder.mark("the backward pass begins")
                 with torch.autocast(home.type, enabled=False), self._watching_backward(loss):
                     loss.backward()
                 self.end = self.recorder.mark("the step ends") + 1
@@ -125,7 +125,11 @@ class WatchedPass:
         self, number: int, block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         recorder = self.recorder
-        if recorder.call != OUTSIDE or not torch.is_grad_enabled() or hasattr(self, "turn"):
+        if (
+            recorder.call != OUTSIDE
+            or not torch.is_grad_enabled()
+            or hasattr(self, "backward_start")
+        ):
             return forward(*args, **kwargs)
         if any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values())):
             raise InvalidProblem(
@@ -187,7 +191,9 @@ class WatchedPass:
                 dies[first] = born[total]
         # A policy's cache refuses a result that is changed later, and a checkpoint such an input.
         barred: set[int] = set()
-        for moment, _, key in (write for write in recorder.writes if write[0] < self.turn):
+        for moment, _, key in (
+            write for write in recorder.writes if write[0] < self.backward_start
+        ):
             if isinstance(key, int):
                 moments[born[key]].is_savable = False
             calls = zip(recorder.calls, self.input_keys, strict=True)
@@ -219,7 +225,7 @@ class WatchedPass:
             ops=tuple(moment.op for moment in moments),
             dispatches=column("dispatches"),
             is_savable=column("is_savable") > 0,
-            turn=self.turn,
+            backward_start=self.backward_start,
             born=np.array(born, np.int64),
             dies=np.array(dies, np.int64),
             saved=column("tensor", saves),

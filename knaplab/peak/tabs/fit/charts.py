@@ -47,7 +47,9 @@ def timeline(answer: Answer) -> Figure:
         )
 
     title = "The step's own memory (estimate)"
-    return stacked_timeline(title, usage.kinds, usage.points.turn, describe, answer.device.room, 0)
+    return stacked_timeline(
+        title, usage.kinds, usage.points.backward_start, describe, answer.device.room, 0
+    )
 
 
 def tradeoff(answer: Answer, survey: Survey) -> Figure:
