@@ -10,15 +10,16 @@ from knaplab.errors import InvalidProblem
 from knaplab.formats.limits import MAX_JSON_DEPTH, MAX_JSON_VALUES, check_size
 
 FORMAT = "knaplab"
-VERSION = 1
+# The newest version of each kind of file that has more than one.
+VERSIONS: dict[str, int] = {}
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _SLICE = 2**20
 
 
-def seal(kind: str, fields: Mapping[str, Any]) -> bytes:
+def seal(kind: str, fields: Mapping[str, Any], version: int = 1) -> bytes:
     """Write fields under the envelope, one to a line so that files compare well."""
-    document = {"format": FORMAT, "version": VERSION, "kind": kind, **fields}
+    document = {"format": FORMAT, "version": version, "kind": kind, **fields}
     encode = json.JSONEncoder(allow_nan=False, default=_plain_number).encode
     lines = (f" {encode(key)}: {encode(value)}" for key, value in document.items())
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
@@ -34,15 +35,16 @@ def unseal(document: Any) -> tuple[str, dict[str, Any]]:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise InvalidProblem(
             f'This JSON is not a knaplab file: one is an object with "format": "{FORMAT}", '
-            f'"version": {VERSION}, "kind": "problem", and the lists "memory" and "runtime".'
+            '"version": 1, "kind": "problem", and the lists "memory" and "runtime".'
         )
     version, kind = document.get("version"), document.get("kind")
+    newest = VERSIONS.get(str(kind), 1)
     if type(version) is not int or version < 1:
-        raise InvalidProblem(f'"version" is {version!r:.60}: give a whole number, now {VERSION}.')
-    if version > VERSION:
+        raise InvalidProblem(f'"version" is {version!r:.60}: give a whole number, now {newest}.')
+    if version > newest:
         raise InvalidProblem(
             f"The file is in version {version!r:.20} of the format, which is newer than this "
-            f"knaplab reads (up to {VERSION}): upgrade knaplab."
+            f"knaplab reads (up to {newest}): upgrade knaplab."
         )
     if not isinstance(kind, str):
         raise InvalidProblem(f'"kind" is {kind!r:.60}: give text, such as "problem".')
