@@ -8,7 +8,8 @@ memory    the memory in use under a choice for each block
 menus     the choices worth considering for each block
 choosing  the cheapest choice from each menu that fits a limit
 device    what a device holds besides the step
-planning  from a record and a limit to a plan
+planning  the search for one record's choices
+limits    from a record and a limit to a plan, margins included
 plan      the result, as an object, a file and plain code
 """
 

@@ -1,4 +1,4 @@
-"""From a record and a limit to a plan, or to the reason why there is none."""
+"""The search for one record's choices, and those choices as a plan or as a reason for none."""
 
 import itertools
 from collections.abc import Sequence

@@ -11,6 +11,8 @@ from typing import NamedTuple
 from knaplab.peak.arrays import Ints, Mask
 
 OUTSIDE = -1  # In place of a block or a call.
+ON_DATA = "The model reads its data, so it was traced on this batch's values."
+ESTIMATED = "Some kernels' own scratch memory is estimated, not measured."
 
 
 class Block(NamedTuple):

@@ -8,7 +8,14 @@ from functools import cached_property
 
 from knaplab.errors import OutOfMemory
 from knaplab.peak.checkpoints.choices import Choice
-from knaplab.peak.checkpoints.device import CUDA_CONTEXT, RESERVE_SHARE, device_for, optimizer_named
+from knaplab.peak.checkpoints.device import (
+    CUDA_CONTEXT,
+    RESERVE_SHARE,
+    Device,
+    device_for,
+    optimizer_named,
+)
+from knaplab.peak.checkpoints.limits import margin_of, plan_within
 from knaplab.peak.checkpoints.memory import Loop, Usage
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.peak.checkpoints.planning import Planning
@@ -28,7 +35,9 @@ class Answer:
         record, loop = model.record(question), Loop(question.accumulate, question.devices)
         self.optimizer = optimizer_named(question.optimizer)
         self.planning = Planning(record, loop)
-        self.device = device_for(record, question.memory, self.optimizer, loop)
+        self._bare = device_for(record, question.memory, self.optimizer, loop)
+        self._margin = margin_of(self.planning)
+        self._aim = self._margin.peak_within(self._bare.room)
 
     def but(self, **changes: object) -> "Answer":
         """The answer with some dials turned."""
@@ -37,29 +46,36 @@ class Answer:
     @property
     def fits_freely(self) -> bool:
         """Whether it fits with no checkpoints."""
-        return max(self.device.update, self.planning.peak_without_checkpoints) <= self.device.room
+        can_update = self._bare.update <= self._bare.room
+        return can_update and self.planning.peak_without_checkpoints <= self._aim
 
     @cached_property
     def fits(self) -> bool:
-        room, planning = self.device.room, self.planning
-        if self.device.update > room:
+        if self._bare.update > self._bare.room:
             return False
         return (
             self.fits_freely
-            or planning.peak_with_every_block <= room
-            or planning.lowest_peak <= room
+            or self.planning.peak_with_every_block <= self._aim
+            or self.planning.lowest_peak <= self._aim
         )
 
     @cached_property
     def _chosen(self) -> list[Choice]:
         """The quickest choices that fit, or else the ones with the lowest peak."""
         planning = self.planning
-        limit = self.device.room if self.fits else planning.lowest_peak
+        limit = self._aim if self.fits else planning.lowest_peak
         return planning.choices_within(limit, quickly=not self.fits) or planning.every_block
 
     @cached_property
     def usage(self) -> Usage:
         return self.planning.usage(self._chosen)
+
+    @cached_property
+    def device(self) -> Device:
+        """What the device holds besides the step. Its reserve includes the plan's margin."""
+        bare, peak = self._bare, self.usage.peak
+        margin = bare.tensor_bytes(self._margin.limit_for(peak)) - bare.tensor_bytes(peak)
+        return bare._replace(reserve=bare.reserve + margin)
 
     @property
     def bytes(self) -> int:
@@ -98,9 +114,7 @@ class Answer:
         """The plan, for `knaplab.pytorch.apply`."""
         if not self.fits:
             raise OutOfMemory(self.sentence())
-        choices, room = self._chosen, self.device.room
-        is_proved = self.planning.is_best(choices, room)
-        return self.planning.plan(choices, room, is_proved=is_proved, device=self.device)
+        return replace(plan_within(self.planning, self._bare), device=self.device)
 
     @cached_property
     def largest_batch(self) -> int:
@@ -195,7 +209,11 @@ class Answer:
             if is_gpu
             else ["Operators are the CPU's, whose attention keeps its scores under dropout."]
         )
-        reserve = f"The reserve is {RESERVE_SHARE:.0%} of the device, for fragmentation{context}."
+        reserve = (
+            f"The reserve is {RESERVE_SHARE:.0%} of the device, for fragmentation{context}. It "
+            f"includes a margin of {format_size(self.device.reserve - self._bare.reserve)} for "
+            "what the estimate may miss."
+        )
         return [*lines, *kernels, *record.notes, reserve]
 
     def snippet(self) -> str:

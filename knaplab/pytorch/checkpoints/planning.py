@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from knaplab.errors import InvalidProblem, OutOfMemory
 from knaplab.peak.checkpoints.device import Optimizer, device_for
+from knaplab.peak.checkpoints.limits import plan_within
 from knaplab.peak.checkpoints.memory import Loop
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.peak.checkpoints.planning import Planning
@@ -19,14 +19,9 @@ from knaplab.pytorch.checkpoints import applying
 from knaplab.pytorch.checkpoints.blocks import Blocks, block_paths
 from knaplab.pytorch.checkpoints.inputs import Batch, autocast_of, shapes_in
 from knaplab.pytorch.checkpoints.optimizers import optimizer_of
-from knaplab.pytorch.checkpoints.tracing import ESTIMATED, ON_DATA, trace
+from knaplab.pytorch.checkpoints.tracing import trace
 from knaplab.pytorch.measuring import is_distributed
 from knaplab.units import format_size, parse_size
-
-# What a plan leaves free of its limit: bytes for scalars that no operator shows, for the step and
-# for each block, and a share where the record is less sure.
-_SCALARS, _SCALARS_PER_BLOCK = 2048, 128
-_MARGINS = {ON_DATA: 0.03, ESTIMATED: 0.01}
 
 
 def checkpoint(
@@ -128,33 +123,15 @@ class Request:
         return Planning(record, Loop(self.accumulate, applying.shards_of(model)))
 
     def plan(self, planning: Planning, *, replaces: bool = False) -> CheckpointPlan:
-        record, loop, device = planning.record, planning.loop, None
-        share = 1 - sum(_MARGINS.get(note, 0) for note in record.notes)
-        spare = _SCALARS + _SCALARS_PER_BLOCK * len(record.structure.calls)
-        if loop.shards > 1:  # A collective may hold one more block's weights, at any moment.
-            owners = record.structure.resident_block
-            spare += int(np.bincount(owners + 1, record.sizes.resident)[1:].max(initial=0))
-
-        def lowest_limit() -> int:
-            return int((planning.lowest_peak + spare) / share) + 2
-
-        if self.memory is not None and self.optimizer:
-            ranks = torch.distributed.get_world_size() if is_distributed() else 1
-            is_replicated = ranks > 1 and loop.shards == 1
-            device = device_for(
-                record, self.memory, self.optimizer, loop, is_replicated=is_replicated
-            )
-            limit, asked = device.room, f"a device of {format_size(self.memory)}"
-        else:
-            limit = lowest_limit() if self.peak is None else self.peak
-            asked = f"a peak of {format_size(limit)}"
-        aim = int(limit * share) - spare
-        choices = planning.choices_within(aim)
-        if choices is None or (device and device.update > limit):
-            raise planning.out_of_memory(asked, lowest_limit(), device)
         notes = [applying.REPLACED] if replaces else []
-        is_proved = planning.is_best(choices, aim)
-        return planning.plan(choices, limit, is_proved=is_proved, device=device, notes=notes)
+        if self.memory is None or self.optimizer is None:
+            return plan_within(planning, self.peak, notes)
+        ranks = torch.distributed.get_world_size() if is_distributed() else 1
+        is_replicated = ranks > 1 and planning.loop.shards == 1
+        device = device_for(
+            planning.record, self.memory, self.optimizer, planning.loop, is_replicated=is_replicated
+        )
+        return plan_within(planning, device, notes)
 
     def __call__(
         self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]

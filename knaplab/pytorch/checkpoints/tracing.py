@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from knaplab.errors import InvalidProblem
-from knaplab.peak.checkpoints.record import Record
+from knaplab.peak.checkpoints.record import ESTIMATED, ON_DATA, Record
 from knaplab.pytorch import stand_ins
 from knaplab.pytorch.checkpoints import gpu
 from knaplab.pytorch.checkpoints.inputs import Batch
@@ -16,9 +16,6 @@ from knaplab.pytorch.checkpoints.watching import WatchedPass
 from knaplab.pytorch.measuring import device_of
 from knaplab.pytorch.private.profiler import is_profiling
 from knaplab.pytorch.workspace import can_run_on_zeros, peak_on_zeros
-
-ON_DATA = "The model reads its data, so it was traced on this batch's values."
-ESTIMATED = "Some kernels' own scratch memory is estimated, not measured."
 
 # On the CPU, a larger operator would take too long to run once.
 _MOST_BYTES, _MOST_FLOPS = 2**30, 10**11
