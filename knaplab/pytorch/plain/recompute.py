@@ -1,0 +1,266 @@
+"""A checkpoint: a first pass that saves nothing, and a second one for the backward pass.
+
+The graph is the first pass's own, and only its saved tensors come from the second. So if those are
+the same, the gradients are the plain model's.
+"""
+
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from knaplab.pytorch.huggingface.caches import holds_cache
+from knaplab.pytorch.plain.fingerprints import Fingerprint, are_alike, fingerprint, tolerance_of
+from knaplab.pytorch.plain.inputs import Inputs, no_autocast_cache
+from knaplab.pytorch.plain.state import mapped
+from knaplab.pytorch.plain.turns import Turns
+
+VERIFY_EVERY = 101  # A prime, so that it falls on every part of a loop in turn.
+_VERIFY_FIRST = 3
+# These save a tensor before they fill it, or fill only a part of it.
+_UNFINISHED = ("Rrelu", "CtcLoss", "EmbeddingBag")
+_ADVICE = (
+    "A checkpoint restores the block's arguments, attributes and random generators, but not global "
+    "variables, closures or NumPy arrays. Keep such state in an attribute of the block, or leave "
+    "the block out with blocks=."
+)
+
+
+class RecomputeError(RuntimeError):
+    """A block's second pass did not repeat its first, so its gradients would be wrong."""
+
+
+class Checkpoint:
+    """Runs one block under a checkpoint, as the ``around`` of a `Patch`.
+
+    It keeps the results of the ``saved`` operations, and copies the ``buffers`` before they are
+    written. It compares the two passes of the first calls, and then of one in ``verify_every``.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        saved: Sequence[str],
+        buffers: Sequence[str],
+        turns: Turns,
+        verify_every: int = VERIFY_EVERY,
+    ) -> None:
+        self.path, self.saved, self.buffers = path, frozenset(saved), frozenset(buffers)
+        self.turns, self.verify_every = turns, verify_every
+        self.calls, self.verified, self.is_doubted = 0, 0, False
+
+    def __call__(self, block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled() or holds_cache(args, kwargs):
+            return forward(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            return self._run(block, forward, args, kwargs)
+
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            # The compiler gives up on a block with side effects, and then runs this as it stands.
+            if torch.compiler.is_compiling():
+                return forward(*args, **kwargs)
+            return self._run(block, forward, args, kwargs)
+
+        return checkpoint(traced, *args, use_reentrant=False, **kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _run(self, block: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        # DataParallel's replicas share nothing, and may wait for one another.
+        turns = Turns() if getattr(block, "_is_replica", False) else self.turns
+        with turns.taken(threading.current_thread()):
+            self.calls += 1
+            is_verified = self.verify_every > 0 and (
+                self.verified < _VERIFY_FIRST
+                or self.calls % self.verify_every == 0
+                or self.is_doubted
+                or turns.are_shared
+            )
+            inputs = Inputs(block, args, kwargs, self.buffers)
+            return _Call(self, forward, inputs, turns, is_verified).first_pass(block, args, kwargs)
+
+
+class _Slot:
+    """What autograd holds in a saved tensor's place. It is filled only until that is used."""
+
+    def __init__(self) -> None:
+        self.tensor: Tensor | None = None
+        self.version = 0
+
+
+class _Finished(BaseException):
+    """Ends a second pass at its last saved tensor."""
+
+
+class _Call:
+    """One call of a block, for as long as its graph needs it."""
+
+    def __init__(
+        self, owner: Checkpoint, forward: Any, inputs: Inputs, turns: Turns, is_verified: bool
+    ) -> None:
+        self.owner, self.forward, self.inputs, self.is_verified = owner, forward, inputs, is_verified
+        self.turns, self.thread = turns, threading.current_thread()
+        self.slots: list[tuple[weakref.ref[_Slot], str]] = []
+        self.prints: list[Fingerprint | None] = []
+        self.runs_whole = False
+        self.selective: AbstractContextManager[Any] = nullcontext()
+
+    def first_pass(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        with (
+            no_autocast_cache(),
+            _saving(block, self.owner.saved) as selective,
+            saved_tensors_hooks(self._pack, self._unpack),
+        ):
+            output = self.forward(*args, **kwargs)
+        self.selective = selective
+        self.runs_whole = saves_unfinished(_tensors(output), self.inputs.graph_inputs)
+        if self.runs_whole and self.is_verified:
+            self.prints = [*map(fingerprint, _tensors(output))]
+        self.inputs.end_first_pass()
+        return output
+
+    def _pack(self, tensor: Tensor) -> _Slot:
+        slot = _Slot()
+        self.slots.append((weakref.ref(slot), _kind_of(tensor)))
+        if self.is_verified:
+            self.prints.append(fingerprint(tensor))
+        return slot
+
+    def _unpack(self, slot: _Slot) -> Tensor:
+        if slot.tensor is None:
+            with self.turns.taken(self.thread):
+                self._second_pass()
+        tensor, slot.tensor = slot.tensor, None
+        if tensor is None or tensor._version != slot.version:
+            raise self._error("it changes a tensor in place that its backward pass needs", "")
+        return tensor
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _second_pass(self) -> None:
+        changed = self.inputs.changed()
+        if changed and not self.is_verified:
+            raise self._error(
+                f"its {changed[0]} was changed in place after the block began",
+                "Change it after the backward pass. If the block's result does not depend on it, "
+                "pass verify_every=1.",
+            )
+        made, prints = self._recomputed()
+        difference = self._difference(made, prints)
+        if difference:
+            cause = f", and its {changed[0]} was changed in place" if changed else ""
+            raise self._error(f"its second pass {difference}{cause}")
+        self.owner.verified += self.is_verified
+        self.owner.is_doubted |= bool(changed)
+        for (reference, _), (tensor, version) in zip(self.slots, made, strict=True):
+            if slot := reference():
+                slot.tensor, slot.version = tensor, version
+        made.clear()
+
+    def _recomputed(self) -> tuple[list[tuple[Tensor, int]], list[Fingerprint | None]]:
+        """The second pass's saved tensors with their versions, and its fingerprints."""
+        made: list[tuple[Tensor, int]] = []
+        prints: list[Fingerprint | None] = []
+        # Saved results serve one backward pass. A later one computes them too.
+        selective, self.selective = self.selective, nullcontext()
+
+        def pack(tensor: Tensor) -> int:
+            made.append((tensor.detach(), tensor._version))
+            if self.is_verified:
+                prints.append(fingerprint(tensor))
+            if len(made) == len(self.slots) and not self.runs_whole:
+                raise _Finished
+            return len(made) - 1
+
+        def unpack(place: int) -> Tensor:
+            if not made:
+                raise self._error("it stored a result of its second pass, and that was used later")
+            return made[place][0]
+
+        def run(*args: Any, **kwargs: Any) -> None:
+            with suppress(_Finished):
+                with selective, saved_tensors_hooks(pack, unpack):
+                    output = self.forward(*args, **kwargs)
+                if self.runs_whole and self.is_verified:
+                    prints[:] = map(fingerprint, _tensors(output))
+
+        try:
+            self.inputs.replay(run)
+        except (torch.OutOfMemoryError, RecomputeError):
+            raise
+        except Exception as error:
+            raise self._error(f"its second pass raised {error!r:.200}") from error
+        return made, prints
+
+    def _difference(self, made: list[tuple[Tensor, int]], prints: list[Fingerprint | None]) -> str:
+        for (_, kind), (tensor, _) in zip(self.slots, made, strict=False):
+            if _kind_of(tensor) != kind:
+                return f"made {_kind_of(tensor)} where the first made {kind}"
+        if len(made) != len(self.slots):
+            return f"saved {len(made)} tensors, where the first saved {len(self.slots)}"
+        tolerance = tolerance_of(self.prints)
+        pairs = zip(self.prints, prints, strict=False)
+        if not all(are_alike(first, second, tolerance) for first, second in pairs):
+            shared = " while another thread used the model" if self.turns.are_shared else ""
+            return f"gave other values than the first{shared}"
+        return ""
+
+    def _error(self, cause: str, advice: str = _ADVICE) -> RecomputeError:
+        return RecomputeError(
+            f"The block {self.owner.path!r} cannot be recomputed: {cause}. "
+            f"Do not use this step's gradients. {advice}".strip()
+        )
+
+
+def saves_unfinished(outputs: list[Tensor], inputs: set[Any]) -> bool:
+    """Whether a block must run to its end, as its saved tensors cannot be taken as they come."""
+    seen, waiting = {None, *inputs}, [tensor.grad_fn for tensor in outputs]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            if type(node).__name__.startswith(_UNFINISHED):
+                return True
+            seen.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+    return False
+
+
+@contextmanager
+def _saving(block: nn.Module, saved: frozenset[str]) -> Iterator[AbstractContextManager[Any]]:
+    """Keep the results of some operations. Yield the context in which a second pass gets them."""
+    if not saved:
+        yield nullcontext()
+        return
+    running: defaultdict[int, list[str]] = defaultdict(list)  # Each thread's nested modules.
+
+    def enter(name: str) -> None:
+        running[threading.get_ident()].append(name)
+
+    def leave(*_: Any) -> None:
+        del running[threading.get_ident()][-1:]
+
+    def policy(_: Any, operator: Any, *args: Any, **kwargs: Any) -> bool:
+        module = "".join(running[threading.get_ident()][-1:])
+        return f"{module}:{operator.__name__.partition('.')[0]}" in saved
+
+    keeping, reusing = create_selective_checkpoint_contexts(policy)  # type: ignore[no-untyped-call]
+    with ExitStack() as stack:
+        for name, module in block.named_modules():
+            stack.enter_context(module.register_forward_pre_hook(lambda *_, n=name: enter(n)))
+            stack.enter_context(module.register_forward_hook(leave))
+        with keeping:
+            yield reusing
+
+
+def _tensors(output: Any) -> list[Tensor]:
+    leaves: list[Any] = []
+    mapped(leaves.append, dict(output) if isinstance(output, dict) else output)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+def _kind_of(tensor: Tensor) -> str:
+    return f"a {tensor.dtype} tensor of shape {'nested' if tensor.is_nested else [*tensor.shape]}"

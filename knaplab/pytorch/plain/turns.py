@@ -1,0 +1,35 @@
+"""Threads that share a model take turns in its blocks, as a second pass turns their state back."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class Turns:
+    """A lock for one model. Its owner is the thread of the forward pass, whichever one runs."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._owner: threading.Thread | None = None
+        self._threads: set[threading.Thread] = set()
+
+    @contextmanager
+    def taken(self, thread: threading.Thread) -> Iterator[None]:
+        if self._owner is thread:
+            yield
+            return
+        with self._lock:
+            try:
+                self._owner = thread
+                self._threads = {each for each in self._threads if each.is_alive()} | {thread}
+                yield
+            finally:
+                self._owner = None
+
+    @property
+    def are_shared(self) -> bool:
+        return len(self._threads) > 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Turns, ()
