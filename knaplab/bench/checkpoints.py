@@ -13,7 +13,7 @@ from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.peak.checkpoints.planning import Planning
 from knaplab.pytorch.checkpoints.comparing import Row, measured
 from knaplab.pytorch.checkpoints.inputs import Batch
-from knaplab.pytorch.checkpoints.planning import Request
+from knaplab.pytorch.checkpoints.request import Request
 from knaplab.units import format_seconds, format_share, format_size
 
 _NOT_TRANSFORMERS = ("ResNet",)

@@ -21,7 +21,8 @@ from knaplab.peak.fit import Answer, Model, Question, bundled_model, model_names
 from knaplab.peak.fit.formulas import Shape
 from knaplab.peak.fit.models import FOLDER
 from knaplab.peak.fit.question import PRECISIONS, Variant
-from knaplab.pytorch import configs, fitting
+from knaplab.pytorch import fitting
+from knaplab.pytorch.huggingface import configs
 from knaplab.pytorch.measuring import peak_of
 from knaplab.solvers.support.child import Child, serve
 from knaplab.units import format_seconds, format_size

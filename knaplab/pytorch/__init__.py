@@ -24,12 +24,14 @@ if TYPE_CHECKING:
     from knaplab.pytorch.checkpoints.planning import checkpoint
     from knaplab.pytorch.compiling import compile
     from knaplab.pytorch.measuring import measure_peak
+    from knaplab.pytorch.plain.recompute import RecomputeError
 
 __all__ = [
     "Capture",
     "CheckpointPlan",
     "Compiled",
     "Plan",
+    "RecomputeError",
     "Solver",
     "apply",
     "capture",
@@ -41,6 +43,7 @@ __all__ = [
 
 _IN_EAGER_MODE = {
     "CheckpointPlan": "knaplab.peak.checkpoints",
+    "RecomputeError": "knaplab.pytorch.plain.recompute",
     "apply": "knaplab.pytorch.checkpoints.applying",
     "checkpoint": "knaplab.pytorch.checkpoints.planning",
     "compare": "knaplab.pytorch.checkpoints.comparing",

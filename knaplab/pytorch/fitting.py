@@ -15,10 +15,10 @@ from knaplab.peak.checkpoints.record import Record
 from knaplab.peak.fit.formulas import Formula, NoFormula, Powers, Shape, fitted
 from knaplab.peak.fit.models import FOLDER, Model, configured
 from knaplab.peak.fit.question import FEWEST_TOKENS, PRECISIONS, Question, Variant
-from knaplab.pytorch import configs
 from knaplab.pytorch.checkpoints.blocks import block_paths
 from knaplab.pytorch.checkpoints.inputs import Batch
 from knaplab.pytorch.checkpoints.tracing import trace
+from knaplab.pytorch.huggingface import configs
 from knaplab.solvers.support.child import Send, serve
 
 Progress = Callable[[float], object]

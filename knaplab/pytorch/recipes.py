@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from knaplab.errors import INSTALL_TORCH
 from knaplab.peak.catalogue import MODELS, Entry
-from knaplab.pytorch import configs
+from knaplab.pytorch.huggingface import configs
 
 # Inductor's items, with dropout left as masks and no need of a C++ compiler.
 BACKEND = "aot_eager_decomp_partition"

@@ -2,17 +2,17 @@
 
 import functools
 import inspect
-import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from knaplab.pytorch.plain.state import State
 from knaplab.pytorch.private.fakes import fake_mode
-from knaplab.pytorch.private.tensors import map_tensors, tensor_tables, tensors_in
+from knaplab.pytorch.private.tensors import leaves_in, map_tensors, tensor_tables, tensors_in
+
+T = TypeVar("T")
 
 
 def modules_of(model: Callable[..., Any]) -> list[nn.Module]:
@@ -27,20 +27,15 @@ def modules_of(model: Callable[..., Any]) -> list[nn.Module]:
     return list({id(module): module for module in found}.values())
 
 
-def _tables_of(model: Callable[..., Any]) -> list[dict[str, Any]]:
-    return [table for module in modules_of(model) for table in tensor_tables(module)]
-
-
 def tensors_of(model: Callable[..., Any], inputs: Any) -> list[Tensor]:
     """The tensors of a model and its inputs. Shared ones come once for each use."""
-    tables = _tables_of(model)
+    tables = [table for module in modules_of(model) for table in tensor_tables(module)]
     own = [value for table in tables for value in table.values() if isinstance(value, Tensor)]
     return own + tensors_in(inputs)
 
 
-@contextmanager
-def faked(model: Callable[..., Any], inputs: Any) -> Iterator[Any]:
-    """Give a model tensors that hold no data, and yield such inputs.
+def faked(model: Callable[..., Any], inputs: Any, run: Callable[[Any], T]) -> T:
+    """Give a model tensors that hold no data, and call ``run`` on such inputs.
 
     Meta tensors move to the device of the other tensors, or to the CPU: PyTorch picks its kernels
     by device.
@@ -60,23 +55,27 @@ def faked(model: Callable[..., Any], inputs: Any) -> Iterator[Any]:
                 return nn.Parameter(empty, tensor.requires_grad)
             return empty.requires_grad_(tensor.requires_grad)
 
-    with replaced(model, inputs, fake) as stand_ins, mode:
-        yield stand_ins
+    def run_faked(stand_ins: Any) -> T:
+        with mode:
+            return run(stand_ins)
+
+    return replaced(model, inputs, fake, run_faked)
 
 
-@contextmanager
-def copied(model: Callable[..., Any], inputs: Any) -> Iterator[Any]:
-    """Give a model copies of its buffers, which a forward pass may write to, and yield inputs."""
+def copied(model: Callable[..., Any], inputs: Any, run: Callable[[Any], T]) -> T:
+    """Give a model copies of its buffers, which a forward pass may write to, and call ``run``."""
 
     def copy(tensor: Tensor) -> Tensor:
         return tensor if isinstance(tensor, nn.Parameter) else tensor.clone()
 
-    with replaced(model, inputs, copy) as stand_ins:
+    def run_and_reshard(stand_ins: Any) -> T:
         try:
-            yield stand_ins
+            return run(stand_ins)
         finally:  # FSDP2 swaps parameters as it runs, and must end as it began.
             for module in filter(_is_fsdp, modules_of(model)):
                 module.reshard()  # type: ignore[operator]
+
+    return replaced(model, inputs, copy, run_and_reshard)
 
 
 def is_sharded(model: Callable[..., Any]) -> bool:
@@ -87,25 +86,27 @@ def _is_fsdp(module: nn.Module) -> bool:
     return type(module).__name__.startswith("FSDP") and hasattr(type(module), "reshard")
 
 
-@contextmanager
 def replaced(
-    model: Callable[..., Any], inputs: Any, make: Callable[[Tensor], Tensor]
-) -> Iterator[Any]:
-    """Swap every tensor, keeping tied ones tied. Afterwards undo all that a run may have set."""
-    originals = {id(tensor): tensor for tensor in tensors_of(model, inputs)}
-    stand_ins = {key: make(tensor) for key, tensor in originals.items()}
-    tables = _tables_of(model)
-    before = [dict(table) for table in tables]
-    gpus = sorted({tensor.device.index for tensor in originals.values() if tensor.is_cuda})
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        for table in tables:
-            table.update({k: stand_ins[id(v)] for k, v in table.items() if isinstance(v, Tensor)})
-        with torch.random.fork_rng(devices=gpus):
-            yield map_tensors(lambda tensor: stand_ins[id(tensor)], inputs)
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        for table, entries in zip(tables, before, strict=True):
-            table.clear()
-            table.update(entries)
+    model: Callable[..., Any],
+    inputs: Any,
+    make: Callable[[Tensor], Tensor],
+    run: Callable[[Any], T],
+) -> T:
+    """Swap every tensor, keeping tied ones tied, and call ``run`` on the swapped inputs.
+
+    Afterwards all that the run set on the model is undone, and so are its random draws. This is
+    no context manager, because an interrupt can keep the end of one from running.
+    """
+    leaves = [("", leaf) for leaf in leaves_in(inputs)]
+    state = State((("", module) for module in modules_of(model)), leaves)
+    stand_ins = {
+        key: make(tensor)
+        for key, (_, tensor) in state.tensors.items()
+        if tensor.layout == torch.strided and not tensor.is_nested
+    }
+
+    def swap(tensor: Tensor) -> Tensor:
+        return stand_ins.get(id(tensor), tensor)
+
+    state.swap_tensors(swap)
+    return state.run(lambda: run(map_tensors(swap, inputs)))

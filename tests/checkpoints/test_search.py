@@ -12,7 +12,7 @@ from knaplab.bench.architectures import build
 from knaplab.peak.checkpoints import choosing
 from knaplab.peak.checkpoints.menus import Menu
 from knaplab.pytorch.checkpoints.inputs import Batch
-from knaplab.pytorch.checkpoints.planning import Request
+from knaplab.pytorch.checkpoints.request import Request
 
 
 def random_menus(random, calls, choices):

@@ -15,7 +15,7 @@ from knaplab import InvalidProblem, OutOfMemory
 from knaplab.bench.fit import SMALL, formula_error, really_used, small_model
 from knaplab.cli import main
 from knaplab.peak.fit import Answer, Question, bundled_model, models, traced_model
-from knaplab.pytorch import configs
+from knaplab.pytorch.huggingface import configs
 
 
 @pytest.mark.parametrize(

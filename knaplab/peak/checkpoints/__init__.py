@@ -10,9 +10,13 @@ choosing  the cheapest choice from each menu that fits a limit
 device    what a device holds besides the step
 planning  the search for one record's choices
 limits    from a record and a limit to a plan, margins included
-plan      the result, as an object, a file and plain code
+signature what a plan was made for, and how a step differs from that
+plan      the result, and its file
+reading   that file, read and checked
+code      the result as plain PyTorch
 """
 
-from knaplab.peak.checkpoints.plan import CheckpointPlan, read_plan
+from knaplab.peak.checkpoints.plan import CheckpointPlan
+from knaplab.peak.checkpoints.reading import read_plan
 
 __all__ = ["CheckpointPlan", "read_plan"]

@@ -13,10 +13,23 @@ from knaplab.peak.checkpoints.record import OUTSIDE, Record
 
 
 class Loop(NamedTuple):
-    """The loop around a step: whether gradients accumulate, and FSDP2's number of devices."""
+    """The loop around a step.
+
+    Attributes
+    ----------
+    accumulate
+        Whether gradients accumulate over several steps.
+    passes
+        The forward passes before each backward pass. A record holds them all.
+    shards, is_unsynced, stays_gathered
+        FSDP2's number of devices, and whether it keeps whole gradients, and whole weights.
+    """
 
     accumulate: bool = True
     shards: int = 1
+    passes: int = 1
+    is_unsynced: bool = False
+    stays_gathered: bool = False
 
 
 class Usage(NamedTuple):
@@ -92,7 +105,8 @@ def _gradients(
         owner = _call_at(points, born)
         merged = np.array([span.done for span in points.spans] + [points.count])[owner]
         merged = np.maximum(merged, born + 1)
-        exchange = {"exchanged": _exchanged(record, points, loop.shards)}
+        exchange = {"exchanged": _exchanged(record, points, loop)}
+        steps.add(0, points.count, record.gradient_bytes * loop.is_unsynced)
     if loop.accumulate:
         steps.add(0, points.count, record.gradient_bytes // loop.shards)
     else:
@@ -110,15 +124,15 @@ def _call_at(points: Points, at: Ints) -> Ints:
     return owner
 
 
-def _exchanged(record: Record, points: Points, shards: int) -> Ints:
+def _exchanged(record: Record, points: Points, loop: Loop) -> Ints:
     """FSDP2 with a group for each block and one for the rest, which stays gathered throughout."""
-    structure, resident = record.structure, record.sizes.resident
+    structure, resident, shards = record.structure, record.sizes.resident, loop.shards
     groups = len(structure.blocks) + 1  # The last is the root's, at index OUTSIDE.
     weights, gradients = np.zeros((2, groups), np.int64)
     np.add.at(weights, structure.resident_block, resident * (structure.resident_width > 0))
     np.add.at(gradients, structure.resident_block, resident * structure.resident_trains)
     steps, end = _Steps(points.count), points.count
-    steps.add(0, end - 1, weights[OUTSIDE])
+    steps.add(0, end - 1, weights.sum() if loop.stays_gathered else weights[OUTSIDE])
     blocks = [call.block for call in structure.calls]
     firsts = [span.first for span in points.spans] + [points.backward_start]
     dones = [end, *(span.done for span in points.spans)]

@@ -1,25 +1,18 @@
 """A choice of checkpoints for one model: as an object, as a file, and as plain code."""
 
-import os
-import types
-import typing
-from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from knaplab.errors import InvalidProblem
-from knaplab.formats.envelope import parse_json, seal, unseal
+from knaplab.formats.envelope import seal
 from knaplab.formats.native import problem_fields
-from knaplab.formats.reader import naming, read_limited
-from knaplab.formats.text import decode
+from knaplab.peak.checkpoints.code import Names, source_of
 from knaplab.peak.checkpoints.device import Device
+from knaplab.peak.checkpoints.memory import Loop
+from knaplab.peak.checkpoints.signature import MODE, StepSignature
 from knaplab.problem import Problem, Status, summary_html, summary_text
 from knaplab.units import format_share, format_size
 
-_KIND = "checkpoint plan"
-# The code that a plan offers is the code that `apply` runs, so the two cannot differ.
-_PLAIN = Path(__file__).parents[2] / "pytorch" / "checkpoints" / "plain.py"
+KIND = "checkpoint plan"
 
 
 class BlockPlan(NamedTuple):
@@ -30,7 +23,7 @@ class BlockPlan(NamedTuple):
     saved
         The operations whose results its checkpoint saves, each as "module:operator".
     buffers
-        The buffers that it writes to.
+        The tensors of its own that it writes to.
     shapes
         The largest shape of each tensor that it was planned to be called with.
     """
@@ -72,6 +65,8 @@ class CheckpointPlan:
         For a plan made with ``memory=``, what else the device holds.
     problem
         The plan's knapsack, without the rule that a block is checkpointed as a whole.
+    signature
+        The step that it was traced on. A plan from ``knaplab fit`` has none.
     """
 
     title: str
@@ -90,31 +85,36 @@ class CheckpointPlan:
     device: Device | None
     blocks: tuple[BlockPlan, ...]
     problem: Problem
+    signature: StepSignature | None = None
+
+    @property
+    def step(self) -> StepSignature:
+        """Its signature, or else as much of one as its other fields give."""
+        settings = {MODE: "training mode", "kernels": f"{self.kernels} kernels"}
+        known = StepSignature(None, {}, {}, settings, Loop(self.accumulate, self.shards))
+        return self.signature or known.under(self.autocast)
 
     def code(self) -> str:
         """Return Python source that defines ``apply(model)`` and needs only torch.
 
-        Unlike `knaplab.pytorch.apply`, it checks neither the model nor the size of a batch.
+        It gives the same gradients as `knaplab.pytorch.apply`, but does not check that the model
+        and the step are the planned ones.
         """
-        groups: dict[tuple[tuple[str, ...], ...], list[str]] = {}
+        groups: dict[tuple[Names, Names], list[str]] = {}
         for block in self.blocks:
             if block.checkpoint:
                 groups.setdefault((block.saved, block.buffers), []).append(block.path)
-        rows = "".join(
-            f"    (\n{_listed(paths)}{_listed(saved)}{_listed(buffers)}    ),\n"
-            for (saved, buffers), paths in groups.items()
-        )
-        _, _, source = _PLAIN.read_text("utf-8").partition("\n\n")
         heading = (
-            f'"""Activation checkpoints for a peak of {format_size(self.peak)}, which recompute '
-            f'{format_share(self.recompute)} of the forward FLOPs."""'
+            f"Activation checkpoints for a peak of {format_size(self.peak)}, which recompute "
+            f"{format_share(self.recompute)} of the forward FLOPs."
         )
-        filled = source.replace("] = []", f"] = [\n{rows}]", 1) if rows else source
-        return f"{heading}\n\n{filled}"
+        return source_of(heading, groups)
 
     def _sealed(self) -> bytes:
         document = {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
-        return seal(_KIND, document)
+        if self.signature is None:  # Version 1 holds all the rest, and more releases read it.
+            del document["signature"]
+        return seal(KIND, document, 2 if self.signature else 1)
 
     def _summary(self) -> dict[str, str]:
         checkpointed = [block for block in self.blocks if block.checkpoint]
@@ -127,6 +127,8 @@ class CheckpointPlan:
             f"{selective} selectively",
             "status": str(self.status),
         }
+        if (passes := self.step.loop.passes) > 1:
+            summary["forward passes"] = f"{passes} before each backward pass"
         if device := self.device:
             summary["device"] = (
                 f"{format_size(device.tensor_bytes(self.peak))} of tensors and a reserve of "
@@ -141,56 +143,9 @@ class CheckpointPlan:
         return summary_html("CheckpointPlan", self._summary())
 
 
-def _listed(names: typing.Sequence[str]) -> str:
-    """A list of strings as source, wrapped between the strings."""
-    lines = ["        ["]
-    for name in map(repr, names):
-        if len(lines[-1]) + len(name) > 96:
-            lines.append("         ")
-        lines[-1] += f"{name}, "
-    return "\n".join(line.rstrip() for line in lines).rstrip(",") + "],\n"
-
-
-def read_plan(path: str | os.PathLike[str]) -> CheckpointPlan:
-    """Read a plan that `knaplab.write` or ``knaplab fit`` wrote."""
-    file = Path(path).expanduser()
-    with naming(file.name), file.open("rb") as stream:
-        kind, document = unseal(parse_json(decode(read_limited(stream))[0]))
-        if kind != _KIND:
-            raise InvalidProblem(f'The file is of the kind {kind[:40]!r}: give a "{_KIND}".')
-        plan: CheckpointPlan = _typed(document, CheckpointPlan, "the plan")
-        return plan
-
-
 def _plain(value: Any) -> Any:
     if isinstance(value, Problem):
         return problem_fields(value)
     if hasattr(value, "_asdict"):
-        return value._asdict()
+        return {name: _plain(each) for name, each in value._asdict().items()}
     return [*map(_plain, value)] if isinstance(value, tuple) else value
-
-
-def _typed(value: Any, kind: Any, name: str) -> Any:
-    """Check parsed JSON against an annotation, and build what that names."""
-    origin, inner = typing.get_origin(kind), typing.get_args(kind)
-    if origin is types.UnionType:
-        return None if value is None else _typed(value, inner[0], name)
-    if origin is tuple and isinstance(value, list):
-        return tuple(_typed(each, inner[0], name) for each in value)
-    if origin is dict and isinstance(value, dict):
-        return {key: _typed(each, inner[1], name) for key, each in value.items()}
-    if kind is Problem and isinstance(value, Mapping) and set(value) == set(problem_fields(_EMPTY)):
-        return Problem(**value)
-    if kind in (CheckpointPlan, BlockPlan, Identity, Device) and isinstance(value, dict):
-        hints = typing.get_type_hints(kind)
-        return kind(
-            **{key: _typed(value.get(key), hint, f'"{key}"') for key, hint in hints.items()}
-        )
-    if kind is Status and value in list(Status):
-        return Status(value)
-    if type(value) is kind or (kind is float and type(value) is int):
-        return value
-    raise InvalidProblem(f"{name} is missing or wrong ({value!r:.40}): write the plan again.")
-
-
-_EMPTY = Problem([], [], 0)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -112,20 +113,9 @@ class Planning:
             (menu, menu.choices.index(choices[call.block]))
             for call, menu in zip(structure.calls, self.menus, strict=True)
         ]
-        dimensions = iter(record.sizes.dimensions.tolist())
-        blocks = tuple(
-            BlockPlan(
-                block.path,
-                isinstance(choice, Recompute),
-                choice.saved if isinstance(choice, Recompute) else (),
-                block.buffers,
-                {name: tuple(itertools.islice(dimensions, n)) for name, n in block.arguments},
-            )
-            for block, choice in zip(structure.blocks, choices, strict=True)
-        )
         return CheckpointPlan(
             title=record.title,
-            blocks=blocks,
+            blocks=self._block_plans(choices),
             peak=peak,
             limit=limit,
             peak_without_checkpoints=self.peak_without_checkpoints,
@@ -144,6 +134,39 @@ class Planning:
                 sum(int(menu.held[pick]) for menu, pick in picked) + limit - peak
             ),
             notes=(*record.notes, *notes),
+        )
+
+    def kept(self, plan: CheckpointPlan) -> CheckpointPlan:
+        """Another record's plan, with its checkpoints as they are and its figures for this one."""
+        offered: list[set[str]] = [set() for _ in plan.blocks]
+        for call, span in zip(self._structure.calls, points_of(self._structure).spans, strict=True):
+            offered[call.block].update(span.items)
+        choices: list[Choice] = [
+            Recompute(tuple(name for name in chosen.saved if name in names))
+            if chosen.checkpoint and block.can_checkpoint
+            else Keep()
+            for chosen, block, names in zip(
+                plan.blocks, self._structure.blocks, offered, strict=True
+            )
+        ]
+        return replace(
+            plan,
+            blocks=self._block_plans(choices),
+            peak=self.usage(choices).peak,
+            peak_without_checkpoints=self.peak_without_checkpoints,
+        )
+
+    def _block_plans(self, choices: Sequence[Choice]) -> tuple[BlockPlan, ...]:
+        dimensions = iter(self.record.sizes.dimensions.tolist())
+        return tuple(
+            BlockPlan(
+                block.path,
+                isinstance(choice, Recompute),
+                choice.saved if isinstance(choice, Recompute) else (),
+                block.buffers,
+                {name: tuple(itertools.islice(dimensions, n)) for name, n in block.arguments},
+            )
+            for block, choice in zip(self._structure.blocks, choices, strict=True)
         )
 
     def _knapsack(self, budget: int) -> Problem:

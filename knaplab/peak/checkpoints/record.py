@@ -21,7 +21,7 @@ class Block(NamedTuple):
     Attributes
     ----------
     buffers
-        Those that it writes to, which recomputing must not write again.
+        The tensors of its own that it writes to, which recomputing must not write again.
     arguments
         The name and the number of dimensions of each tensor that it is called with.
     """
@@ -69,7 +69,7 @@ class Structure:
     gradients, accumulated
         The tensors that become parameters' gradients, and the moments at which they do.
     outputs
-        The tensors that the model returns.
+        The tensors of the forward pass that outlive the step, as those that the model returns do.
     resident_block, resident_width, resident_trains
         For each tensor that exists before the step: its block, the bytes of an element if it is a
         parameter (else 0), and whether it gets a gradient.
@@ -109,7 +109,7 @@ class Sizes(NamedTuple):
         For each moment: its FLOPs, the bytes that it reads and writes, the random numbers that it
         draws, and the bytes that it holds only while it runs.
     overhead
-        For each block, the bytes of random state and buffers that a checkpoint of it keeps.
+        For each block, the bytes of random state and attributes that a checkpoint of it keeps.
     dimensions
         The largest shapes of the blocks' arguments, end to end.
     """
@@ -125,12 +125,13 @@ class Sizes(NamedTuple):
 
 
 class Record(NamedTuple):
-    """``notes`` say what the record leaves out or assumes."""
+    """``notes`` say what the record leaves out or assumes. For ``load``, see `StepSignature`."""
 
     structure: Structure
     sizes: Sizes
     title: str = ""
     notes: tuple[str, ...] = ()
+    load: int = 0
 
     @property
     def forward_flops(self) -> int:

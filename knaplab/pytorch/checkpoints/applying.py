@@ -1,41 +1,47 @@
-"""Set a plan on a model, in place, with guards that keep its limit from failing in silence."""
+"""Set a plan on a model, in place, and take it off again."""
 
-import inspect
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from operator import attrgetter
 from typing import Any
 
-import torch
 from torch import nn
 
-from knaplab.errors import InvalidProblem, OutOfMemory
-from knaplab.peak.checkpoints.plan import BlockPlan, CheckpointPlan, Identity, read_plan
-from knaplab.pytorch.checkpoints import plain
-from knaplab.pytorch.checkpoints.inputs import autocast_of, digest_of, shapes_in
+from knaplab.errors import InvalidProblem
+from knaplab.peak.checkpoints.plan import BlockPlan, CheckpointPlan, Identity
+from knaplab.peak.checkpoints.reading import check_plan, read_plan
+from knaplab.pytorch import interrupts
+from knaplab.pytorch.checkpoints.guard import Guard
+from knaplab.pytorch.checkpoints.plans import Plans
+from knaplab.pytorch.checkpoints.request import Request
+from knaplab.pytorch.checkpoints.signatures import digest_of
+from knaplab.pytorch.huggingface.settings import REPLACED, own_checkpointing
+from knaplab.pytorch.plain.recompute import VERIFY_EVERY
 from knaplab.pytorch.private.tensors import uncompiled
-from knaplab.units import format_size
-
-Shapes = dict[str, tuple[int, ...]]
-# Given the model and the arguments of a training step, the plan to run it under.
-Replanner = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], CheckpointPlan]
+from knaplab.validation import whole_number
 
 _ATTRIBUTE = "_knaplab_checkpoints"
-REPLACED = "Hugging Face's own gradient checkpointing was on, and this plan replaces it."
 
 
 def apply(
-    model: nn.Module, plan: CheckpointPlan | str | os.PathLike[str] | None
+    model: nn.Module,
+    plan: CheckpointPlan | str | os.PathLike[str] | None,
+    *,
+    verify_every: int = VERIFY_EVERY,
 ) -> CheckpointPlan | None:
     """Set a plan's checkpoints on a model, in place and with no search. Return the plan.
 
-    A training batch that is larger than the plan's raises `knaplab.OutOfMemory`.
+    A training batch that is larger than the plan's raises `knaplab.OutOfMemory`. Any other step for
+    which the limit may not hold gives a warning.
 
     Parameters
     ----------
     plan
         A plan, the file that `knaplab.write` made of one, or None to take a plan off again.
+    verify_every
+        As in `checkpoint`.
 
     Raises
     ------
@@ -52,169 +58,50 @@ def apply(
         raise InvalidProblem(
             f"plan is {plan!r:.60}: give what kt.checkpoint returns, a file or None."
         )
+    check_plan(plan)
     _check_model(model, plan)
-    install(model, plan, None)
+    install(model, plan, None, whole_number(verify_every, "verify_every", 0))
     return plan
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside `torch.compile` and DistributedDataParallel."""
+    """The model inside `torch.compile` and the two kinds of DataParallel."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is {model!r:.60}: give a torch.nn.Module.")
     inner: Any = uncompiled(model)
-    if isinstance(inner, nn.parallel.DistributedDataParallel):
+    if isinstance(inner, nn.parallel.DistributedDataParallel | nn.DataParallel):
         inner = inner.module
     return model if inner is model else unwrapped(inner)
 
 
-def shards_of(model: nn.Module) -> int:
-    """The number of devices that FSDP2 spreads the weights over."""
-    for parameter in model.parameters():
-        if mesh := getattr(parameter, "device_mesh", None):
-            placements = enumerate(parameter.placements)  # type: ignore[attr-defined]
-            return max(
-                [1, *(mesh.size(axis) for axis, place in placements if not place.is_replicate())]
-            )
-    return 1
-
-
-def covers(planned: Shapes, shapes: Shapes) -> bool:
-    return all(
-        len(planned.get(name, ())) == len(shape) and all(map(int.__le__, shape, planned[name]))
-        for name, shape in shapes.items()
-    )
-
-
-def uses_own_checkpointing(model: nn.Module) -> list[nn.Module]:
-    return [m for m in model.modules() if vars(m).get("gradient_checkpointing") is True]
-
-
-def install(model: nn.Module, plan: CheckpointPlan, replanner: Replanner | None) -> None:
-    remove(model)
-    if own := uses_own_checkpointing(model):
+def install(
+    model: nn.Module, plan: CheckpointPlan, request: Request | None, verify_every: int
+) -> None:
+    if own_checkpointing(model.modules()):
         warnings.warn(REPLACED, stacklevel=3)
-    for module in own:
-        module.gradient_checkpointing = False  # type: ignore[assignment]
-    vars(model)[_ATTRIBUTE] = _Installed(model, plan, replanner)
+    with interrupts.deferred():
+        remove(model)
+        vars(model)[_ATTRIBUTE] = Guard(model, Plans(plan, request), verify_every)
 
 
+@interrupts.deferred()
 def remove(model: nn.Module) -> None:
-    for module in model.modules():
-        if installed := vars(module).pop(_ATTRIBUTE, None):
-            installed.remove()
+    for guard in _guards_in(model):
+        guard.remove()
+        del vars(guard.checks.model)[_ATTRIBUTE]
 
 
 @contextmanager
 def lifted(model: nn.Module) -> Iterator[None]:
     """Take any plan off for a while, and then put it back."""
-    before = [vars(module)[_ATTRIBUTE] for module in model.modules() if _ATTRIBUTE in vars(module)]
-    for installed in before:
-        installed.is_lifted = True
-    try:
+    with ExitStack() as stack:
+        for guard in _guards_in(model):
+            stack.enter_context(guard.checks.lifted())
         yield
-    finally:
-        for installed in before:
-            installed.is_lifted = False
 
 
-class _Installed:
-    """A plan on a model. It holds no closures, so a copy of the model runs its own weights."""
-
-    def __init__(self, model: nn.Module, plan: CheckpointPlan, replanner: Replanner | None) -> None:
-        self.plan, self.replanner, self.is_lifted = plan, replanner, False
-        self.forwards = [
-            _Forward(self, model.get_submodule(b.path), n) for n, b in enumerate(plan.blocks)
-        ]
-        self.hooks = plain.skip_caches(model)
-        self.hooks.append(model.register_forward_pre_hook(self._before_step, with_kwargs=True))
-
-    def remove(self) -> None:
-        for each in (*self.forwards, *self.hooks):
-            each.remove()
-
-    def _before_step(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if (
-            self.is_lifted
-            or torch.compiler.is_compiling()
-            or not (torch.is_grad_enabled() and model.training)
-        ):
-            return
-        if self.replanner:
-            self.plan = self.replanner(model, args, kwargs)
-            return
-        plan, device = self.plan, next(model.parameters(), torch.empty(0)).device
-        planned, found = (plan.autocast, plan.shards), (autocast_of(device), shards_of(model))
-        if planned != found:
-            warnings.warn(
-                f"This plan is for {_loop(*planned)}, but the step runs with {_loop(*found)}, "
-                f"so its limit of {format_size(plan.limit)} may not hold. "
-                "Make a plan for this set-up.",
-                stacklevel=1,
-            )
-
-
-def _loop(autocast: str, shards: int) -> str:
-    return (
-        f"{autocast or 'no'} autocast on {f'{shards} FSDP2 shards' if shards > 1 else 'one device'}"
-    )
-
-
-class _Forward:
-    """Takes the place of a block's ``forward``. Hooks, FSDP2's among them, stay outside it."""
-
-    def __init__(self, installed: _Installed, block: nn.Module, number: int) -> None:
-        self.installed, self.block, self.number = installed, block, number
-        self.own = vars(block).get("forward")  # Another library may have set one.
-        block.forward = self
-
-    def remove(self) -> None:
-        if vars(self.block).get("forward") is self:
-            del self.block.forward
-            if self.own:
-                self.block.forward = self.own
-        self.installed.is_lifted = True  # Something may have wrapped this since.
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.own or type(self.block).forward.__get__(self.block))
-
-    def original(self, /, *args: Any, **kwargs: Any) -> Any:
-        return (
-            self.own(*args, **kwargs)
-            if self.own
-            else type(self.block).forward(self.block, *args, **kwargs)
-        )
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        choice = self.installed.plan.blocks[self.number]
-        if self.installed.is_lifted or not torch.is_grad_enabled():
-            return self.original(*args, **kwargs)
-        if not torch.compiler.is_compiling():
-            self._check(choice, args, kwargs)
-        if choice.checkpoint:
-            return plain.checkpointed(
-                self.block, self.original, choice.saved, choice.buffers, *args, **kwargs
-            )
-        return self.original(*args, **kwargs)
-
-    def _check(self, choice: BlockPlan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        limit, shapes = format_size(self.installed.plan.limit), shapes_in(args, kwargs)
-        if not self.block.training:
-            return
-        if any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values())):
-            warnings.warn(
-                f"A step with a key-value cache cannot be checkpointed, so it may pass {limit}.",
-                stacklevel=1,
-            )
-        elif choice.shapes and not covers(choice.shapes, shapes):
-            name = next(name for name in shapes if not covers(choice.shapes, {name: shapes[name]}))
-            raise OutOfMemory(
-                f"This batch is larger than the one that the plan for {limit} was made for: the "
-                f"block {choice.path!r} got the shape {list(shapes[name])} "
-                f"for its argument {name}, "
-                f"where the plan has {list(choice.shapes.get(name, ())) or 'no tensor'}. Call "
-                "kt.checkpoint with your largest batch, and with its attention mask if you pad."
-            )
+def _guards_in(model: nn.Module) -> list[Guard]:
+    return [vars(module)[_ATTRIBUTE] for module in model.modules() if _ATTRIBUTE in vars(module)]
 
 
 def _check_model(model: nn.Module, plan: CheckpointPlan) -> None:
@@ -242,3 +129,17 @@ def _check_model(model: nn.Module, plan: CheckpointPlan) -> None:
             f"The plan was made for another model ({plan.title[:80]}): this one {difference}. "
             "Make a plan for it with kt.checkpoint."
         )
+    for block in plan.blocks:
+        _check_names(paths[block.path], block)
+
+
+def _check_names(module: nn.Module, block: BlockPlan) -> None:
+    owners = [name.rpartition(":")[0] for name in block.saved]
+    for name in (*filter(None, owners), *(name.partition("[")[0] for name in block.buffers)):
+        try:
+            attrgetter(name)(module)
+        except AttributeError:
+            raise InvalidProblem(
+                f"The plan names {name!r:.80} in the block {block.path!r:.80}, which has no such "
+                "buffer or module: write the plan again."
+            ) from None

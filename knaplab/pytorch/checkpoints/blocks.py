@@ -65,7 +65,9 @@ def _callable(module: nn.Module) -> list[nn.Module]:
 
 def _repeated(module: nn.Module, *, in_stage: bool) -> list[nn.Module]:
     parts = [child for child in module.children() if _is_composite(child)]
-    classes = Counter(map(class_name, parts))
+    # One module that a list holds several times repeats too.
+    listed = list(module) if isinstance(module, nn.Sequential) else parts
+    classes = Counter(class_name(part) for part in listed if part in parts)
     alike = [part for part in parts if classes[class_name(part)] > 1]
     is_list = isinstance(module, nn.ModuleList) or (
         isinstance(module, nn.Sequential) and (alike or in_stage)

@@ -3,9 +3,8 @@
 import html
 import statistics
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +12,15 @@ from torch import Tensor, nn
 
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.pytorch import stand_ins
-from knaplab.pytorch.checkpoints import applying, plain
+from knaplab.pytorch.checkpoints import applying
 from knaplab.pytorch.checkpoints.blocks import Blocks
 from knaplab.pytorch.checkpoints.inputs import Batch
-from knaplab.pytorch.checkpoints.planning import Request
+from knaplab.pytorch.checkpoints.request import Request
+from knaplab.pytorch.huggingface import caches, settings
 from knaplab.pytorch.measuring import device_of, measure_peak, seconds_of
+from knaplab.pytorch.plain.patch import Patch
+from knaplab.pytorch.plain.recompute import Checkpoint
+from knaplab.pytorch.plain.turns import Turns
 from knaplab.units import format_seconds, format_share, format_size
 from knaplab.validation import whole_number
 
@@ -89,6 +92,7 @@ def compare(
     accumulate: bool = True,
     blocks: Blocks | None = None,
     loss: Callable[..., Tensor] | None = None,
+    passes: int = 1,
     repeats: int = 5,
 ) -> Comparison:
     """Measure the plan that `checkpoint` would make, beside the usual choices.
@@ -101,10 +105,11 @@ def compare(
     repeats
         Timed steps under each plan. The plans take turns, so that noise falls on all alike.
     """
-    model, given = applying.unwrapped(model), Batch.of(batch, loss)
+    model, given = applying.unwrapped(model), Batch.of(batch, loss, passes)
     repeats = whole_number(repeats, "repeats", 1)
     request = Request.of(model, peak, memory, optimizer, accumulate, blocks, loss)
-    planning = request.planning(model, given)
+    with applying.lifted(model):
+        planning = request.planning(model, given)
     ours = request.plan(planning)
     plans = {
         "no checkpoints": planning.plan(planning.no_checkpoints, ours.limit),
@@ -118,55 +123,48 @@ def compare(
 def measured(
     model: nn.Module, batch: Batch, plans: dict[str, CheckpointPlan], repeats: int
 ) -> tuple[Row, ...]:
+    """Train on copies of the buffers, and restore the modes, gradients and random state."""
+    with ExitStack() as stack:
+        stack.enter_context(applying.lifted(model))
+        stack.enter_context(torch.enable_grad())
+        for parameter in model.parameters():
+            stack.callback(setattr, parameter, "grad", parameter.grad)
+        inputs = batch.args, batch.kwargs
+        return stand_ins.copied(model, inputs, lambda _: _rows(model, batch, plans, repeats))
+
+
+def _rows(
+    model: nn.Module, batch: Batch, plans: dict[str, CheckpointPlan], repeats: int
+) -> tuple[Row, ...]:
+    caches.skip_caches(model)
+    settings.switch_own_checkpointing(settings.own_checkpointing(model.modules()), on=False)
+    if not model.training:
+        model.train()
     device = device_of(stand_ins.tensors_of(model, (batch.args, batch.kwargs)))
     peaks: dict[str, int] = {}
     times: dict[str, list[float]] = {name: [] for name in plans}
 
     def step() -> dict[str, Any]:
-        output = model(*batch.args, **batch.kwargs)
-        return {"output": output, "loss": batch.loss_of(output)}
+        outputs, loss = batch.forward(model)
+        return {"outputs": outputs, "loss": loss}
 
-    with _as_it_was(model, batch):
-        for name, plan in plans.items():
-            try:
-                with _under(model, plan):
-                    peaks[name] = measure_peak(step, accumulate=plan.accumulate)
-            except torch.OutOfMemoryError:
-                continue
-        for name in [*peaks] * repeats:
-            model.zero_grad()
-            with _under(model, plans[name]):
-                times[name].append(seconds_of(lambda: step()["loss"].backward(), device))
+    for name, plan in plans.items():
+        with _under(model, plan), suppress(torch.OutOfMemoryError):
+            peaks[name] = measure_peak(step, accumulate=plan.accumulate)
+    for name in [*peaks] * repeats:
+        model.zero_grad()
+        with _under(model, plans[name]):
+            times[name].append(seconds_of(lambda: step()["loss"].backward(), device))
     return tuple(
         Row(name, plan, peaks.get(name), tuple(times[name])) for name, plan in plans.items()
     )
 
 
 @contextmanager
-def _as_it_was(model: nn.Module, batch: Batch) -> Iterator[None]:
-    """Train on copies of the buffers, and restore the modes, gradients and random state."""
-    with ExitStack() as stack:
-        stack.enter_context(applying.lifted(model))
-        stack.enter_context(stand_ins.copied(model, (batch.args, batch.kwargs)))
-        stack.enter_context(torch.enable_grad())
-        for parameter in model.parameters():
-            stack.callback(setattr, parameter, "grad", parameter.grad)
-        for hook in plain.skip_caches(model):
-            stack.enter_context(hook)
-        for module in applying.uses_own_checkpointing(model):
-            module.gradient_checkpointing = False  # type: ignore[assignment]
-        if not model.training:
-            model.train()
-        yield
-
-
-@contextmanager
 def _under(model: nn.Module, plan: CheckpointPlan) -> Iterator[None]:
+    """As in nearly all steps of a long run, the two passes are not compared."""
     with ExitStack() as stack:
-        for choice in (block for block in plan.blocks if block.checkpoint):
-            block = model.get_submodule(choice.path)
-            stack.callback(setattr, block, "forward", block.forward)
-            block.forward = partial(
-                plain.checkpointed, block, block.forward, choice.saved, choice.buffers
-            )
+        for block in (block for block in plan.blocks if block.checkpoint):
+            around = Checkpoint(block.path, block.saved, block.buffers, Turns(), verify_every=0)
+            stack.callback(Patch(model.get_submodule(block.path), around).remove)
         yield

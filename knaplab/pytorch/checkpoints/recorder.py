@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 from knaplab.peak.checkpoints.record import OUTSIDE
+from knaplab.pytorch import interrupts
+from knaplab.pytorch.checkpoints.draws import Draws
 from knaplab.pytorch.checkpoints.shapes import Shapes, described, storage_of
 from knaplab.pytorch.flops import flops_of
 from knaplab.pytorch.private.hollow import Hollow, Layout, TorchDispatchMode
@@ -63,6 +65,7 @@ class OpenCall:
     inputs: tuple[int, ...]
     end: int = 0
     replay: int = NEVER
+    is_used_early: bool = False  # A gradient is taken through it during the forward pass.
 
 
 @dataclass
@@ -77,9 +80,9 @@ class _Note:
 class Recorder(TorchDispatchMode):
     """With ``shapes`` it computes nothing large. Without, operators really run."""
 
-    def __init__(self, shapes: Shapes | None, kernels: str) -> None:
+    def __init__(self, shapes: Shapes | None, draws: Draws, kernels: str) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._kernels = kernels
+        self._draws, self._kernels = draws, kernels
         self.moments: list[Moment] = []
         self.tensors: list[Allocation] = []
         self.saves: list[Save] = []
@@ -89,10 +92,16 @@ class Recorder(TorchDispatchMode):
         self.is_summing = False  # Between two nodes, where autograd adds up gradients.
         self.sums: list[tuple[int, int]] = []  # Each such sum, and the tensor that it adds to.
         self._shapes, self._dispatches, self._is_paused = shapes, 0, False
+        self.backward_start = NEVER
         self._numbers: dict[int, int] = {}
+        self._overwritten: dict[Any, tuple[Tensor, Tensor]] = {}
+        # Python drops an interrupt that falls in a finalizer, so a death only joins a list.
+        self._dead: list[weakref.ref[Any]] = []
+        self._watched: dict[int, tuple[weakref.ref[Any], int, Allocation | Save]] = {}
 
     def number_of(self, tensor: Tensor) -> int | None:
         """A tensor's place in ``tensors``, or None if it existed before the step."""
+        self.note_deaths()
         return self._numbers.get(id(storage_of(tensor)))
 
     def key_of(self, tensor: Tensor) -> Any:
@@ -101,6 +110,7 @@ class Recorder(TorchDispatchMode):
 
     def mark(self, op: str) -> int:
         """Add a moment at which nothing runs."""
+        self.note_deaths()
         self.moments.append(Moment(self.modules[-1], op))
         return len(self.moments) - 1
 
@@ -113,6 +123,7 @@ class Recorder(TorchDispatchMode):
             self._is_paused = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        interrupts.poll()
         kwargs, inputs = kwargs or {}, list[Tensor]()
         layouts = described(args, inputs)
         named = tuple((name, described(value, inputs)) for name, value in kwargs.items())
@@ -120,21 +131,34 @@ class Recorder(TorchDispatchMode):
         key, writes = (func, layouts, named, tuple(map(type, args))), list[Tensor]()
         if written := written_arguments(func):
             described([named_arguments(func, args, kwargs).get(name) for name in written], writes)
-        if func is aten.rand.default and not args[0]:
-            result = torch.full(
-                (), 0.999
-            )  # Layer drop: the step that skips nothing is the largest.
-        elif self._shapes:
+            self._keep_originals(writes)
+        if self._shapes:
             result = self._shapes.run(key, inputs, writes, lambda: func(*args, **kwargs))
         else:
             result = func(*args, **kwargs)
+        self._draws.pin(func, args, kwargs, result)
         if not self._is_paused:
             self._note(key, (args, kwargs), inputs, writes, result)
         return result
 
+    def _keep_originals(self, writes: list[Tensor]) -> None:
+        """A model may write to its own weights, or to a tensor that has no stand-in."""
+        for tensor in writes:
+            key = id(storage_of(tensor)), described(tensor, [])
+            is_users = type(tensor) is not Hollow and self.number_of(tensor) is None
+            if is_users and key not in self._overwritten:
+                self._overwritten[key] = tensor.detach(), tensor.detach().clone()
+
+    def undo_writes(self) -> None:
+        for tensor, original in reversed(self._overwritten.values()):
+            if tensor.shape == original.shape:
+                tensor.data.copy_(original)
+        self._overwritten.clear()
+
     def _note(
         self, key: Any, arguments: Any, inputs: list[Tensor], writes: list[Tensor], result: Any
     ) -> None:
+        self.note_deaths()
         func, now, outputs = key[0], len(self.moments), list[Tensor]()
         self._dispatches += func is not aten.detach.default
         described(result, outputs)
@@ -148,7 +172,7 @@ class Recorder(TorchDispatchMode):
         for identity, storage in fresh.items():
             self._numbers[identity] = len(self.tensors)
             self.tensors.append(Allocation(storage.nbytes(), now))
-            weakref.finalize(storage, self._free, identity, self.tensors[-1]).atexit = False
+            self._watch(storage, self.tensors[-1])
         if "batch_norm" in name:  # It updates its statistics without saying so.
             writes = [tensor for tensor in inputs[1:] if self.number_of(tensor) is None]
         self.writes += [(now, self.call, self.key_of(tensor)) for tensor in writes]
@@ -178,9 +202,19 @@ class Recorder(TorchDispatchMode):
         )
         self._dispatches = 0
 
-    def _free(self, identity: int, allocation: Allocation) -> None:
-        allocation.dies = len(self.moments)
-        del self._numbers[identity]
+    def _watch(self, thing: Any, entry: Allocation | Save) -> None:
+        reference = weakref.ref(thing, self._dead.append)
+        self._watched[id(reference)] = reference, id(thing), entry
+
+    def note_deaths(self) -> None:
+        """Called before each new moment, so all that died since the last one has the same time."""
+        while self._dead:
+            _, identity, entry = self._watched.pop(id(self._dead.pop()))
+            if isinstance(entry, Save):
+                entry.released = len(self.moments)
+            else:
+                entry.dies = len(self.moments)
+                del self._numbers[identity]
 
     def pack(self, tensor: Tensor) -> _Note:
         number, value = self.number_of(tensor), None
@@ -191,14 +225,13 @@ class Recorder(TorchDispatchMode):
         if self.call != OUTSIDE:
             self.calls[self.call].stop = len(self.moments)
         self.saves.append(Save(NEVER if number is None else number, self.call))
-        weakref.finalize(note, self._release, self.saves[-1]).atexit = False
+        self._watch(note, self.saves[-1])
         return note
 
-    def _release(self, save: Save) -> None:
-        save.released = len(self.moments)
-
     def unpack(self, note: _Note) -> Tensor:
-        if note.call not in (OUTSIDE, self.call) and self.calls[note.call].replay == NEVER:
+        if note.call != OUTSIDE and self.backward_start == NEVER:
+            self.calls[note.call].is_used_early = True
+        elif note.call != OUTSIDE and self.calls[note.call].replay == NEVER:
             self.calls[note.call].replay = self.mark("recompute")
         if note.value is not None:
             return note.value

@@ -6,15 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from knaplab.pytorch.private.hollow import Hollow, Layout, layout_of
+from knaplab.pytorch.private.hollow import Hollow, Layout, NeedsData, layout_of
 from knaplab.pytorch.workspace import has_opaque_results
 
 _MOST_REAL_BYTES = 32 * 2**20
 FEW_ELEMENTS = 1024
-
-
-class NeedsData(Exception):
-    """An operator's result depends on values that a hollow tensor does not have."""
 
 
 class _Result(NamedTuple):
@@ -45,11 +41,12 @@ class Shapes:
     def __init__(self, home: torch.device) -> None:
         self._home = home
         self._results: dict[Any, Any] = {}
-        self._spoilt: weakref.WeakSet[Any] = weakref.WeakSet()  # Written to from hollow tensors.
+        # By identity, the real storages that were written to from hollow tensors.
+        self._spoilt: dict[int, weakref.ref[Any]] = {}
 
     def run(self, key: Any, tensors: list[Tensor], writes: list[Tensor], call: Any) -> Any:
         """``key`` is the operator and its described arguments. ``call`` runs it for real."""
-        is_real = all(type(t) is not Hollow and storage_of(t) not in self._spoilt for t in tensors)
+        is_real = all(map(self._has_data, tensors))
         if key not in self._results:
             try:
                 self._results[key] = self._on_meta(key[0], key[1], key[2], described(tensors, []))
@@ -60,8 +57,13 @@ class Shapes:
         results = self._results[key]
         if is_real and all(_is_small(result) for result in _flat(results)):
             return call()
-        self._spoilt.update(storage_of(tensor) for tensor in writes if type(tensor) is not Hollow)
+        storages = (storage_of(tensor) for tensor in writes if type(tensor) is not Hollow)
+        self._spoilt |= {id(storage): weakref.ref(storage) for storage in storages}
         return self._built(results, tensors)
+
+    def _has_data(self, tensor: Tensor) -> bool:
+        spoilt = self._spoilt.get(id(storage_of(tensor)))
+        return type(tensor) is not Hollow and (spoilt is None or spoilt() is None)
 
     def _built(self, result: Any, tensors: list[Tensor]) -> Any:
         if isinstance(result, _Result):

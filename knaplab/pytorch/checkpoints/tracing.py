@@ -1,5 +1,7 @@
 """Record a model's step, without data if it allows that. The model is left as it was."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,13 +9,14 @@ from torch import nn
 
 from knaplab.errors import InvalidProblem
 from knaplab.peak.checkpoints.record import ESTIMATED, ON_DATA, Record
-from knaplab.pytorch import stand_ins
+from knaplab.pytorch import interrupts, stand_ins
 from knaplab.pytorch.checkpoints import gpu
+from knaplab.pytorch.checkpoints.draws import HIGH, LOW, Draws, Endless
 from knaplab.pytorch.checkpoints.inputs import Batch
 from knaplab.pytorch.checkpoints.recorder import Moment
-from knaplab.pytorch.checkpoints.shapes import NeedsData, Shapes
 from knaplab.pytorch.checkpoints.watching import WatchedPass
 from knaplab.pytorch.measuring import device_of
+from knaplab.pytorch.private.hollow import NeedsData
 from knaplab.pytorch.private.profiler import is_profiling
 from knaplab.pytorch.workspace import can_run_on_zeros, peak_on_zeros
 
@@ -21,6 +24,7 @@ from knaplab.pytorch.workspace import can_run_on_zeros, peak_on_zeros
 _MOST_BYTES, _MOST_FLOPS = 2**30, 10**11
 
 
+@interrupts.deferred()
 def trace(model: nn.Module, batch: Batch, paths: list[str], *, as_gpu: bool = False) -> Record:
     """Trace without data, or on the batch's if the model reads it.
 
@@ -29,8 +33,9 @@ def trace(model: nn.Module, batch: Batch, paths: list[str], *, as_gpu: bool = Fa
     tensors = stand_ins.tensors_of(model, (batch.args, batch.kwargs))
     has_data = not any(tensor.is_meta for tensor in tensors)
     home = device_of(tensor for tensor in tensors if not tensor.is_meta)
+    watch = partial(WatchedPass, model, batch, paths, home, as_gpu=as_gpu)
     try:
-        done = WatchedPass(model, batch, paths, home, Shapes(home), as_gpu)
+        done = _largest(partial(watch, is_hollow=True))
     except Exception as error:
         if not has_data and isinstance(error, NeedsData):
             raise InvalidProblem(
@@ -43,10 +48,27 @@ def trace(model: nn.Module, batch: Batch, paths: list[str], *, as_gpu: bool = Fa
         done = None
     # An error that was not about missing data comes again here, in its plainest form.
     notes = [] if done else [ON_DATA]
-    done = done or WatchedPass(model, batch, paths, home, None, as_gpu)
+    done = done or _largest(partial(watch, is_hollow=False))
     if not (has_data and not as_gpu and _measure_workspaces(done.recorder.moments, home)):
         notes.append(ESTIMATED)
     return done.record(notes + ([gpu.ASSUMPTION] if as_gpu else []))
+
+
+def _largest(watch: Callable[[Draws], WatchedPass]) -> WatchedPass:
+    """Where chance decides what runs, the larger of the passes with high and with low draws."""
+    passes = []
+    for draws in (Draws(HIGH), Draws(LOW)):
+        try:
+            passes.append(watch(draws))
+        except (Endless, InvalidProblem):  # With every layer dropped, nothing may need a gradient.
+            if not draws.count:
+                raise
+        if not draws.count:
+            break
+    return max(
+        passes or [watch(Draws(None))],
+        key=lambda done: sum(tensor.size for tensor in done.recorder.tensors),
+    )
 
 
 def _measure_workspaces(moments: list[Moment], device: torch.device) -> bool:
@@ -56,6 +78,7 @@ def _measure_workspaces(moments: list[Moment], device: torch.device) -> bool:
     peaks: dict[Any, int | None] = {}
     for moment in (each for each in moments if each.key and can_run_on_zeros(each.key[0])):
         if moment.key not in peaks:
+            interrupts.poll()
             operator, args, kwargs, _ = moment.key
             is_small = device.type == "cuda" or (
                 moment.moved <= _MOST_BYTES and moment.flops <= _MOST_FLOPS

@@ -1,9 +1,12 @@
 """Run one forward and backward pass on stand-in tensors, and turn what was seen into a record."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -12,14 +15,22 @@ from torch import Tensor, nn
 from knaplab.errors import InvalidProblem
 from knaplab.peak.checkpoints.record import OUTSIDE, Block, Call, Record, Sizes, Structure
 from knaplab.pytorch import stand_ins
-from knaplab.pytorch.checkpoints import gpu, plain
+from knaplab.pytorch.checkpoints import gpu
 from knaplab.pytorch.checkpoints.blocks import class_name
-from knaplab.pytorch.checkpoints.inputs import Batch, autocast_of, digest_of, shapes_in
+from knaplab.pytorch.checkpoints.draws import Draws
+from knaplab.pytorch.checkpoints.inputs import Batch
 from knaplab.pytorch.checkpoints.recorder import NEVER, OpenCall, Recorder
 from knaplab.pytorch.checkpoints.shapes import FEW_ELEMENTS, Shapes
+from knaplab.pytorch.checkpoints.signatures import autocast_of, digest_of, shapes_in
+from knaplab.pytorch.huggingface import caches, settings
 from knaplab.pytorch.measuring import graph_of
+from knaplab.pytorch.plain.inputs import is_copied, no_autocast_cache
+from knaplab.pytorch.plain.patch import Patch
+from knaplab.pytorch.plain.recompute import saves_unfinished
+from knaplab.pytorch.plain.state import State
+from knaplab.pytorch.private.fsdp import sharding_of
 from knaplab.pytorch.private.hollow import Hollow, layout_of
-from knaplab.pytorch.private.tensors import gathered_dtype, hook_tables, tensors_in
+from knaplab.pytorch.private.tensors import hook_tables, tensors_in
 
 
 class WatchedPass:
@@ -31,38 +42,51 @@ class WatchedPass:
         batch: Batch,
         paths: list[str],
         home: torch.device,
-        shapes: Shapes | None,
+        draws: Draws,
+        *,
+        is_hollow: bool,
         as_gpu: bool,
     ) -> None:
-        self.model, self.paths, self.home = model, paths, home
-        self.kernels, self.is_hollow = "cuda" if as_gpu else home.type, shapes is not None
-        self.recorder = Recorder(shapes, self.kernels)
+        self.model, self.paths, self.home, self.draws = model, paths, home, draws
+        self.kernels, self.is_hollow = "cuda" if as_gpu else home.type, is_hollow
+        self.recorder = Recorder(Shapes(home) if is_hollow else None, draws, self.kernels)
         self.shapes: list[dict[str, tuple[int, ...]]] = [{} for _ in paths]
-        self.buffers: list[dict[str, int]] = [{} for _ in paths]
+        self.buffers: list[dict[str, None]] = [{} for _ in paths]
+        self.overheads, self.load = [0] * len(paths), 0
         self.input_keys: list[set[Any]] = []
         self.gradients: dict[int, int] = {}
-        self.dtype = gathered_dtype(model)
+        self.autocast = autocast_of(home.type)
+        self.dtype = sharding_of(model.modules()).dtype
         self.residents = self._residents(batch)
-        inputs = batch.args, _with_padding(batch.kwargs)
+        self.passes = batch.passes
+        inputs = batch.args, settings.with_padding(batch.kwargs)
+        stand_ins.replaced(model, inputs, self._stand_in, partial(self._run, batch, as_gpu))
+
+    def _run(self, batch: Batch, as_gpu: bool, inputs: Any) -> None:
+        recorder, get_rng_state = self.recorder, torch.get_rng_state
+        self._watch(batch.keeps_mode)
+        torch.clear_autocast_cache()
         with ExitStack() as stack:
-            args, kwargs = stack.enter_context(stand_ins.replaced(model, inputs, self._stand_in))
-            stack.enter_context(torch.enable_grad())
+            stack.callback(recorder.undo_writes)
             stack.callback(torch.clear_autocast_cache)
-            self._watch(stack)
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(self.draws.pinning_python())
+            # The model's own checkpoints keep such a state, which no operator makes.
+            stack.enter_context(patch("torch.get_rng_state", lambda: get_rng_state().clone()))
+            stack.enter_context(recorder)
+            stack.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(recorder.pack, recorder.unpack)
+            )
+            with gpu.GpuKernels() if as_gpu else nullcontext():
+                batch = replace(batch, args=inputs[0], kwargs=inputs[1])
+                _outputs, loss = batch.forward(self.model)
             torch.clear_autocast_cache()
-            with (
-                self.recorder,
-                torch.autograd.graph.saved_tensors_hooks(self.recorder.pack, self.recorder.unpack),
-            ):
-                with gpu.GpuKernels() if as_gpu else nullcontext():
-                    output = model(*args, **kwargs)
-                    loss = Batch(args, kwargs, batch.loss).loss_of(output)
-                torch.clear_autocast_cache()
-                self.outputs = self._numbers(output)
-                self.backward_start = self.recorder.mark("the backward pass begins")
-                with torch.autocast(home.type, enabled=False), self._watching_backward(loss):
-                    loss.backward()
-                self.end = self.recorder.mark("the step ends") + 1
+            recorder.backward_start = recorder.mark("the backward pass begins")
+            with torch.autocast(self.home.type, enabled=False), self._watching_backward(loss):
+                loss.backward()
+            self.end = recorder.mark("the step ends") + 1
+            made = enumerate(t for t in recorder.tensors if t.born < recorder.backward_start)
+            self.outputs = [number for number, tensor in made if tensor.dies == NEVER]
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
         is_parameter, is_sharded = isinstance(tensor, nn.Parameter), hasattr(tensor, "to_local")
@@ -103,35 +127,30 @@ class WatchedPass:
         others = dict.fromkeys([*self.model.buffers(), *tensors_in((batch.args, batch.kwargs))])
         return rows + [(t.numel() * t.element_size(), OUTSIDE, 0, False) for t in others]
 
-    def _watch(self, stack: ExitStack) -> None:
-        """`stand_ins.replaced` undoes what is set on the modules here."""
-        modules = self.recorder.modules
-        if not self.model.training:  # As after from_pretrained: a trainer will switch it.
-            self.model.train()
-        for path, module in self.model.named_modules():
+    def _watch(self, keeps_mode: bool) -> None:
+        """`stand_ins.replaced` undoes all that is set on the modules here."""
+        model, modules = self.model, self.recorder.modules
+        if not (model.training or keeps_mode):
+            model.train()
+        for path, module in model.named_modules():
             for table in hook_tables(module):  # FSDP2's would gather weights that are not there.
-                stack.callback(_refill, table, dict(table))
-                _refill(table, {key: hook for key, hook in table.items() if not _is_fsdps(hook)})
+                for key in [key for key, hook in table.items() if _is_fsdps(hook)]:
+                    del table[key]
             module.register_forward_pre_hook(lambda *_, path=path: modules.append(path))
             module.register_forward_hook(lambda *_: modules.__delitem__(-1))
-            if getattr(module, "gradient_checkpointing", None) is True:
-                module.gradient_checkpointing = False
-        for handle in plain.skip_caches(self.model):
-            stack.enter_context(handle)
-        for number, block in enumerate(map(self.model.get_submodule, self.paths)):
-            block.forward = partial(self._call, number, block, block.forward)
+        settings.switch_own_checkpointing(settings.own_checkpointing(model.modules()), on=False)
+        caches.skip_caches(model)
+        for number, path in enumerate(self.paths):
+            Patch(model.get_submodule(path), partial(self._call, number))
 
     def _call(
         self, number: int, block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         recorder = self.recorder
-        if (
-            recorder.call != OUTSIDE
-            or not torch.is_grad_enabled()
-            or hasattr(self, "backward_start")
-        ):
+        is_nested, is_backward = recorder.call != OUTSIDE, recorder.backward_start != NEVER
+        if is_nested or is_backward or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        if any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values())):
+        if caches.holds_cache(args, kwargs):
             raise InvalidProblem(
                 f"The block {self.paths[number]!r} is given a key-value cache, which recomputing "
                 "would write twice. Leave the cache out of the batch, or set use_cache=False."
@@ -139,19 +158,37 @@ class WatchedPass:
         for name, shape in shapes_in(args, kwargs).items():
             known = self.shapes[number].get(name, shape)
             self.shapes[number][name] = tuple(map(max, known, shape))
+            self.load += math.prod(shape)
+        if not recorder.calls:
+            self.autocast = autocast_of(self.home.type)
         start, writes = recorder.mark("a block begins"), len(recorder.writes)
-        before = dict(block.named_buffers())
+        before, given = self._attributes(block), tensors_in((args, kwargs))
+        sources = {tensor.grad_fn for tensor in given}
         recorder.call = len(recorder.calls)
-        recorder.calls.append(OpenCall(number, start, start, self._numbers((args, kwargs))))
-        self.input_keys.append(set(map(recorder.key_of, tensors_in((args, kwargs)))))
-        with plain.no_autocast_cache():
+        recorder.calls.append(call := OpenCall(number, start, start, self._numbers(given)))
+        self.input_keys.append(set(map(recorder.key_of, given)))
+        with no_autocast_cache():
             output = forward(*args, **kwargs)
-        recorder.calls[-1].end, recorder.call = len(recorder.moments), OUTSIDE
-        written = {key for _, _, key in recorder.writes[writes:]}
-        for name, buffer in before.items():
-            if recorder.key_of(buffer) in written or block.get_buffer(name) is not buffer:
-                self.buffers[number][name] = buffer.numel() * buffer.element_size()
+        call.end, recorder.call = len(recorder.moments), OUTSIDE
+        if saves_unfinished(tensors_in(output), sources):
+            call.stop = call.end
+        self._count_kept(number, before, self._attributes(block), recorder.writes[writes:])
         return output
+
+    def _attributes(self, block: nn.Module) -> dict[str, Tensor]:
+        with self.recorder.paused():
+            tensors = State(block.named_modules()).tensors.values()
+        return {name: tensor for name, tensor in tensors if tensor.layout == torch.strided}
+
+    def _count_kept(
+        self, number: int, before: dict[str, Tensor], after: dict[str, Tensor], writes: list[Any]
+    ) -> None:
+        """What a checkpoint keeps of a block's own tensors: copies, and those that it replaces."""
+        written, buffers = {key for _, _, key in writes}, self.buffers[number]
+        buffers |= {name: None for name, t in before.items() if self.recorder.key_of(t) in written}
+        copies = sum(t.nbytes for name, t in before.items() if is_copied(name, t, buffers))
+        replaced = sum(t.nbytes for name, t in after.items() if before.get(name) is not t)
+        self.overheads[number] = max(self.overheads[number], 2 * copies + replaced)
 
     def _numbers(self, tree: Any) -> tuple[int, ...]:
         numbers = map(self.recorder.number_of, tensors_in(tree))
@@ -182,7 +219,7 @@ class WatchedPass:
             yield
 
     def record(self, notes: list[str]) -> Record:
-        recorder, end = self.recorder, self.end
+        recorder, start, end = self.recorder, self.recorder.backward_start, self.end
         moments, tensors = recorder.moments, recorder.tensors
         born = [tensor.born for tensor in tensors]
         dies = [end if tensor.dies == NEVER else min(tensor.dies, end) for tensor in tensors]
@@ -190,10 +227,8 @@ class WatchedPass:
             if dies[first] == born[total] + 1 and tensors[first].size == tensors[total].size:
                 dies[first] = born[total]
         # A policy's cache refuses a result that is changed later, and a checkpoint such an input.
-        barred: set[int] = set()
-        for moment, _, key in (
-            write for write in recorder.writes if write[0] < self.backward_start
-        ):
+        barred = {call.block for call in recorder.calls if call.is_used_early}
+        for moment, _, key in (write for write in recorder.writes if write[0] < start):
             if isinstance(key, int):
                 moments[born[key]].is_savable = False
             calls = zip(recorder.calls, self.input_keys, strict=True)
@@ -208,7 +243,7 @@ class WatchedPass:
 
         structure = Structure(
             device=self.kernels,
-            autocast=autocast_of(self.home),
+            autocast=self.autocast,
             digest=digest_of(self.model),
             blocks=tuple(
                 Block(
@@ -225,7 +260,7 @@ class WatchedPass:
             ops=tuple(moment.op for moment in moments),
             dispatches=column("dispatches"),
             is_savable=column("is_savable") > 0,
-            backward_start=self.backward_start,
+            backward_start=start,
             born=np.array(born, np.int64),
             dies=np.array(dies, np.int64),
             saved=column("tensor", saves),
@@ -247,33 +282,16 @@ class WatchedPass:
             column("drawn"),
             column("workspace"),
             resident=np.array(resident, np.int64),
-            overhead=np.array(
-                [random_state + 2 * sum(own.values()) for own in self.buffers], np.int64
-            ),
+            overhead=random_state + np.array(self.overheads, np.int64),
             dimensions=np.array(
                 [n for own in self.shapes for shape in own.values() for n in shape], np.int64
             ),
         )
-        return Record(structure, sizes, class_name(self.model), tuple(notes))
-
-
-def _with_padding(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """transformers drops a mask that hides nothing. A later, padded batch needs more memory."""
-    padded = dict(kwargs)
-    for name, mask in kwargs.items():
-        if name.endswith("attention_mask") and isinstance(mask, Tensor) and mask.ndim == 2:
-            padded[name] = torch.ones_like(mask, device="cpu") if mask.is_meta else mask.clone()
-            if mask.shape[1] > 1:
-                padded[name][0, -1] = 0
-    return padded
+        load = -(-self.load // self.passes)
+        return Record(structure, sizes, class_name(self.model), tuple(notes), load)
 
 
 def _is_fsdps(hook: Any) -> bool:
     return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(
         "torch.distributed"
     )
-
-
-def _refill(table: dict[int, Any], entries: dict[int, Any]) -> None:
-    table.clear()
-    table.update(entries)

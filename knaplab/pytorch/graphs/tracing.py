@@ -1,7 +1,7 @@
 """Look at each graph that `torch.compile` makes of a model, without compiling or training it."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -40,11 +40,11 @@ def trace(
     gets a real forward pass that keeps no activations. Further keywords go to `torch.compile`.
     """
 
-    def run(swap: Callable[[Any, Any], AbstractContextManager[Any]]) -> list[Traced[T]]:
+    def run(swap: Callable[..., None]) -> list[Traced[T]]:
         inspector = _Inspector(inspect)
         step = _DryBackend(backend, inspector, **{"dynamic": False} | options).compile(model)
-        with forgetting_shapes(), swap(model, (args, kwargs)) as (positional, named):
-            step(*positional, **named)
+        with forgetting_shapes():
+            swap(model, (args, kwargs), lambda inputs: step(*inputs[0], **inputs[1]))
         return inspector.graphs
 
     if stand_ins.is_sharded(model):  # FSDP2 gathers real weights, whatever stands in for them.

@@ -1,9 +1,8 @@
 """Real training steps under our plans, PyTorch's budgets and a checkpoint of each block."""
 
-import functools
 import statistics
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +21,7 @@ from knaplab.pytorch.graphs.recording import flops, record
 from knaplab.pytorch.measuring import device_of, measure_peak, seconds_of
 from knaplab.pytorch.outputs import loss_of
 from knaplab.pytorch.peak.compiled import RESERVE, WithinPeak
+from knaplab.pytorch.plain.patch import Patch
 from knaplab.pytorch.private.dynamo import PlannedBackend
 from knaplab.pytorch.private.partitioner import Chooser, JointGraph
 from knaplab.units import format_size
@@ -132,10 +132,11 @@ class _StockChooser(Chooser):
 def _checkpointing(model: nn.Module) -> Iterator[None]:
     leaves = [name for name, module in model.named_modules() if not any(module.children())]
     blocks = [model.get_submodule(name) for name in set(blocks_of(leaves)) - {""}]
-    for block in blocks:
-        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
-    try:
-        yield
-    finally:
+    with ExitStack() as stack:
         for block in blocks:
-            del block.forward
+            stack.callback(Patch(block, _stock_checkpoint).remove)
+        yield
+
+
+def _stock_checkpoint(_: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)

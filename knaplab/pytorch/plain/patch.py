@@ -3,6 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -34,7 +35,7 @@ class Patch:
 
     @property
     def original(self) -> Callable[..., Any]:
-        return self.earlier or type(self.module).forward.__get__(self.module)
+        return self.earlier or MethodType(type(self.module).forward, self.module)
 
     @property
     def __signature__(self) -> inspect.Signature:

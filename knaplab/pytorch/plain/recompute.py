@@ -7,7 +7,7 @@ the same, the gradients are the plain model's.
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -104,7 +104,12 @@ class _Call:
     def __init__(
         self, owner: Checkpoint, forward: Any, inputs: Inputs, turns: Turns, is_verified: bool
     ) -> None:
-        self.owner, self.forward, self.inputs, self.is_verified = owner, forward, inputs, is_verified
+        self.owner, self.forward, self.inputs, self.is_verified = (
+            owner,
+            forward,
+            inputs,
+            is_verified,
+        )
         self.turns, self.thread = turns, threading.current_thread()
         self.slots: list[tuple[weakref.ref[_Slot], str]] = []
         self.prints: list[Fingerprint | None] = []
@@ -247,7 +252,7 @@ def _saving(block: nn.Module, saved: frozenset[str]) -> Iterator[AbstractContext
         module = "".join(running[threading.get_ident()][-1:])
         return f"{module}:{operator.__name__.partition('.')[0]}" in saved
 
-    keeping, reusing = create_selective_checkpoint_contexts(policy)  # type: ignore[no-untyped-call]
+    keeping, reusing = create_selective_checkpoint_contexts(policy)
     with ExitStack() as stack:
         for name, module in block.named_modules():
             stack.enter_context(module.register_forward_pre_hook(lambda *_, n=name: enter(n)))

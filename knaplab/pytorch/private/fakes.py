@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
+from torch._functorch import config
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -13,7 +14,9 @@ from torch._subclasses.fake_tensor import (
 
 def fake_mode() -> FakeTensorMode:
     """A mode in which tensors have a shape and a device, but no data."""
-    return FakeTensorMode(allow_non_fake_inputs=True)
+    # Otherwise a kernel that asks for a tensor's address is given a null pointer.
+    with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        return FakeTensorMode(allow_non_fake_inputs=True)
 
 
 def real_tensors() -> AbstractContextManager[Any]:

@@ -10,7 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["Hollow", "Layout", "Storage", "TorchDispatchMode", "layout_of"]
+__all__ = ["Hollow", "Layout", "NeedsData", "Storage", "TorchDispatchMode", "layout_of"]
+
+
+class NeedsData(Exception):
+    """Something depends on values that a hollow tensor does not have."""
 
 
 class Layout(NamedTuple):
@@ -59,9 +63,14 @@ class Hollow(Tensor):
         tensor: Hollow = Tensor._make_wrapper_subclass(
             cls, shape, stride, offset, dtype=dtype, device=device
         )
+        torch._C._set_throw_on_mutable_data_ptr(tensor)  # For kernels that are written in C++.
         tensor.layout_ = layout
         tensor.storage_ = storage or Storage(layout.storage_elements * dtype.itemsize)
         return tensor
+
+    def data_ptr(self) -> int:
+        """Triton's kernels, for one, ask for this, and would follow a null pointer."""
+        raise NeedsData("a kernel that reads its address")
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

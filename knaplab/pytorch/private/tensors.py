@@ -8,8 +8,12 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 
+def leaves_in(tree: Any) -> list[Any]:
+    """All that nested tuples, lists, dicts and Hugging Face outputs hold."""
+    return tree_leaves(tree)
+
+
 def tensors_in(tree: Any) -> list[torch.Tensor]:
-    """The tensors in nested tuples, lists, dicts and Hugging Face outputs."""
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
@@ -48,9 +52,3 @@ def written_arguments(operator: Any) -> list[str]:
 
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
-
-
-def gathered_dtype(module: torch.nn.Module) -> torch.dtype | None:
-    """The dtype that FSDP2 computes in, where a module's policy names one."""
-    state = getattr(module, "_get_fsdp_state", lambda: None)()
-    return getattr(getattr(state, "_mp_policy", None), "param_dtype", None)

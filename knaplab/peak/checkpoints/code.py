@@ -1,0 +1,73 @@
+"""A plan as one file of plain PyTorch. It is made of the modules that `kt.apply` runs."""
+
+import ast
+import sys
+import textwrap
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+_FOLDER = Path(__file__).parents[2] / "pytorch"
+# The plan comes first. Each of the others needs only those before it.
+_MODULES = (
+    "plain/program",
+    "huggingface/caches",
+    "plain/patch",
+    "plain/turns",
+    "plain/state",
+    "plain/inputs",
+    "plain/fingerprints",
+    "plain/recompute",
+)
+_WIDTH = 100
+
+Names = tuple[str, ...]
+
+
+def source_of(heading: str, groups: Mapping[tuple[Names, Names], Sequence[str]]) -> str:
+    """``groups`` holds the paths of the blocks that save and write the same."""
+    rows = "".join(
+        f"    (\n{_listed(paths)}{_listed(saved)}{_listed(buffers)}    ),\n"
+        for (saved, buffers), paths in groups.items()
+    )
+    imports: list[ast.Import | ast.ImportFrom] = []
+    sections = []
+    for name in _MODULES:
+        text = (_FOLDER / f"{name}.py").read_text("utf-8")
+        tree = ast.parse(text)
+        imports += [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
+        about = textwrap.indent(ast.get_docstring(tree) or "", "# ", lambda _: True)
+        body = "\n".join(text.splitlines()[imports[-1].end_lineno :]).strip()
+        sections.append(f"# {'-' * (_WIDTH - 2)}\n{about}\n\n{body}\n".replace("# \n", "#\n"))
+    if rows:
+        sections[0] = sections[0].replace("] = []", f"] = [\n{rows}]", 1)
+    return f'"""{heading}"""\n\n{_merged(imports)}\n\n' + "\n\n".join(sections)
+
+
+def _merged(imports: list[ast.Import | ast.ImportFrom]) -> str:
+    """Each import once, the standard library's first. Our own modules are in the file itself."""
+    names: defaultdict[str, set[str]] = defaultdict(set)
+    lines = set()
+    for node in imports:
+        if isinstance(node, ast.Import):
+            lines.add(ast.unparse(node))
+        elif not str(node.module).startswith("knaplab"):
+            names[str(node.module)].update(alias.name for alias in node.names)
+    lines |= {f"from {module} import {', '.join(sorted(own))}" for module, own in names.items()}
+    ordered = sorted(lines, key=lambda line: (line.startswith("from"), line))
+    standard = [line for line in ordered if _package(line) in sys.stdlib_module_names]
+    return "\n".join([*standard, "", *(line for line in ordered if line not in standard)])
+
+
+def _package(line: str) -> str:
+    return line.split()[1].partition(".")[0]
+
+
+def _listed(names: Sequence[str]) -> str:
+    """A list of strings as source, wrapped between the strings."""
+    lines = ["        ["]
+    for name in map(repr, names):
+        if len(lines[-1]) + len(name) > _WIDTH - 4:
+            lines.append("         ")
+        lines[-1] += f"{name}, "
+    return "\n".join(line.rstrip() for line in lines).rstrip(",") + "],\n"

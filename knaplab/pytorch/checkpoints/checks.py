@@ -1,0 +1,224 @@
+"""Check each step against its plan: at the model's call, at each block and at the backward pass.
+
+Each fact is checked at the first moment that shows it, which is before it can pass the limit.
+"""
+
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from knaplab.errors import OutOfMemory
+from knaplab.peak.checkpoints.plan import BlockPlan
+from knaplab.peak.checkpoints.record import ON_DATA
+from knaplab.peak.checkpoints.signature import AUTOCAST, Shapes, larger
+from knaplab.pytorch.checkpoints.inputs import Batch
+from knaplab.pytorch.checkpoints.passes import Graph, Passes, Running
+from knaplab.pytorch.checkpoints.plans import Plans, runs
+from knaplab.pytorch.checkpoints.signatures import (
+    autocast_of,
+    kernels_of,
+    parameters_in,
+    shapes_in,
+    signature_of,
+)
+from knaplab.pytorch.huggingface.caches import holds_cache
+from knaplab.pytorch.plain.turns import Turns
+from knaplab.pytorch.private import engine
+from knaplab.pytorch.private.fsdp import sharding_of
+from knaplab.pytorch.private.tensors import tensors_in
+from knaplab.units import format_size
+
+_MOST_PASSES = 16  # More than this are graphs that a loop keeps by mistake.
+# What no new plan can mend in time, and what the user can do about it.
+_WARNINGS = {
+    "compile": ("The model runs under torch.compile, which decides for itself what to keep", ""),
+    "replica": ("The model runs under DataParallel", "Use DistributedDataParallel."),
+    "threads": ("Several threads run steps of this model at once, and the plan is for one", ""),
+    "cache": (
+        "This step has a key-value cache, which cannot be checkpointed",
+        "Hugging Face's models make one after eval(): pass use_cache=False, or use torch.no_grad.",
+    ),
+    "bypass": (
+        "A block ran outside a call of the planned model, so only its shapes can be checked",
+        "Call model(...), not model.forward(...), and plan the module that your loop calls.",
+    ),
+    "load": (
+        "The blocks were given more elements than in the traced step",
+        "Plan with the batch that makes the model do the most.",
+    ),
+    "retain": (
+        "This backward pass keeps its graph (retain_graph or create_graph), which no plan counts",
+        "Allow twice the planned peak, or more with create_graph.",
+    ),
+    "graphs": (
+        f"The graphs of over {_MOST_PASSES} forward passes are alive",
+        "Detach the results that you keep, or use torch.no_grad.",
+    ),
+    "accumulate": ("Gradients accumulate, and the plan was made with accumulate=False", ""),
+    "unsynced": ("FSDP2 accumulates whole gradients, without synchronising them", ""),
+}
+
+
+class Checks:
+    """``plan`` is the latest step's, and ``loop`` the most demanding one that steps have shown."""
+
+    def __init__(self, model: nn.Module, plans: Plans) -> None:
+        self.model, self.plans, self.is_lifted = model, plans, False
+        self.plan, self.loop = plans.first, plans.first.step.loop
+        self.turns, self._passes = Turns(), Passes()
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Let the model run as if it had no plan. Other threads wait."""
+        with self.turns.taken(threading.current_thread()):
+            was_lifted = self.is_lifted
+            try:
+                self.is_lifted = True
+                yield
+            finally:
+                self.is_lifted = was_lifted
+
+    @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+    def warn(self, topic: str) -> None:
+        """The compiler calls this as it compiles, and leaves it out of its graph."""
+        (cause, advice), limit = _WARNINGS[topic], format_size(self.plan.limit)
+        self.plans.say(topic, f"{cause}. The limit of {limit} may not hold. {advice}".strip())
+
+    @contextmanager
+    def beginning(self) -> Iterator[bool]:
+        """Take this thread's turn, and yield whether a call of the model may be a training step."""
+        with self.turns.taken(threading.current_thread()):
+            if not self.is_lifted:
+                self._passes.running[threading.get_ident()] = None
+            is_forward = engine.running_backward() is None
+            yield is_forward and torch.is_grad_enabled() and not self.is_lifted
+
+    def before_forward(self, modules: list[nn.Module], args: Any, kwargs: dict[str, Any]) -> None:
+        parameters = parameters_in(modules)
+        if not any(each.requires_grad for each in (*parameters, *tensors_in((args, kwargs)))):
+            return
+        if holds_cache(args, kwargs):
+            self.warn("cache")
+            return
+        self._count_passes()
+        request, first, kernels = self.plans.request, self.plans.first, kernels_of(parameters)
+        batch = Batch(args, kwargs, request.loss if request else None, keeps_mode=True)
+        step = signature_of(modules, batch, self.loop)._replace(
+            has_own_loss=first.step.has_own_loss
+        )
+        self.loop, graph = step.loop, Graph(self._before_backward)
+        running = Running(batch, step, self.plan, graph, kernels, autocast_of(kernels))
+        if not first.blocks:
+            running.step = step.under(running.autocast)
+        self._settle(running)
+        self._passes.running[threading.get_ident()] = running
+
+    def _count_passes(self) -> None:
+        waiting = self._passes.waiting()
+        passes, planned = len(waiting) + 1, self.plan.step.loop.passes
+        if passes <= self.loop.passes or passes * self.plan.peak <= planned * self.plan.limit:
+            return
+        if any(graph.thread != threading.get_ident() for graph in waiting):
+            self.warn("threads")
+        elif passes > _MOST_PASSES:
+            self.warn("graphs")
+        else:
+            self.loop = self.loop._replace(passes=passes)
+
+    def _settle(self, running: Running) -> None:
+        may_trace = not self.turns.are_shared  # A trace swaps the weights that others are using.
+        with self.lifted() if may_trace else nullcontext():
+            running.plan, running.on_success = self.plans.for_step(
+                self.model, running.batch, running.step, may_trace=may_trace
+            )
+        self.plan = running.plan
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def after_forward(self, output: Any) -> None:
+        """``output`` is None if the model raised."""
+        running = None if self.is_lifted else self._passes.running.pop(threading.get_ident(), None)
+        if running and output is not None:
+            running.graph.attach(output)
+            with self.turns.taken(threading.current_thread()):
+                self._passes.add(running.graph)
+                if running.on_success:
+                    running.on_success()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def before_block(
+        self, number: int, block: nn.Module, args: Any, kwargs: dict[str, Any]
+    ) -> Running | None:
+        running = self._passes.running.get(threading.get_ident())
+        is_bypass = threading.get_ident() not in self._passes.running
+        if not (running or is_bypass) or engine.running_backward() is not None:
+            return None
+        if holds_cache(args, kwargs):
+            self.warn("cache")
+            return None
+        shapes = shapes_in(args, kwargs)
+        if running:
+            self._check_pass(running, shapes)
+        elif "compile" not in self.plans.said:
+            self.warn("bypass")
+        plan = (running or self).plan
+        # Where the data decides, as for experts, a block's shapes say nothing about the batch.
+        if block.training and (is_bypass or plan.step.shapes is None) and ON_DATA not in plan.notes:
+            self._check_shapes(plan.blocks[number], block, Batch(args, kwargs), shapes)
+        return running
+
+    def _check_pass(self, running: Running, shapes: Shapes) -> None:
+        if running.load is None:  # Only a block sees autocast that is entered inside forward.
+            running.step = running.step.under(autocast_of(running.kernels))
+            if running.step.settings[AUTOCAST] != running.plan.step.settings.get(AUTOCAST):
+                dtype = getattr(torch, running.autocast, None)
+                with torch.autocast(running.kernels, dtype, enabled=dtype is not None):
+                    self._settle(running)
+        running.load = load = (running.load or 0) + sum(map(math.prod, shapes.values()))
+        plan, planned = running.plan, running.plan.step.load
+        is_over = 0 < planned < load and load * plan.peak > planned * plan.limit
+        if is_over and not running.on_success:
+            self.warn("load")
+
+    def _check_shapes(
+        self, choice: BlockPlan, block: nn.Module, batch: Batch, shapes: Shapes
+    ) -> None:
+        """For a step whose own arguments the plan does not know."""
+        found = [each.words for each in larger(choice.shapes, shapes)] + [
+            f"its argument {name} has the shape {list(shape)}, where the plan has no such tensor"
+            for name, shape in shapes.items()
+            if choice.shapes and len(choice.shapes.get(name, ())) != len(shape)
+        ]
+        if not found:
+            return
+        with self.lifted():
+            if self.turns.are_shared or runs(block, batch):
+                raise OutOfMemory(
+                    "This batch is larger than the one that the plan for "
+                    f"{format_size(self.plan.limit)} was made for. In the block {choice.path!r}, "
+                    f"{found[0]}. Call kt.checkpoint with your largest batch, and with its "
+                    "attention mask if you pad."
+                )
+
+    def _before_backward(self, number: int) -> None:
+        """What shows only now is told now, and planned for from the next step on."""
+        if number == self._passes.last_backward:
+            return
+        self._passes.last_backward, plan, loop = number, self.plan, self.loop
+        if engine.retains_graph() and (torch.is_grad_enabled() or 2 * plan.peak > plan.limit):
+            self.warn("retain")
+        if loop.shards > 1 and sharding_of(self.model.modules()).is_unsynced > loop.is_unsynced:
+            self.loop = self.loop._replace(is_unsynced=True)
+            self.warn("unsynced")
+        if not loop.accumulate:
+            parameters = parameters_in(list(self.model.modules()))
+            held = sum(p.numel() * p.element_size() for p in parameters if p.grad is not None)
+            # A small part of the model, which the loss calls, may have its gradients already.
+            is_most = 2 * held > plan.model.gradient_bytes
+            if is_most and plan.peak + held // loop.shards > plan.limit:
+                self.loop = self.loop._replace(accumulate=True)
+                self.warn("accumulate")

@@ -1,0 +1,194 @@
+"""The plans of one model, and what happens to a step that none of them covers."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from torch import nn
+
+from knaplab.errors import OutOfMemory
+from knaplab.peak.checkpoints.limits import margin_of, plan_within
+from knaplab.peak.checkpoints.plan import CheckpointPlan
+from knaplab.peak.checkpoints.planning import Planning
+from knaplab.peak.checkpoints.signature import (
+    WRAPPER,
+    Difference,
+    Effect,
+    StepSignature,
+    differences,
+)
+from knaplab.pytorch.checkpoints.inputs import Batch
+from knaplab.pytorch.checkpoints.request import Request, signed
+from knaplab.pytorch.checkpoints.tracing import trace
+from knaplab.units import format_size
+
+_TRACES_TO_FREE = 3  # An argument whose value changed so often, to no effect, is a counter or name.
+_MOST_PLANS, _MOST_NAMED = 64, 4
+
+
+class Plans:
+    """With a ``request`` new plans are made. Without one, as after `apply`, the user is told.
+
+    Attributes
+    ----------
+    said
+        The topics of the warnings so far. Each is given once.
+    """
+
+    def __init__(self, plan: CheckpointPlan, request: Request | None) -> None:
+        self.first, self.request = plan, request
+        self.said: set[str] = set()
+        self._later: list[CheckpointPlan] = []
+        self._without_effect: Counter[str] = Counter()
+
+    def say(self, topic: str, message: str) -> None:
+        if topic not in self.said:
+            warnings.warn(message, stacklevel=2)
+            self.said.add(topic)
+
+    def for_step(
+        self, model: nn.Module, batch: Batch, step: StepSignature, *, may_trace: bool
+    ) -> tuple[CheckpointPlan, Callable[[], object] | None]:
+        """The plan to run a step under, and anything to do if its forward pass succeeds."""
+        free = {name for name, count in self._without_effect.items() if count >= _TRACES_TO_FREE}
+        step = step._replace(values={k: v for k, v in step.values.items() if k not in free})
+        plans = (*reversed(self._later), self.first)
+        gap = min((_Gap(plan, step, model.training) for plan in plans), key=_Gap.distance)
+        if not gap.found:
+            return gap.plan, None
+        # Without the caller's loss a trace shows too little.
+        can_check = self.request or not (gap.has(Effect.CHANGED) or step.has_own_loss)
+        if not may_trace or not (can_check or gap.is_too_large):
+            return self._unchecked(gap, "Make a plan for this step."), None
+        batch = replace(batch, passes=step.loop.passes)
+        try:
+            planning = self._traced(model, batch, step)
+        except Exception as error:
+            cause = f"It could not be traced: {error!r:.300}"
+            if batch.loss is None or not runs(model, batch):
+                # The fault is most likely the call's own, and the model is about to raise it.
+                return gap.plan, partial(self._unchecked, gap, cause)
+            if gap.is_too_large:
+                raise gap.too_large(
+                    f"{cause}. Call kt.checkpoint with your largest batch."
+                ) from error
+            return self._unchecked(gap, cause), None
+        plan = self._checked(gap, planning)
+        return self._remembered(signed(plan, step, planning.record)), None
+
+    def _traced(self, model: nn.Module, batch: Batch, step: StepSignature) -> Planning:
+        paths = [block.path for block in self.first.blocks]
+        return Planning(trace(model, batch, paths), step.loop)
+
+    def _checked(self, gap: "_Gap", planning: Planning) -> CheckpointPlan:
+        """The nearest plan if it holds for a traced step, or else a new one."""
+        if self.request and (gap.has(Effect.CHANGED) or gap.has(Effect.LARGER)):
+            return self._anew(self.request, gap, planning)
+        if gap.is_too_large:
+            raise gap.too_large("Call kt.checkpoint with your largest batch.")
+        kept = planning.kept(gap.plan)
+        if kept.peak <= margin_of(planning).peak_within(kept.limit):
+            if gap.is_without_effect(kept):
+                self._without_effect.update(each.name for each in gap.found)
+            return kept
+        if self.request:
+            return self._anew(self.request, gap, planning)
+        self._warn_of(gap, f"Its predicted peak is {format_size(kept.peak)}. Make a plan for it.")
+        return kept
+
+    def _anew(self, request: Request, gap: "_Gap", planning: Planning) -> CheckpointPlan:
+        is_only_larger = all(each.effect is Effect.LARGER for each in gap.found)
+        if is_only_larger and request.peak is None and request.memory is None:
+            request = replace(request, peak=gap.plan.limit)  # "min" was for the largest batch.
+        try:
+            plan = request.plan(planning)
+        except OutOfMemory as error:
+            if gap.is_too_large:
+                raise gap.too_large(str(error)) from None
+            self._warn_of(gap, f"It runs under the plan with the lowest peak. {error}")
+            return plan_within(planning, None)
+        # accelerate wraps forward to enter autocast, and that is no change of the user's.
+        if any(each.name != WRAPPER for each in gap.found) or plan.limit > gap.plan.limit:
+            passes = gap.step.loop.passes
+            late = (
+                " The passes that ran before this one may still take this step over the limit: "
+                f"give kt.checkpoint passes={passes}."
+            )
+            self.say(
+                gap.topic,
+                f"{gap.sentence}. It was planned anew, within {format_size(plan.limit)}."
+                + (late if passes > gap.plan.step.loop.passes else ""),
+            )
+        return plan
+
+    def _unchecked(self, gap: "_Gap", advice: str) -> CheckpointPlan:
+        self._warn_of(gap, advice)
+        planned, step = gap.plan.step, gap.step
+        # A plan that knows only its blocks' shapes must go on checking those.
+        shapes = None if planned.shapes is None else planned.shapes | (step.shapes or {})
+        step = step._replace(shapes=shapes, settings=planned.settings | step.settings)
+        return self._remembered(replace(gap.plan, signature=step))
+
+    def _warn_of(self, gap: "_Gap", advice: str) -> None:
+        limit = format_size(gap.plan.limit)
+        self.say(f"{gap.topic}!", f"{gap.sentence}. The limit of {limit} may not hold. {advice}")
+
+    def _remembered(self, plan: CheckpointPlan) -> CheckpointPlan:
+        self._later = [*self._later[1 - _MOST_PLANS :], plan]
+        return plan
+
+
+def runs(module: nn.Module, batch: Batch) -> bool:
+    """Whether a module takes a batch at all. A wrong shape is its error to raise, not ours."""
+    try:
+        trace(module, replace(batch, loss=None, passes=1), [])
+    except Exception:
+        return False
+    return True
+
+
+class _Gap:
+    """How a step differs from a plan."""
+
+    def __init__(self, plan: CheckpointPlan, step: StepSignature, is_training: bool) -> None:
+        self.plan, self.step = plan, step
+        self.found: list[Difference] = differences(plan.step, step)
+        self.is_too_large = is_training and self.has(Effect.LARGER)
+
+    def has(self, effect: Effect) -> bool:
+        return any(each.effect is effect for each in self.found)
+
+    def distance(self) -> tuple[bool, bool, int]:
+        return self.has(Effect.LARGER), self.has(Effect.CHANGED), len(self.found)
+
+    @property
+    def topic(self) -> str:
+        """The same for steps that differ in the same way, whatever their sizes."""
+        return str(
+            [each.words if each.effect is Effect.CHANGED else each.name for each in self.found]
+        )
+
+    @property
+    def sentence(self) -> str:
+        more = "; and more" if len(self.found) > _MOST_NAMED else ""
+        words = "; ".join(each.words for each in self.found[:_MOST_NAMED])
+        return f"This step differs from the planned one: {words}{more}"
+
+    def is_without_effect(self, kept: CheckpointPlan) -> bool:
+        """Whether only arguments' values differ, and the step has not grown."""
+        planned = self.plan.step
+        now, was = kept.peak_without_checkpoints, self.plan.peak_without_checkpoints
+        return planned.arguments == self.step.arguments and (
+            now == was if planned.shapes == self.step.shapes else now <= was
+        )
+
+    def too_large(self, advice: str) -> OutOfMemory:
+        shapes = dict.fromkeys(str(list(shape)) for shape in (self.step.shapes or {}).values())
+        first = next(each for each in self.found if each.effect is Effect.LARGER)
+        return OutOfMemory(
+            f"This step, on the shapes {', '.join(list(shapes)[:_MOST_NAMED])}, is larger than the "
+            f"one that the plan for {format_size(self.plan.limit)} was made for: {first.words}. "
+            f"{advice}"
+        )

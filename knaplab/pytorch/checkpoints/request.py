@@ -1,0 +1,101 @@
+"""What the caller of `checkpoint` asked for, and a plan that answers it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from knaplab.errors import InvalidProblem
+from knaplab.peak.checkpoints.device import Optimizer, device_for
+from knaplab.peak.checkpoints.limits import plan_within
+from knaplab.peak.checkpoints.memory import Loop
+from knaplab.peak.checkpoints.plan import CheckpointPlan
+from knaplab.peak.checkpoints.planning import Planning
+from knaplab.peak.checkpoints.record import Record
+from knaplab.peak.checkpoints.signature import StepSignature
+from knaplab.pytorch.checkpoints.blocks import Blocks, block_paths
+from knaplab.pytorch.checkpoints.inputs import Batch
+from knaplab.pytorch.checkpoints.optimizers import optimizer_of
+from knaplab.pytorch.checkpoints.signatures import signature_of
+from knaplab.pytorch.checkpoints.tracing import trace
+from knaplab.pytorch.measuring import is_distributed
+from knaplab.units import parse_size
+
+
+@dataclass
+class Request:
+    """``peak`` and ``memory`` are both None for the lowest peak."""
+
+    peak: int | None
+    memory: int | None
+    optimizer: Optimizer | None
+    accumulate: bool
+    paths: list[str]
+    loss: Callable[..., Tensor] | None
+
+    @classmethod
+    def of(
+        cls,
+        model: nn.Module,
+        peak: float | str | None,
+        memory: float | str | None,
+        optimizer: object,
+        accumulate: bool,
+        blocks: Blocks | None,
+        loss: Callable[..., Tensor] | None,
+    ) -> "Request":
+        if (peak is None) == (memory is None):
+            raise InvalidProblem(
+                f"peak is {peak!r} and memory is {memory!r}: give either peak=, for the step, or "
+                "memory=, for the whole device."
+            )
+        if memory is None and optimizer is not None:
+            raise InvalidProblem("optimizer= belongs to memory=: a peak leaves its state out.")
+        is_lowest = isinstance(peak, str) and peak.strip().lower() == "min"
+        return cls(
+            None if peak is None or is_lowest else _size(peak, "peak"),
+            None if memory is None else _size(memory, "memory"),
+            None if memory is None else optimizer_of("adamw" if optimizer is None else optimizer),
+            bool(accumulate),
+            block_paths(model, blocks),
+            loss,
+        )
+
+    def signature(self, model: nn.Module, batch: Batch) -> StepSignature:
+        loop = Loop(self.accumulate, passes=batch.passes)
+        return signature_of(list(model.modules()), batch, loop)
+
+    def planning(self, model: nn.Module, batch: Batch) -> Planning:
+        """Trace a model, on which any plan must be lifted."""
+        return Planning(trace(model, batch, self.paths), self.signature(model, batch).loop)
+
+    def plan(self, planning: Planning, notes: Sequence[str] = ()) -> CheckpointPlan:
+        if self.memory is None or self.optimizer is None:
+            return plan_within(planning, self.peak, notes)
+        ranks = torch.distributed.get_world_size() if is_distributed() else 1
+        is_replicated = ranks > 1 and planning.loop.shards == 1
+        device = device_for(
+            planning.record, self.memory, self.optimizer, planning.loop, is_replicated=is_replicated
+        )
+        return plan_within(planning, device, notes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A loss may be a lambda, which no pickle holds. A saved model then keeps only its plan."""
+        return (Request, tuple(vars(self).values())) if self.loss is None else (type(None), ())
+
+    def __deepcopy__(self, _: object) -> "Request":
+        return replace(self)
+
+
+def signed(plan: CheckpointPlan, step: StepSignature, record: Record) -> CheckpointPlan:
+    """A plan with the signature of the step that was traced, and what only the trace shows."""
+    traced = step.under(record.structure.autocast)._replace(load=record.load)
+    return replace(plan, signature=traced)
+
+
+def _size(size: float | str, name: str) -> int:
+    if (amount := parse_size(size, name)) < 1000:
+        raise InvalidProblem(f"{name} is {size!r}: give a size such as '6 GiB', not a share.")
+    return int(amount)
