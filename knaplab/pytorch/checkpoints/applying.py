@@ -134,12 +134,16 @@ def _check_model(model: nn.Module, plan: CheckpointPlan) -> None:
 
 
 def _check_names(module: nn.Module, block: BlockPlan) -> None:
-    owners = [name.rpartition(":")[0] for name in block.saved]
-    for name in (*filter(None, owners), *(name.partition("[")[0] for name in block.buffers)):
-        try:
-            attrgetter(name)(module)
-        except AttributeError:
-            raise InvalidProblem(
-                f"The plan names {name!r:.80} in the block {block.path!r:.80}, which has no such "
-                "buffer or module: write the plan again."
-            ) from None
+    modules = {name.rpartition(":")[0] for name in block.saved} - {""}
+    buffers = {name.partition("[")[0] for name in block.buffers}  # It may lie in a list.
+    for kind, names in (("module", modules), ("buffer", buffers)):
+        for name in sorted(names):
+            try:
+                is_known = isinstance(attrgetter(name)(module), nn.Module) == (kind == "module")
+            except AttributeError:
+                is_known = False
+            if not is_known:
+                raise InvalidProblem(
+                    f"The plan names {name!r:.80} in the block {block.path!r:.80}, which has no "
+                    f"such {kind}: write the plan again."
+                )

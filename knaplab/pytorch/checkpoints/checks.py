@@ -119,7 +119,8 @@ class Checks:
         self._passes.running[threading.get_ident()] = running
 
     def _count_passes(self) -> None:
-        waiting = self._passes.waiting()
+        running = [each.graph for each in list(self._passes.running.values()) if each]
+        waiting = self._passes.waiting() + running
         passes, planned = len(waiting) + 1, self.plan.step.loop.passes
         if passes <= self.loop.passes or passes * self.plan.peak <= planned * self.plan.limit:
             return
