@@ -119,33 +119,38 @@ def test_a_kernel_that_reads_addresses_gets_only_real_tensors(way):
     addresses = []
 
     class Kernel(nn.Module):
-        @torch.compiler.disable
+        def __init__(self):
+            super().__init__()
+            self.blocks = perceptron(2)[0]
+
         def forward(self, hidden):
-            addresses.append(hidden.data_ptr())
+            hidden = self.blocks(hidden)
+            launch(hidden)
             return hidden.tanh()
 
-    model, batch = perceptron(2, inside=Kernel)
+    launch = torch.compiler.disable(lambda tensor: addresses.append(tensor.data_ptr()))
+    model, batch = Kernel(), torch.randn(512, 64)
     kt.checkpoint(model, batch, peak="min") if way == "checkpoint" else kt.capture(model, batch)
     assert addresses
     assert all(addresses)
     with torch.device("meta"), pytest.raises(InvalidProblem, match="reads its address"):
-        kt.checkpoint(*perceptron(2, inside=Kernel), peak="min")
+        kt.checkpoint(Kernel(), torch.randn(512, 64), peak="min")
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_hugging_faces_own_checkpointing_comes_back(when):
     model, batch = build("Llama", width=64, batch=2, tokens=96, layers=4)
     theirs = copy.deepcopy(model)
-    theirs.gradient_checkpointing_enable()
+    theirs.activation_checkpointing_enable()
     if when == "before":
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
     with pytest.warns(UserWarning, match="this plan replaces it"):
         plan, _ = planned_midway(model, batch)
         if when == "after":
-            model.gradient_checkpointing_enable()
+            model.activation_checkpointing_enable()
         assert peak(model, batch) == pytest.approx(plan.peak, rel=0.02)
     kt.apply(model, None)
-    assert model.is_gradient_checkpointing
+    assert model.is_activation_checkpointing
     assert peak(model, batch) == peak(theirs, batch) < 0.9 * plan.peak
 
 

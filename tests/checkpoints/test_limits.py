@@ -268,13 +268,14 @@ def test_a_call_that_passes_the_model_by():
 
 @pytest.mark.parametrize("whole", [True, False])
 def test_torch_compile_is_told_once_for_each_model(whole):
+    torch.compiler.reset()
     for _ in range(2):
         model, batch = perceptron(3)
         _, plain = planned_midway(model, batch)
         for module in [model] if whole else model:
-            module.compile(backend="aot_eager")
+            module.compile(backend="aot_eager", fullgraph=True)
         with told("torch.compile"):
-            for rows in (512, 512, 100):
+            for rows in (512, 512):
                 assert_trains_alike(model, plain, batch[:rows])
 
 

@@ -1,7 +1,10 @@
 """A checkpointed model has the plain model's gradients, or raises an error that names the block."""
 
 import copy
+import gc
 import random
+import subprocess
+import sys
 import threading
 from dataclasses import replace
 from functools import partial
@@ -14,6 +17,7 @@ pytest.importorskip("torch")
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import knaplab.pytorch as kt
 from knaplab.bench.architectures import build
@@ -106,7 +110,7 @@ def rrelu(block, hidden):
 
 @habit
 def own_checkpoint(block, hidden):
-    return torch.utils.checkpoint.checkpoint(block.dropout, hidden.tanh(), use_reentrant=False)
+    return checkpoint(nn.functional.dropout, hidden.tanh(), use_reentrant=False)
 
 
 def global_counter(block, hidden):
@@ -324,6 +328,22 @@ def test_compared_steps_keep_the_limit(name, dtype):
 
 
 @pytest.mark.parametrize("selective", [False, True])
+def test_no_tensor_waits_for_the_garbage_collector(selective):
+    model, batch = stack(list(HABITS.values())[:-1])
+    kt.apply(model, everywhere(model, batch, selective=selective))
+    history(model, batch, steps=1)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        history(model, batch)
+        gc.collect()
+        assert not [each for each in gc.garbage if isinstance(each, torch.Tensor)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+
+
+@pytest.mark.parametrize("selective", [False, True])
 def test_second_backward_passes(selective):
     def gradients(model):
         torch.manual_seed(1)
@@ -339,6 +359,18 @@ def test_second_backward_passes(selective):
     kt.apply(model, everywhere(model, batch, selective=selective))
     with pytest.warns(UserWarning, match="keeps its graph"):
         torch.testing.assert_close(gradients(model), gradients(plain))
+
+
+@pytest.mark.parametrize("way", ["apply", "exported"])
+@pytest.mark.parametrize("name", ["counter", "own_generator", "pythons_random", "batch_norm"])
+def test_habits_under_torch_compile(name, way):
+    torch.compiler.reset()
+    model, batch = stack([HABITS[name]])
+    plain, plan = copy.deepcopy(model), everywhere(model, batch)
+    exported(model, plan) if way == "exported" else kt.apply(model, plan)
+    for each in (model, plain):
+        each.compile(backend="aot_eager")
+    torch.testing.assert_close(history(model, batch, 2), history(plain, batch, 2))
 
 
 def test_a_model_that_takes_gradients_in_its_forward_pass():
@@ -379,9 +411,6 @@ def test_two_threads_step_one_model_under_a_selective_plan():
 
 
 def test_exported_code_has_the_plan_first_and_passes_a_linter(tmp_path):
-    import subprocess
-    import sys
-
     model, batch = stack([batch_norm])
     code = everywhere(model, batch, selective=True).code()
     assert "'up:addmm'" in "".join(code.splitlines()[:50])

@@ -52,7 +52,7 @@ def _merged(imports: list[ast.Import | ast.ImportFrom]) -> str:
         if isinstance(node, ast.Import):
             lines.add(ast.unparse(node))
         elif not str(node.module).startswith("knaplab"):
-            names[str(node.module)].update(alias.name for alias in node.names)
+            names[str(node.module)].update(map(ast.unparse, node.names))
     lines |= {f"from {module} import {', '.join(sorted(own))}" for module, own in names.items()}
     ordered = sorted(lines, key=lambda line: (line.startswith("from"), line))
     standard = [line for line in ordered if _package(line) in sys.stdlib_module_names]

@@ -8,7 +8,7 @@ from knaplab.formats.native import problem_fields
 from knaplab.peak.checkpoints.code import Names, source_of
 from knaplab.peak.checkpoints.device import Device
 from knaplab.peak.checkpoints.memory import Loop
-from knaplab.peak.checkpoints.signature import MODE, StepSignature
+from knaplab.peak.checkpoints.signature import USUAL, StepSignature
 from knaplab.problem import Problem, Status, summary_html, summary_text
 from knaplab.units import format_share, format_size
 
@@ -90,7 +90,7 @@ class CheckpointPlan:
     @property
     def step(self) -> StepSignature:
         """Its signature, or else as much of one as its other fields give."""
-        settings = {MODE: "training mode", "kernels": f"{self.kernels} kernels"}
+        settings = USUAL | {"kernels": f"{self.kernels} kernels"}
         known = StepSignature(None, {}, {}, settings, Loop(self.accumulate, self.shards))
         return self.signature or known.under(self.autocast)
 

@@ -8,6 +8,7 @@ from knaplab.peak.checkpoints.memory import Loop
 Shapes = dict[str, tuple[int, ...]]
 
 AUTOCAST, MODE, WRAPPER = "autocast", "mode", "wrapper"
+USUAL = {MODE: "training mode", WRAPPER: "its own forward"}
 
 
 class StepSignature(NamedTuple):

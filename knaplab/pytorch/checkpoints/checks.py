@@ -83,9 +83,7 @@ class Checks:
             finally:
                 self.is_lifted = was_lifted
 
-    @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
     def warn(self, topic: str) -> None:
-        """The compiler calls this as it compiles, and leaves it out of its graph."""
         (cause, advice), limit = _WARNINGS[topic], format_size(self.plan.limit)
         self.plans.say(topic, f"{cause}. The limit of {limit} may not hold. {advice}".strip())
 
@@ -148,7 +146,7 @@ class Checks:
             with self.turns.taken(threading.current_thread()):
                 self._passes.add(running.graph)
                 if running.on_success:
-                    running.on_success()
+                    running.on_success(running.is_told)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_block(
@@ -160,6 +158,8 @@ class Checks:
             return None
         if holds_cache(args, kwargs):
             self.warn("cache")
+            if running:
+                running.is_told = True
             return None
         shapes = shapes_in(args, kwargs)
         if running:

@@ -67,7 +67,7 @@ class Guard:
         if not (torch.compiler.is_compiling() or is_replica(model)):
             self._begin(model, args, kwargs)
         elif torch.is_grad_enabled() and not self.checks.is_lifted:
-            self.checks.warn("compile" if torch.compiler.is_compiling() else "replica")
+            _warn(self.checks, "compile" if torch.compiler.is_compiling() else "replica")
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _begin(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -89,7 +89,7 @@ class Guard:
             return forward(*args, **kwargs)
         running = None
         if torch.compiler.is_compiling():
-            self.checks.warn("compile")
+            _warn(self.checks, "compile")
         elif not is_replica(block):
             running = self.checks.before_block(number, block, args, kwargs)
         choice = (running or self.checks).plan.blocks[number]
@@ -100,3 +100,9 @@ class Guard:
         if running:  # The model's own output may be an object that hides its tensors.
             running.graph.attach(output)
         return output
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _warn(checks: Checks, topic: str) -> None:
+    """The compiler calls this as it compiles each model, and leaves it out of its graph."""
+    checks.warn(topic)

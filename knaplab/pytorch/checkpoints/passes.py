@@ -43,8 +43,8 @@ class Running:
         The dtype that the model itself was called under. Its blocks may see another.
     load
         The elements that its blocks have been given so far, or None before the first.
-    on_success
-        What to do if it returns.
+    on_success, is_told
+        What to call if it returns, and whether the user has been warned of it.
     """
 
     batch: Batch
@@ -54,7 +54,8 @@ class Running:
     kernels: str
     autocast: str
     load: int | None = None
-    on_success: Callable[[], object] | None = None
+    on_success: Callable[[bool], object] | None = None
+    is_told: bool = False
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -50,8 +51,11 @@ class Plans:
 
     def for_step(
         self, model: nn.Module, batch: Batch, step: StepSignature, *, may_trace: bool
-    ) -> tuple[CheckpointPlan, Callable[[], object] | None]:
-        """The plan to run a step under, and anything to do if its forward pass succeeds."""
+    ) -> tuple[CheckpointPlan, Callable[[bool], object] | None]:
+        """The plan to run a step under, and anything to call if its forward pass succeeds.
+
+        That is given whether the user has been warned of this step meanwhile.
+        """
         free = {name for name, count in self._without_effect.items() if count >= _TRACES_TO_FREE}
         step = step._replace(values={k: v for k, v in step.values.items() if k not in free})
         plans = (*reversed(self._later), self.first)
@@ -93,6 +97,9 @@ class Plans:
             if gap.is_without_effect(kept):
                 self._without_effect.update(each.name for each in gap.found)
             return kept
+        if gap.is_only_wrapped:
+            with suppress(OutOfMemory):
+                return plan_within(planning, kept.limit)
         if self.request:
             return self._anew(self.request, gap, planning)
         self._warn_of(gap, f"Its predicted peak is {format_size(kept.peak)}. Make a plan for it.")
@@ -109,22 +116,18 @@ class Plans:
                 raise gap.too_large(str(error)) from None
             self._warn_of(gap, f"It runs under the plan with the lowest peak. {error}")
             return plan_within(planning, None)
-        # accelerate wraps forward to enter autocast, and that is no change of the user's.
-        if any(each.name != WRAPPER for each in gap.found) or plan.limit > gap.plan.limit:
-            passes = gap.step.loop.passes
-            late = (
+        message = f"{gap.sentence}. It was planned anew, within {format_size(plan.limit)}."
+        if (passes := gap.step.loop.passes) > gap.plan.step.loop.passes:
+            message += (
                 " The passes that ran before this one may still take this step over the limit: "
                 f"give kt.checkpoint passes={passes}."
             )
-            self.say(
-                gap.topic,
-                f"{gap.sentence}. It was planned anew, within {format_size(plan.limit)}."
-                + (late if passes > gap.plan.step.loop.passes else ""),
-            )
+        self.say(gap.topic, message)
         return plan
 
-    def _unchecked(self, gap: "_Gap", advice: str) -> CheckpointPlan:
-        self._warn_of(gap, advice)
+    def _unchecked(self, gap: "_Gap", advice: str, is_told: bool = False) -> CheckpointPlan:
+        if not is_told:
+            self._warn_of(gap, advice)
         planned, step = gap.plan.step, gap.step
         # A plan that knows only its blocks' shapes must go on checking those.
         shapes = None if planned.shapes is None else planned.shapes | (step.shapes or {})
@@ -155,6 +158,8 @@ class _Gap:
     def __init__(self, plan: CheckpointPlan, step: StepSignature, is_training: bool) -> None:
         self.plan, self.step = plan, step
         self.found: list[Difference] = differences(plan.step, step)
+        # accelerate wraps forward to enter autocast and widen the outputs. That is no change.
+        self.is_only_wrapped = [each.name for each in self.found] == [WRAPPER]
         self.is_too_large = is_training and self.has(Effect.LARGER)
 
     def has(self, effect: Effect) -> bool:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from knaplab.peak.checkpoints.memory import Loop
-from knaplab.peak.checkpoints.signature import MODE, WRAPPER, Shapes, StepSignature
+from knaplab.peak.checkpoints.signature import MODE, USUAL, WRAPPER, Shapes, StepSignature
 from knaplab.pytorch.checkpoints.blocks import class_name
 from knaplab.pytorch.checkpoints.inputs import Batch
 from knaplab.pytorch.huggingface.settings import as_they_count, attention_of
@@ -81,7 +81,7 @@ def _settings(modules: list[nn.Module], keeps_mode: bool, *, is_sharded: bool) -
     # FSDP2 changes a weight's dtype as it gathers it.
     dtypes = ["sharded"] if is_sharded else sorted(map(_name, {p.dtype for p in parameters}))
     modes = [module.training or not (keeps_mode or model.training) for module in modules]
-    mode = "training mode" if modes[0] else "evaluation mode, as after eval()"
+    mode = USUAL[MODE] if modes[0] else "evaluation mode, as after eval()"
     if others := modes.count(not modes[0]):
         mode += f" with {others} modules in the other mode (set {_checksum(modes)})"
     return {
@@ -90,7 +90,7 @@ def _settings(modules: list[nn.Module], keeps_mode: bool, *, is_sharded: bool) -
         "weights": f"{sum(sizes):,} {' and '.join(dtypes)} weights in {len(modules):,} modules",
         "trained": f"{trained:,} trained parameters (set {_checksum(trains)})",
         "attention": f"{attention_of(model) or 'its own'} attention",
-        WRAPPER: "a wrapper around forward" if "forward" in vars(model) else "its own forward",
+        WRAPPER: "a wrapper around forward" if "forward" in vars(model) else USUAL[WRAPPER],
     }
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from copy import copy
+from copy import copy as shallow_copy
 from typing import Any
 
 import torch
@@ -73,7 +73,7 @@ class Inputs:
             if torch.get_default_device() != self._default_device:
                 stack.enter_context(self._default_device)
             scratch = {id(tensor): _scratch(tensor) for tensor in self._copies}
-            state = copy(self._state)
+            state = shallow_copy(self._state)
             if scratch:
                 state.swap_tensors(lambda tensor: scratch.get(id(tensor), tensor))
             args, kwargs = mapped(lambda leaf: scratch.get(id(leaf), leaf), self._arguments)

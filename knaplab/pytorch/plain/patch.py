@@ -3,7 +3,6 @@
 import inspect
 import weakref
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -33,13 +32,14 @@ class Patch:
             return self.original(*args, **kwargs)
         return self.around(self.module, self.original, *args, **kwargs)
 
-    @property
-    def original(self) -> Callable[..., Any]:
-        return self.earlier or MethodType(type(self.module).forward, self.module)
+    def original(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.earlier is not None:
+            return self.earlier(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.original)
+        return inspect.signature(self.earlier or type(self.module).forward.__get__(self.module))
 
     def remove(self) -> None:
         self.is_removed = True  # If something has wrapped it since, it must stay, and do nothing.

@@ -1,7 +1,7 @@
 """A checkpoint: a first pass that saves nothing, and a second one for the backward pass.
 
-The graph is the first pass's own, and only its saved tensors come from the second. So if those are
-the same, the gradients are the plain model's.
+The graph is the first pass's own, and only its saved tensors come from the second. So if those
+are the same, the gradients are the plain model's.
 """
 
 import threading

@@ -155,16 +155,17 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _swapped(copy: Any, swap: Swap) -> Any:
-    def one(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return swap(value)
-        if type(value) is tuple and any(isinstance(each, Tensor) for each in value):
-            return tuple(map(one, value))
-        return value
-
     if not copy or len(copy) > _LONGEST:
         return copy
-    return {k: one(v) for k, v in copy.items()} if isinstance(copy, dict) else [*map(one, copy)]
+    if isinstance(copy, dict):
+        return {key: _swapped_value(value, swap) for key, value in copy.items()}
+    return [_swapped_value(value, swap) for value in copy]
+
+
+def _swapped_value(value: Any, swap: Swap) -> Any:
+    if type(value) is tuple and any(isinstance(each, Tensor) for each in value):
+        return tuple(_swapped_value(each, swap) for each in value)
+    return swap(value) if isinstance(value, Tensor) else value
 
 
 def _copy(container: Any) -> Any:
