@@ -112,7 +112,15 @@ def _check_output(output: Path | None, model: str) -> None:
 
 
 def _fields(answer: Any) -> dict[str, Any]:
-    names = ("fits", "bytes", "bytes_without_checkpoints", "recompute", "largest_batch", "parts")
+    names = (
+        "fits",
+        "bytes",
+        "bytes_without_checkpoints",
+        "recompute",
+        "seconds",
+        "largest_batch",
+        "parts",
+    )
     return {name: getattr(answer, name) for name in names} | {
         "reserve": answer.device.reserve,
         "model": answer.model.title,

@@ -4,22 +4,37 @@ import copy
 import json
 import sys
 import warnings
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import knaplab.pytorch as kt
 from knaplab.bench.architectures import build
+from knaplab.pytorch.measuring import peak_of
 from tests.checkpoints.training import peak, train
 
 
-def sharded(model):
+def sharded(model, **options):
     mesh = init_device_mesh("cpu", (2,))
     for layer in model.model.layers:
-        fully_shard(layer, mesh=mesh)
-    return fully_shard(model, mesh=mesh)
+        fully_shard(layer, mesh=mesh, **options)
+    return fully_shard(model, mesh=mesh, **options)
+
+
+def halves(rank, **sizes):
+    model, batch = build("Llama", width=128, batch=4, layers=4, **sizes)
+    return model, {name: tensor[2 * rank : 2 * rank + 2] for name, tensor in batch.items()}
+
+
+@contextmanager
+def hearing(messages):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield
+    messages += [str(each.message) for each in caught if "knaplab" in each.filename]
 
 
 def gradients(model, batch):
@@ -27,14 +42,14 @@ def gradients(model, batch):
     return [each.full_tensor() if hasattr(each, "full_tensor") else each for each in found]
 
 
-def lowest_reading(model, batch, expected):
+def lowest_reading(read, expected):
     """The profiler misses what gloo's threads free, so a reading can be too high but never too low.
 
     The ranks must run equally many steps, so both go on until both have a low reading.
     """
     lowest, are_low = float("inf"), [False, False]
     for _ in range(40):
-        lowest = min(lowest, peak(model, batch))
+        lowest = min(lowest, read())
         dist.all_gather_object(are_low, lowest <= expected)
         if all(are_low):
             break
@@ -47,8 +62,7 @@ def findings(rank):
         (sharded, "before"),
         (sharded, "after"),
     ):
-        model, batch = build("Llama", width=128, batch=4, tokens=64, layers=4)
-        batch = {name: tensor[2 * rank : 2 * rank + 2] for name, tensor in batch.items()}
+        model, batch = halves(rank, tokens=64)
         eager = wrap(copy.deepcopy(model))
         expected, limit = gradients(eager, batch), int(0.85 * peak(eager, batch))
         # A measured peak varies with the timing of gloo's threads, and the ranks need one limit.
@@ -60,19 +74,61 @@ def findings(rank):
         plan = kt.checkpoint(model, batch, peak=limit)
         if order == "before":
             model = wrap(model)
-        with warnings.catch_warnings(action="ignore"):
+        with hearing(messages := []):
             torch.testing.assert_close(gradients(model, batch), expected)
         yield {
             "limit": limit,
             "peak": lowest_reading(
-                model, batch, min(limit, 1.05 * plan.peak) if order == "after" else limit
+                partial(peak, model, batch),
+                min(limit, 1.05 * plan.peak) if order == "after" else limit,
             ),
             "predicted": plan.peak,
             "plan": str(plan.blocks),
+            "warnings": messages,
+            "difference": "2 FSDP2 shards" if (wrap, order) == (sharded, "before") else "",
+        }
+
+
+def accumulate(model, batch, syncs):
+    for is_last in (False, False, True):
+        model.set_requires_gradient_sync(syncs or is_last)
+        model(**batch).loss.backward()
+    model.zero_grad()
+
+
+def changes(rank):
+    """FSDP2's settings that take more memory, made after the plan."""
+    for difference, options in {
+        "without synchronising": {},
+        "keeps the weights gathered": {"reshard_after_forward": False},
+        "gathered in bfloat16": {
+            "mp_policy": MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
+        },
+    }.items():
+        model, batch = halves(rank, tokens=128)
+        other = sharded(copy.deepcopy(model), **options)
+        other.set_requires_gradient_sync(bool(options))
+        lowest = kt.checkpoint(other, batch, peak="min")
+        limit = (3 * lowest.limit + lowest.peak_without_checkpoints) // 4
+        if not options:
+            sharded(model)
+        plan = kt.checkpoint(model, batch, peak=limit)
+        if options:
+            sharded(model, **options)
+        steps = partial(accumulate, model, batch, syncs=bool(options))
+        with hearing(messages := []):
+            steps()
+            found = lowest_reading(partial(peak_of, steps, torch.device("cpu")), limit)
+        yield {
+            "limit": limit,
+            "peak": found,
+            "plan": str(plan.blocks),
+            "warnings": messages,
+            "difference": difference,
         }
 
 
 if __name__ == "__main__":
     dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=int(sys.argv[1]), world_size=2)
-    print(json.dumps(list(findings(int(sys.argv[1])))))
+    print(json.dumps([*findings(dist.get_rank()), *changes(dist.get_rank())]))
     dist.destroy_process_group()

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,11 @@ import torch
 
 import knaplab.pytorch as kt
 from knaplab.bench.architectures import build
+from knaplab.pytorch.measuring import peak_of
 from tests.checkpoints.training import assert_trains_alike, peak, perceptron, planned_midway
+
+CPU = torch.device("cpu")
+pytestmark = pytest.mark.filterwarnings("error:.*(planned|may not hold)")
 
 
 def test_the_trainer_trains_accumulates_evaluates_saves_resumes_and_generates(tmp_path):
@@ -23,16 +28,25 @@ def test_the_trainer_trains_accumulates_evaluates_saves_resumes_and_generates(tm
 
     model, batch = build("GPT-2", width=64, batch=8, tokens=64, layers=4)
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(512, (32, 64))]
-    _, eager = planned_midway(model, batch, 0.3)
+    plan, eager = planned_midway(model, batch, 0.3)
     resumed = copy.deepcopy(model)
+
+    class Measured(transformers.Trainer):
+        highest = 0
+
+        def training_step(self, *args, **kwargs):
+            step, losses = partial(super().training_step, *args, **kwargs), []
+            self.highest = max(self.highest, peak_of(lambda: losses.append(step()), CPU))
+            return losses[0]
 
     def trainer(model, folder):
         options = {"max_steps": 4, "save_steps": 2, "gradient_accumulation_steps": 2}
         arguments = transformers.TrainingArguments(tmp_path / folder, report_to=[], **options)
-        return transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
+        return Measured(model, arguments, train_dataset=rows, eval_dataset=rows)
 
     loss = (ours := trainer(model, "ours")).train().training_loss
     assert (theirs := trainer(eager, "theirs")).train().training_loss == pytest.approx(loss)
+    assert ours.highest <= plan.limit < 0.8 * theirs.highest
     assert ours.evaluate()["eval_loss"] == pytest.approx(theirs.evaluate()["eval_loss"])
     trainer(resumed, "resumed").train(str(tmp_path / "ours" / "checkpoint-2"))
     ours.save_model(tmp_path / "saved")
@@ -81,15 +95,18 @@ def test_lightning(tmp_path):
             return self.net(batch).square().mean()
 
         def configure_optimizers(self):
-            return torch.optim.AdamW(self.parameters())
+            return torch.optim.SGD(self.parameters(), 0.1)
 
     model, batch = perceptron(inside=lambda: torch.nn.Dropout(0.2))
-    _, eager = planned_midway(model, batch, loss=lambda output: output.square().mean())
+    plan, eager = planned_midway(model, batch, loss=lambda output: output.square().mean())
+    loader, peaks = torch.utils.data.DataLoader(batch.repeat(4, 1), batch_size=512), []
     for net in (model, eager):
         torch.manual_seed(0)
         options = {"max_epochs": 1, "accumulate_grad_batches": 2, "accelerator": "cpu"}
         trainer = lightning.Trainer(default_root_dir=tmp_path, barebones=True, **options)
-        trainer.fit(Lit(net), torch.utils.data.DataLoader(batch.repeat(4, 1), batch_size=512))
+        peaks.append(peak_of(partial(trainer.fit, Lit(net), loader), CPU))
+    # The loop also makes its batches: this one and the next.
+    assert peaks[0] <= plan.limit + 2 * batch.nbytes < 0.85 * peaks[1]
     torch.testing.assert_close(model.state_dict(), eager.state_dict())
 
 
@@ -109,8 +126,11 @@ def test_ddp_and_fsdp2_on_two_ranks(tmp_path):
         for rank in ranks:
             rank.kill()
     assert [each["plan"] for each in first] == [each["plan"] for each in second]
-    assert all(each["peak"] <= each["limit"] for each in first + second)
-    assert first[-1]["predicted"] == pytest.approx(first[-1]["peak"], rel=0.1)
+    for each in first + second:
+        assert each["peak"] <= each["limit"], each
+        assert len(each["warnings"]) == bool(each["difference"]), each
+        assert all(each["difference"] in message for message in each["warnings"]), each
+    assert first[2]["predicted"] == pytest.approx(first[2]["peak"], rel=0.1)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

@@ -8,11 +8,17 @@ import pytest
 pytest.importorskip("torch")
 
 
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import knaplab.pytorch as kt
 from knaplab.bench.architectures import build
 from knaplab.peak.checkpoints import choosing
 from knaplab.peak.checkpoints.menus import Menu
 from knaplab.pytorch.checkpoints.inputs import Batch
 from knaplab.pytorch.checkpoints.request import Request
+from tests.checkpoints.training import assert_trains_alike, peak, perceptron, planned_midway
 
 
 def random_menus(random, calls, choices):
@@ -33,8 +39,11 @@ def test_a_proof_is_never_false_and_a_plan_is_never_missed(seed):
     assert (picks is not None) == bool(fitting) == (choosing.lowest_limit(menus) <= limit)
     if fitting:
         assert choosing._time(menus, picks) == min(choosing._time(menus, p) for p in fitting)
-        proved = [p for p in fitting[::20] if choosing.is_best(menus, p, limit)]
-        assert all(choosing._time(menus, p) == choosing._time(menus, picks) for p in proved)
+        least = choosing._time(menus, picks)
+        slower = sorted((choosing._time(menus, p), p) for p in fitting)
+        runners_up = [p for time, p in slower if time > least][:10]
+        assert runners_up or len(fitting) < 3
+        assert not any(choosing.is_best(menus, p, limit) for p in runners_up)
 
 
 def test_a_best_plan_is_proved_where_saving_raises_no_top():
@@ -66,3 +75,70 @@ def test_the_menus_never_promise_less_than_the_simulation(name, accumulate):
         simulated = planning.usage(planning._choices(picks)).peak
         assert not choosing._fits(planning.menus, picks, simulated - 1)
         assert choosing._fits(planning.menus, picks, int(1.06 * simulated))
+
+
+def llava():
+    """Its last vision layer runs, but the result is not used."""
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 4}
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(
+            num_hidden_layers=4, image_size=128, patch_size=8, **sizes
+        ),
+        text_config=transformers.LlamaConfig(num_hidden_layers=3, vocab_size=512, **sizes),
+        image_token_index=1,
+    )
+    ids = torch.randint(3, 512, (2, 320))
+    ids[:, :256] = 1
+    batch = {"input_ids": ids, "labels": ids, "pixel_values": torch.randn(2, 3, 128, 128)}
+    return transformers.LlavaForConditionalGeneration(config).train(), batch
+
+
+def test_the_lowest_peak_of_llava_is_no_higher_than_hugging_faces():
+    model, batch = llava()
+    plan, plain = planned_midway(model, batch, 0)
+    ours = peak(model, batch)
+    assert 0.95 * plan.peak <= ours <= plan.limit
+    assert_trains_alike(model, plain, batch)
+    assert kt.checkpoint(model, batch, peak="1 GB").peak >= peak(model, batch)
+    plain.activation_checkpointing_enable()
+    assert ours <= peak(plain, batch)
+
+
+@pytest.mark.parametrize("name", ["Llama", "GPT-2", "T5", "LLaVA", "two passes"])
+def test_more_memory_never_gives_a_slower_plan(name):
+    if name == "LLaVA":
+        model, batch = llava()
+    else:
+        model, batch = perceptron() if name == "two passes" else build(name, 64, 2, 96, 4)
+    request = Request.of(model, "min", None, None, True, None, None)
+    planning = request.planning(model, Batch.of(batch, passes=1 + (name == "two passes")))
+    limits = np.linspace(planning.lowest_peak, planning.peak_without_checkpoints, 60)
+    seconds = [planning.seconds(planning.choices_within(int(limit))) for limit in limits]
+    assert seconds == sorted(seconds, reverse=True)
+    assert len(set(seconds)) > 5
+    assert planning.lowest_peak <= planning.peak_with_every_block
+
+
+def test_one_block_repeated_in_a_sequential_is_found():
+    model, batch = perceptron(1)
+    model = nn.Sequential(*[model[0]] * 6)
+    plan, plain = planned_midway(model, batch, 0)
+    assert [(block.path, block.checkpoint) for block in plan.blocks] == [("0", True)]
+    assert peak(model, batch) <= plan.limit < 0.7 * peak(plain, batch)
+
+
+def test_the_random_states_of_a_models_own_checkpoints_are_counted():
+    class Nested(nn.Sequential):
+        def forward(self, hidden):
+            for layer in [*self] * 10:
+                hidden = checkpoint(layer, hidden, use_reentrant=False)
+            return hidden
+
+    model = nn.Sequential(*(Nested(nn.Linear(8, 8), nn.Dropout()) for _ in range(4)))
+    batch = torch.randn(16, 8)
+    for limit in ("min", "1 GB"):
+        plan = kt.checkpoint(model, batch, peak=limit)
+        assert peak(model, batch) <= min(plan.limit, 1.01 * plan.peak)

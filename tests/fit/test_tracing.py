@@ -14,6 +14,7 @@ import knaplab.pytorch as kt
 from knaplab import InvalidProblem, OutOfMemory
 from knaplab.bench.fit import SMALL, formula_error, really_used, small_model
 from knaplab.cli import main
+from knaplab.peak.checkpoints import read_plan
 from knaplab.peak.fit import Answer, Question, bundled_model, models, traced_model
 from knaplab.pytorch.huggingface import configs
 
@@ -59,7 +60,8 @@ def test_a_downloaded_plan_really_trains_within_its_limit(tmp_path, capsys):
     assert main(["fit", str(tmp_path), *flags.split()]) == 0
     answer, asked = json.loads(capsys.readouterr().out), Question("40 MB", 4, 200, "fp32")
     used = really_used(SMALL["Llama"], asked, lambda model: kt.apply(model, tmp_path / "plan.json"))
-    assert used <= 40e6 < really_used(SMALL["Llama"], asked)
+    plan = read_plan(tmp_path / "plan.json")
+    assert used <= 40e6 - plan.device.reserve < 0.9 * really_used(SMALL["Llama"], asked)
     assert answer["bytes"] == pytest.approx(used, rel=0.03)
 
 

@@ -20,7 +20,7 @@ from knaplab.profiling import claims
 from knaplab.run import Best
 from knaplab.ui.race.state import PRESETS
 from knaplab.ui.shared.browser import Download
-from knaplab.units import format_share, format_size, parse_size
+from knaplab.units import format_seconds, format_share, format_size, parse_size
 from tests.peak.toy_steps import chain
 from tests.ui.test_states import check_figures, finish, parts
 
@@ -108,6 +108,7 @@ def check_fit(panel):
             parse_size(re.search(r'memory="(.*?)"', text)[1], "memory") == plan["device"]["memory"]
         )
         assert f"Recomputed {format_share(plan['recompute'])}" in text
+        assert f"Added time {format_seconds(plan['seconds'])}" in text
         assert ("accumulate=False" in text) != plan["accumulate"]
         code = download(panel, "Plain code")[1].decode()
         assert all((repr(block["path"]) in code) == block["checkpoint"] for block in plan["blocks"])

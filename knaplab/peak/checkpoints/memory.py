@@ -68,8 +68,11 @@ def simulate(record: Record, choices: Sequence[Choice], loop: Loop) -> Usage:
     for kind, mask in (("saved", is_saved), ("temporary", ~is_saved & ~is_gradient)):
         kinds[kind] = _Steps(points.count).add(points.born, dies, sizes.tensor * mask).levels()
     kinds = {**kinds, "recomputed": recomputed, "temporary": kinds.pop("temporary") + scratch}
-    if loop.accumulate:  # `out = model(batch)` keeps the last outputs until the new ones are made.
-        kinds["temporary"][: points.backward_start] += sizes.tensor[structure.outputs].sum()
+    if loop.accumulate:
+        # `out = model(batch)` keeps the last outputs until the new ones are made, and with them
+        # all that was saved for a result that the loss does not use.
+        outlives = is_saved & (dies >= points.count)
+        kinds["temporary"][: points.backward_start] += sizes.tensor[outlives].sum()
     return Usage(points, kinds | exchange, dies)
 
 

@@ -68,6 +68,7 @@ def menus_of(record: Record, loop: Loop) -> list[Menu]:
     base = simulate(record, everything(structure), loop).total
     values, times, menus = amounts_of(record), kernel_times(record), []
     spans = points_of(structure).spans
+    used = {call.block for call in structure.calls if call.replay >= 0}
     for call, span, window in zip(structure.calls, spans, _windows(structure), strict=True):
         level = base[window.points]
         level[window.between] = 0
@@ -95,6 +96,9 @@ def menus_of(record: Record, loop: Loop) -> list[Menu]:
         profiles = np.vstack([changes[:1], saving])
         items = list(zip(span.items, held, spared, strict=True))
         window_peak = (profiles + level).max(axis=1)
+        if call.block not in used:
+            # Its saves may outlive the step, which no window shows, and its checkpoint is free.
+            window_peak[0] = simulate(record, [Keep()] * len(structure.blocks), loop).peak
         menus.append(
             Menu(choices, time, profiles[:, window.between], window_peak, items, is_complete)
         )

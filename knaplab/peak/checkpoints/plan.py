@@ -10,7 +10,7 @@ from knaplab.peak.checkpoints.device import Device
 from knaplab.peak.checkpoints.memory import Loop
 from knaplab.peak.checkpoints.signature import USUAL, StepSignature
 from knaplab.problem import Problem, Status, summary_html, summary_text
-from knaplab.units import format_share, format_size
+from knaplab.units import format_seconds, format_share, format_size
 
 KIND = "checkpoint plan"
 
@@ -123,6 +123,7 @@ class CheckpointPlan:
             "predicted peak": f"{format_size(self.peak)} of {format_size(self.limit)}",
             "without checkpoints": format_size(self.peak_without_checkpoints),
             "recompute": f"{format_share(self.recompute)} of the forward FLOPs",
+            "added time": f"{format_seconds(self.seconds)} a step, estimated",
             "checkpointed": f"{len(checkpointed)} of {len(self.blocks)} blocks, "
             f"{selective} selectively",
             "status": str(self.status),

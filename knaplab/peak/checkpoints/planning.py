@@ -44,15 +44,18 @@ class Planning:
         return self.usage(self.every_block).peak
 
     @cached_property
+    def lowest_choices(self) -> list[Choice]:
+        """Those with the lowest peak, which is never above that of every block."""
+        candidates = [self.no_checkpoints, self.every_block]
+        if self.menus and len({call.block for call in self._structure.calls}) == len(self.menus):
+            picks = choosing.estimate(self.menus, choosing.lowest_limit(self.menus))
+            candidates += [self._choices(picks)] if picks else []
+        return min(candidates, key=lambda choices: self.usage(choices).peak)
+
+    @cached_property
     def lowest_peak(self) -> int:
         """The least limit for which `choices_within` finds choices."""
-        peaks = [self.peak_without_checkpoints, self.peak_with_every_block]
-        if self.menus and len({call.block for call in self._structure.calls}) == len(self.menus):
-            lowest = choosing.lowest_limit(self.menus)
-            picks = choosing.estimate(self.menus, lowest)
-            if picks and self.usage(self._choices(picks)).peak <= lowest:
-                peaks.append(lowest)
-        return min(peaks)
+        return self.usage(self.lowest_choices).peak
 
     def usage(self, choices: Sequence[Choice]) -> Usage:
         return simulate(self.record, choices, self.loop)
@@ -74,14 +77,14 @@ class Planning:
             if (excess := self.usage(choices).peak - limit) <= 0:
                 return choices
             aim -= excess
-        return self.every_block if self.peak_with_every_block <= limit else None
+        return self.lowest_choices if self.lowest_peak <= limit else None
 
     def is_best(self, choices: Sequence[Choice], limit: int) -> bool:
         """Whether these choices, which fit the limit, are proved to be the quickest that do."""
         if list(choices) == self.no_checkpoints:
             return True
         blocks = [call.block for call in self._structure.calls]
-        picks = [menu.choices.index(choices[n]) for n, menu in zip(blocks, self.menus, strict=True)]
+        picks = [pick for _, pick in self._picked(choices)]
         return len(set(blocks)) == len(blocks) and choosing.is_best(self.menus, picks, limit)
 
     def _choices(self, picks: choosing.Picks) -> list[Choice]:
@@ -99,6 +102,14 @@ class Planning:
         )
         return repeated / max(1, self.record.forward_flops)
 
+    def seconds(self, choices: Sequence[Choice]) -> float:
+        """An estimate of the time that some choices add to a step. The search minimises this."""
+        return sum(int(menu.time[pick]) for menu, pick in self._picked(choices)) / 1e9
+
+    def _picked(self, choices: Sequence[Choice]) -> list[tuple[Menu, int]]:
+        calls = zip(self._structure.calls, self.menus, strict=True)
+        return [(menu, menu.choices.index(choices[call.block])) for call, menu in calls]
+
     def plan(
         self,
         choices: Sequence[Choice],
@@ -109,10 +120,7 @@ class Planning:
         notes: Sequence[str] = (),
     ) -> CheckpointPlan:
         record, structure, peak = self.record, self._structure, self.usage(choices).peak
-        picked = [
-            (menu, menu.choices.index(choices[call.block]))
-            for call, menu in zip(structure.calls, self.menus, strict=True)
-        ]
+        held = sum(int(menu.held[pick]) for menu, pick in self._picked(choices))
         return CheckpointPlan(
             title=record.title,
             blocks=self._block_plans(choices),
@@ -120,7 +128,7 @@ class Planning:
             limit=limit,
             peak_without_checkpoints=self.peak_without_checkpoints,
             recompute=self.recompute(choices),
-            seconds=sum(int(menu.time[pick]) for menu, pick in picked) / 1e9,
+            seconds=self.seconds(choices),
             status=Status.OPTIMAL if is_proved else Status.FEASIBLE,
             accumulate=self.loop.accumulate,
             shards=self.loop.shards,
@@ -130,9 +138,7 @@ class Planning:
                 structure.digest, record.parameters(), record.weight_bytes, record.gradient_bytes
             ),
             device=device,
-            problem=self._knapsack(
-                sum(int(menu.held[pick]) for menu, pick in picked) + limit - peak
-            ),
+            problem=self._knapsack(held + limit - peak),
             notes=(*record.notes, *notes),
         )
 
@@ -212,7 +218,6 @@ class Planning:
 
     def out_of_memory(self, asked: str, needed: int, device: Device | None) -> OutOfMemory:
         """``needed`` is the least peak limit that would succeed."""
-        lowest = self.choices_within(self.lowest_peak, quickly=True)
         helps = ["use a smaller batch or shorter sequences"]
         freed = (
             self.lowest_peak
@@ -237,7 +242,7 @@ class Planning:
             )
         return OutOfMemory(
             f"No plan fits {asked}. The lowest peak is {format_size(needed)} ({needed:,} bytes): "
-            f"{self.what_fills(lowest or self.every_block)}{beside} "
+            f"{self.what_fills(self.lowest_choices)}{beside} "
             f"Raise the limit, or {'; or '.join(helps)}."
         )
 

@@ -68,8 +68,6 @@ class Structure:
         Each save's tensor, the call that made it, and the moment that autograd lets go.
     gradients, accumulated
         The tensors that become parameters' gradients, and the moments at which they do.
-    outputs
-        The tensors of the forward pass that outlive the step, as those that the model returns do.
     resident_block, resident_width, resident_trains
         For each tensor that exists before the step: its block, the bytes of an element if it is a
         parameter (else 0), and whether it gets a gradient.
@@ -94,7 +92,6 @@ class Structure:
     released: Ints
     gradients: Ints
     accumulated: Ints
-    outputs: Ints
     resident_block: Ints
     resident_width: Ints
     resident_trains: Mask

@@ -22,7 +22,7 @@ from knaplab.peak.checkpoints.planning import Planning
 from knaplab.peak.fit.models import Model
 from knaplab.peak.fit.question import FEWEST_TOKENS, MOST_BATCH, MOST_DEVICES, Question
 from knaplab.problem import summary_html, summary_text
-from knaplab.units import format_share, format_size
+from knaplab.units import format_seconds, format_share, format_size
 
 _USUAL_RANK = 16
 
@@ -62,9 +62,8 @@ class Answer:
     @cached_property
     def _chosen(self) -> list[Choice]:
         """The quickest choices that fit, or else the ones with the lowest peak."""
-        planning = self.planning
-        limit = self._aim if self.fits else planning.lowest_peak
-        return planning.choices_within(limit, quickly=not self.fits) or planning.every_block
+        within = self.planning.choices_within(self._aim) if self.fits else None
+        return self.planning.lowest_choices if within is None else within
 
     @cached_property
     def usage(self) -> Usage:
@@ -90,6 +89,11 @@ class Answer:
     def recompute(self) -> float:
         """The share of the forward FLOPs that runs twice."""
         return self.planning.recompute(self._chosen)
+
+    @cached_property
+    def seconds(self) -> float:
+        """An estimate, from fixed prices, of the time that recomputing adds to a step."""
+        return self.planning.seconds(self._chosen)
 
     @cached_property
     def parts(self) -> dict[str, int]:
@@ -164,7 +168,10 @@ class Answer:
         if self.fits:
             work = f"{format_share(self.recompute)} of the forward FLOPs"
             work = work if self.recompute >= 1e-5 else "only cheap operations"
-            return f"It fits with {work} recomputed: an estimated {needs}, in {memory}."
+            return (
+                f"It fits with {work} recomputed: an estimated {needs}, in {memory}, "
+                f"for about {format_seconds(self.seconds)} more a step."
+            )
         largest = sorted(self.parts.items(), key=lambda part: -part[1])[:3]
         mostly = ", ".join(f"{name} {format_size(size)}" for name, size in largest)
         change = f"; the nearest change that fits is {self.nearest_change}" if with_change else ""

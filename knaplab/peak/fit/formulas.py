@@ -65,7 +65,7 @@ class Formula:
             for path, can, buffers, arguments in structure["blocks"]
         )
         return cls(
-            Structure(**structure),
+            Structure(**{field.name: structure[field.name] for field in fields(Structure)}),
             document["terms"],
             np.array(document["coefficients"]),
             Sizes(*document["rows"]),

@@ -85,8 +85,6 @@ class WatchedPass:
             with torch.autocast(self.home.type, enabled=False), self._watching_backward(loss):
                 loss.backward()
             self.end = recorder.mark("the step ends") + 1
-            made = enumerate(t for t in recorder.tensors if t.born < recorder.backward_start)
-            self.outputs = [number for number, tensor in made if tensor.dies == NEVER]
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
         is_parameter, is_sharded = isinstance(tensor, nn.Parameter), hasattr(tensor, "to_local")
@@ -233,7 +231,9 @@ class WatchedPass:
                 moments[born[key]].is_savable = False
             calls = zip(recorder.calls, self.input_keys, strict=True)
             barred |= {call.block for call, keys in calls if key in keys and call.start < moment}
-        useful = {call.block for call in recorder.calls if call.replay != NEVER} - barred
+        # A block whose result is not used still saves tensors, and costs nothing to checkpoint.
+        savers = {save.call for save in recorder.saves} - {OUTSIDE}
+        useful = {recorder.calls[number].block for number in savers} - barred
         saves = [save for save in recorder.saves if save.tensor != NEVER]
         random_state = torch.get_rng_state().numel() if self.kernels == "cpu" else 0
         resident, owner, width, trains = zip(*self.residents, strict=True)
@@ -270,7 +270,6 @@ class WatchedPass:
             ),
             gradients=np.array(list(self.gradients), np.int64),
             accumulated=np.array(list(self.gradients.values()), np.int64),
-            outputs=np.array(self.outputs, np.int64),
             resident_block=np.array(owner, np.int64),
             resident_width=np.array(width, np.int64),
             resident_trains=np.array(trains, np.bool_),

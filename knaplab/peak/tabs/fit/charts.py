@@ -12,8 +12,8 @@ from knaplab.peak.tabs.charts import (
     stacked_device,
     stacked_timeline,
 )
-from knaplab.peak.tabs.fit.state import FREELY, NOT_AT_ALL, WITH_A_PLAN, Survey
-from knaplab.units import format_size
+from knaplab.peak.tabs.fit.state import FREELY, NOT_AT_ALL, WITH_A_PLAN, Cost, Survey
+from knaplab.units import format_seconds, format_share, format_size
 
 _PART_COLOURS = {
     "weights": NEUTRAL,
@@ -53,18 +53,20 @@ def timeline(answer: Answer) -> Figure:
 
 
 def tradeoff(answer: Answer, survey: Survey) -> Figure:
-    title = "Recompute against memory (estimate)"
+    title = "Added time against memory (estimate)"
     if not survey.curve:
         return style.empty(title, _WAITING, 380)
 
-    def points(
-        name: str, rows: list[tuple[int, float]], colour: str, symbol: str, size: int
-    ) -> Part:
+    def points(name: str, rows: list[Cost], colour: str, symbol: str, size: int) -> Part:
         return {
             "name": name,
-            "x": [memory for memory, _ in rows],
-            "y": [recompute for _, recompute in rows],
-            "text": [format_size(memory) for memory, _ in rows],
+            "x": [row.bytes for row in rows],
+            "y": [1000 * row.seconds for row in rows],
+            "text": [
+                f"{format_size(row.bytes)}, {format_seconds(row.seconds)} more a step, "
+                f"{format_share(row.recompute)} of the forward FLOPs"
+                for row in rows
+            ],
             "mode": "lines+markers" if len(rows) > 1 else "markers",
             "marker": {
                 "color": colour,
@@ -73,16 +75,15 @@ def tradeoff(answer: Answer, survey: Survey) -> Figure:
                 "line": {"width": 2, "color": colour},
             },
             "cliponaxis": False,
-            "hovertemplate": f"{name}: %{{text}}, %{{y:.1%}}<extra></extra>",
+            "hovertemplate": f"{name}: %{{text}}<extra></extra>",
         }
 
     traces = [points("planned", survey.curve, SAVED, "circle", 3)]
     for (name, point), symbol in zip(survey.rivals.items(), ("square", "diamond"), strict=True):
         traces.append(points(name, [point], "#D55E00", symbol, 9))
     if answer.fits:
-        traces.append(
-            points("this plan", [(answer.bytes, answer.recompute)], SAVED, "circle-open", 16)
-        )
+        chosen = Cost(answer.bytes, answer.seconds, answer.recompute)
+        traces.append(points("this plan", [chosen], SAVED, "circle-open", 16))
     usable = answer.question.memory - answer.device.reserve
     return style.figure(
         title,
@@ -90,7 +91,7 @@ def tradeoff(answer: Answer, survey: Survey) -> Figure:
         style.size_axis(
             "Tensors on the device", 1.08 * max(usable, answer.bytes_without_checkpoints), 5
         ),
-        {"title": {"text": "Forward FLOPs recomputed"}, "tickformat": ".0%", "range": [0, 1.03]},
+        {"title": {"text": "Added to a step (ms)"}, "rangemode": "tozero"},
         shapes=[style.rule("x", usable, "device, less the reserve")] if usable > 0 else [],
         height=380,
         margin=MARGIN,

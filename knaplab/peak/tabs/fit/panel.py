@@ -25,7 +25,7 @@ from knaplab.ui.shared.controls import (
     tick,
 )
 from knaplab.ui.shared.downloads import file_name
-from knaplab.units import format_share, format_size
+from knaplab.units import format_seconds, format_share, format_size
 
 # Cards are sold by the gibibyte, and hold a little less. The same number of gigabytes is safe.
 _CARDS = {
@@ -211,6 +211,7 @@ class FitPanel(Panel):
                     format_size(answer.bytes_without_checkpoints),
                     "of tensors, estimated",
                 ),
+                ("Added time", format_seconds(answer.seconds), "a step, estimated"),
                 ("Recomputed", format_share(answer.recompute), "of the forward FLOPs"),
                 ("Largest batch", largest, "that fits with a plan"),
             ]

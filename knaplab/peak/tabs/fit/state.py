@@ -4,13 +4,14 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from traitlets import Bool, Unicode
 
 from knaplab.errors import InvalidProblem
 from knaplab.peak import fit
+from knaplab.peak.checkpoints.choices import Choice
 from knaplab.peak.checkpoints.device import OPTIMIZERS
 from knaplab.peak.fit import Answer, Model, Question, models, question
 from knaplab.ui.shared import fields
@@ -20,14 +21,22 @@ FREELY, WITH_A_PLAN, NOT_AT_ALL = "fits freely", "fits with a plan", "does not f
 _REST_SECONDS, _CURVE_POINTS = 0.3, 12
 
 
+class Cost(NamedTuple):
+    """Some choices' bytes of tensors, the time that they add, and their share of the FLOPs."""
+
+    bytes: int
+    seconds: float
+    recompute: float
+
+
 @dataclass
 class Survey:
-    """What takes longer than a dial may. ``curve`` holds bytes of tensors, and the recompute."""
+    """What takes longer than a dial may."""
 
     largest_batch: int | None = None
     sentence: str = ""
-    curve: list[tuple[int, float]] = field(default_factory=list)
-    rivals: dict[str, tuple[int, float]] = field(default_factory=dict)
+    curve: list[Cost] = field(default_factory=list)
+    rivals: dict[str, Cost] = field(default_factory=dict)
     verdicts: dict[tuple[int, int], str] = field(default_factory=dict)
     is_complete: bool = False
 
@@ -187,21 +196,23 @@ def _surveyed(answer: Answer, survey: Survey) -> Iterator[bool]:
     planning, device, asked, model = answer.planning, answer.device, answer.question, answer.model
     survey.largest_batch, survey.sentence = answer.largest_batch, answer.sentence()
     yield True
-    curve = []
+
+    def cost(choices: list[Choice]) -> Cost:
+        size = device.tensor_bytes(planning.usage(choices).peak)
+        return Cost(size, planning.seconds(choices), planning.recompute(choices))
+
+    curve: list[Cost] = []
     for limit in np.linspace(
         planning.lowest_peak, planning.peak_without_checkpoints, _CURVE_POINTS
     ):
-        if found := planning.choices_within(int(limit), quickly=True):
-            curve.append(
-                (device.tensor_bytes(planning.usage(found).peak), planning.recompute(found))
-            )
+        found = planning.choices_within(int(limit), quickly=True)
+        # The quick search can miss a plan that it found with less memory.
+        if found and (not curve or planning.seconds(found) < curve[-1].seconds):
+            curve.append(cost(found))
         yield False
     usual = {"every block": planning.every_block, "every second block": planning.every_second_block}
     for name, choices in usual.items():
-        survey.rivals[name] = (
-            device.tensor_bytes(planning.usage(choices).peak),
-            planning.recompute(choices),
-        )
+        survey.rivals[name] = cost(choices)
     survey.curve = curve
     yield True
     lengths = [asked.tokens]
