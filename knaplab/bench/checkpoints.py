@@ -8,6 +8,7 @@ from statistics import median
 import numpy as np
 
 from knaplab.bench.architectures import ARCHITECTURES, build
+from knaplab.bench.overhead import overhead
 from knaplab.bench.report import Report, counting
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.peak.checkpoints.planning import Planning
@@ -130,6 +131,7 @@ def steptime(report: Report) -> None:
         "At most two thirds of every second block's extra time", figure, max(ratios) <= 2 / 3
     )
     report.target("Never more than a rival's at its own peak", "see the table", is_never_slower)
+    overhead(report, _TIMED, _REPEATS)
 
 
 def _extra(row: Row, eager: Row) -> list[float]:

@@ -198,3 +198,18 @@ def test_an_edited_plan_is_refused_before_the_model_changes(field, value, messag
     with pytest.raises(InvalidProblem, match=message):
         kt.apply(model, file) if "no such" in message else read_plan(file)
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_ctrl_c_inside_a_finalizer_still_ends_a_trace():
+    class Interrupts:
+        def __del__(self):  # Python drops what is raised here.
+            signal.raise_signal(signal.SIGINT)
+
+    model, batch = perceptron(2, width=16)
+    model[0].register_forward_pre_hook(lambda *_: Interrupts() and None)
+    default = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            kt.checkpoint(model, batch, peak="min")
+    finally:
+        signal.signal(signal.SIGINT, default)
