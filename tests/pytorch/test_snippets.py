@@ -30,3 +30,8 @@ def test_the_checkpoint_snippet_trains_within_its_limit(page, tmp_path, monkeypa
     names = names_after_the_snippet(page)
     plan, peak = names["plan"], names["kt"].measure_peak(names["model"], names["batch"])
     assert peak <= plan.limit < plan.peak_without_checkpoints
+
+
+def test_the_guarantees_snippet_shows_the_error(capsys):
+    names_after_the_snippet("docs/guarantees.md")
+    assert "cannot be recomputed: its second pass gave other values" in capsys.readouterr().out
