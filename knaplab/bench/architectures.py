@@ -125,3 +125,42 @@ ARCHITECTURES: dict[str, Callable[..., Built]] = {
     "ResNet": _resnet,
     "nn.TransformerEncoder": _encoder,
 }
+
+
+# Published models with every width divided by 16. Their vocabularies are as large, in proportion.
+SCALED: dict[str, tuple[str, dict[str, Any]]] = {
+    "Llama 3.2 1B": ("llama", {"sizes": (128, 512, 16, 8016), "heads": (4, 1, 32)}),
+    "Qwen3 0.6B": ("qwen3", {"sizes": (64, 192, 28, 9496), "heads": (4, 2, 32)}),
+    "Gemma 3 1B": ("gemma3_text", {"sizes": (72, 432, 26, 16384), "heads": (4, 1, 16)}),
+    "T5 base": ("t5", {"sizes": (48, 192, 12, 2008), "heads": (3, 3, 16)}),
+}
+
+
+def build_scaled(name: str, tokens: int = 2048, *, lora: bool = False) -> Built:
+    """One of `SCALED`, with tied embeddings. T5 gets its tokens as sequences of 256."""
+    import transformers as hf
+
+    family, shape = SCALED[name]
+    (width, inner, layers, vocabulary), (heads, shared, size) = shape["sizes"], shape["heads"]
+    sizes = {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": heads}
+    kind: Any
+    if family == "t5":
+        kind, rows = hf.AutoModelForSeq2SeqLM, max(1, tokens // 256)
+        sizes |= {"d_ff": inner, "d_kv": size, "num_decoder_layers": layers}
+        sizes |= {"decoder_start_token_id": 0}
+    else:
+        kind, rows = hf.AutoModelForCausalLM, 1
+        sizes |= {"intermediate_size": inner, "num_key_value_heads": shared, "head_dim": size}
+        sizes |= {"sliding_window": 512} if family == "gemma3_text" else {}
+    config = hf.AutoConfig.for_model(
+        family, vocab_size=vocabulary, tie_word_embeddings=True, **sizes
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model, ids = kind.from_config(config), torch.randint(3, vocabulary, (rows, tokens // rows))
+        if lora:
+            import peft
+
+            adapters = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+            model = peft.get_peft_model(model, adapters)
+    return model.train(), {"input_ids": ids, "labels": ids}

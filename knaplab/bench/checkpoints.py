@@ -44,11 +44,11 @@ def checkpoints(report: Report) -> None:
     for name in counting(ARCHITECTURES, "checkpoints"):
         model, inputs = build(name)
         batch, request = Batch.of(inputs), Request.of(model, "min", None, None, True, None, None)
-        planning = request.planning(model, batch)
-        lowest, plans = request.plan(planning), {}
+        step = request.traced(model, batch)
+        planning, lowest, plans = step.whole, request.plan(step), {}
         for limit in np.linspace(lowest.limit, lowest.peak_without_checkpoints, 6)[:-1]:
             request.peak = int(limit)
-            plans[str(limit)] = request.plan(planning)
+            plans[str(limit)] = request.plan(step)
         runs = [(row.plan, row.peak or 0) for row in measured(model, batch, plans, 0)]
         over += sum(peak > plan.limit for plan, peak in runs)
         errors[name] = max(abs(plan.peak / peak - 1) for plan, peak in runs)
@@ -104,7 +104,9 @@ def steptime(report: Report) -> None:
     for name, sizes in counting(_TIMED.items(), "step time"):
         model, inputs = build(name, *sizes)
         batch = Batch.of(inputs)
-        planning = Request.of(model, "min", None, None, False, None, None).planning(model, batch)
+        planning = (
+            Request.of(model, "min", None, None, False, None, None).traced(model, batch).whole
+        )
         second, every = (
             planning.plan(each, 0) for each in (planning.every_second_block, planning.every_block)
         )

@@ -43,7 +43,7 @@ def _times(name: str, sizes: Sizes, rounds: int) -> list[list[float]]:
     """Steps under PyTorch's checkpoints, under ours, and under ours with every pass compared."""
     stock, inputs = build(name, *sizes)
     batch, request = Batch.of(inputs), Request.of(stock, "min", None, None, True, None, None)
-    planning = request.planning(stock, batch)
+    planning = request.traced(stock, batch).whole
     plan = planning.plan(planning.every_block, 2**60)
     plan = signed(plan, request.signature(stock, batch), planning.record)
     ours, verified = copy.deepcopy(stock), copy.deepcopy(stock)

@@ -11,7 +11,7 @@ from knaplab.formats.limits import MAX_JSON_DEPTH, MAX_JSON_VALUES, check_size
 
 FORMAT = "knaplab"
 # The newest version of each kind of file that has more than one.
-VERSIONS = {"checkpoint plan": 2}
+VERSIONS = {"checkpoint plan": 3}
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _SLICE = 2**20

@@ -3,14 +3,22 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from knaplab.pytorch.plain.patch import OwnHook
 from knaplab.pytorch.plain.state import State
 from knaplab.pytorch.private.fakes import fake_mode
-from knaplab.pytorch.private.tensors import leaves_in, map_tensors, tensor_tables, tensors_in
+from knaplab.pytorch.private.tensors import (
+    hook_tables,
+    leaves_in,
+    map_tensors,
+    tensor_tables,
+    tensors_in,
+)
 
 T = TypeVar("T")
 
@@ -98,7 +106,10 @@ def replaced(
     no context manager, because an interrupt can keep the end of one from running.
     """
     leaves = [("", leaf) for leaf in leaves_in(inputs)]
-    state = State((("", module) for module in modules_of(model)), leaves)
+    modules = modules_of(model)
+    hooks = [hook for module in modules for table in hook_tables(module) for hook in table.values()]
+    leaves += [("", each) for hook in hooks for each in _kept_by(hook)]
+    state = State((("", module) for module in modules), leaves)
     stand_ins = {
         key: make(tensor)
         for key, (_, tensor) in state.tensors.items()
@@ -110,3 +121,18 @@ def replaced(
 
     state.swap_tensors(swap)
     return state.run(lambda: run(map_tensors(swap, inputs)))
+
+
+def _kept_by(hook: Any) -> list[Any]:
+    """Where a user's hook may log what it sees."""
+    if isinstance(hook, OwnHook):
+        return []
+    if isinstance(hook, functools.partial):
+        return [*_kept_by(hook.func), *hook.args, *hook.keywords.values()]
+    if not inspect.isfunction(hook):
+        return [getattr(hook, "__self__", hook)]
+    with suppress(ValueError):  # A variable of its closure has no value yet.
+        names = inspect.getclosurevars(hook)
+        values = (*names.nonlocals.values(), *names.globals.values(), *(hook.__defaults__ or ()))
+        return [each for each in values if not isinstance(each, nn.Module)]
+    return []

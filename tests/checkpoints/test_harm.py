@@ -173,7 +173,7 @@ def test_a_stored_plan_of_version_2(tmp_path):
         ("limit", 5000, "over the limit"),
         ("shards", 0, "must be positive"),
         ("kernels", "tpu", "not .cpu. or"),
-        ("chunks", 4, "unknown field 'chunks'"),
+        ("offload", 4, "unknown field 'offload'"),
         ("blocks.1.tiles", 4, "unknown field 'tiles'"),
         ("blocks.1.path", "", "empty path"),
         ("blocks.1.path", "0", "listed twice"),
@@ -213,3 +213,30 @@ def test_ctrl_c_inside_a_finalizer_still_ends_a_trace():
             kt.checkpoint(model, batch, peak="min")
     finally:
         signal.signal(signal.SIGINT, default)
+
+
+def test_a_trace_leaves_nothing_in_a_logging_hook():
+    model, batch = perceptron(2)
+    sums, seen = {"total": 0}, []
+
+    def hook(_, __, output):
+        sums["total"] = sums["total"] + output.detach().sum()
+        seen.append(output.detach())
+
+    model[0][0].register_forward_hook(hook)
+    kt.checkpoint(model, batch, peak="min")
+    assert (sums, seen) == ({"total": 0}, [])
+    model(batch)
+    assert sums["total"] == seen[0].sum()
+
+
+def test_a_plan_comes_off_a_merged_model_and_a_copied_block():
+    import peft
+
+    model, batch = build("Llama", 64, 2, 32, 2)
+    wrapped = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    kt.checkpoint(wrapped, batch, peak="min")
+    merged = wrapped.merge_and_unload()
+    merged.model.layers.append(copy.deepcopy(merged.model.layers[0]))
+    kt.apply(merged, None)
+    assert not any("forward" in vars(module) for module in merged.modules())

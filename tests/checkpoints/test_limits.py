@@ -39,8 +39,8 @@ def told(*patterns):
 
 @pytest.fixture
 def traces(monkeypatch):
-    calls, trace = [], plans.trace
-    monkeypatch.setattr(plans, "trace", lambda *args: calls.append(args[2]) or trace(*args))
+    calls, trace = [], plans.splitting_of
+    monkeypatch.setattr(plans, "splitting_of", lambda *args: calls.append(args[2]) or trace(*args))
     return calls
 
 
@@ -372,3 +372,21 @@ def test_a_loss_that_cannot_follow_a_larger_batch():
     train(model, batch[:100])
     with pytest.raises(OutOfMemory, match=r"\[600, 64\].*could not be traced.*largest batch"):
         model(torch.randn(600, 64))
+
+
+def test_edited_choices_are_not_trusted():
+    model, batch = perceptron()
+    plan, _ = planned_midway(model, batch)
+    blocks = tuple(block._replace(checkpoint=False) for block in plan.blocks)
+    kt.apply(model, replace(plan, blocks=blocks))
+    with pytest.warns(UserWarning, match="the plan's choices .* may not hold"):
+        model(batch)
+
+
+def test_dropout_that_was_off_is_planned_anew():
+    model, batch = perceptron(inside=lambda: nn.Dropout(0.0))
+    plan = kt.checkpoint(model, batch, peak=int(1.05 * peak(model, batch)))
+    for block in model:
+        block[1].p = 0.1
+    with pytest.warns(UserWarning, match="6 dropout rates above 0 .* planned anew"):
+        assert peak(model, batch) <= plan.limit

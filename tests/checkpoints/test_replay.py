@@ -417,3 +417,25 @@ def test_exported_code_has_the_plan_first_and_passes_a_linter(tmp_path):
     (tmp_path / "plan.py").write_text(code)
     command = [sys.executable, "-m", "ruff", "check", "--isolated", "--line-length=100"]
     subprocess.run([*command, "--select=E,F,W", "--no-cache", tmp_path / "plan.py"], check=True)
+
+
+def test_a_rare_write_through_data_to_a_large_buffer_is_an_error():
+    class Restarts(nn.Linear):
+        def __init__(self):
+            super().__init__(64, 64)
+            self.register_buffer("codes", torch.randn(64, 64))
+            self.calls = 0
+
+        def forward(self, rows):
+            result = (super().forward(rows).tanh() + self.codes[0]).sin().sin()
+            self.calls += 1
+            if self.calls == 6:
+                self.codes.data[:16] = 0
+            return result
+
+    model, batch = nn.Sequential(*(Restarts() for _ in range(4))), torch.randn(2048, 64)
+    kt.checkpoint(model, batch, peak="min", blocks=Restarts)
+    for _ in range(5):
+        model(batch).sum().backward()
+    with pytest.raises(kt.RecomputeError, match="its codes was changed in place"):
+        model(batch).sum().backward()

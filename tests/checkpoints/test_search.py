@@ -69,7 +69,7 @@ def test_long_chains_agree_with_integer_programming(seed):
 def test_the_menus_never_promise_less_than_the_simulation(name, accumulate):
     model, batch = build(name, width=64, batch=2, tokens=64, layers=4)
     request = Request.of(model, "min", None, None, accumulate, None, None)
-    planning, random = request.planning(model, Batch.of(batch)), np.random.default_rng(0)
+    planning, random = request.traced(model, Batch.of(batch)).whole, np.random.default_rng(0)
     for _ in range(30):
         picks = [int(random.integers(len(m.choices)) * random.integers(2)) for m in planning.menus]
         simulated = planning.usage(planning._choices(picks)).peak
@@ -114,7 +114,7 @@ def test_more_memory_never_gives_a_slower_plan(name):
     else:
         model, batch = perceptron() if name == "two passes" else build(name, 64, 2, 96, 4)
     request = Request.of(model, "min", None, None, True, None, None)
-    planning = request.planning(model, Batch.of(batch, passes=1 + (name == "two passes")))
+    planning = request.traced(model, Batch.of(batch, passes=1 + (name == "two passes"))).whole
     limits = np.linspace(planning.lowest_peak, planning.peak_without_checkpoints, 60)
     seconds = [planning.seconds(planning.choices_within(int(limit))) for limit in limits]
     assert seconds == sorted(seconds, reverse=True)

@@ -10,6 +10,8 @@ choosing  the cheapest choice from each menu that fits a limit
 device    what a device holds besides the step
 planning  the search for one record's choices
 limits    from a record and a limit to a plan, margins included
+splits    chunks and tiles, as a plan holds them
+splitting the search for chunks and tiles, around that for checkpoints
 signature what a plan was made for, and how a step differs from that
 plan      the result, and its file
 reading   that file, read and checked

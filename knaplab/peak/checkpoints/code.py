@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from knaplab.peak.checkpoints.splits import Splits
+
 _FOLDER = Path(__file__).parents[2] / "pytorch"
 # The plan comes first. Each of the others needs only those before it.
 _MODULES = (
@@ -19,29 +21,47 @@ _MODULES = (
     "plain/fingerprints",
     "plain/recompute",
 )
+_FOR_SPLITS = ("plain/pieces", "plain/tiles", "plain/formula", "plain/logits", "plain/head")
 _WIDTH = 100
 
 Names = tuple[str, ...]
 
 
-def source_of(heading: str, groups: Mapping[tuple[Names, Names], Sequence[str]]) -> str:
+def source_of(
+    heading: str, groups: Mapping[tuple[Names, Names], Sequence[str]], splits: Splits
+) -> str:
     """``groups`` holds the paths of the blocks that save and write the same."""
-    rows = "".join(
-        f"    (\n{_listed(paths)}{_listed(saved)}{_listed(buffers)}    ),\n"
-        for (saved, buffers), paths in groups.items()
-    )
+    tiled: defaultdict[tuple[Names, int], list[str]] = defaultdict(list)
+    for tiles in splits.tiles:
+        tiled[tiles.parts, tiles.pieces].append(tiles.block)
+    lists: dict[str, Sequence[tuple[object, ...]]] = {
+        "PLAN": [(paths, *rest) for rest, paths in groups.items()],
+        "CHUNKS": [splits.chunks[:2]] if splits.chunks else [],
+        "TILES": [(paths, *rest) for rest, paths in tiled.items()],
+    }
+    program, *others = _MODULES
+    names = [program, "plain/splitting", *others, *_FOR_SPLITS] if any(splits) else _MODULES
     imports: list[ast.Import | ast.ImportFrom] = []
     sections = []
-    for name in _MODULES:
+    for name in names:
         text = (_FOLDER / f"{name}.py").read_text("utf-8")
         tree = ast.parse(text)
         imports += [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
         about = textwrap.indent(ast.get_docstring(tree) or "", "# ", lambda _: True)
-        body = "\n".join(text.splitlines()[imports[-1].end_lineno :]).strip()
+        lines = text.splitlines()[imports[-1].end_lineno :]
+        body = "\n".join(_filled(line, lists) for line in lines).strip()
         sections.append(f"# {'-' * (_WIDTH - 2)}\n{about}\n\n{body}\n".replace("# \n", "#\n"))
-    if rows:
-        sections[0] = sections[0].replace("] = []", f"] = [\n{rows}]", 1)
+    if any(splits):  # Before the checkpoints, which must wrap the tiles.
+        sections[0] = sections[0].replace("    for ", "    split(model, turns, every)\n    for ", 1)
     return f'"""{heading}"""\n\n{_merged(imports)}\n\n' + "\n\n".join(sections)
+
+
+def _filled(line: str, lists: Mapping[str, Sequence[tuple[object, ...]]]) -> str:
+    """A line of source, with the plan's entries if it defines one of its lists."""
+    if not (rows := lists.get(line.partition(":")[0])):
+        return line
+    entries = "".join(f"    (\n{''.join(map(_listed, row))}    ),\n" for row in rows)
+    return f"{line.removesuffix(']')}\n{entries}]"
 
 
 def _merged(imports: list[ast.Import | ast.ImportFrom]) -> str:
@@ -63,8 +83,10 @@ def _package(line: str) -> str:
     return line.split()[1].partition(".")[0]
 
 
-def _listed(names: Sequence[str]) -> str:
-    """A list of strings as source, wrapped between the strings."""
+def _listed(names: object) -> str:
+    """A value as source. A list of strings is wrapped between the strings."""
+    if not isinstance(names, list | tuple):
+        return f"        {names!r},\n"
     lines = ["        ["]
     for name in map(repr, names):
         if len(lines[-1]) + len(name) > _WIDTH - 4:

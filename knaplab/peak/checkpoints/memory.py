@@ -64,6 +64,7 @@ def simulate(record: Record, choices: Sequence[Choice], loop: Loop) -> Usage:
     is_gradient[structure.gradients] = True
     gradients, exchange = _gradients(record, points, loop, dies)
     is_saved = (points.born < points.backward_start) & (dies > points.backward_start)
+    is_saved &= ~is_gradient  # A loss in chunks makes the head's gradient in the forward pass.
     kinds = {"gradient": gradients}
     for kind, mask in (("saved", is_saved), ("temporary", ~is_saved & ~is_gradient)):
         kinds[kind] = _Steps(points.count).add(points.born, dies, sizes.tensor * mask).levels()

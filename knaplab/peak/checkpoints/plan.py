@@ -9,10 +9,12 @@ from knaplab.peak.checkpoints.code import Names, source_of
 from knaplab.peak.checkpoints.device import Device
 from knaplab.peak.checkpoints.memory import Loop
 from knaplab.peak.checkpoints.signature import USUAL, StepSignature
+from knaplab.peak.checkpoints.splits import Chunks, Splits, Tiles
 from knaplab.problem import Problem, Status, summary_html, summary_text
 from knaplab.units import format_seconds, format_share, format_size
 
 KIND = "checkpoint plan"
+SINCE = {"signature": 2, "chunks": 3, "tiles": 3}  # The version of the file that added a field.
 
 
 class BlockPlan(NamedTuple):
@@ -55,9 +57,9 @@ class CheckpointPlan:
     recompute
         The FLOPs that run twice, as a share of one forward pass.
     seconds
-        An estimate, from fixed prices, of the time that recomputing adds to a step.
+        An estimate, from fixed prices, of the time that the plan adds to a step.
     status
-        "optimal" if no other choice of checkpoints for these blocks has a lower estimate.
+        "optimal" if, with these chunks and tiles, no other checkpoints have a lower estimate.
     accumulate, shards, autocast, kernels
         The loop that the peak holds for: whether gradients accumulate, FSDP2's number of devices,
         autocast's dtype if it is on, and "cpu" or "cuda".
@@ -67,6 +69,8 @@ class CheckpointPlan:
         The plan's knapsack, without the rule that a block is checkpointed as a whole.
     signature
         The step that it was traced on. A plan from ``knaplab fit`` has none.
+    chunks, tiles
+        How the loss is split, if it is, and each block with parts that run in tiles.
     """
 
     title: str
@@ -86,6 +90,12 @@ class CheckpointPlan:
     blocks: tuple[BlockPlan, ...]
     problem: Problem
     signature: StepSignature | None = None
+    chunks: Chunks | None = None
+    tiles: tuple[Tiles, ...] = ()
+
+    @property
+    def splits(self) -> Splits:
+        return Splits(self.chunks, self.tiles)
 
     @property
     def step(self) -> StepSignature:
@@ -108,13 +118,14 @@ class CheckpointPlan:
             f"Activation checkpoints for a peak of {format_size(self.peak)}, which recompute "
             f"{format_share(self.recompute)} of the forward FLOPs."
         )
-        return source_of(heading, groups)
+        return source_of(heading, groups, self.splits)
 
     def _sealed(self) -> bytes:
         document = {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
-        if self.signature is None:  # Version 1 holds all the rest, and more releases read it.
-            del document["signature"]
-        return seal(KIND, document, 2 if self.signature else 1)
+        # The lowest version that holds the plan, as more releases read that.
+        version = 3 if any(self.splits) else 2 if self.signature else 1
+        later = [name for name, since in SINCE.items() if since > version]
+        return seal(KIND, {k: v for k, v in document.items() if k not in later}, version)
 
     def _summary(self) -> dict[str, str]:
         checkpointed = [block for block in self.blocks if block.checkpoint]
@@ -126,6 +137,7 @@ class CheckpointPlan:
             "added time": f"{format_seconds(self.seconds)} a step, estimated",
             "checkpointed": f"{len(checkpointed)} of {len(self.blocks)} blocks, "
             f"{selective} selectively",
+            **self.splits.words(),
             "status": str(self.status),
         }
         if (passes := self.step.loop.passes) > 1:

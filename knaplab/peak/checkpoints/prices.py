@@ -33,3 +33,9 @@ def kernel_times(record: Record) -> Ints:
     times = sizes.flops * prices.flop + sizes.moved * prices.byte + sizes.drawn * prices.draw
     rounded: Ints = np.ceil(times).astype(np.int64)
     return rounded
+
+
+def step_time(record: Record) -> int:
+    """A whole step's time, with no checkpoints."""
+    dispatches = int(record.structure.dispatches.sum())
+    return int(kernel_times(record).sum()) + PRICES[record.structure.device].dispatch * dispatches

@@ -1,11 +1,12 @@
 """Read a plan's file, and refuse one that would fail later or be applied in part."""
 
+import itertools
 import math
 import os
 import types
 import typing
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,10 @@ from knaplab.peak.checkpoints.device import Device
 from knaplab.peak.checkpoints.memory import Loop
 from knaplab.peak.checkpoints.plan import KIND, BlockPlan, CheckpointPlan, Identity
 from knaplab.peak.checkpoints.signature import StepSignature
+from knaplab.peak.checkpoints.splits import Chunks, Tiles
 from knaplab.problem import Problem, Status
 
-_RECORDS = (CheckpointPlan, BlockPlan, Identity, Device, StepSignature, Loop)
+_RECORDS = (CheckpointPlan, BlockPlan, Identity, Device, StepSignature, Loop, Chunks, Tiles)
 _PROBLEM_FIELDS = set(problem_fields(Problem([], [], 0)))
 
 
@@ -31,7 +33,7 @@ def read_plan(path: str | os.PathLike[str]) -> CheckpointPlan:
         kind, document = unseal(parse_json(decode(read_limited(stream))[0]))
         if kind != KIND:
             raise InvalidProblem(f'The file is of the kind {kind[:40]!r}: give a "{KIND}".')
-        plan: CheckpointPlan = _typed(document, CheckpointPlan, "the plan")
+        plan: CheckpointPlan = _typed({"tiles": []} | document, CheckpointPlan, "the plan")
         check_plan(plan)
         return plan
 
@@ -40,6 +42,8 @@ def check_plan(plan: CheckpointPlan) -> None:
     """Refuse what no model could make right."""
     loop = plan.step.loop
     sizes = {"peak": plan.peak, "limit": plan.limit, "shards": plan.shards, "passes": loop.passes}
+    if plan.chunks:
+        sizes |= {"rows": plan.chunks.rows, "pieces": plan.chunks.pieces}
     for name, size in sizes.items():
         if size < 1:
             raise _refused(f'"{name}" is {size}, but it must be positive')
@@ -59,6 +63,26 @@ def check_plan(plan: CheckpointPlan) -> None:
         for saved in block.saved:
             if ":" not in saved or not saved.rpartition(":")[2].isidentifier():
                 raise _refused(f'{name} saves {saved!r:.60}, which is not "module:operator"')
+    _check_splits(plan)
+
+
+def _check_splits(plan: CheckpointPlan) -> None:
+    paths, untiled = ({block.path for block in plan.blocks} for _ in range(2))
+    if plan.chunks and (not plan.chunks.head or _overlap([plan.chunks.head, *paths])):
+        raise _refused(f"The head {plan.chunks.head!r:.80} must be a module outside the blocks")
+    for tiles in plan.tiles:
+        name = f"The tiles of {tiles.block!r:.80}"
+        if tiles.block not in untiled:
+            raise _refused(f"{name} are listed twice, or belong to no block of the plan")
+        if tiles.pieces < 1 or not tiles.parts or _overlap(tiles.parts):
+            raise _refused(f"{name} need at least one piece, and parts that do not overlap")
+        untiled.remove(tiles.block)
+
+
+def _overlap(paths: Sequence[str]) -> bool:
+    """Whether one module is, or lies inside, another."""
+    ordered = sorted(f"{path}.".lstrip(".") for path in paths)
+    return any(inner.startswith(outer) for outer, inner in itertools.pairwise(ordered))
 
 
 def _typed(value: Any, kind: Any, name: str) -> Any:

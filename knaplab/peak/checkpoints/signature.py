@@ -7,7 +7,7 @@ from knaplab.peak.checkpoints.memory import Loop
 
 Shapes = dict[str, tuple[int, ...]]
 
-AUTOCAST, MODE, WRAPPER = "autocast", "mode", "wrapper"
+AUTOCAST, CHOICES, DROPOUT, MODE, WRAPPER = "autocast", "choices", "dropout", "mode", "wrapper"
 USUAL = {MODE: "training mode", WRAPPER: "its own forward"}
 
 
@@ -24,7 +24,8 @@ class StepSignature(NamedTuple):
         Those of the arguments that are numbers or text.
     settings
         In words: autocast as the blocks see it, the mode, the weights, which of them are trained,
-        the kernels, the attention, FSDP2's precision, and any wrapper around ``forward``.
+        the kernels, the attention, where dropout is on, FSDP2's precision, any wrapper around
+        ``forward``, and the plan's own choices, which may have been edited.
     load
         The elements of all tensors that one forward pass gives to blocks, or 0 if that is unknown.
     has_own_loss
@@ -65,7 +66,7 @@ def differences(planned: StepSignature, step: StepSignature) -> list[Difference]
     """All that keeps a plan from covering a step."""
     found = [
         Difference(
-            Effect.UNSURE if name in (MODE, WRAPPER) else Effect.CHANGED,
+            Effect.UNSURE if name in (CHOICES, DROPOUT, MODE, WRAPPER) else Effect.CHANGED,
             name,
             f"it has {words}, not {planned.settings[name]}",
         )

@@ -13,7 +13,7 @@ from knaplab.errors import InvalidProblem
 from knaplab.peak.checkpoints.plan import BlockPlan, CheckpointPlan, Identity
 from knaplab.peak.checkpoints.reading import check_plan, read_plan
 from knaplab.pytorch import interrupts
-from knaplab.pytorch.checkpoints.guard import Guard
+from knaplab.pytorch.checkpoints.guard import Guard, guard_of
 from knaplab.pytorch.checkpoints.plans import Plans
 from knaplab.pytorch.checkpoints.request import Request
 from knaplab.pytorch.checkpoints.signatures import digest_of
@@ -88,7 +88,7 @@ def install(
 def remove(model: nn.Module) -> None:
     for guard in _guards_in(model):
         guard.remove()
-        del vars(guard.checks.model)[_ATTRIBUTE]
+        vars(guard.checks.model).pop(_ATTRIBUTE, None)
 
 
 @contextmanager
@@ -101,7 +101,9 @@ def lifted(model: nn.Module) -> Iterator[None]:
 
 
 def _guards_in(model: nn.Module) -> list[Guard]:
-    return [vars(module)[_ATTRIBUTE] for module in model.modules() if _ATTRIBUTE in vars(module)]
+    """Also those of a wrapper that is gone, as peft's is after merging, or of a copied block."""
+    found = (vars(module).get(_ATTRIBUTE) or guard_of(module) for module in model.modules())
+    return list(dict.fromkeys(filter(None, found)))
 
 
 def _check_model(model: nn.Module, plan: CheckpointPlan) -> None:
@@ -131,6 +133,13 @@ def _check_model(model: nn.Module, plan: CheckpointPlan) -> None:
         )
     for block in plan.blocks:
         _check_names(paths[block.path], block)
+    named = [f"{tiles.block}.{part}".rstrip(".") for tiles in plan.tiles for part in tiles.parts]
+    for path in named + ([plan.chunks.head] if plan.chunks else []):
+        if path not in paths:
+            raise InvalidProblem(
+                f"The plan splits {path!r:.80}, and the model has no such module: "
+                "write the plan again."
+            )
 
 
 def _check_names(module: nn.Module, block: BlockPlan) -> None:

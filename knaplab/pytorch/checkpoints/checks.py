@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from knaplab.errors import OutOfMemory
-from knaplab.peak.checkpoints.plan import BlockPlan
+from knaplab.peak.checkpoints.plan import BlockPlan, CheckpointPlan
 from knaplab.peak.checkpoints.record import ON_DATA
 from knaplab.peak.checkpoints.signature import AUTOCAST, Shapes, larger
 from knaplab.pytorch.checkpoints.inputs import Batch
@@ -25,6 +25,7 @@ from knaplab.pytorch.checkpoints.signatures import (
     parameters_in,
     shapes_in,
     signature_of,
+    with_choices,
 )
 from knaplab.pytorch.huggingface.caches import holds_cache
 from knaplab.pytorch.plain.turns import Turns
@@ -87,6 +88,27 @@ class Checks:
         (cause, advice), limit = _WARNINGS[topic], format_size(self.plan.limit)
         self.plans.say(topic, f"{cause}. The limit of {limit} may not hold. {advice}".strip())
 
+    def warn_of_whole(self, sentence: str) -> None:
+        limit = format_size(self.plan.limit)
+        self.plans.say(sentence.split()[-1], f"{sentence}. The limit of {limit} may not hold.")
+
+    def before_reading(self, operation: str, size: int) -> None:
+        if self.plan.peak + size > self.plan.limit:
+            self.plans.say(
+                "logits",
+                f"The plan computes the loss in chunks, but {operation.strip('_')} needs "
+                f"{format_size(size)} of logits at once. The limit of "
+                f"{format_size(self.plan.limit)} may not hold. Read a slice or an argmax, or give "
+                "kt.checkpoint your loss as loss=.",
+            )
+
+    def plan_of_this_pass(self) -> CheckpointPlan | None:
+        """None outside a checked step, such as for a call of the head alone."""
+        running = self._passes.running.get(threading.get_ident())
+        if self.is_lifted or not running:
+            return self.plan if "bypass" in self.plans.said and not self.is_lifted else None
+        return running.plan
+
     @contextmanager
     def beginning(self) -> Iterator[bool]:
         """Take this thread's turn, and yield whether a call of the model may be a training step."""
@@ -106,9 +128,8 @@ class Checks:
         self._count_passes()
         request, first, kernels = self.plans.request, self.plans.first, kernels_of(parameters)
         batch = Batch(args, kwargs, request.loss if request else None, keeps_mode=True)
-        step = signature_of(modules, batch, self.loop)._replace(
-            has_own_loss=first.step.has_own_loss
-        )
+        step = with_choices(signature_of(modules, batch, self.loop), first)
+        step = step._replace(has_own_loss=first.step.has_own_loss)
         self.loop, graph = step.loop, Graph(self._before_backward)
         running = Running(batch, step, self.plan, graph, kernels, autocast_of(kernels))
         if not first.blocks:

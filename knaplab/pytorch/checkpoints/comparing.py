@@ -2,6 +2,7 @@
 
 import html
 import statistics
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from knaplab.pytorch.checkpoints import applying
 from knaplab.pytorch.checkpoints.blocks import Blocks
 from knaplab.pytorch.checkpoints.inputs import Batch
 from knaplab.pytorch.checkpoints.request import Request
+from knaplab.pytorch.checkpoints.variants import patched
 from knaplab.pytorch.huggingface import caches, settings
 from knaplab.pytorch.measuring import device_of, measure_peak, seconds_of
 from knaplab.pytorch.plain.patch import Patch
@@ -51,7 +53,13 @@ class Comparison:
         return iter(self.rows)
 
     def _cells(self) -> list[tuple[str, ...]]:
-        return [_HEAD, *map(_cells_of, self.rows)]
+        cells = [_HEAD, *map(_cells_of, self.rows)]
+        splits = ["; ".join(row.plan.splits.words().values()) for row in self.rows]
+        if not any(splits):
+            return cells
+        return [
+            (*row, more) for row, more in zip(cells, ["Chunks and tiles", *splits], strict=True)
+        ]
 
     def __repr__(self) -> str:
         widths = [max(map(len, column)) for column in zip(*self._cells(), strict=True)]
@@ -92,6 +100,7 @@ def compare(
     accumulate: bool = True,
     blocks: Blocks | None = None,
     loss: Callable[..., Tensor] | None = None,
+    chunks: bool | None = None,
     passes: int = 1,
     repeats: int = 5,
 ) -> Comparison:
@@ -107,10 +116,10 @@ def compare(
     """
     model, given = applying.unwrapped(model), Batch.of(batch, loss, passes)
     repeats = whole_number(repeats, "repeats", 1)
-    request = Request.of(model, peak, memory, optimizer, accumulate, blocks, loss)
+    request = Request.of(model, peak, memory, optimizer, accumulate, blocks, loss, chunks)
     with applying.lifted(model):
-        planning = request.planning(model, given)
-    ours = request.plan(planning)
+        step = request.traced(model, given)
+        ours, planning = request.plan(step), step.whole
     plans = {
         "no checkpoints": planning.plan(planning.no_checkpoints, ours.limit),
         "every block": planning.plan(planning.every_block, ours.limit),
@@ -164,6 +173,8 @@ def _rows(
 def _under(model: nn.Module, plan: CheckpointPlan) -> Iterator[None]:
     """As in nearly all steps of a long run, the two passes are not compared."""
     with ExitStack() as stack:
+        for patch in patched(model, plan.splits, warnings.warn, lambda *_: None):
+            stack.callback(patch.remove)
         for block in (block for block in plan.blocks if block.checkpoint):
             around = Checkpoint(block.path, block.saved, block.buffers, Turns(), verify_every=0)
             stack.callback(Patch(model.get_submodule(block.path), around).remove)

@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from knaplab.peak.checkpoints.plan import BlockPlan
+from knaplab.peak.checkpoints.plan import BlockPlan, CheckpointPlan
+from knaplab.peak.checkpoints.splits import Chunks, Tiles
 from knaplab.pytorch.checkpoints.checks import Checks
 from knaplab.pytorch.checkpoints.plans import Plans
 from knaplab.pytorch.huggingface import caches, settings
+from knaplab.pytorch.plain.head import InChunks
 from knaplab.pytorch.plain.patch import Patch
 from knaplab.pytorch.plain.recompute import Checkpoint
+from knaplab.pytorch.plain.tiles import InTiles
 from knaplab.pytorch.private.engine import is_replica
 
 
@@ -19,12 +22,12 @@ class Guard:
     """It holds no closures, so a copy of the model runs its own weights."""
 
     # Without a __dict__, no snapshot of the model's attributes turns this back.
-    __slots__ = ("_checkpoints", "_hooks", "_patches", "_switched_off", "_verify_every", "checks")
+    __slots__ = ("_arounds", "_hooks", "_patches", "_switched_off", "_verify_every", "checks")
 
     def __init__(self, model: nn.Module, plans: Plans, verify_every: int) -> None:
         self.checks, self._verify_every = Checks(model, plans), verify_every
         self._switched_off: list[nn.Module] = []
-        self._checkpoints: dict[tuple[Any, ...], Checkpoint] = {}
+        self._arounds: dict[tuple[Any, ...], Any] = {}  # Each counts its own calls.
         self._patches: dict[str, Patch] = {}
         self._adopt(dict(model.named_modules()))
         self._hooks = [
@@ -46,12 +49,10 @@ class Guard:
         Turn the model's own checkpointing off, and return whether it was on.
         """
         for number, block in enumerate(self.checks.plan.blocks):
-            module, patch = modules.get(block.path), self._patches.get(block.path)
-            if module is not None and (patch is None or patch.module is not module):
-                if patch:
-                    patch.remove()
-                self._patches[block.path] = Patch(module, partial(self._run_block, number))
+            if self._patch(block.path, modules.get(block.path), partial(self._run_block, number)):
                 self._checkpoint_of(block)  # The compiler could not make one.
+        if chunks := self.checks.plan.chunks:
+            self._patch(chunks.head, modules.get(chunks.head), partial(self._run_head, chunks.head))
         own = settings.own_checkpointing(modules.values())
         self._switched_off += own
         settings.switch_own_checkpointing(own, on=False)
@@ -59,9 +60,36 @@ class Guard:
 
     def _checkpoint_of(self, block: BlockPlan) -> Checkpoint:
         key = block.path, block.saved, block.buffers
-        if key not in self._checkpoints:
-            self._checkpoints[key] = Checkpoint(*key, self.checks.turns, self._verify_every)
-        return self._checkpoints[key]
+        if key not in self._arounds:
+            self._arounds[key] = Checkpoint(*key, self.checks.turns, self._verify_every)
+        checkpoint: Checkpoint = self._arounds[key]
+        return checkpoint
+
+    def _pieces_of(self, split: Chunks | Tiles) -> Any:
+        if split not in self._arounds:
+            checks = self.checks
+            shared = checks.turns, self._verify_every, checks.warn_of_whole
+            self._arounds[split] = (
+                InTiles(*split, *shared)
+                if isinstance(split, Tiles)
+                else InChunks(checks.model, split.head, split.rows, *shared, checks.before_reading)
+            )
+        return self._arounds[split]
+
+    def _patch(self, path: str, module: nn.Module | None, around: Any) -> bool:
+        """Return whether the module is new."""
+        patch = self._patches.get(path)
+        if module is None or (patch and patch.module is module):
+            return False
+        if patch:
+            patch.remove()
+        self._patches[path] = Patch(module, around)
+        return True
+
+    def _patch_head(self, plan: CheckpointPlan) -> None:
+        """A plan that is made during a step may be the first with chunks."""
+        if plan.chunks and (path := plan.chunks.head) not in self._patches:
+            self._patch(path, self.checks.model.get_submodule(path), partial(self._run_head, path))
 
     def _before_forward(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         if not (torch.compiler.is_compiling() or is_replica(model)):
@@ -77,6 +105,7 @@ class Guard:
                 if self._adopt(modules):
                     self.checks.plans.say("own checkpointing", settings.REPLACED)
                 self.checks.before_forward(list(modules.values()), args, kwargs)
+                self._patch_head(self.checks.plan)
 
     def _after_forward(self, model: nn.Module, _: Any, output: Any) -> None:
         if not (torch.compiler.is_compiling() or is_replica(model)):
@@ -92,7 +121,12 @@ class Guard:
             _warn(self.checks, "compile")
         elif not is_replica(block):
             running = self.checks.before_block(number, block, args, kwargs)
-        choice = (running or self.checks).plan.blocks[number]
+        plan = (running or self.checks).plan
+        choice = plan.blocks[number]
+        if not torch.compiler.is_compiling():
+            self._patch_head(plan)
+            for tiles in (each for each in plan.tiles if each.block == choice.path):
+                forward = partial(self._pieces_of(tiles), block, forward)
         if choice.checkpoint:
             output = self._checkpoint_of(choice)(block, forward, *args, **kwargs)
         else:
@@ -100,6 +134,23 @@ class Guard:
         if running:  # The model's own output may be an object that hides its tensors.
             running.graph.attach(output)
         return output
+
+    def _run_head(
+        self, path: str, head: nn.Module, forward: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        plan = None if torch.compiler.is_compiling() else self.checks.plan_of_this_pass()
+        if plan and plan.chunks and plan.chunks.head == path:
+            return self._pieces_of(plan.chunks)(head, forward, *args, **kwargs)
+        return forward(*args, **kwargs)
+
+
+def guard_of(module: nn.Module) -> Guard | None:
+    """The guard that has patched a module, if any has."""
+    patch = vars(module).get("forward")
+    if not isinstance(patch, Patch) or patch.is_removed or not isinstance(patch.around, partial):
+        return None
+    owner = getattr(patch.around.func, "__self__", None)
+    return owner if isinstance(owner, Guard) else None
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

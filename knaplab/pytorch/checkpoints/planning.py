@@ -11,6 +11,7 @@ from knaplab.pytorch.checkpoints import applying
 from knaplab.pytorch.checkpoints.blocks import Blocks
 from knaplab.pytorch.checkpoints.inputs import Batch
 from knaplab.pytorch.checkpoints.request import Request, signed
+from knaplab.pytorch.checkpoints.signatures import with_choices
 from knaplab.pytorch.huggingface.settings import REPLACED, own_checkpointing
 from knaplab.pytorch.plain.recompute import VERIFY_EVERY
 from knaplab.validation import whole_number
@@ -26,6 +27,7 @@ def checkpoint(
     accumulate: bool = True,
     blocks: Blocks | None = None,
     loss: Callable[..., Tensor] | None = None,
+    chunks: bool | None = None,
     passes: int = 1,
     verify_every: int = VERIFY_EVERY,
 ) -> CheckpointPlan:
@@ -54,6 +56,9 @@ def checkpoint(
     loss
         A function of the model's output, or of the output and the batch, if the model returns no
         loss of its own.
+    chunks
+        Whether the loss may be computed in chunks, and parts of blocks in tiles. With None, they
+        are used only if nothing else fits the given limit.
     passes
         The forward passes before each backward pass, as in preference training.
     verify_every
@@ -66,11 +71,11 @@ def checkpoint(
         If no plan fits. The model then stays as it was.
     """
     model = applying.unwrapped(model)
-    request = Request.of(model, peak, memory, optimizer, accumulate, blocks, loss)
+    request = Request.of(model, peak, memory, optimizer, accumulate, blocks, loss, chunks)
     given, every = Batch.of(batch, loss, passes), whole_number(verify_every, "verify_every", 0)
     with applying.lifted(model):
-        planning = request.planning(model, given)
-    plan = request.plan(planning, [REPLACED] if own_checkpointing(model.modules()) else [])
-    plan = signed(plan, request.signature(model, given), planning.record)
+        step = request.traced(model, given)
+        plan = request.plan(step, [REPLACED] if own_checkpointing(model.modules()) else [])
+    plan = signed(plan, with_choices(request.signature(model, given), plan), step.whole.record)
     applying.install(model, plan, request, every)
     return plan

@@ -10,9 +10,7 @@ from functools import partial
 from torch import nn
 
 from knaplab.errors import OutOfMemory
-from knaplab.peak.checkpoints.limits import margin_of, plan_within
 from knaplab.peak.checkpoints.plan import CheckpointPlan
-from knaplab.peak.checkpoints.planning import Planning
 from knaplab.peak.checkpoints.signature import (
     WRAPPER,
     Difference,
@@ -20,9 +18,11 @@ from knaplab.peak.checkpoints.signature import (
     StepSignature,
     differences,
 )
+from knaplab.peak.checkpoints.splitting import Splitting
 from knaplab.pytorch.checkpoints.inputs import Batch
 from knaplab.pytorch.checkpoints.request import Request, signed
 from knaplab.pytorch.checkpoints.tracing import trace
+from knaplab.pytorch.checkpoints.variants import splitting_of
 from knaplab.units import format_size
 
 _TRACES_TO_FREE = 3  # An argument whose value changed so often, to no effect, is a counter or name.
@@ -68,7 +68,7 @@ class Plans:
             return self._unchecked(gap, "Make a plan for this step."), None
         batch = replace(batch, passes=step.loop.passes)
         try:
-            planning = self._traced(model, batch, step)
+            traced = splitting_of(model, batch, [b.path for b in self.first.blocks], step.loop)
         except Exception as error:
             cause = f"It could not be traced: {error!r:.300}"
             if batch.loss is None or not runs(model, batch):
@@ -79,43 +79,41 @@ class Plans:
                     f"{cause}. Call kt.checkpoint with your largest batch."
                 ) from error
             return self._unchecked(gap, cause), None
-        plan = self._checked(gap, planning)
-        return self._remembered(signed(plan, step, planning.record)), None
+        plan = self._checked(gap, traced)
+        return self._remembered(signed(plan, step, traced.whole.record)), None
 
-    def _traced(self, model: nn.Module, batch: Batch, step: StepSignature) -> Planning:
-        paths = [block.path for block in self.first.blocks]
-        return Planning(trace(model, batch, paths), step.loop)
-
-    def _checked(self, gap: "_Gap", planning: Planning) -> CheckpointPlan:
+    def _checked(self, gap: "_Gap", traced: Splitting) -> CheckpointPlan:
         """The nearest plan if it holds for a traced step, or else a new one."""
         if self.request and (gap.has(Effect.CHANGED) or gap.has(Effect.LARGER)):
-            return self._anew(self.request, gap, planning)
+            return self._anew(self.request, gap, traced)
         if gap.is_too_large:
             raise gap.too_large("Call kt.checkpoint with your largest batch.")
-        kept = planning.kept(gap.plan)
-        if kept.peak <= margin_of(planning).peak_within(kept.limit):
+        kept = traced.kept(gap.plan)
+        if traced.need_of(kept) <= kept.limit:
             if gap.is_without_effect(kept):
                 self._without_effect.update(each.name for each in gap.found)
             return kept
         if gap.is_only_wrapped:
             with suppress(OutOfMemory):
-                return plan_within(planning, kept.limit)
+                chunks = self.request.chunks if self.request else any(gap.plan.splits)
+                return traced.plan(kept.limit, chunks)
         if self.request:
-            return self._anew(self.request, gap, planning)
+            return self._anew(self.request, gap, traced)
         self._warn_of(gap, f"Its predicted peak is {format_size(kept.peak)}. Make a plan for it.")
         return kept
 
-    def _anew(self, request: Request, gap: "_Gap", planning: Planning) -> CheckpointPlan:
+    def _anew(self, request: Request, gap: "_Gap", traced: Splitting) -> CheckpointPlan:
         is_only_larger = all(each.effect is Effect.LARGER for each in gap.found)
         if is_only_larger and request.peak is None and request.memory is None:
-            request = replace(request, peak=gap.plan.limit)  # "min" was for the largest batch.
+            # "min" was for the largest batch.
+            request = replace(request, peak=gap.plan.limit, chunks=bool(request.chunks))
         try:
-            plan = request.plan(planning)
+            plan = request.plan(traced)
         except OutOfMemory as error:
             if gap.is_too_large:
                 raise gap.too_large(str(error)) from None
             self._warn_of(gap, f"It runs under the plan with the lowest peak. {error}")
-            return plan_within(planning, None)
+            return traced.plan(None, request.may_split)
         message = f"{gap.sentence}. It was planned anew, within {format_size(plan.limit)}."
         if (passes := gap.step.loop.passes) > gap.plan.step.loop.passes:
             message += (

@@ -183,7 +183,7 @@ class Recorder(TorchDispatchMode):
             sum(storage.nbytes() for storage in fresh.values()),
             flops_of(func, arguments[0], arguments[1], result),
         )
-        is_random = _draws(func, *arguments)
+        draws = is_random(func, *arguments)
         self.moments.append(
             Moment(
                 self.modules[-1],
@@ -192,12 +192,12 @@ class Recorder(TorchDispatchMode):
                 self._dispatches,
                 flops,
                 moved=0 if "empty" in name else made + sum(map(_bytes, inputs)),
-                drawn=math.prod(outputs[0].shape) if is_random and outputs else 0,
+                drawn=math.prod(outputs[0].shape) if draws and outputs else 0,
                 made=made,
                 workspace=estimated_workspace(name, inputs, made)
                 + (promoted_copies(func, inputs) if self._kernels == "cpu" else 0),
                 # Skipping a draw would shift every later one, so no random operator is saved.
-                is_savable=flops > 0 and not is_random and not writes,
+                is_savable=flops > 0 and not draws and not writes,
             )
         )
         self._dispatches = 0
@@ -253,7 +253,7 @@ def _is_whole(tensor: Tensor) -> bool:
     )
 
 
-def _draws(operator: Any, args: Any, kwargs: Any) -> bool:
+def is_random(operator: Any, args: Any, kwargs: Any) -> bool:
     if torch.Tag.nondeterministic_seeded not in operator.tags:
         return False
     # Attention carries the tag even when its dropout is off.

@@ -9,17 +9,16 @@ from torch import Tensor, nn
 
 from knaplab.errors import InvalidProblem
 from knaplab.peak.checkpoints.device import Optimizer, device_for
-from knaplab.peak.checkpoints.limits import plan_within
 from knaplab.peak.checkpoints.memory import Loop
 from knaplab.peak.checkpoints.plan import CheckpointPlan
-from knaplab.peak.checkpoints.planning import Planning
 from knaplab.peak.checkpoints.record import Record
 from knaplab.peak.checkpoints.signature import StepSignature
+from knaplab.peak.checkpoints.splitting import Splitting
 from knaplab.pytorch.checkpoints.blocks import Blocks, block_paths
 from knaplab.pytorch.checkpoints.inputs import Batch
 from knaplab.pytorch.checkpoints.optimizers import optimizer_of
 from knaplab.pytorch.checkpoints.signatures import signature_of
-from knaplab.pytorch.checkpoints.tracing import trace
+from knaplab.pytorch.checkpoints.variants import splitting_of
 from knaplab.pytorch.measuring import is_distributed
 from knaplab.units import parse_size
 
@@ -34,6 +33,7 @@ class Request:
     accumulate: bool
     paths: list[str]
     loss: Callable[..., Tensor] | None
+    chunks: bool | None = None
 
     @classmethod
     def of(
@@ -45,7 +45,12 @@ class Request:
         accumulate: bool,
         blocks: Blocks | None,
         loss: Callable[..., Tensor] | None,
+        chunks: bool | None = None,
     ) -> "Request":
+        if not (chunks is None or isinstance(chunks, bool)):
+            raise InvalidProblem(
+                f"chunks is {chunks!r:.60}: give True, False or None. The planner chooses how many."
+            )
         if (peak is None) == (memory is None):
             raise InvalidProblem(
                 f"peak is {peak!r} and memory is {memory!r}: give either peak=, for the step, or "
@@ -61,25 +66,29 @@ class Request:
             bool(accumulate),
             block_paths(model, blocks),
             loss,
+            chunks,
         )
+
+    @property
+    def may_split(self) -> bool:
+        return self.chunks or (self.chunks is None and (self.peak, self.memory) != (None, None))
 
     def signature(self, model: nn.Module, batch: Batch) -> StepSignature:
         loop = Loop(self.accumulate, passes=batch.passes)
         return signature_of(list(model.modules()), batch, loop)
 
-    def planning(self, model: nn.Module, batch: Batch) -> Planning:
-        """Trace a model, on which any plan must be lifted."""
-        return Planning(trace(model, batch, self.paths), self.signature(model, batch).loop)
+    def traced(self, model: nn.Module, batch: Batch) -> Splitting:
+        """Trace a model, on which any plan must stay lifted until `plan` has returned."""
+        return splitting_of(model, batch, self.paths, self.signature(model, batch).loop)
 
-    def plan(self, planning: Planning, notes: Sequence[str] = ()) -> CheckpointPlan:
+    def plan(self, step: Splitting, notes: Sequence[str] = ()) -> CheckpointPlan:
         if self.memory is None or self.optimizer is None:
-            return plan_within(planning, self.peak, notes)
+            return step.plan(self.peak, self.chunks, notes)
+        record, loop = step.whole.record, step.whole.loop
         ranks = torch.distributed.get_world_size() if is_distributed() else 1
-        is_replicated = ranks > 1 and planning.loop.shards == 1
-        device = device_for(
-            planning.record, self.memory, self.optimizer, planning.loop, is_replicated=is_replicated
-        )
-        return plan_within(planning, device, notes)
+        is_replicated = ranks > 1 and loop.shards == 1
+        device = device_for(record, self.memory, self.optimizer, loop, is_replicated=is_replicated)
+        return step.plan(device, self.chunks, notes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A loss may be a lambda, which no pickle holds. A saved model then keeps only its plan."""

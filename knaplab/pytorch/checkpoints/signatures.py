@@ -14,7 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from knaplab.peak.checkpoints.memory import Loop
-from knaplab.peak.checkpoints.signature import MODE, USUAL, WRAPPER, Shapes, StepSignature
+from knaplab.peak.checkpoints.plan import CheckpointPlan
+from knaplab.peak.checkpoints.signature import (
+    CHOICES,
+    DROPOUT,
+    MODE,
+    USUAL,
+    WRAPPER,
+    Shapes,
+    StepSignature,
+)
 from knaplab.pytorch.checkpoints.blocks import class_name
 from knaplab.pytorch.checkpoints.inputs import Batch
 from knaplab.pytorch.huggingface.settings import as_they_count, attention_of
@@ -22,6 +31,7 @@ from knaplab.pytorch.private.fsdp import sharding_of
 from knaplab.pytorch.private.tensors import leaves_in, tensor_tables, tensors_in
 
 _LONGEST_VALUE = 40
+_WRAPPED = "a wrapper around forward (accelerate's makes the outputs float32)"
 
 
 def signature_of(modules: list[nn.Module], batch: Batch, loop: Loop) -> StepSignature:
@@ -84,14 +94,27 @@ def _settings(modules: list[nn.Module], keeps_mode: bool, *, is_sharded: bool) -
     mode = USUAL[MODE] if modes[0] else "evaluation mode, as after eval()"
     if others := modes.count(not modes[0]):
         mode += f" with {others} modules in the other mode (set {_checksum(modes)})"
+    rates = [
+        (number, name)
+        for number, module in enumerate(modules)
+        for name, value in vars(module).items()
+        if type(value) is float and value and (name == "p" or "drop" in name)
+    ]
     return {
         MODE: mode,
         "kernels": f"{kernels_of(parameters)} kernels",
         "weights": f"{sum(sizes):,} {' and '.join(dtypes)} weights in {len(modules):,} modules",
         "trained": f"{trained:,} trained parameters (set {_checksum(trains)})",
         "attention": f"{attention_of(model) or 'its own'} attention",
-        WRAPPER: "a wrapper around forward" if "forward" in vars(model) else USUAL[WRAPPER],
+        DROPOUT: f"{len(rates)} dropout rates above 0 (set {_checksum(rates)})",
+        WRAPPER: _WRAPPED if "forward" in vars(model) else USUAL[WRAPPER],
     }
+
+
+def with_choices(step: StepSignature, plan: CheckpointPlan) -> StepSignature:
+    choices = [(block.path, block.checkpoint, block.saved) for block in plan.blocks]
+    words = f"the plan's choices {_checksum((choices, plan.splits))}"
+    return step._replace(settings=step.settings | {CHOICES: words})
 
 
 def _by_name(model: nn.Module, batch: Batch) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from torch import nn
 
 from knaplab.errors import InvalidProblem
 from knaplab.peak.checkpoints.record import ESTIMATED, ON_DATA, Record
+from knaplab.peak.checkpoints.splits import CannotSplit
 from knaplab.pytorch import interrupts, stand_ins
 from knaplab.pytorch.checkpoints import gpu
 from knaplab.pytorch.checkpoints.draws import HIGH, LOW, Draws, Endless
@@ -24,34 +25,64 @@ from knaplab.pytorch.workspace import can_run_on_zeros, peak_on_zeros
 _MOST_BYTES, _MOST_FLOPS = 2**30, 10**11
 
 
-@interrupts.deferred()
-def trace(model: nn.Module, batch: Batch, paths: list[str], *, as_gpu: bool = False) -> Record:
-    """Trace without data, or on the batch's if the model reads it.
+Workspaces = dict[Any, int | None]  # By operator and layouts: the peak of running it once.
 
-    ``as_gpu`` gives a model that is not on a GPU the kernels of one.
+
+@interrupts.deferred()
+def trace(
+    model: nn.Module,
+    batch: Batch,
+    paths: list[str],
+    *,
+    as_gpu: bool = False,
+    prepare: Callable[[Draws], object] = lambda _: None,
+    workspaces: Workspaces | None = None,
+) -> Record:
+    """``as_gpu`` gives a model that is not on a GPU the kernels of one.
+
+    Traces of one step can share their ``workspaces``. For ``prepare``, see `WatchedPass`.
     """
+    done = watched(model, batch, paths, prepare, as_gpu=as_gpu)
+    notes = [] if done.is_hollow else [ON_DATA]
+    known = {} if workspaces is None else workspaces
+    can_run = _has_data(model, batch) and not as_gpu
+    if not (can_run and _measure_workspaces(done.recorder.moments, done.home, known)):
+        notes.append(ESTIMATED)
+    return done.record(notes + ([gpu.ASSUMPTION] if as_gpu else []))
+
+
+@interrupts.deferred()
+def watched(
+    model: nn.Module,
+    batch: Batch,
+    paths: list[str],
+    prepare: Callable[[Draws], object],
+    *,
+    as_gpu: bool = False,
+) -> WatchedPass:
+    """Run a step without data, or on the batch's if the model reads it."""
     tensors = stand_ins.tensors_of(model, (batch.args, batch.kwargs))
-    has_data = not any(tensor.is_meta for tensor in tensors)
     home = device_of(tensor for tensor in tensors if not tensor.is_meta)
-    watch = partial(WatchedPass, model, batch, paths, home, as_gpu=as_gpu)
+    watch = partial(WatchedPass, model, batch, paths, home, prepare, as_gpu=as_gpu)
     try:
-        done = _largest(partial(watch, is_hollow=True))
+        return _largest(partial(watch, is_hollow=True))
+    except CannotSplit:
+        raise
     except Exception as error:
-        if not has_data and isinstance(error, NeedsData):
+        if not _has_data(model, batch) and isinstance(error, NeedsData):
             raise InvalidProblem(
                 f"The model reads the values of a tensor (in {error}), "
                 "and on the meta device there are none. "
                 "Build it and its batch on a real device."
             ) from None
-        if not has_data:
+        if not _has_data(model, batch):
             raise
-        done = None
     # An error that was not about missing data comes again here, in its plainest form.
-    notes = [] if done else [ON_DATA]
-    done = done or _largest(partial(watch, is_hollow=False))
-    if not (has_data and not as_gpu and _measure_workspaces(done.recorder.moments, home)):
-        notes.append(ESTIMATED)
-    return done.record(notes + ([gpu.ASSUMPTION] if as_gpu else []))
+    return _largest(partial(watch, is_hollow=False))
+
+
+def _has_data(model: nn.Module, batch: Batch) -> bool:
+    return not any(each.is_meta for each in stand_ins.tensors_of(model, (batch.args, batch.kwargs)))
 
 
 def _largest(watch: Callable[[Draws], WatchedPass]) -> WatchedPass:
@@ -71,11 +102,10 @@ def _largest(watch: Callable[[Draws], WatchedPass]) -> WatchedPass:
     )
 
 
-def _measure_workspaces(moments: list[Moment], device: torch.device) -> bool:
+def _measure_workspaces(moments: list[Moment], device: torch.device, peaks: Workspaces) -> bool:
     """Run each distinct operator once, on zeros. Return whether every one was run."""
     if device.type == "cpu" and is_profiling():
         return False
-    peaks: dict[Any, int | None] = {}
     for moment in (each for each in moments if each.key and can_run_on_zeros(each.key[0])):
         if moment.key not in peaks:
             interrupts.poll()
@@ -88,4 +118,4 @@ def _measure_workspaces(moments: list[Moment], device: torch.device) -> bool:
             )
         if (peak := peaks[moment.key]) is not None:
             moment.workspace = max(0, peak - moment.made)
-    return None not in peaks.values()
+    return all(peaks.get(moment.key, 0) is not None for moment in moments)

@@ -1,7 +1,7 @@
 """Run one forward and backward pass on stand-in tensors, and turn what was seen into a record."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -25,7 +25,7 @@ from knaplab.pytorch.checkpoints.signatures import autocast_of, digest_of, shape
 from knaplab.pytorch.huggingface import caches, settings
 from knaplab.pytorch.measuring import graph_of
 from knaplab.pytorch.plain.inputs import is_copied, no_autocast_cache
-from knaplab.pytorch.plain.patch import Patch
+from knaplab.pytorch.plain.patch import OwnHook, Patch
 from knaplab.pytorch.plain.recompute import saves_unfinished
 from knaplab.pytorch.plain.state import State
 from knaplab.pytorch.private.fsdp import sharding_of
@@ -34,7 +34,7 @@ from knaplab.pytorch.private.tensors import hook_tables, tensors_in
 
 
 class WatchedPass:
-    """Runs the pass when it is made."""
+    """Runs the pass when it is made. ``prepare`` may patch the model for that time."""
 
     def __init__(
         self,
@@ -42,6 +42,7 @@ class WatchedPass:
         batch: Batch,
         paths: list[str],
         home: torch.device,
+        prepare: Callable[[Draws], object],
         draws: Draws,
         *,
         is_hollow: bool,
@@ -58,7 +59,7 @@ class WatchedPass:
         self.autocast = autocast_of(home.type)
         self.dtype = sharding_of(model.modules()).dtype
         self.residents = self._residents(batch)
-        self.passes = batch.passes
+        self.passes, self.prepare = batch.passes, prepare
         inputs = batch.args, settings.with_padding(batch.kwargs)
         stand_ins.replaced(model, inputs, self._stand_in, partial(self._run, batch, as_gpu))
 
@@ -134,10 +135,11 @@ class WatchedPass:
             for table in hook_tables(module):  # FSDP2's would gather weights that are not there.
                 for key in [key for key, hook in table.items() if _is_fsdps(hook)]:
                     del table[key]
-            module.register_forward_pre_hook(lambda *_, path=path: modules.append(path))
-            module.register_forward_hook(lambda *_: modules.__delitem__(-1))
+            module.register_forward_pre_hook(OwnHook(lambda path, *_: modules.append(path), path))
+            module.register_forward_hook(OwnHook(lambda *_: modules.__delitem__(-1)))
         settings.switch_own_checkpointing(settings.own_checkpointing(model.modules()), on=False)
         caches.skip_caches(model)
+        self.prepare(self.draws)
         for number, path in enumerate(self.paths):
             Patch(model.get_submodule(path), partial(self._call, number))
 

@@ -8,5 +8,14 @@ fingerprints  a few numbers from each tensor, to compare the two passes by
 turns         threads that share a model
 patch         the one way in which a module's ``forward`` is replaced
 
+Only a plan with chunks or tiles needs the rest.
+
+splitting     a plan's chunks and tiles as lists, and the function that sets them on a model
+pieces        a function of rows, and its gradients, a few rows at a time
+tiles         parts of a block, in such pieces
+head          the module that makes the logits, put off
+formula       how logits follow from hidden rows, and the loss in chunks
+logits        the tensor that stands for them until they are needed
+
 They import nothing else of knaplab's but `huggingface.caches`, and share no private name.
 """

@@ -6,10 +6,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+_VERIFY_FIRST = 3
 _SAMPLES = 64
 _STRIDE = 2_654_435_761  # A prime, so that the samples fall in no one row or column.
 # Kernels with atomics round differently from run to run, and that can tip a comparison.
 _LEAST_TOLERANCE, _ROUNDINGS, _TIPPED_SAMPLES = 1e-4, 4, 2
+
+
+class Schedule:
+    """Which calls are compared: the first few, and then one in ``every``. With 0, none."""
+
+    def __init__(self, every: int) -> None:
+        self.every, self.calls, self.verified = every, 0, 0
+
+    def is_due(self, *, is_doubted: bool = False) -> bool:
+        self.calls += 1
+        return self.every > 0 and (
+            is_doubted or self.verified < _VERIFY_FIRST or self.calls % self.every == 0
+        )
 
 
 class Fingerprint(NamedTuple):

@@ -1,6 +1,6 @@
 """All that one call of a block could read, kept so that the call can be repeated."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import copy as shallow_copy
 from typing import Any
@@ -53,19 +53,36 @@ class Inputs:
         # A copy, as a list that grows later would keep its new tensors alive.
         self._arguments = mapped(lambda leaf: kept.get(id(leaf), leaf), (args, kwargs))
         state.tensors = {}
+        # A write through .data counts no version, and buffers are often written so.
+        watched = {id(each) for each in block.buffers() if _has_sum(each)}
+        self._sums = {id(t): t.detach().sum() for _, t, _ in self._shared if id(t) in watched}
 
     def end_first_pass(self) -> None:
-        self._copies += [t for _, t, version in self._shared if t._version != version]
+        self._copies += [t for _, t, version in self._shared if self._is_changed(t, version)]
         self._state.forget_unchanged_sources()
         self._state.add_source(_switches([t for _, t, _ in self._shared if t.is_leaf]))
         self.graph_inputs = set()
 
     def changed(self) -> list[str]:
         """The tensors that were written in place since, and of which there is no copy."""
-        return [name for name, tensor, version in self._shared if tensor._version != version]
+        return [name for name, tensor, version in self._shared if self._is_changed(tensor, version)]
 
-    def replay(self, function: Callable[..., Any]) -> Any:
-        """Call a function on the arguments, in the state of the first pass. It leaves no trace."""
+    def _is_changed(self, tensor: Tensor, version: int) -> bool:
+        if tensor._version != version or (total := self._sums.get(id(tensor))) is None:
+            return bool(tensor._version != version)
+        return not torch.allclose(tensor.detach().sum(), total, rtol=0, atol=0, equal_nan=True)
+
+    def tensors(self) -> list[Tensor]:
+        """Those of which there is no copy."""
+        return [tensor for _, tensor, _ in self._shared]
+
+    def replay(
+        self, function: Callable[..., Any], aliases: Mapping[int, Tensor] | None = None
+    ) -> Any:
+        """Call a function on the arguments, in the state of the first pass. It leaves no trace.
+
+        ``aliases`` take the place of the tensors with those identities.
+        """
         with ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
             for kind, dtype, enabled in self._autocasts:
@@ -73,6 +90,7 @@ class Inputs:
             if torch.get_default_device() != self._default_device:
                 stack.enter_context(self._default_device)
             scratch = {id(tensor): _scratch(tensor) for tensor in self._copies}
+            scratch |= aliases or {}
             state = shallow_copy(self._state)
             if scratch:
                 state.swap_tensors(lambda tensor: scratch.get(id(tensor), tensor))
@@ -104,6 +122,11 @@ def no_autocast_cache() -> Iterator[None]:
         yield
     finally:
         torch.set_autocast_cache_enabled(was_enabled)
+
+
+def _has_sum(tensor: Tensor) -> bool:
+    is_dense = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_meta
+    return is_dense and tensor.is_floating_point() and tensor.element_size() > 1
 
 
 def _like(tensor: Tensor, data: Tensor) -> Tensor:

@@ -3,11 +3,16 @@
 import inspect
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 _REPLICATE = "_replicate_for_data_parallel"
+
+
+class OwnHook(partial[Any]):
+    """A hook of ours, which does not look at a module's tensors."""
 
 
 class Patch:

@@ -17,13 +17,19 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from knaplab.pytorch.huggingface.caches import holds_cache
-from knaplab.pytorch.plain.fingerprints import Fingerprint, are_alike, fingerprint, tolerance_of
+from knaplab.pytorch.plain.fingerprints import (
+    Fingerprint,
+    Schedule,
+    are_alike,
+    fingerprint,
+    tolerance_of,
+)
 from knaplab.pytorch.plain.inputs import Inputs, no_autocast_cache
+from knaplab.pytorch.plain.patch import OwnHook
 from knaplab.pytorch.plain.state import mapped
 from knaplab.pytorch.plain.turns import Turns
 
 VERIFY_EVERY = 101  # A prime, so that it falls on every part of a loop in turn.
-_VERIFY_FIRST = 3
 # These save a tensor before they fill it, or fill only a part of it.
 _UNFINISHED = ("Rrelu", "CtcLoss", "EmbeddingBag")
 _ADVICE = (
@@ -35,6 +41,13 @@ _ADVICE = (
 
 class RecomputeError(RuntimeError):
     """A block's second pass did not repeat its first, so its gradients would be wrong."""
+
+
+def recompute_error(path: str, cause: str, advice: str = _ADVICE) -> RecomputeError:
+    return RecomputeError(
+        f"The block {path!r} cannot be recomputed: {cause}. "
+        f"Do not use this step's gradients. {advice}".strip()
+    )
 
 
 class Checkpoint:
@@ -53,8 +66,7 @@ class Checkpoint:
         verify_every: int = VERIFY_EVERY,
     ) -> None:
         self.path, self.saved, self.buffers = path, frozenset(saved), frozenset(buffers)
-        self.turns, self.verify_every = turns, verify_every
-        self.calls, self.verified, self.is_doubted = 0, 0, False
+        self.turns, self.schedule, self.is_doubted = turns, Schedule(verify_every), False
 
     def __call__(self, block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or holds_cache(args, kwargs):
@@ -75,13 +87,7 @@ class Checkpoint:
         # DataParallel's replicas share nothing, and may wait for one another.
         turns = Turns() if getattr(block, "_is_replica", False) else self.turns
         with turns.taken(threading.current_thread()):
-            self.calls += 1
-            is_verified = self.verify_every > 0 and (
-                self.verified < _VERIFY_FIRST
-                or self.calls % self.verify_every == 0
-                or self.is_doubted
-                or turns.are_shared
-            )
+            is_verified = self.schedule.is_due(is_doubted=self.is_doubted or turns.are_shared)
             inputs = Inputs(block, args, kwargs, self.buffers)
             return _Call(self, forward, inputs, turns, is_verified).first_pass(block, args, kwargs)
 
@@ -117,6 +123,7 @@ class _Call:
         self.selective: AbstractContextManager[Any] = nullcontext()
 
     def first_pass(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.block = block  # Nothing else holds one of DataParallel's replicas this long.
         with (
             no_autocast_cache(),
             _saving(block, self.owner.saved) as selective,
@@ -152,15 +159,15 @@ class _Call:
         if changed and not self.is_verified:
             raise self._error(
                 f"its {changed[0]} was changed in place after the block began",
-                "Change it after the backward pass. If the block's result does not depend on it, "
-                "pass verify_every=1.",
+                "Change it after the backward pass, or assign a new tensor. If the block's result "
+                "does not depend on it, pass verify_every=1.",
             )
         made, prints = self._recomputed()
         difference = self._difference(made, prints)
         if difference:
             cause = f", and its {changed[0]} was changed in place" if changed else ""
             raise self._error(f"its second pass {difference}{cause}")
-        self.owner.verified += self.is_verified
+        self.owner.schedule.verified += self.is_verified
         self.owner.is_doubted |= bool(changed)
         for (reference, _), (tensor, version) in zip(self.slots, made, strict=True):
             if slot := reference():
@@ -216,10 +223,7 @@ class _Call:
         return ""
 
     def _error(self, cause: str, advice: str = _ADVICE) -> RecomputeError:
-        return RecomputeError(
-            f"The block {self.owner.path!r} cannot be recomputed: {cause}. "
-            f"Do not use this step's gradients. {advice}".strip()
-        )
+        return recompute_error(self.owner.path, cause, advice)
 
 
 def saves_unfinished(outputs: list[Tensor], inputs: set[Any]) -> bool:
@@ -242,7 +246,7 @@ def _saving(block: nn.Module, saved: frozenset[str]) -> Iterator[AbstractContext
         return
     running: defaultdict[int, list[str]] = defaultdict(list)  # Each thread's nested modules.
 
-    def enter(name: str) -> None:
+    def enter(name: str, *_: Any) -> None:
         running[threading.get_ident()].append(name)
 
     def leave(*_: Any) -> None:
@@ -255,8 +259,8 @@ def _saving(block: nn.Module, saved: frozenset[str]) -> Iterator[AbstractContext
     keeping, reusing = create_selective_checkpoint_contexts(policy)
     with ExitStack() as stack:
         for name, module in block.named_modules():
-            stack.enter_context(module.register_forward_pre_hook(lambda *_, n=name: enter(n)))
-            stack.enter_context(module.register_forward_hook(leave))
+            stack.enter_context(module.register_forward_pre_hook(OwnHook(enter, name)))
+            stack.enter_context(module.register_forward_hook(OwnHook(leave)))
         with keeping:
             yield reusing
 

@@ -12,20 +12,21 @@ class Turns:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._owner: threading.Thread | None = None
+        self._holder: int | None = None  # On a GPU, the backward pass has a thread of its own.
         self._threads: set[threading.Thread] = set()
 
     @contextmanager
     def taken(self, thread: threading.Thread) -> Iterator[None]:
-        if self._owner is thread:
+        if self._owner is thread or self._holder == threading.get_ident():
             yield
             return
         with self._lock:
             try:
-                self._owner = thread
+                self._owner, self._holder = thread, threading.get_ident()
                 self._threads = {each for each in self._threads if each.is_alive()} | {thread}
                 yield
             finally:
-                self._owner = None
+                self._owner = self._holder = None
 
     @property
     def are_shared(self) -> bool:

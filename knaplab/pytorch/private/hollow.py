@@ -74,7 +74,10 @@ class Hollow(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise RuntimeError(f"{func} was given a tensor that the model kept from knaplab's trace.")
+        raise RuntimeError(
+            f"{func} was given a tensor without data, which a hook or the model kept from "
+            "knaplab's trace. Reset what holds it after planning, or add the hook afterwards."
+        )
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Hollow({self.layout_.shape}, {self.dtype})"

@@ -1,0 +1,236 @@
+"""Choose chunks and tiles together with checkpoints.
+
+Each way to split a step is traced, so its memory and its price are those of the code that will
+run. The counts double until that gains little, and are traced only as far as a limit needs.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from knaplab.errors import OutOfMemory
+from knaplab.peak.checkpoints import choosing
+from knaplab.peak.checkpoints.choices import Choice
+from knaplab.peak.checkpoints.device import Device
+from knaplab.peak.checkpoints.limits import margin_of, plan_within
+from knaplab.peak.checkpoints.menus import Menu
+from knaplab.peak.checkpoints.plan import CheckpointPlan
+from knaplab.peak.checkpoints.planning import Planning
+from knaplab.peak.checkpoints.prices import step_time
+from knaplab.peak.checkpoints.record import Record
+from knaplab.peak.checkpoints.splits import CannotSplit, Chunks, Splits, Survey, Tiles
+from knaplab.units import format_size
+
+_CHUNK_COUNTS, _TILE_COUNTS = [2**n for n in range(2, 9)], (2, 4, 8, 16)
+_LEAST_ROWS = 8
+_LEAST_GAIN = 0.02  # Of the peak, for twice as many pieces.
+WHOLE = Splits()
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """A block's choice, with its parts in tiles."""
+
+    choice: Choice
+
+
+class Splitting:
+    """One step, whole and in pieces. ``survey`` and ``trace`` are called only when needed."""
+
+    def __init__(
+        self, whole: Planning, survey: Callable[[], Survey], trace: Callable[[Splits], Record]
+    ) -> None:
+        self.whole, self._surveyed, self._trace = whole, survey, trace
+        self._plannings: dict[Splits, Planning | CannotSplit] = {WHOLE: whole}
+        self._notes: dict[str, str] = {}
+
+    def plan(
+        self, limit: int | Device | None, chunks: bool | None, notes: Sequence[str] = ()
+    ) -> CheckpointPlan:
+        """The quickest plan within a limit, or with None the lowest. ``chunks`` is the option."""
+        if not chunks:
+            try:
+                return plan_within(self.whole, limit, notes)
+            except OutOfMemory as error:
+                if chunks is False:
+                    raise OutOfMemory(f"{error}{self._offer()}") from None
+        limit = self._need(self._lowest) if limit is None else limit
+        room = limit.room if isinstance(limit, Device) else limit
+        splits = self._quickest_chunks(room) or self._fewest_tiles(room) or self._lowest
+        try:
+            plan = plan_within(self._planning(splits), limit, [*notes, *self._notes.values()])
+        except OutOfMemory as error:
+            tried = " and ".join(word for word, own in splits._asdict().items() if own)
+            sentences = [str(error), *[f"That is with {tried}."] * bool(tried)]
+            raise OutOfMemory(" ".join([*sentences, *self._notes.values()])) from None
+        return self._priced(plan, splits)
+
+    def kept(self, plan: CheckpointPlan) -> CheckpointPlan:
+        """Another step's plan, with those of its chunks and tiles that this step allows."""
+        splits = plan.splits
+        if splits != WHOLE:
+            allowed = self._survey.parts
+            tiles = tuple(t for t in plan.tiles if set(t.parts) <= set(allowed.get(t.block, ())))
+            chunks = plan.chunks if plan.chunks and plan.chunks.head == self._survey.head else None
+            tries = Splits(chunks, tiles), Splits(None, tiles), WHOLE
+            splits = next(each for each in tries if self._obstacle(each) is None)
+        return replace(
+            self._planning(splits).kept(plan),
+            chunks=splits.chunks,
+            tiles=splits.tiles,
+            peak_without_checkpoints=self.whole.peak_without_checkpoints,
+        )
+
+    def need_of(self, plan: CheckpointPlan) -> int:
+        """The least limit that leaves a plan its margin."""
+        return margin_of(self._planning(plan.splits)).limit_for(plan.peak)
+
+    def _quickest_chunks(self, room: int) -> Splits | None:
+        best, least = None, math.inf
+        for splits in self._chunkings():
+            if (price := self._price(splits)) >= least:  # Finer chunks cost more still.
+                break
+            planning = self._planning(splits)
+            choices = planning.choices_within(margin_of(planning).peak_within(room))
+            if choices is not None and (seconds := price + planning.seconds(choices)) < least:
+                best, least = splits, seconds
+            if least == 0:
+                break
+        return best
+
+    def _fewest_tiles(self, room: int) -> Splits | None:
+        """The fewest tiles that fit, in the blocks that need them, with the fewest chunks."""
+        everywhere = next((each for each in self._tilings() if self._need(each) <= room), None)
+        if everywhere is None:
+            return None
+        aim = margin_of(self._planning(everywhere)).peak_within(room)
+        needed = everywhere._replace(tiles=self._needed_tiles(everywhere, aim))
+        coarse = next((c for c in self._chunkings() if self._loss_peak(c) <= aim), everywhere)
+        tries = needed._replace(chunks=coarse.chunks), needed, everywhere
+        return next(each for each in tries if self._need(each) <= room)
+
+    def _needed_tiles(self, everywhere: Splits, aim: int) -> tuple[Tiles, ...]:
+        """The knapsack again, with each call's choices offered both with tiles and without."""
+        nowhere = everywhere._replace(tiles=())
+        without, within = self._planning(nowhere), self._planning(everywhere)
+        structure = without.record.structure
+        blocks = [call.block for call in structure.calls]
+        extra = max(1, step_time(within.record) - step_time(without.record)) // len(blocks) + 1
+        menus = [_joined(a, b, extra) for a, b in zip(without.menus, within.menus, strict=True)]
+        if (picks := choosing.choose(menus, blocks, aim)) is None:
+            return everywhere.tiles
+        chosen = {
+            structure.blocks[block].path
+            for block, menu, pick in zip(blocks, menus, picks, strict=True)
+            if isinstance(menu.choices[pick], Tiled)
+        }
+        return tuple(each for each in everywhere.tiles if each.block in chosen)
+
+    def _chunkings(self) -> Iterator[Splits]:
+        """No chunks, and then ever more."""
+        yield WHOLE
+        head, total, earlier = self._survey.head, self._survey.rows, math.inf
+        sizes = [rows for count in _CHUNK_COUNTS if (rows := -(-total // count)) >= _LEAST_ROWS]
+        ladder = [Splits(Chunks(head, rows, -(-total // rows))) for rows in sizes]
+        obstacle = self._obstacle(ladder[0]) if ladder else f"it has only {total} rows"
+        if obstacle is not None:
+            cause = self._survey.obstacle or obstacle
+            self._notes["chunks"] = f"The loss cannot be chunked: {cause}."
+        for splits in ladder:
+            if self._obstacle(splits) or self._loss_peak(splits) > earlier * (1 - _LEAST_GAIN):
+                return
+            earlier = self._loss_peak(splits)
+            yield splits
+
+    def _tilings(self) -> Iterator[Splits]:
+        """Ever more tiles in every block, with the loss at its lowest."""
+        survey, earlier = self._survey, math.inf
+        chunks = min(self._chunkings(), key=self._loss_peak).chunks
+        for count in (n for n in _TILE_COUNTS if n * _LEAST_ROWS <= survey.part_rows):
+            splits = Splits(chunks, tuple(Tiles(*each, count) for each in survey.parts.items()))
+            if (obstacle := self._obstacle(splits)) is not None:
+                self._notes["tiles"] = f"The blocks cannot run in tiles: {obstacle}."
+            if self._need(splits) >= earlier * (1 - _LEAST_GAIN):
+                return
+            earlier = self._need(splits)
+            yield splits
+
+    @cached_property
+    def _survey(self) -> Survey:
+        return self._surveyed()
+
+    @cached_property
+    def _lowest(self) -> Splits:
+        return min([*self._chunkings(), *self._tilings()], key=self._need)
+
+    def _offer(self) -> str:
+        if self._lowest == WHOLE:
+            return ""
+        need = self._need(self._lowest)
+        return f" With chunks=True the lowest peak is {format_size(int(need))} ({need:,} bytes)."
+
+    def _obstacle(self, splits: Splits) -> str | None:
+        """Why a step cannot be split in this way, or None if it was traced."""
+        if splits not in self._plannings:
+            try:
+                self._plannings[splits] = Planning(self._trace(splits), self.whole.loop)
+            except CannotSplit as error:
+                self._plannings[splits] = error.with_traceback(None)
+        found = self._plannings[splits]
+        return str(found) if isinstance(found, CannotSplit) else None
+
+    def _planning(self, splits: Splits) -> Planning:
+        self._obstacle(splits)
+        if isinstance(found := self._plannings[splits], CannotSplit):
+            raise found
+        return found
+
+    def _need(self, splits: Splits) -> Any:
+        """The least limit that it fits, or infinity."""
+        if self._obstacle(splits) is not None:
+            return math.inf
+        planning = self._planning(splits)
+        return margin_of(planning).limit_for(planning.lowest_peak)
+
+    def _loss_peak(self, splits: Splits) -> int:
+        """The most memory between the blocks' two passes, with every block checkpointed."""
+        planning = self._planning(splits)
+        usage, calls = planning.usage(planning.every_block), planning.record.structure.calls
+        replays = [call.replay for call in calls if call.replay >= 0]
+        start, stop = usage.points.of_moment[[calls[-1].end, min(replays)] if replays else [0, -1]]
+        return int(usage.total[start:stop].max(initial=0))
+
+    def _price(self, splits: Splits) -> float:
+        """The seconds that pieces add: their calls, their passes over weights, any recomputing."""
+        if splits == WHOLE:
+            return 0
+        return max(1, step_time(self._planning(splits).record) - step_time(self.whole.record)) / 1e9
+
+    def _priced(self, plan: CheckpointPlan, splits: Splits) -> CheckpointPlan:
+        record, whole = self._planning(splits).record, self.whole.record
+        more = max(0, sum(record.sizes.flops.tolist()) - sum(whole.sizes.flops.tolist()))
+        return replace(
+            plan,
+            chunks=splits.chunks,
+            tiles=splits.tiles,
+            peak_without_checkpoints=self.whole.peak_without_checkpoints,
+            recompute=(plan.recompute * record.forward_flops + more) / max(1, whole.forward_flops)
+            if splits != WHOLE
+            else plan.recompute,
+            seconds=plan.seconds + self._price(splits),
+        )
+
+
+def _joined(without: Menu, within: Menu, extra: int) -> Menu:
+    choices: list[Any] = [*without.choices, *map(Tiled, within.choices)]
+    return Menu(
+        choices,
+        np.concatenate([without.time, within.time + extra]),
+        np.concatenate([without.held, within.held]),
+        np.concatenate([without.window_peak, within.window_peak]),
+        [],
+    )

@@ -1,0 +1,180 @@
+"""Prove from a module's operators that it treats rows separately.
+
+A row is a vector along the input's last dimension. The invariant: the memory of each tensor that
+is derived from the input holds one equal stretch for each row, in order, and a stretch depends on
+its own row alone. An operator that is not known to keep this up ends the proof.
+"""
+
+import math
+import weakref
+from collections.abc import Callable
+from operator import is_
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from knaplab.pytorch.checkpoints.recorder import is_random
+from knaplab.pytorch.checkpoints.shapes import described, storage_of
+from knaplab.pytorch.measuring import graph_of
+from knaplab.pytorch.plain.inputs import no_autocast_cache
+from knaplab.pytorch.plain.pieces import DRAWS
+from knaplab.pytorch.plain.state import State
+from knaplab.pytorch.private.hollow import TorchDispatchMode
+from knaplab.pytorch.private.tensors import named_arguments, tensors_in, written_arguments
+
+_COPIES = ("_to_copy", "clone", "zeros_like", "ones_like")
+_PRODUCTS = {"mm": "self", "addmm": "mat1", "gemm_4bit": "A"}  # The factor that holds the rows.
+_NORMS = ("native_layer_norm", "_fused_rms_norm")
+_ALONG_A_DIMENSION = frozenset(
+    {"sum", "mean", "var", "var_mean", "std", "amax", "amin", "linalg_vector_norm", "logsumexp"}
+    | {"_softmax", "_log_softmax", "cumsum", "cat", "glu"}
+)
+
+
+class Unproved(Exception):
+    """Its text ends a sentence that begins with the module's name."""
+
+
+class Proof(NamedTuple):
+    """``saved`` are the bytes that autograd keeps of the rows, besides the input and the output."""
+
+    saved: int
+    has_products: bool
+
+
+def prove(module: nn.Module, forward: Callable[[Tensor], Any], given: Tensor) -> Proof:
+    """Run a module on such rows, and on two as a piece holds them. It must do the same to both."""
+    piece = given.reshape(-1, given.shape[-1])[:2][(None,) * (given.ndim - 2)]
+    if piece.shape[-2] < 2:
+        raise Unproved("is given a single row")
+    whole, small = (_followed(module, forward, rows) for rows in (given, piece))
+    if whole.log != small.log:
+        raise Unproved("depends on how many rows it is given")
+    return Proof(whole.saved, any(name in _PRODUCTS for name, *_ in whole.log))
+
+
+def _followed(module: nn.Module, forward: Callable[[Tensor], Any], given: Tensor) -> "_Follower":
+    rows = given.detach().clone(memory_format=torch.contiguous_format)
+    rows.requires_grad_(given.requires_grad)
+    state, follower = State(module.named_modules()), _Follower(rows)
+
+    def run() -> None:
+        hooks = torch.autograd.graph.saved_tensors_hooks(follower.pack, lambda _: rows)
+        with no_autocast_cache(), hooks, follower:
+            output = forward(rows)
+        follower.finish(output)
+        own = {id(rows), *state.tensors}
+        if any(id(n.variable) not in own for n in graph_of(output) if hasattr(n, "variable")):
+            raise Unproved("uses a trained tensor that is not one of its own")
+        if any(_is_changed(live, copy) for live, copy in state.contents):
+            raise Unproved("changes its attributes as it runs")
+        if any(source.read() != was for source, was in state.sources):
+            raise Unproved(DRAWS)
+
+    state.run(run)
+    return follower
+
+
+def _is_changed(live: Any, copy: Any) -> bool:
+    now, was = (each.values() if isinstance(each, dict) else each for each in (live, copy))
+    return len(live) != len(copy) or not all(map(is_, now, was))
+
+
+class _Follower(TorchDispatchMode):
+    """``log`` has each operator that computes, with all its arguments but the rows."""
+
+    def __init__(self, rows: Tensor) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._input, self._count = rows, rows.shape[:-1].numel()
+        self.log: list[tuple[Any, ...]] = []
+        self.saved = 0
+        self._derived: weakref.WeakSet[Any] = weakref.WeakSet([storage_of(rows)])
+        self._made: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._packed: weakref.WeakSet[Any] = weakref.WeakSet([storage_of(rows)])
+
+    def pack(self, tensor: Tensor) -> None:
+        if self._is_derived(tensor) and storage_of(tensor) not in self._packed:
+            self._packed.add(storage_of(tensor))
+            self.saved += storage_of(tensor).nbytes()
+
+    def finish(self, output: Any) -> None:
+        if not (
+            isinstance(output, Tensor)
+            and output.is_floating_point()
+            and output.shape[:-1] == self._input.shape[:-1]
+            and self._is_derived(output)
+            and storage_of(output) is not storage_of(self._input)
+        ):
+            raise Unproved("does not return one new row for each that it is given")
+        self._inner_dimensions(output, "its result")
+        if len(self._derived) > 2:
+            raise Unproved("keeps some of its rows for later")
+        self.saved -= storage_of(output).nbytes() * (storage_of(output) in self._packed)
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, named = func.overloadpacket.__name__, named_arguments(func, args, kwargs or {})
+        if is_random(func, args, kwargs or {}):
+            raise Unproved(DRAWS)
+        written = tensors_in([named.get(each) for each in written_arguments(func)])
+        if not all(storage_of(tensor) in self._made for tensor in written):
+            raise Unproved("writes to its input or to a tensor of its own")
+        inputs = tensors_in(named)
+        result = func(*args, **(kwargs or {}))
+        known = {id(storage_of(tensor)) for tensor in inputs}
+        fresh = [each for each in tensors_in(result) if id(storage_of(each)) not in known]
+        if name == "lift_fresh":  # Python's numbers went into it, unseen.
+            self.log.append((name, result.tolist()))
+        elif fresh or written or not tensors_in(result):
+            if any(map(self._is_derived, inputs)):
+                self._derived.update(map(storage_of, fresh))
+                self._check(func, named, [*fresh, *written])
+            self._made.update(map(storage_of, fresh))
+            if name != "clone":
+                self.log.append((name, *map(self._logged, named.values())))
+        return result
+
+    def _check(self, func: Any, named: dict[str, Any], results: list[Tensor]) -> None:
+        name, inputs = func.overloadpacket.__name__, tensors_in(named)
+        rows = [each for each in inputs if self._is_derived(each)]
+        others = [each for each in inputs if not self._is_derived(each)]
+        inner, *rest = {self._inner_dimensions(each, name) for each in rows}
+        outer = [self._inner_dimensions(each, name) for each in results]
+        if name in _PRODUCTS:
+            bias = named["self"] if name == "addmm" else None
+            is_kept = inner == 1 and len(rows) == 1 and rows[0] is named[_PRODUCTS[name]]
+            is_kept &= bias is None or bias.shape[:-1].numel() == 1
+        elif name in _NORMS:
+            is_kept = len(rows) == 1 and len(named["normalized_shape"]) <= inner
+        elif name in _ALONG_A_DIMENSION:
+            along = named.get("dim", -1 if name == "glu" else None)
+            along = [along] if isinstance(along, int) else along or [0]
+            first = rows[0].ndim - inner
+            is_kept = not others and all(each % rows[0].ndim >= first for each in along)
+        else:
+            is_kept = torch.Tag.pointwise in func.tags or name in _COPIES
+            is_kept &= set(outer) == {inner}
+            is_kept &= all(each.shape[: max(0, each.ndim - inner)].numel() == 1 for each in others)
+        if rest or not (is_kept and results):
+            raise Unproved(f"may mix rows, in {name}")
+
+    def _inner_dimensions(self, tensor: Tensor, name: str) -> int:
+        """How many of its last dimensions lie within one row's stretch. The others count rows."""
+        shape, strides = tensor.shape, tensor.stride()
+        width, rest = divmod(storage_of(tensor).nbytes(), self._count * tensor.element_size())
+        lead = next((n for n in range(tensor.ndim + 1) if shape[:n].numel() == self._count), 0)
+        reach = sum((n - 1) * step for n, step in zip(shape[lead:], strides[lead:], strict=True))
+        is_in_order = all(
+            shape[n] == 1 or strides[n] == width * math.prod(shape[n + 1 : lead])
+            for n in range(lead)
+        )
+        is_within = tensor.storage_offset() + reach < width
+        if rest or not (lead and is_in_order and is_within and self._is_derived(tensor)):
+            raise Unproved(f"may mix rows, in {name}")
+        return tensor.ndim - lead
+
+    def _is_derived(self, tensor: Tensor) -> bool:
+        return storage_of(tensor) in self._derived
+
+    def _logged(self, value: Any) -> Any:
+        return None if any(map(self._is_derived, tensors_in(value))) else described(value, [])
