@@ -2,6 +2,8 @@
 
 import copy
 import json
+import os
+import subprocess
 import sys
 import warnings
 from contextlib import contextmanager
@@ -128,7 +130,26 @@ def changes(rank):
         }
 
 
-if __name__ == "__main__":
+def on_two_ranks(module, folder):
+    """What each rank of a module such as this one finds."""
+    command = [sys.executable, "-m", module]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [
+        subprocess.Popen([*command, n, folder / "store"], stdout=subprocess.PIPE, env=environment)
+        for n in "01"
+    ]
+    try:
+        return [json.loads(rank.communicate(timeout=600)[0].splitlines()[-1]) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def report(*sources):
     dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=int(sys.argv[1]), world_size=2)
-    print(json.dumps([*findings(dist.get_rank()), *changes(dist.get_rank())]))
+    print(json.dumps([each for source in sources for each in source(dist.get_rank())]))
     dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    report(findings, changes)

@@ -1,8 +1,6 @@
 """The training loops that people really have."""
 
 import copy
-import json
-import os
 import subprocess
 import sys
 from functools import partial
@@ -17,6 +15,7 @@ import torch
 import knaplab.pytorch as kt
 from knaplab.bench.architectures import build
 from knaplab.pytorch.measuring import peak_of
+from tests.checkpoints.ranks import on_two_ranks
 from tests.checkpoints.training import assert_trains_alike, peak, perceptron, planned_midway
 
 CPU = torch.device("cpu")
@@ -112,19 +111,7 @@ def test_lightning(tmp_path):
 
 @pytest.mark.slow
 def test_ddp_and_fsdp2_on_two_ranks(tmp_path):
-    command = [sys.executable, "-m", "tests.checkpoints.ranks"]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [
-        subprocess.Popen(
-            [*command, rank, tmp_path / "store"], stdout=subprocess.PIPE, env=environment
-        )
-        for rank in "01"
-    ]
-    try:
-        first, second = (json.loads(r.communicate(timeout=600)[0].splitlines()[-1]) for r in ranks)
-    finally:
-        for rank in ranks:
-            rank.kill()
+    first, second = on_two_ranks("tests.checkpoints.ranks", tmp_path)
     assert [each["plan"] for each in first] == [each["plan"] for each in second]
     for each in first + second:
         assert each["peak"] <= each["limit"], each

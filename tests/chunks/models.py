@@ -1,6 +1,7 @@
 """A home-made language model, and checks that a plan with chunks or tiles changes nothing."""
 
 import copy
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ import knaplab.pytorch as kt
 from tests.checkpoints.training import peak, train
 
 WORDS, WIDTH = 600, 32
+SAMPLE = Path(__file__).with_name("sample_plan_3.json")  # For gpt(tokens=512).
 
 
 class Block(nn.Module):
@@ -89,4 +91,4 @@ def assert_agrees(model, plain, batch, *around):
 
 def assert_holds(plan, model, batch, *around, within=0.02):
     measured = peak(model, batch, plan.accumulate, *around)
-    assert (1 - within) * plan.peak <= measured <= plan.limit
+    assert (1 - within) * plan.peak <= measured <= plan.limit, (plan, measured)

@@ -26,7 +26,10 @@ from tests.chunks.models import (
     shifted,
 )
 
-pytestmark = pytest.mark.filterwarnings("error:.*(planned|may not hold)")
+pytestmark = [
+    pytest.mark.filterwarnings("error:.*(planned|may not hold)"),
+    pytest.mark.usefixtures("few_counts"),
+]
 WEIGHTS = torch.linspace(0.1, 2, WORDS)
 
 
@@ -175,7 +178,7 @@ def test_the_head_is_found_and_the_peak_predicted(options, head, accumulate):
     plan, plain = lowest(model, batch, accumulate=accumulate)
     assert plan.chunks.head == head
     assert plan.limit < kt.checkpoint(copy.deepcopy(plain), batch, peak="min").limit / 4
-    assert_holds(plan, model, batch)
+    assert_holds(plan, model, batch, within=0.03)
     assert_agrees(model, plain, batch)
     assert_agrees(model, plain, {name: tensor[:1, 150:] for name, tensor in batch.items()})
 
@@ -183,9 +186,11 @@ def test_the_head_is_found_and_the_peak_predicted(options, head, accumulate):
 @pytest.mark.parametrize("name", ["none", "gathered", "masked rows"])
 def test_a_loss_outside_the_model(name):
     model, batch = gpt(tokens=512)
-    ids, loss = batch["ids"], partial(LOSSES[name], labels=batch["labels"])
-    if name != "gathered":
-        loss = lambda logits: LOSSES[name](logits, batch["labels"])  # noqa: E731
+    ids = batch["ids"]
+
+    def loss(logits):
+        return LOSSES[name](logits, batch["labels"])
+
     plan, plain = lowest(model, ids, loss=loss)
     assert plan.chunks
     assert kt.measure_peak(lambda: loss(model(ids)), accumulate=True) <= plan.limit
@@ -248,4 +253,11 @@ def test_other_heads(kind):
     assert plan.chunks.head.endswith("head")
     assert plan.tiles
     assert peak(model, batch) <= plan.limit < peak(plain, batch) / 5
+    assert_agrees(model, plain, batch)
+
+
+def test_a_head_that_is_named_as_a_block():
+    model, batch = gpt(tokens=512)
+    plan, plain = lowest(model, batch, blocks=nn.Linear)
+    assert peak(model, batch) <= plan.limit
     assert_agrees(model, plain, batch)

@@ -5,7 +5,6 @@ import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,10 +15,12 @@ from knaplab import InvalidProblem, OutOfMemory
 from knaplab.peak.checkpoints import read_plan
 from tests.checkpoints.test_limits import told
 from tests.checkpoints.training import peak
-from tests.chunks.models import assert_agrees, assert_holds, gpt, lowest, shifted
+from tests.chunks.models import SAMPLE, assert_agrees, assert_holds, gpt, lowest, shifted
 
-pytestmark = pytest.mark.filterwarnings("error:.*(planned|may not hold)")
-SAMPLE = Path(__file__).with_name("sample_plan_3.json")
+pytestmark = [
+    pytest.mark.filterwarnings("error:.*(planned|may not hold)"),
+    pytest.mark.usefixtures("few_counts"),
+]
 
 
 def test_by_default_chunks_are_used_only_where_nothing_else_fits():

@@ -8,18 +8,16 @@ import torch
 
 import knaplab.pytorch as kt
 from tests.checkpoints.test_limits import told
-from tests.chunks.models import gpt, lowest
-
-
-@pytest.fixture(scope="module")
-def planned():
-    model, batch = gpt()
-    return model, lowest(model, batch)[1], batch
+from tests.chunks.models import SAMPLE, gpt
 
 
 @pytest.fixture
-def models(planned):
-    return copy.deepcopy(planned)
+def models():
+    """Under a plan that has not warned of anything yet."""
+    model, batch = gpt(tokens=512)
+    plain = copy.deepcopy(model)
+    kt.apply(model, SAMPLE)
+    return model, plain, batch
 
 
 def saved_and_loaded(logits):
@@ -29,7 +27,7 @@ def saved_and_loaded(logits):
 
 READERS = [
     lambda x: x.detach().numpy(),
-    lambda x: x[1, 3].tolist(),
+    lambda x: torch.tensor(x[1, 3].tolist()),
     lambda x: x.topk(3).values,
     lambda x: torch.cat([x, x.half().float()]),
     lambda x: x.transpose(1, 2)[:, 5],
@@ -43,10 +41,10 @@ READERS = [
 @pytest.mark.filterwarnings("ignore:.*logits at once")
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("read", READERS)
-def test_logits_are_right_before_and_after_the_backward_pass(planned, read, mode):
-    model, plain, batch = planned
+def test_logits_are_right_before_and_after_the_backward_pass(models, read, mode):
+    model, plain, batch = models
     expected = read(plain(**batch)["logits"])
-    for is_after in (False, True):
+    for is_after in (True, False):
         output = model(**batch)
         if is_after:
             output["loss"].backward()
@@ -59,7 +57,7 @@ def test_only_a_read_that_may_pass_the_limit_is_told(models):
     with told():
         found = model(**batch)["logits"].argmax(-1)
     assert torch.equal(found, plain(**batch)["logits"].argmax(-1))
-    with told("std needs 1.23 MB of logits at once. The limit of .* may not hold"):
+    with told("std needs 2.46 MB of logits at once. The limit of .* may not hold"):
         model(**batch)["logits"].std()
         assert "tensor(" in repr(model(**batch)["logits"])
 
@@ -88,7 +86,7 @@ def test_what_cannot_be_right_is_refused(models):
     with pytest.raises(RuntimeError, match="no gradient of their own"):
         logits.retain_grad()
     logits[:, -1].detach().zero_()
-    with pytest.raises(RuntimeError, match="a view of them, .* was changed in place"):
+    with pytest.raises(RuntimeError, match=r"a view of them, .* was changed in place"):
         logits.sum()
 
 

@@ -14,6 +14,7 @@ from tests.checkpoints.test_limits import told
 from tests.checkpoints.training import peak, perceptron, train
 from tests.chunks.models import assert_agrees, assert_holds, gpt, lowest
 
+pytestmark = pytest.mark.usefixtures("few_counts")
 OUTSIDE = nn.Parameter(torch.ones(8))
 
 

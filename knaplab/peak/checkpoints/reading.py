@@ -67,9 +67,11 @@ def check_plan(plan: CheckpointPlan) -> None:
 
 
 def _check_splits(plan: CheckpointPlan) -> None:
-    paths, untiled = ({block.path for block in plan.blocks} for _ in range(2))
-    if plan.chunks and (not plan.chunks.head or _overlap([plan.chunks.head, *paths])):
-        raise _refused(f"The head {plan.chunks.head!r:.80} must be a module outside the blocks")
+    untiled = {block.path for block in plan.blocks}
+    if chunks := plan.chunks:
+        others = [b.path for b in plan.blocks if b.checkpoint or not chunks.holds(b.path)]
+        if not chunks.head or _overlap([chunks.head, *others]):
+            raise _refused(f"The head {chunks.head!r:.80} must be a module outside the blocks")
     for tiles in plan.tiles:
         name = f"The tiles of {tiles.block!r:.80}"
         if tiles.block not in untiled:

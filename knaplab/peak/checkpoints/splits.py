@@ -13,6 +13,10 @@ class Chunks(NamedTuple):
     rows: int
     pieces: int
 
+    def holds(self, block: str) -> bool:
+        """Whether a block is a part of the head, as LoRA's layers on it are."""
+        return block.startswith(f"{self.head}.")
+
 
 class Tiles(NamedTuple):
     """Some ``parts`` of a block run in so many ``pieces`` each. "" names the whole block."""

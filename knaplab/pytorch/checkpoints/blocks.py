@@ -64,7 +64,7 @@ def _callable(module: nn.Module) -> list[nn.Module]:
 
 
 def _repeated(module: nn.Module, *, in_stage: bool) -> list[nn.Module]:
-    parts = [child for child in module.children() if _is_composite(child)]
+    parts = [child for child in module.children() if is_composite(child)]
     # One module that a list holds several times repeats too.
     listed = list(module) if isinstance(module, nn.Sequential) else parts
     classes = Counter(class_name(part) for part in listed if part in parts)
@@ -91,7 +91,7 @@ def _are_stages(parts: list[nn.Module]) -> bool:
     return len(set(sizes)) == len(sizes) and 2 * inner > sum(sizes)
 
 
-def _is_composite(module: nn.Module) -> bool:
+def is_composite(module: nn.Module) -> bool:
     """Checkpointing one of PyTorch's own single layers would keep just what it saves anyway."""
     is_custom = not type(module).__module__.startswith("torch.nn") and _size(module) > 0
     return any(True for _ in module.children()) or (is_custom and not hasattr(module, "weight"))

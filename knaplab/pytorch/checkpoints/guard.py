@@ -114,7 +114,7 @@ class Guard:
     def _run_block(
         self, number: int, block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        if self.checks.is_lifted or not torch.is_grad_enabled():
+        if self.checks.is_lifted or not torch.is_grad_enabled() or self._is_in_head(number):
             return forward(*args, **kwargs)
         running = None
         if torch.compiler.is_compiling():
@@ -134,6 +134,10 @@ class Guard:
         if running:  # The model's own output may be an object that hides its tensors.
             running.graph.attach(output)
         return output
+
+    def _is_in_head(self, number: int) -> bool:
+        plan = self.checks.plan
+        return plan.chunks is not None and plan.chunks.holds(plan.blocks[number].path)
 
     def _run_head(
         self, path: str, head: nn.Module, forward: Any, /, *args: Any, **kwargs: Any

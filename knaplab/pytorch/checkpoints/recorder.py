@@ -17,7 +17,7 @@ from torch import Tensor
 from knaplab.peak.checkpoints.record import OUTSIDE
 from knaplab.pytorch import interrupts
 from knaplab.pytorch.checkpoints.draws import Draws
-from knaplab.pytorch.checkpoints.shapes import Shapes, described, storage_of
+from knaplab.pytorch.checkpoints.shapes import Shapes, described, storage_of, without_offsets
 from knaplab.pytorch.flops import flops_of
 from knaplab.pytorch.private.hollow import Hollow, Layout, TorchDispatchMode
 from knaplab.pytorch.private.tensors import is_view, named_arguments, written_arguments
@@ -188,7 +188,7 @@ class Recorder(TorchDispatchMode):
             Moment(
                 self.modules[-1],
                 name,
-                key,
+                without_offsets(key),
                 self._dispatches,
                 flops,
                 moved=0 if "empty" in name else made + sum(map(_bytes, inputs)),

@@ -23,7 +23,7 @@ from knaplab.pytorch.plain.state import State
 from knaplab.pytorch.private.hollow import TorchDispatchMode
 from knaplab.pytorch.private.tensors import named_arguments, tensors_in, written_arguments
 
-_COPIES = ("_to_copy", "clone", "zeros_like", "ones_like")
+_COPIES = ("_to_copy", "clone", "zeros_like", "ones_like", "empty_like")
 _PRODUCTS = {"mm": "self", "addmm": "mat1", "gemm_4bit": "A"}  # The factor that holds the rows.
 _NORMS = ("native_layer_norm", "_fused_rms_norm")
 _ALONG_A_DIMENSION = frozenset(

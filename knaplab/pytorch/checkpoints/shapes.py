@@ -35,6 +35,13 @@ def described(value: Any, tensors: list[Tensor]) -> Any:
     return value
 
 
+def without_offsets(value: Any) -> Any:
+    """Described arguments, with each tensor at the start of its storage."""
+    if isinstance(value, Layout):
+        return value._replace(offset=0)
+    return tuple(map(without_offsets, value)) if type(value) is tuple else value
+
+
 class Shapes:
     """Asks the meta device once for each operator and layout of its arguments."""
 
@@ -47,19 +54,29 @@ class Shapes:
     def run(self, key: Any, tensors: list[Tensor], writes: list[Tensor], call: Any) -> Any:
         """``key`` is the operator and its described arguments. ``call`` runs it for real."""
         is_real = all(map(self._has_data, tensors))
-        if key not in self._results:
-            try:
-                self._results[key] = self._on_meta(key[0], key[1], key[2], described(tensors, []))
-            except (RuntimeError, NotImplementedError, NeedsData) as error:
-                if not is_real:
-                    raise NeedsData(str(key[0])) from error
-                return call()
-        results = self._results[key]
+        try:
+            results = self._results_of(key, tensors)
+        except (RuntimeError, NotImplementedError, NeedsData) as error:
+            if not is_real:
+                raise NeedsData(str(key[0])) from error
+            return call()
         if is_real and all(_is_small(result) for result in _flat(results)):
             return call()
         storages = (storage_of(tensor) for tensor in writes if type(tensor) is not Hollow)
         self._spoilt |= {id(storage): weakref.ref(storage) for storage in storages}
         return self._built(results, tensors)
+
+    def _results_of(self, key: Any, tensors: list[Tensor]) -> Any:
+        """Unless it makes a view, one answer serves every piece of a tensor."""
+        if key in self._results:
+            return self._results[key]
+        if (general := (without_offsets(key),)) in self._results:
+            return self._results[general]
+        results = self._on_meta(key[0], key[1], key[2], described(tensors, []))
+        self._results[key] = results
+        if all(each.source is None or each.is_source for each in _flat(results)):
+            self._results[general] = results
+        return results
 
     def _has_data(self, tensor: Tensor) -> bool:
         spoilt = self._spoilt.get(id(storage_of(tensor)))

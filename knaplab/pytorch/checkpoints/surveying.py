@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from knaplab.peak.checkpoints.splits import Survey
+from knaplab.pytorch.checkpoints.blocks import is_composite
 from knaplab.pytorch.checkpoints.draws import Draws
 from knaplab.pytorch.checkpoints.rows import Proof, Unproved, prove
 from knaplab.pytorch.plain.patch import Patch
@@ -26,16 +27,21 @@ class Surveyor:
     """Tries each module as a traced pass calls it."""
 
     def __init__(self, model: nn.Module, paths: list[str]) -> None:
-        self._model, self._paths, self._is_proving = model, paths, False
+        self._model, self._is_proving = model, False
+        # LoRA's layers on a head repeat, so they count as blocks. They are a part of that head.
+        self._paths = [path for path in paths if is_composite(model.get_submodule(path))]
+        self._single_layers = set(paths) - set(self._paths)
         self._proved: dict[str, _Seen] = {}
         self._obstacles: dict[str, str] = {}
         self._after_blocks: dict[str, int] = {}  # The elements that each returned.
 
-    def attach(self, draws: Draws) -> None:
+    def attach(self, draws: Draws) -> set[str]:
         """The trace takes the patches off again."""
         for path, module in self._model.named_modules():
-            if path and not any(block.startswith(f"{path}.") for block in self._paths):
+            holds_blocks = not path or any(block.startswith(f"{path}.") for block in self._paths)
+            if not (holds_blocks or path in self._single_layers):
                 Patch(module, partial(self._call, path, draws))
+        return self._single_layers
 
     def _call(
         self, path: str, draws: Draws, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any

@@ -15,7 +15,7 @@ from knaplab.pytorch.checkpoints import gpu
 from knaplab.pytorch.checkpoints.draws import HIGH, LOW, Draws, Endless
 from knaplab.pytorch.checkpoints.inputs import Batch
 from knaplab.pytorch.checkpoints.recorder import Moment
-from knaplab.pytorch.checkpoints.watching import WatchedPass
+from knaplab.pytorch.checkpoints.watching import Prepare, WatchedPass
 from knaplab.pytorch.measuring import device_of
 from knaplab.pytorch.private.hollow import NeedsData
 from knaplab.pytorch.private.profiler import is_profiling
@@ -35,7 +35,7 @@ def trace(
     paths: list[str],
     *,
     as_gpu: bool = False,
-    prepare: Callable[[Draws], object] = lambda _: None,
+    prepare: Prepare = lambda _: (),
     workspaces: Workspaces | None = None,
 ) -> Record:
     """``as_gpu`` gives a model that is not on a GPU the kernels of one.
@@ -56,7 +56,7 @@ def watched(
     model: nn.Module,
     batch: Batch,
     paths: list[str],
-    prepare: Callable[[Draws], object],
+    prepare: Prepare,
     *,
     as_gpu: bool = False,
 ) -> WatchedPass:

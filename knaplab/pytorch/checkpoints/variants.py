@@ -30,8 +30,9 @@ def splitting_of(model: nn.Module, batch: Batch, paths: list[str], loop: Loop) -
         return surveyor.survey()
 
     def trace_split(splits: Splits) -> Record:
-        def prepare(_: object) -> None:
+        def prepare(_: object) -> list[str]:
             patched(model, splits, _refuse, _refuse_reading)
+            return list(filter(splits.chunks.holds, paths)) if splits.chunks else []
 
         try:
             return trace(model, batch, paths, prepare=prepare, workspaces=workspaces)

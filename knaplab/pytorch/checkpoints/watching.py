@@ -1,7 +1,7 @@
 """Run one forward and backward pass on stand-in tensors, and turn what was seen into a record."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -32,9 +32,14 @@ from knaplab.pytorch.private.fsdp import sharding_of
 from knaplab.pytorch.private.hollow import Hollow, layout_of
 from knaplab.pytorch.private.tensors import hook_tables, tensors_in
 
+Prepare = Callable[[Draws], Container[str]]
+
 
 class WatchedPass:
-    """Runs the pass when it is made. ``prepare`` may patch the model for that time."""
+    """Runs the pass when it is made.
+
+    ``prepare`` may patch the model for that time. It returns any blocks that are to be left alone.
+    """
 
     def __init__(
         self,
@@ -42,7 +47,7 @@ class WatchedPass:
         batch: Batch,
         paths: list[str],
         home: torch.device,
-        prepare: Callable[[Draws], object],
+        prepare: Prepare,
         draws: Draws,
         *,
         is_hollow: bool,
@@ -139,9 +144,10 @@ class WatchedPass:
             module.register_forward_hook(OwnHook(lambda *_: modules.__delitem__(-1)))
         settings.switch_own_checkpointing(settings.own_checkpointing(model.modules()), on=False)
         caches.skip_caches(model)
-        self.prepare(self.draws)
+        left_alone = self.prepare(self.draws)
         for number, path in enumerate(self.paths):
-            Patch(model.get_submodule(path), partial(self._call, number))
+            if path not in left_alone:
+                Patch(model.get_submodule(path), partial(self._call, number))
 
     def _call(
         self, number: int, block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any

@@ -56,15 +56,15 @@ class Logits(Tensor):
         # FSDP2 and profilers hook outputs to learn when their backward pass begins.
         is_timing = name == "register_hook" and _module_of(args[1]).startswith("torch.")
         if name in _NEEDS_NO_VALUES or is_timing:
-            with torch._C.DisableTorchFunctionSubclass():  # type: ignore[no-untyped-call]
+            with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         first = args[0] if args else None
         if name in _ONLY_AS_A_MODEL or (name in _CASTS and not isinstance(first, Logits)):
             args = mapped(lambda t: t.formula.sample if isinstance(t, Logits) else t, args)
             return func(*args, **kwargs)
-        if isinstance(first, Logits) and first._stored is None:
+        if isinstance(first, Logits) and first._stored is None and name in _OPERATIONS:
             first._check_unedited()
-            result = _OPERATIONS.get(name, _unknown)(first, func, args[1:], kwargs)
+            result = _OPERATIONS[name](first, func, args[1:], kwargs)
             if result is not NotImplemented:
                 return result
         args, kwargs = mapped(lambda t: t.whole(name) if isinstance(t, cls) else t, (args, kwargs))
@@ -165,10 +165,6 @@ def _module_of(hook: Any) -> str:
 # Each of these is given logits, a function and its other arguments. It may decline.
 
 
-def _unknown(*_: Any) -> Any:
-    return NotImplemented
-
-
 def _cast(logits: Logits, func: Any, args: Any, kwargs: Any) -> Any:
     like = func(logits.formula.sample, *args, **kwargs)
     if not isinstance(like, Tensor) or like.device != logits.device or not like.is_floating_point():
@@ -204,7 +200,7 @@ def _reshape(logits: Logits, func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _transpose(logits: Logits, func: Any, args: Any, kwargs: Any) -> Any:
-    numbered = logits.formula.sample.as_strided([1] * logits.ndim, range(1, logits.ndim + 1))
+    numbered = logits.formula.sample.as_strided([1] * logits.ndim, [*range(1, logits.ndim + 1)])
     order = [stride - 1 for stride in func(numbered, *args, **kwargs).stride()]
     axis = order.index(logits.ndim + logits.axis) - logits.ndim
     hidden = logits.hidden.movedim(-1, logits.axis).permute(order).movedim(axis, -1)

@@ -109,7 +109,7 @@ class Pieces:
         """With no graph."""
         self.part.gather()
         with torch.no_grad():
-            matrix = rows.reshape(-1, rows.shape[-1])
+            matrix = rows.detach().reshape(-1, rows.shape[-1])
             for span in self._spans(matrix):
                 piece = self._function(matrix[span], span, {})
                 if span.start == 0:
