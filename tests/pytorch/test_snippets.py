@@ -35,3 +35,8 @@ def test_the_checkpoint_snippet_trains_within_its_limit(page, tmp_path, monkeypa
 def test_the_guarantees_snippet_shows_the_error(capsys):
     names_after_the_snippet("docs/guarantees.md")
     assert "cannot be recomputed: its second pass gave other values" in capsys.readouterr().out
+
+
+def test_the_chunks_snippet_goes_below_the_floor():
+    names = names_after_the_snippet("docs/chunks.md")
+    assert names["plan"].chunks.head == "lm_head"

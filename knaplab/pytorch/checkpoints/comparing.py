@@ -158,11 +158,11 @@ def _rows(
         return {"outputs": outputs, "loss": loss}
 
     for name, plan in plans.items():
-        with _under(model, plan), suppress(torch.OutOfMemoryError):
+        with under(model, plan), suppress(torch.OutOfMemoryError):
             peaks[name] = measure_peak(step, accumulate=plan.accumulate)
     for name in [*peaks] * repeats:
         model.zero_grad()
-        with _under(model, plans[name]):
+        with under(model, plans[name]):
             times[name].append(seconds_of(lambda: step()["loss"].backward(), device))
     return tuple(
         Row(name, plan, peaks.get(name), tuple(times[name])) for name, plan in plans.items()
@@ -170,7 +170,7 @@ def _rows(
 
 
 @contextmanager
-def _under(model: nn.Module, plan: CheckpointPlan) -> Iterator[None]:
+def under(model: nn.Module, plan: CheckpointPlan) -> Iterator[None]:
     """As in nearly all steps of a long run, the two passes are not compared."""
     with ExitStack() as stack:
         for patch in patched(model, plan.splits, warnings.warn, lambda *_: None):
