@@ -51,18 +51,32 @@ class _Case(NamedTuple):
 
 def chunks(report: Report) -> None:
     """Each scaled model in full and with LoRA, on 2,048 tokens, without accumulation."""
-    cases, heads = {}, []
+    cases, heads, shares = {}, [], []
     for name, lora in counting(itertools.product(SCALED, (False, True)), "chunks"):
         model, inputs = build_scaled(name, lora=lora)
         label = name + ", LoRA" * lora
         cases[label] = case = _case(model, Batch.of(inputs))
-        times = format_seconds(case.plain.seconds or 0), f"{case.extra_time:+.0%}"
         if split := case.lowest.plan.chunks:
-            heads.append([label, *times, *_heads(model, split)])
+            times, peaks = _heads(model, split)
+            # Noise in a whole step hides 5%, and chunks change nothing but the head and its loss.
+            step = median(case.plain.times)
+            shares.append((times[1] - times[0]) / step)
+            cells = (
+                f"{format_seconds(t)}, {format_size(p)}" for t, p in zip(times, peaks, strict=True)
+            )
+            heads.append(
+                [
+                    label,
+                    *cells,
+                    format_seconds(step),
+                    f"{shares[-1]:+.1%}",
+                    f"{case.extra_time:+.0%}",
+                ]
+            )
     _peaks(report, cases)
-    head = ("Model", "Plain step", "With chunks", "Plain loss", "Ours", "`linear_cross_entropy`")
-    report.table(f"Chunks alone, and the head with its loss: {_ROUNDS} rounds", head, heads)
-    worst = max(case.extra_time for case in cases.values())
+    head = ("Model", "Plain", "Ours", "`linear_cross_entropy`", "Step", "Share", "Timed whole")
+    report.table(f"The head and its loss, in {_ROUNDS} rounds", head, heads)
+    worst = max(shares)
     report.target("Chunks alone add at most 5% to a step", f"{worst:+.1%}", worst <= 0.05)
     errors = [case.errors for case in cases.values()]
     worst = max(exact for exact, _, _ in errors)
@@ -127,7 +141,7 @@ def _gradients(model: nn.Module, batch: Batch, plan: CheckpointPlan) -> Tensor:
     return torch.cat([p.grad.flatten().double() for p in model.parameters() if p.grad is not None])
 
 
-def _heads(model: nn.Module, split: Chunks) -> list[str]:
+def _heads(model: nn.Module, split: Chunks) -> tuple[list[float], list[int]]:
     """The time and peak of the head and its loss: plain, ours, and PyTorch's in the same chunks."""
     head: Any = model.get_submodule(split.head)
     ours = copy.deepcopy(nn.ModuleDict({"head": head}))
@@ -146,7 +160,4 @@ def _heads(model: nn.Module, split: Chunks) -> list[str]:
 
     peaks = [measure_peak(loss) for loss in losses]
     times = zip(*([seconds(loss) for loss in losses] for _ in range(_ROUNDS)), strict=True)
-    return [
-        f"{format_seconds(median(own))}, {format_size(peak)}"
-        for own, peak in zip(times, peaks, strict=True)
-    ]
+    return list(map(median, times)), peaks

@@ -19,7 +19,7 @@ _SUITES = {
     "published": ("grids", "2,000 items at 3.8e8 cells: minutes, and 3 GB"),
     "checkpoints": ("checkpoints", "kt.checkpoint on twelve architectures: minutes"),
     "steptime": ("checkpoints", "its step times, beside the usual checkpoints: minutes"),
-    "chunks": ("chunks", "chunks and tiles on four language models: ten minutes"),
+    "chunks": ("chunks", "chunks and tiles on four language models: 40 minutes"),
     "fit": ("fit", "the estimates of knaplab fit, against real steps: minutes"),
     "peak": ("peak", "plans for a peak limit, on real training steps: minutes"),
     "inductor": ("peak", "the same under inductor: minutes"),

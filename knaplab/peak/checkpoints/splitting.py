@@ -110,7 +110,9 @@ class Splitting:
         aim = margin_of(self._planning(everywhere)).peak_within(room)
         needed = everywhere._replace(tiles=self._needed_tiles(everywhere, aim))
         coarse = next((c for c in self._chunkings() if self._loss_peak(c) <= aim), everywhere)
-        tries = needed._replace(chunks=coarse.chunks), needed, everywhere
+        tries = (
+            Splits(a.chunks, b.tiles) for a in (coarse, everywhere) for b in (needed, everywhere)
+        )
         return next(each for each in tries if self._need(each) <= room)
 
     def _needed_tiles(self, everywhere: Splits, aim: int) -> tuple[Tiles, ...]:
