@@ -10,7 +10,7 @@ def test_will_it_fit(dashboard):
     ours, usual = (dashboard.trace("against memory", name) for name in ("this plan", "every block"))
     assert 0 < ours["y"][0] < usual["y"][0]
     plan = json.loads(dashboard.download("Plan JSON"))
-    assert plan["recompute"] == ours["y"][0]
+    assert 1000 * plan["seconds"] == pytest.approx(ours["y"][0])
     assert b"def apply(model" in dashboard.download("Plain code")
     dashboard.check_looks("fit")
 

@@ -59,6 +59,7 @@ LOSSES = {
     "time first": lambda x, y: F.cross_entropy(x.permute(1, 2, 0), y.T),
     "masked rows": lambda x, y: F.cross_entropy(x[y >= 0], y[y >= 0]),
     "repeated rows": lambda x, y: flat(x[torch.tensor([1, 1, 0])], y[[1, 1, 0]]),
+    "halves": lambda x, y: flat(x.chunk(2)[1], y[1]) - flat(x.split(128, dim=-2)[1][0], y[0, 128:]),
     "nll": lambda x, y: F.nll_loss(F.log_softmax(x, dim=-1).flatten(0, 1), y.flatten()),
     "z-loss": lambda x, y: flat(x, y) + 0.01 * x.logsumexp(-1).square().mean(),
     "gathered": gathered,
@@ -160,6 +161,23 @@ def test_second_passes_and_hooks_on_the_weight():
     model, batch = gpt()
     plain, _ = chunked(model)
     torch.testing.assert_close(gradients(model), gradients(plain))
+
+
+@pytest.mark.parametrize("name", ["soft cap", "gathered"])
+def test_a_head_that_is_frozen_only_during_the_loss_is_trained(name):
+    def gradients(model):
+        logits = model(batch["ids"]) * model.norm.weight[0] + model.head.bias
+        model.requires_grad_(False)  # As peft's disable_adapter does.
+        loss = LOSSES[name](logits, batch["labels"])
+        assert not model.head.weight.requires_grad
+        model.requires_grad_(True)
+        loss.backward()
+        return {key: each.grad for key, each in model.named_parameters()}
+
+    model, batch = gpt()
+    plain, reads = chunked(model)
+    assert distance(gradients(model), gradients(plain)) < 1e-5
+    assert reads == []
 
 
 class Functional(Gpt):

@@ -2,6 +2,8 @@
 
 import copy
 import io
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -62,6 +64,17 @@ def test_only_a_read_that_may_pass_the_limit_is_told(models):
         assert "tensor(" in repr(model(**batch)["logits"])
 
 
+def test_slices_that_a_graph_holds_add_up(models):
+    model, _, batch = models
+    plan = kt.apply(model, SAMPLE)
+    kt.apply(model, replace(plan, limit=plan.peak + 10**6))
+    logits = model(**batch)["logits"]
+    with told():
+        sum(piece.std() for piece in logits[:, :100].split(10, 1))
+    with told("std needs .* of logits at once"):
+        sum(piece.std() for piece in logits[:, 100:].split(10, 1))
+
+
 @pytest.mark.parametrize("how", ["fused", "plain", "data"])
 def test_logits_after_the_weights_have_changed_are_an_error(models, how):
     model, plain, batch = models
@@ -82,9 +95,14 @@ def test_logits_after_the_weights_have_changed_are_an_error(models, how):
 @pytest.mark.filterwarnings("ignore:.*logits at once")
 def test_what_cannot_be_right_is_refused(models):
     model, _, batch = models
-    logits = model(**batch)["logits"]
-    with pytest.raises(RuntimeError, match="no gradient of their own"):
-        logits.retain_grad()
+    logits, loss = model(**batch).values()
+    for ask in (lambda x: x.retain_grad(), lambda x: x.grad, partial(torch.autograd.grad, loss)):
+        with pytest.raises(RuntimeError, match="no gradient of their own"):
+            ask(logits)
+    biased = logits + (bias := torch.zeros(logits.shape[-1]))
+    bias += 1
+    with pytest.raises(RuntimeError, match="bias or weight that was applied to them"):
+        biased.sum()
     logits[:, -1].detach().zero_()
     with pytest.raises(RuntimeError, match=r"a view of them, .* was changed in place"):
         logits.sum()

@@ -29,6 +29,15 @@ class Does(nn.Linear):
         return self.what(self, super().forward(rows))
 
 
+def clipped(gradient):
+    return gradient / gradient.norm()
+
+
+class Clips(torch.autograd.Function):
+    forward = staticmethod(lambda _, rows: rows.clone())
+    backward = staticmethod(lambda _, gradient: clipped(gradient))
+
+
 SEPARATE = {
     "gate": lambda _, x: F.silu(x[..., :4]) * x[..., 4:],
     "rms": lambda _, x: (x * x.double().pow(2).mean(-1, keepdim=True).rsqrt()).float(),
@@ -60,6 +69,8 @@ MIXING = {
     "collects": lambda m, x: m.seen.append(x.square()) or x,
     "counts": lambda m, x: m.seen.append(1) or x,
     "writes": lambda m, x: x + m.bias.detach().add_(0),
+    "in its backward pass": lambda _, x: Clips.apply(x),
+    "in a hook": lambda _, x: x.register_hook(clipped) and x,
     "a weight from outside": lambda _, x: x * OUTSIDE,
 }
 
@@ -122,7 +133,7 @@ def test_a_whole_block_runs_in_tiles_and_its_recompute_is_counted():
     assert plan.recompute == pytest.approx((flops[2] - flops[1]) / flops[0])
 
 
-@pytest.mark.parametrize("change", ["dropout", "hook"])
+@pytest.mark.parametrize("change", ["dropout", "hook", "backward hook"])
 def test_a_part_that_can_no_longer_be_tiled_runs_whole(change):
     model, batch = gpt(tokens=512)
     plan, plain = lowest(model, batch)
@@ -132,6 +143,8 @@ def test_a_part_that_can_no_longer_be_tiled_runs_whole(change):
         mlp = each.blocks[1].mlp
         if change == "dropout":
             mlp[2].p = 0.5
+        elif change == "backward hook":
+            mlp[1].register_full_backward_hook(lambda _, own, __: (clipped(own[0]),))
         else:
             mlp[1].register_forward_hook(lambda _, __, rows: rows - rows.mean(1, keepdim=True))
     with pytest.warns(UserWarning, match="'blocks.1.mlp' runs without tiles, because it"):

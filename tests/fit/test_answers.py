@@ -127,7 +127,7 @@ def test_a_stored_plan_opens_whole(tmp_path):
         ({"peak": "1"}, '"peak" is missing or wrong'),
         ({"blocks": [{}]}, '"path"'),
         ({"kind": "step"}, "of the kind"),
-        ({"version": 3}, "upgrade"),
+        ({"version": 4}, "upgrade"),
     ],
 )
 def test_a_damaged_plan_is_refused(tmp_path, change, message):

@@ -98,7 +98,7 @@ class Checks:
                 "logits",
                 f"The plan computes the loss in chunks, but {operation.strip('_')} needs "
                 f"{format_size(size)} of logits at once. The limit of "
-                f"{format_size(self.plan.limit)} may not hold. Read a slice or an argmax, or give "
+                f"{format_size(self.plan.limit)} may not hold. Read fewer of them, or give "
                 "kt.checkpoint your loss as loss=.",
             )
 

@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from knaplab.pytorch.checkpoints.recorder import is_random
 from knaplab.pytorch.checkpoints.shapes import described, storage_of
 from knaplab.pytorch.measuring import graph_of
 from knaplab.pytorch.plain.inputs import no_autocast_cache
-from knaplab.pytorch.plain.pieces import DRAWS
+from knaplab.pytorch.plain.pieces import DRAWS, HOOKED
 from knaplab.pytorch.plain.state import State
 from knaplab.pytorch.private.hollow import TorchDispatchMode
 from knaplab.pytorch.private.tensors import named_arguments, tensors_in, written_arguments
@@ -61,11 +62,13 @@ def _followed(module: nn.Module, forward: Callable[[Tensor], Any], given: Tensor
 
     def run() -> None:
         hooks = torch.autograd.graph.saved_tensors_hooks(follower.pack, lambda _: rows)
-        with no_autocast_cache(), hooks, follower:
+        with no_autocast_cache(), hooks, follower, _NoHooks():
             output = forward(rows)
         follower.finish(output)
-        own = {id(rows), *state.tensors}
-        if any(id(n.variable) not in own for n in graph_of(output) if hasattr(n, "variable")):
+        own, graph = {id(rows), *state.tensors}, graph_of(output)
+        if any(map(_has_own_backward, graph)):
+            raise Unproved("has a backward pass of its own, which may mix rows")
+        if any(id(n.variable) not in own for n in graph if hasattr(n, "variable")):
             raise Unproved("uses a trained tensor that is not one of its own")
         if any(_is_changed(live, copy) for live, copy in state.contents):
             raise Unproved("changes its attributes as it runs")
@@ -74,6 +77,19 @@ def _followed(module: nn.Module, forward: Callable[[Tensor], Any], given: Tensor
 
     state.run(run)
     return follower
+
+
+def _has_own_backward(node: Any) -> bool:
+    """The proof holds for the derivatives of its operators, which bitsandbytes writes by hand."""
+    function = getattr(node, "_forward_cls", None)
+    return function is not None and not function.__module__.startswith("bitsandbytes.")
+
+
+class _NoHooks(TorchFunctionMode):
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.register_hook, Tensor.retain_grad):
+            raise Unproved(HOOKED)
+        return func(*args, **(kwargs or {}))
 
 
 def _is_changed(live: Any, copy: Any) -> bool:

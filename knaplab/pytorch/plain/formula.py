@@ -24,6 +24,8 @@ class HeadCall:
         The rows in a chunk.
     on_read
         Is told the operation and the bytes, before logits are computed whole.
+    kept
+        The bytes of logits that were computed with gradients on, which a graph may still hold.
     """
 
     part: Part
@@ -33,6 +35,7 @@ class HeadCall:
     on_read: Callable[[str, int], object]
     is_used: bool = False
     has_loss: bool = False
+    kept: int = 0
 
 
 @dataclass(frozen=True)
@@ -45,17 +48,20 @@ class Formula:
         The first row's logits. They show the width and dtype of all, and any change of weights.
     operands
         The other tensors in those operations, with their versions.
+    trained
+        Those of them that needed gradients then.
     """
 
     call: HeadCall
     sample: Tensor
     steps: tuple[OfRows, ...] = ()
     operands: tuple[tuple[Tensor, int], ...] = ()
+    trained: tuple[Tensor, ...] = ()
     has_float16: bool = False
 
     @property
     def weights(self) -> list[Tensor]:
-        tensors = [*self.call.part.weights, *(t for t, _ in self.operands if t.requires_grad)]
+        tensors = [*self.call.part.weights, *self.trained]
         return list({id(tensor): tensor for tensor in tensors}.values())
 
     def then(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> "Formula":
@@ -75,6 +81,7 @@ class Formula:
             sample=sample,
             steps=(*self.steps, self._as_now(step)),
             operands=(*self.operands, *operands),
+            trained=(*self.trained, *(t for t, _ in operands if t.requires_grad)),
             has_float16=self.has_float16 or sample.dtype == torch.float16,
         )
 
@@ -99,7 +106,12 @@ class Formula:
                 + _READ_EARLIER.format("the backward pass")
             )
         call.is_used = True
-        is_changed = call.part.inputs.changed() or any(t._version != n for t, n in self.operands)
+        if any(tensor._version != version for tensor, version in self.operands):
+            raise RuntimeError(
+                "These logits were never computed, and a scale, bias or weight that was applied to "
+                "them has been changed in place since. " + _READ_EARLIER.format("that change")
+            )
+        is_changed = bool(call.part.inputs.changed())
         # Some optimizers count no versions. Tensors of other classes may have no values.
         if not (is_changed or (is_first and is_loss)) and type(self.sample) is Tensor:
             again = self.pieces().values(call.first_row)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from knaplab.pytorch.plain.formula import Formula, chunked_loss
-from knaplab.pytorch.plain.pieces import row_by_row
+from knaplab.pytorch.plain.pieces import as_trained, row_by_row
 from knaplab.pytorch.plain.state import mapped
 
 _NEEDS_NO_VALUES = frozenset(
@@ -64,9 +64,12 @@ class Logits(Tensor):
             return func(*args, **kwargs)
         if isinstance(first, Logits) and first._stored is None and name in _OPERATIONS:
             first._check_unedited()
-            result = _OPERATIONS[name](first, func, args[1:], kwargs)
+            with as_trained(first.formula.weights):
+                result = _OPERATIONS[name](first, func, args[1:], kwargs)
             if result is not NotImplemented:
                 return result
+        if name in ("register_hook", "retain_grad", "grad"):
+            mapped(_check_own_gradient, args[1] if func is torch.autograd.grad else first)
         args, kwargs = mapped(lambda t: t.whole(name) if isinstance(t, cls) else t, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -80,14 +83,11 @@ class Logits(Tensor):
 
     def whole(self, operation: str) -> Tensor:
         """The ordinary tensor that these logits stand for from now on."""
-        if operation in ("register_hook", "retain_grad") and self.formula.call.has_loss:
-            raise RuntimeError(
-                "The loss was computed in chunks, so the logits get no gradient of their own. "
-                "Plan with chunks=False."
-            )
+        is_kept = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.enable_grad():
             values = self._computed_values(operation)
             if self._whole is None:
+                self.formula.call.kept += self.nbytes * is_kept
                 self._whole = _Whole.apply(self, [values])
         return self._whole
 
@@ -106,7 +106,7 @@ class Logits(Tensor):
         self._check_unedited()
         if self._stored is None:
             self.formula.check(is_loss=False)
-            self.formula.call.on_read(operation, self.nbytes)
+            self.formula.call.on_read(operation, self.formula.call.kept + self.nbytes)
             self._stored = self.formula.pieces().values(self.hidden).movedim(-1, self.axis)
             counter = self._stored.detach()
             counter.data = counter.new_empty(0)
@@ -156,6 +156,14 @@ class _Whole(torch.autograd.Function):
     @staticmethod
     def backward(_: Any, gradient: Tensor) -> Any:
         return gradient, None
+
+
+def _check_own_gradient(tensor: Any) -> None:
+    if isinstance(tensor, Logits) and tensor.formula.call.has_loss:
+        raise RuntimeError(
+            "The loss was computed in chunks, so the logits get no gradient of their own. "
+            "Plan with chunks=False."
+        )
 
 
 def _module_of(hook: Any) -> str:
@@ -223,6 +231,13 @@ def _index(logits: Logits, _: Any, args: Any, __: Any) -> Any:
     return logits.derived(formula=formula, hidden=logits.hidden[(*index[:-1], slice(None))])
 
 
+def _split(logits: Logits, func: Any, args: Any, kwargs: Any) -> Any:
+    dimension = args[1] if len(args) > 1 else kwargs.get("dim", 0)
+    if logits.axis != -1 or dimension in (-1, logits.ndim - 1):
+        return NotImplemented
+    return tuple(logits.derived(hidden=rows) for rows in func(logits.hidden, *args, **kwargs))
+
+
 def _over_classes(logits: Logits, func: Any, args: Any, kwargs: Any) -> Any:
     """A softmax is put off. What leaves few numbers of each row is computed now, in chunks."""
     names = ("dim", {"gather": "index", "argmax": "keepdim"}.get(func.__name__, "keepdim"))
@@ -280,6 +295,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("transpose", "permute", "movedim", "swapaxes"), _transpose),
     **dict.fromkeys(("softmax", "log_softmax", "logsumexp", "argmax", "gather"), _over_classes),
     **dict.fromkeys(("cross_entropy", "nll_loss"), _loss),
+    **dict.fromkeys(("chunk", "split"), _split),
     "__getitem__": _index,
     "clone": _clone,
     "contiguous": lambda logits, *_: logits,

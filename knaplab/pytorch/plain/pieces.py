@@ -1,7 +1,8 @@
 """Work through a tensor's rows a piece at a time, in both passes. Chunks and tiles are pieces."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ Aliases = Mapping[int, Tensor]  # By a weight's identity, the tensor to use in i
 OfRows = Callable[[Tensor, slice, Aliases], Tensor]  # Of a matrix of rows, and their place.
 
 DRAWS = "draws random numbers"
+HOOKED = "has a hook inside it, which would see only some of the rows"
 _WITNESSES = 256  # Elements of a first pass's result, to compare the second with.
 
 
@@ -27,10 +29,20 @@ def obstacle_in(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> str:
     if not (isinstance(rows, Tensor) and rows.is_floating_point() and rows.ndim > 1):
         return "is not called with one tensor of rows"
     for inner in list(module.modules())[1:]:
-        hooks = (*inner._forward_pre_hooks.values(), *inner._forward_hooks.values())
+        hooks = [*inner._forward_pre_hooks.values(), *inner._forward_hooks.values()]
+        hooks += [*inner._backward_pre_hooks.values(), *inner._backward_hooks.values()]
         if hasattr(inner, "unshard") or not all(isinstance(hook, OwnHook) for hook in hooks):
-            return "has a hook inside it, which would see only some of the rows"
+            return HOOKED
     return ""
+
+
+@contextmanager
+def as_trained(weights: Sequence[Tensor]) -> Iterator[None]:
+    """Weights get gradients if they were trained in the forward pass, whatever came after it."""
+    with ExitStack() as stack:
+        for weight in (each for each in weights if not each.requires_grad):
+            stack.callback(weight.requires_grad_().requires_grad_, False)
+        yield
 
 
 class Part:
@@ -153,6 +165,7 @@ class Pieces:
             torch.autocast(matrix.device.type, enabled=False),
             saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),  # Not an outer checkpoint's.
             torch.enable_grad(),
+            as_trained(self.weights),
         ):
             rows, aliases = matrix[span], {id(each): each.view_as(each) for each in self.weights}
             values = self._function(rows, span, aliases)
