@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # With a thread for each core in both workers, PyTorch runs several times slower.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadscope
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 NOTEBOOKS ?= notebooks/[0-9]*.ipynb
 NBCONVERT := TQDM_DISABLE=1 PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --inplace $(NOTEBOOKS)
 
@@ -17,7 +17,7 @@ torch: .venv/ready  ## Add PyTorch and the model libraries.
 	$(BIN)/pip install --quiet --editable '.[recipes]'
 
 test: .venv/ready-dev
-	$(PYTEST) -m 'not slow' $(ARGS)
+	$(PYTEST) --dist loadscope -m 'not slow' $(ARGS)
 
 test-slow: .venv/ready-dev
 	$(PYTEST) -m slow $(ARGS)

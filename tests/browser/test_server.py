@@ -4,7 +4,7 @@ import time
 import pytest
 
 from knaplab.cli import main
-from tests.browser.driving import Dashboard, Server
+from tests.browser.driving import FIGURE, Dashboard, Server
 from tests.browser.test_race import MEMORY, start_a_long_race
 from tests.support import descendants, is_gone, wait_until
 
@@ -53,7 +53,7 @@ def test_tabs_are_apart_and_take_their_kernels_with_them(voila, context):
     second = Dashboard(context.new_page()).open(first.page.url)
     second.text("300,000 items")
     second.text("not kept in a link")
-    assert second.figure(MEMORY)["data"] == []
+    assert second.page.evaluate(FIGURE, MEMORY) is None
     assert sum(size > 10**6 for size in bundles) == 1
     assert all(url.startswith((voila.url, "blob:", "data:")) for url in requests)
 

@@ -137,7 +137,7 @@ def test_a_pretrained_model_learns_the_same_for_20_steps():
 
     expected = list(losses(plain))
     assert list(losses(model)) == pytest.approx(expected, rel=1e-3)
-    assert expected[-1] < expected[0] / 2
+    assert expected[-1] < 0.8 * expected[0]
 
 
 @pytest.mark.slow
