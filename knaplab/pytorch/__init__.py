@@ -25,11 +25,13 @@ if TYPE_CHECKING:
     from knaplab.pytorch.compiling import compile
     from knaplab.pytorch.measuring import measure_peak
     from knaplab.pytorch.plain.recompute import RecomputeError
+    from knaplab.pytorch.trainers.planning import PendingPlan
 
 __all__ = [
     "Capture",
     "CheckpointPlan",
     "Compiled",
+    "PendingPlan",
     "Plan",
     "RecomputeError",
     "Solver",
@@ -43,6 +45,7 @@ __all__ = [
 
 _IN_EAGER_MODE = {
     "CheckpointPlan": "knaplab.peak.checkpoints",
+    "PendingPlan": "knaplab.pytorch.trainers.planning",
     "RecomputeError": "knaplab.pytorch.plain.recompute",
     "apply": "knaplab.pytorch.checkpoints.applying",
     "checkpoint": "knaplab.pytorch.checkpoints.planning",

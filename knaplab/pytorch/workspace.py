@@ -53,7 +53,7 @@ def can_run_on_zeros(operator: Any) -> bool:
     name, is_random = str(operator), torch.Tag.nondeterministic_seeded in operator.tags
     is_safe = not is_random or any(word in name for word in ("dropout", "attention", "bernoulli"))
     return (
-        name.startswith(("aten.", "prims."))
+        name.startswith(("aten.", "prims.", "bitsandbytes."))
         and is_safe
         and "assert" not in name
         and not has_opaque_results(operator)

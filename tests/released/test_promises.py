@@ -27,9 +27,11 @@ def by_position(parameters):
 def test_a_released_signature_only_gains_arguments_that_no_old_call_notices(release):
     now = signatures(HERE.parent / "public_surface.txt")
     for name, before in signatures(release).items():
-        assert [each for each in now[name] if each in before] == before, name
-        assert by_position(now[name])[: len(by_position(before))] == by_position(before), name
-        assert all(each in before or each == "*" or "=" in each for each in now[name]), name
+        # An argument that was required may gain a default.
+        own = [n if (n := each.partition("=")[0]) in before else each for each in now[name]]
+        assert [each for each in own if each in before] == before, name
+        assert by_position(own)[: len(by_position(before))] == by_position(before), name
+        assert all(each in before or each == "*" or "=" in each for each in own), name
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ memory    the memory in use under a choice for each block
 menus     the choices worth considering for each block
 choosing  the cheapest choice from each menu that fits a limit
 device    what a device holds besides the step
+optimizers those known by name, and their memory
 planning  the search for one record's choices
 limits    from a record and a limit to a plan, margins included
 splits    chunks and tiles, as a plan holds them

@@ -225,7 +225,7 @@ class Planning:
         )
         if freed > 0.01 * needed:
             helps.append(
-                f"pass accumulate=False, which frees {format_size(freed)}, if you never accumulate"
+                f"do without gradient accumulation (accumulate=False), to free {format_size(freed)}"
             )
         if self.record.gradient_bytes > needed / 4:
             helps.append("train fewer parameters, as LoRA does")

@@ -13,10 +13,10 @@ from knaplab.peak.checkpoints.device import (
     RESERVE_SHARE,
     Device,
     device_for,
-    optimizer_named,
 )
 from knaplab.peak.checkpoints.limits import margin_of, plan_within
 from knaplab.peak.checkpoints.memory import Loop, Usage
+from knaplab.peak.checkpoints.optimizers import PAGED, optimizer_named
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.peak.checkpoints.planning import Planning
 from knaplab.peak.fit.models import Model
@@ -185,14 +185,15 @@ class Answer:
         trained = record.parameters(trainable=True)
         width = record.gradient_bytes // max(trained, 1)
         frozen = record.parameters() - trained
-        state = optimizer.state * (optimizer.state_width or width)
+        state = optimizer.state_bytes(record) / max(trained, 1)
         is_gpu = question.kernels == "cuda"
         context = f", and {format_size(CUDA_CONTEXT)} for CUDA itself" if is_gpu else ""
         lines = [
             f"{self.model.architecture} from transformers in eager mode, with its own loss, no "
             "padding, and its outputs kept until the step ends.",
             f"{trained:,} trained weights take {width} bytes each, {width} more for a gradient, "
-            f"and {state:g} for the state of {optimizer.label}.",
+            f"and {state:.2g} for the state of {optimizer.label}.",
+            *[PAGED] * optimizer.is_paged,
         ]
         if frozen:
             each = (record.weight_bytes - record.gradient_bytes) // frozen

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from knaplab.errors import InvalidProblem
-from knaplab.peak.checkpoints.device import optimizer_named
+from knaplab.peak.checkpoints.optimizers import optimizer_named
 from knaplab.units import parse_size
 from knaplab.validation import whole_number
 

@@ -17,16 +17,17 @@ from knaplab.pytorch.checkpoints.guard import Guard, guard_of
 from knaplab.pytorch.checkpoints.plans import Plans
 from knaplab.pytorch.checkpoints.request import Request
 from knaplab.pytorch.checkpoints.signatures import digest_of
-from knaplab.pytorch.huggingface.settings import REPLACED, own_checkpointing
+from knaplab.pytorch.huggingface.settings import REPLACED, is_trainer, own_checkpointing
 from knaplab.pytorch.plain.recompute import VERIFY_EVERY
 from knaplab.pytorch.private.tensors import uncompiled
 from knaplab.validation import whole_number
 
 _ATTRIBUTE = "_knaplab_checkpoints"
+ON_TRAINER = "_knaplab_steps"
 
 
 def apply(
-    model: nn.Module,
+    model: Any,
     plan: CheckpointPlan | str | os.PathLike[str] | None,
     *,
     verify_every: int = VERIFY_EVERY,
@@ -39,7 +40,8 @@ def apply(
     Parameters
     ----------
     plan
-        A plan, the file that `knaplab.write` made of one, or None to take a plan off again.
+        A plan, the file that `knaplab.write` made of one, or None to take a plan off again. With
+        None, a trainer may stand in the model's place.
     verify_every
         As in `checkpoint`.
 
@@ -48,6 +50,15 @@ def apply(
     InvalidProblem
         If the plan was made for another model. This one then stays as it was.
     """
+    if is_trainer(model):
+        if plan is not None:
+            raise InvalidProblem(
+                "A trainer's plan is made from its own step: call kt.checkpoint(trainer), or set "
+                "this plan on trainer.model."
+            )
+        if steps := vars(model).get(ON_TRAINER):
+            steps.remove()
+        model = model.model
     model = unwrapped(model)
     if isinstance(plan, str | os.PathLike):
         plan = read_plan(plan)
@@ -75,13 +86,22 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def install(
-    model: nn.Module, plan: CheckpointPlan, request: Request | None, verify_every: int
-) -> None:
-    if own_checkpointing(model.modules()):
+    model: nn.Module,
+    plan: CheckpointPlan,
+    request: Request | None,
+    verify_every: int,
+    *,
+    replaces_quietly: bool = False,
+) -> Guard:
+    plans = Plans(plan, request)
+    if replaces_quietly:
+        plans.said.add(REPLACED)
+    elif own_checkpointing(model.modules()):
         warnings.warn(REPLACED, stacklevel=3)
     with interrupts.deferred():
         remove(model)
-        vars(model)[_ATTRIBUTE] = Guard(model, Plans(plan, request), verify_every)
+        guard = vars(model)[_ATTRIBUTE] = Guard(model, plans, verify_every)
+    return guard
 
 
 @interrupts.deferred()

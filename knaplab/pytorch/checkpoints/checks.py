@@ -72,6 +72,7 @@ class Checks:
         self.model, self.plans, self.is_lifted = model, plans, False
         self.plan, self.loop = plans.first, plans.first.step.loop
         self.turns, self._passes = Turns(), Passes()
+        self._given: Batch | None = None
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
@@ -83,6 +84,17 @@ class Checks:
                 yield
             finally:
                 self.is_lifted = was_lifted
+
+    @contextmanager
+    def within(self, batch: Batch) -> Iterator[None]:
+        """Have a trainer's whole step stand for each call of the model that it makes."""
+        self._count_passes()
+        earlier = self._given
+        try:
+            self._given = batch
+            yield
+        finally:
+            self._given = earlier
 
     def warn(self, topic: str) -> None:
         (cause, advice), limit = _WARNINGS[topic], format_size(self.plan.limit)
@@ -125,10 +137,12 @@ class Checks:
         if holds_cache(args, kwargs):
             self.warn("cache")
             return
-        self._count_passes()
+        if self._given is None:
+            self._count_passes()
         request, first, kernels = self.plans.request, self.plans.first, kernels_of(parameters)
-        batch = Batch(args, kwargs, request.loss if request else None, keeps_mode=True)
-        step = with_choices(signature_of(modules, batch, self.loop), first)
+        loss, paths = request.loss if request else None, [block.path for block in first.blocks]
+        batch = self._given or Batch(args, kwargs, loss, keeps_mode=True)
+        step = with_choices(signature_of(modules, batch, self.loop, paths), first)
         step = step._replace(has_own_loss=first.step.has_own_loss)
         self.loop, graph = step.loop, Graph(self._before_backward)
         running = Running(batch, step, self.plan, graph, kernels, autocast_of(kernels))
@@ -233,7 +247,8 @@ class Checks:
         self._passes.last_backward, plan, loop = number, self.plan, self.loop
         if engine.retains_graph() and (torch.is_grad_enabled() or 2 * plan.peak > plan.limit):
             self.warn("retain")
-        if loop.shards > 1 and sharding_of(self.model.modules()).is_unsynced > loop.is_unsynced:
+        is_synced = loop.shards > 1 and not loop.is_unsynced
+        if is_synced and sharding_of(list(self.model.modules())).is_unsynced:
             self.loop = self.loop._replace(is_unsynced=True)
             self.warn("unsynced")
         if not loop.accumulate:

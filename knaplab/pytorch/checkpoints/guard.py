@@ -103,7 +103,7 @@ class Guard:
             if needs_checks:
                 modules = dict(model.named_modules())
                 if self._adopt(modules):
-                    self.checks.plans.say("own checkpointing", settings.REPLACED)
+                    self.checks.plans.say(settings.REPLACED, settings.REPLACED)
                 self.checks.before_forward(list(modules.values()), args, kwargs)
                 self._patch_head(self.checks.plan)
 

@@ -3,13 +3,16 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
 
 from knaplab.errors import InvalidProblem
+from knaplab.pytorch.huggingface.settings import with_padding
 from knaplab.pytorch.outputs import loss_of
 from knaplab.validation import whole_number
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -22,13 +25,21 @@ class Batch:
         The forward passes before the backward pass.
     keeps_mode
         Whether a model in evaluation mode stays so. After ``from_pretrained``, a trainer switches.
+    others, other_bytes
+        Further models that the step runs, and all that the device holds for it beside the model.
+    logs_values
+        Whether a float that is read outside the model is only logged, so a trace may invent it.
     """
+
+    logs_values: ClassVar[bool] = False
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     loss: Callable[..., Tensor] | None = None
     passes: int = 1
     keeps_mode: bool = False
+    others: tuple[nn.Module, ...] = ()
+    other_bytes: int = 0
 
     @classmethod
     def of(cls, batch: Any, loss: Callable[..., Tensor] | None = None, passes: int = 1) -> "Batch":
@@ -43,6 +54,18 @@ class Batch:
                 "a tuple of arguments or a dict of keyword arguments."
             )
         return cls((batch,) if isinstance(batch, Tensor) else tuple(batch), {}, loss, passes)
+
+    def fullest(self) -> dict[str, Any]:
+        """The keyword arguments, with the values that make a step of these shapes take the most."""
+        return with_padding(self.kwargs)
+
+    def settings(self) -> dict[str, str]:
+        """What else belongs in its signature."""
+        return {}
+
+    def undoing(self, run: Callable[[], T]) -> T:
+        """Call ``run``, and undo what the step changes outside the model."""
+        return run()
 
     def loss_of(self, output: Any) -> Tensor:
         """A function with two parameters is also given the batch, as the model was."""

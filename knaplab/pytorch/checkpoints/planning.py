@@ -1,25 +1,28 @@
 """`checkpoint`: trace a model, choose its checkpoints, and set them."""
 
 from collections.abc import Callable
+from types import EllipsisType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from knaplab.errors import InvalidProblem
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.pytorch.checkpoints import applying
 from knaplab.pytorch.checkpoints.blocks import Blocks
 from knaplab.pytorch.checkpoints.inputs import Batch
 from knaplab.pytorch.checkpoints.request import Request, signed
 from knaplab.pytorch.checkpoints.signatures import with_choices
-from knaplab.pytorch.huggingface.settings import REPLACED, own_checkpointing
+from knaplab.pytorch.huggingface.settings import REPLACED, is_trainer, own_checkpointing
 from knaplab.pytorch.plain.recompute import VERIFY_EVERY
+from knaplab.pytorch.trainers.planning import Options, checkpoint_trainer
 from knaplab.validation import whole_number
 
 
 def checkpoint(
-    model: nn.Module,
-    batch: Any,
+    model: Any,
+    batch: Any = None,
     *,
     peak: float | str | None = None,
     memory: float | str | None = None,
@@ -27,7 +30,7 @@ def checkpoint(
     accumulate: bool = True,
     blocks: Blocks | None = None,
     loss: Callable[..., Tensor] | None = None,
-    chunks: bool | None = None,
+    chunks: bool | EllipsisType | None = ...,
     passes: int = 1,
     verify_every: int = VERIFY_EVERY,
 ) -> CheckpointPlan:
@@ -39,6 +42,10 @@ def checkpoint(
 
     Parameters
     ----------
+    model
+        A module, or a Hugging Face or TRL trainer. A trainer supplies the batch, the loss,
+        autocast, accumulation and the optimizer, and on a GPU the limit is all of its memory by
+        default. If its step is known only once training starts, a `PendingPlan` is returned.
     batch
         The largest training batch: a tensor, a tuple of arguments or a dict of keywords. A step
         that later needs more memory is planned anew, with a warning.
@@ -58,7 +65,8 @@ def checkpoint(
         loss of its own.
     chunks
         Whether the loss may be computed in chunks, and parts of blocks in tiles. With None, they
-        are used only if nothing else fits the given limit.
+        are used only if nothing else fits the given limit. The default is None for a module, and
+        True for a trainer.
     passes
         The forward passes before each backward pass, as in preference training.
     verify_every
@@ -70,9 +78,19 @@ def checkpoint(
     OutOfMemory
         If no plan fits. The model then stays as it was.
     """
+    every = whole_number(verify_every, "verify_every", 0)
+    chunks = (is_trainer(model) or None) if chunks is ... else chunks
+    if is_trainer(model):
+        if loss is not None or passes != 1 or not accumulate:
+            raise InvalidProblem(
+                "A trainer has its own loss, passes and accumulation: leave out loss=, passes= "
+                "and accumulate=."
+            )
+        options = Options(peak, memory, optimizer, blocks, chunks, every)
+        return checkpoint_trainer(model, batch, options)
     model = applying.unwrapped(model)
     request = Request.of(model, peak, memory, optimizer, accumulate, blocks, loss, chunks)
-    given, every = Batch.of(batch, loss, passes), whole_number(verify_every, "verify_every", 0)
+    given = Batch.of(batch, loss, passes)
     with applying.lifted(model):
         step = request.traced(model, given)
         plan = request.plan(step, [REPLACED] if own_checkpointing(model.modules()) else [])

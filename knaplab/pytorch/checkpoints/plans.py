@@ -104,7 +104,7 @@ class Plans:
 
     def _anew(self, request: Request, gap: "_Gap", traced: Splitting) -> CheckpointPlan:
         is_only_larger = all(each.effect is Effect.LARGER for each in gap.found)
-        if is_only_larger and request.peak is None and request.memory is None:
+        if is_only_larger and not request.grows and (request.peak, request.memory) == (None, None):
             # "min" was for the largest batch.
             request = replace(request, peak=gap.plan.limit, chunks=bool(request.chunks))
         try:
@@ -114,6 +114,8 @@ class Plans:
                 raise gap.too_large(str(error)) from None
             self._warn_of(gap, f"It runs under the plan with the lowest peak. {error}")
             return traced.plan(None, request.may_split)
+        if is_only_larger and request.grows and plan.limit <= self.first.limit:
+            return plan
         message = f"{gap.sentence}. It was planned anew, within {format_size(plan.limit)}."
         if (passes := gap.step.loop.passes) > gap.plan.step.loop.passes:
             message += (

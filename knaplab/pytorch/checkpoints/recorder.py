@@ -78,11 +78,16 @@ class _Note:
 
 
 class Recorder(TorchDispatchMode):
-    """With ``shapes`` it computes nothing large. Without, operators really run."""
+    """With ``shapes`` it computes nothing large. Without, operators really run.
 
-    def __init__(self, shapes: Shapes | None, draws: Draws, kernels: str) -> None:
+    For ``logs_values``, see `Batch`.
+    """
+
+    def __init__(
+        self, shapes: Shapes | None, draws: Draws, kernels: str, *, logs_values: bool = False
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._draws, self._kernels = draws, kernels
+        self._draws, self._kernels, self._logs_values = draws, kernels, logs_values
         self.moments: list[Moment] = []
         self.tensors: list[Allocation] = []
         self.saves: list[Save] = []
@@ -124,6 +129,8 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         interrupts.poll()
+        if func is aten._local_scalar_dense.default and self._is_only_logged(*args):
+            return 1.0
         kwargs, inputs = kwargs or {}, list[Tensor]()
         layouts = described(args, inputs)
         named = tuple((name, described(value, inputs)) for name, value in kwargs.items())
@@ -140,6 +147,10 @@ class Recorder(TorchDispatchMode):
         if not self._is_paused:
             self._note(key, (args, kwargs), inputs, writes, result)
         return result
+
+    def _is_only_logged(self, tensor: Tensor) -> bool:
+        is_outside = self._logs_values and len(self.modules) == 1
+        return is_outside and isinstance(tensor, Hollow) and tensor.is_floating_point()
 
     def _keep_originals(self, writes: list[Tensor]) -> None:
         """A model may write to its own weights, or to a tensor that has no stand-in."""

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from knaplab.errors import InvalidProblem
-from knaplab.peak.checkpoints.device import Optimizer, device_for
+from knaplab.peak.checkpoints.device import device_for
 from knaplab.peak.checkpoints.memory import Loop
+from knaplab.peak.checkpoints.optimizers import PAGED, Optimizer
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.peak.checkpoints.record import Record
 from knaplab.peak.checkpoints.signature import StepSignature
@@ -25,7 +26,10 @@ from knaplab.units import parse_size
 
 @dataclass
 class Request:
-    """``peak`` and ``memory`` are both None for the lowest peak."""
+    """``peak`` and ``memory`` are both None for the lowest peak.
+
+    A request ``grows`` if its batch was not known to be the largest, so a larger one is no news.
+    """
 
     peak: int | None
     memory: int | None
@@ -34,6 +38,7 @@ class Request:
     paths: list[str]
     loss: Callable[..., Tensor] | None
     chunks: bool | None = None
+    grows: bool = False
 
     @classmethod
     def of(
@@ -62,7 +67,7 @@ class Request:
         return cls(
             None if peak is None or is_lowest else _size(peak, "peak"),
             None if memory is None else _size(memory, "memory"),
-            None if memory is None else optimizer_of("adamw" if optimizer is None else optimizer),
+            None if memory is None else optimizer_of(optimizer or "adamw", model),
             bool(accumulate),
             block_paths(model, blocks),
             loss,
@@ -75,7 +80,7 @@ class Request:
 
     def signature(self, model: nn.Module, batch: Batch) -> StepSignature:
         loop = Loop(self.accumulate, passes=batch.passes)
-        return signature_of(list(model.modules()), batch, loop)
+        return signature_of(list(model.modules()), batch, loop, self.paths)
 
     def traced(self, model: nn.Module, batch: Batch) -> Splitting:
         """Trace a model, on which any plan must stay lifted until `plan` has returned."""
@@ -88,6 +93,8 @@ class Request:
         ranks = torch.distributed.get_world_size() if is_distributed() else 1
         is_replicated = ranks > 1 and loop.shards == 1
         device = device_for(record, self.memory, self.optimizer, loop, is_replicated=is_replicated)
+        if self.optimizer.is_paged and record.structure.device == "cpu":
+            notes = [*notes, PAGED]
         return step.plan(device, self.chunks, notes)
 
     def __reduce__(self) -> tuple[Any, ...]:

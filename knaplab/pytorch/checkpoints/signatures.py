@@ -34,22 +34,24 @@ _LONGEST_VALUE = 40
 _WRAPPED = "a wrapper around forward (accelerate's makes the outputs float32)"
 
 
-def signature_of(modules: list[nn.Module], batch: Batch, loop: Loop) -> StepSignature:
+def signature_of(
+    modules: list[nn.Module], batch: Batch, loop: Loop, paths: list[str]
+) -> StepSignature:
     """``modules`` are the model's, itself first. Autocast is left out: only the blocks see it."""
-    sharding = sharding_of(modules)
+    sharding = sharding_of(modules, paths)
     loop = loop._replace(
         shards=sharding.shards,
         is_unsynced=sharding.is_unsynced or loop.is_unsynced,
         stays_gathered=sharding.stays_gathered or loop.stays_gathered,
     )
     settings = _settings(modules, batch.keeps_mode, is_sharded=sharding.shards > 1)
+    settings |= batch.settings()
     settings["precision"] = f"weights gathered in {_name(sharding.dtype or 'their own dtype')}"
     named = dict(_flattened(as_they_count(modules[0], _by_name(modules[0], batch))))
     arguments = {name: _kind(value) for name, value in named.items() if value is not None}
     values = {name: words for name, value in named.items() if (words := _value(value))}
-    return StepSignature(
-        shapes_in((), named), arguments, values, settings, loop, 0, batch.loss is not None
-    )
+    has_own_loss = batch.loss is not None or batch.logs_values
+    return StepSignature(shapes_in((), named), arguments, values, settings, loop, 0, has_own_loss)
 
 
 def shapes_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Shapes:

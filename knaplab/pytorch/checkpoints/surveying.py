@@ -10,7 +10,8 @@ from knaplab.peak.checkpoints.splits import Survey
 from knaplab.pytorch.checkpoints.blocks import is_composite
 from knaplab.pytorch.checkpoints.draws import Draws
 from knaplab.pytorch.checkpoints.rows import Proof, Unproved, prove
-from knaplab.pytorch.plain.patch import Patch
+from knaplab.pytorch.huggingface.settings import fuses_loss
+from knaplab.pytorch.plain.patch import OwnHook, Patch
 from knaplab.pytorch.plain.pieces import DRAWS, obstacle_in
 
 
@@ -27,7 +28,7 @@ class Surveyor:
     """Tries each module as a traced pass calls it."""
 
     def __init__(self, model: nn.Module, paths: list[str]) -> None:
-        self._model, self._is_proving = model, False
+        self._model, self._is_proving, self._is_fused = model, False, False
         # LoRA's layers on a head repeat, so they count as blocks. They are a part of that head.
         self._paths = [path for path in paths if is_composite(model.get_submodule(path))]
         self._single_layers = set(paths) - set(self._paths)
@@ -37,11 +38,15 @@ class Surveyor:
 
     def attach(self, draws: Draws) -> set[str]:
         """The trace takes the patches off again."""
+        self._model.register_forward_pre_hook(OwnHook(self._before_model), with_kwargs=True)
         for path, module in self._model.named_modules():
             holds_blocks = not path or any(block.startswith(f"{path}.") for block in self._paths)
             if not (holds_blocks or path in self._single_layers):
                 Patch(module, partial(self._call, path, draws))
         return self._single_layers
+
+    def _before_model(self, _: nn.Module, __: Any, kwargs: dict[str, Any]) -> None:
+        self._is_fused |= torch.is_grad_enabled() and fuses_loss(kwargs)
 
     def _call(
         self, path: str, draws: Draws, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any
@@ -89,6 +94,8 @@ class Surveyor:
         obstacle = "no module after the last block treats rows separately" * (not head)
         if largest and largest[0] in self._obstacles:
             obstacle = f"{largest[0]!r} {self._obstacles[largest[0]]}"
+        if self._is_fused:
+            head, obstacle = "", "the trainer fuses it with the head already"
         return Survey(
             head,
             outermost[head].rows if head else 0,

@@ -29,7 +29,7 @@ from knaplab.pytorch.plain.patch import OwnHook, Patch
 from knaplab.pytorch.plain.recompute import saves_unfinished
 from knaplab.pytorch.plain.state import State
 from knaplab.pytorch.private.fsdp import sharding_of
-from knaplab.pytorch.private.hollow import Hollow, layout_of
+from knaplab.pytorch.private.hollow import Hollow, Layout, layout_of
 from knaplab.pytorch.private.tensors import hook_tables, tensors_in
 
 Prepare = Callable[[Draws], Container[str]]
@@ -55,21 +55,27 @@ class WatchedPass:
     ) -> None:
         self.model, self.paths, self.home, self.draws = model, paths, home, draws
         self.kernels, self.is_hollow = "cuda" if as_gpu else home.type, is_hollow
-        self.recorder = Recorder(Shapes(home) if is_hollow else None, draws, self.kernels)
+        shapes = Shapes(home) if is_hollow else None
+        self.recorder = Recorder(shapes, draws, self.kernels, logs_values=batch.logs_values)
         self.shapes: list[dict[str, tuple[int, ...]]] = [{} for _ in paths]
         self.buffers: list[dict[str, None]] = [{} for _ in paths]
         self.overheads, self.load = [0] * len(paths), 0
         self.input_keys: list[set[Any]] = []
         self.gradients: dict[int, int] = {}
+        self._zeros: dict[Layout, Tensor] = {}
         self.autocast = autocast_of(home.type)
-        self.dtype = sharding_of(model.modules()).dtype
+        self.dtype = sharding_of(list(model.modules())).dtype
         self.residents = self._residents(batch)
         self.passes, self.prepare = batch.passes, prepare
-        inputs = batch.args, settings.with_padding(batch.kwargs)
-        stand_ins.replaced(model, inputs, self._stand_in, partial(self._run, batch, as_gpu))
+        models, inputs = nn.ModuleList([model, *batch.others]), (batch.args, batch.fullest())
+        run = partial(self._run, batch, as_gpu)
+        batch.undoing(lambda: stand_ins.replaced(models, inputs, self._stand_in, run))
+        self._zeros.clear()
 
     def _run(self, batch: Batch, as_gpu: bool, inputs: Any) -> None:
         recorder, get_rng_state = self.recorder, torch.get_rng_state
+        for model in (self.model, *batch.others):
+            _remove_fsdps_hooks(model)
         self._watch(batch.keeps_mode)
         torch.clear_autocast_cache()
         with ExitStack() as stack:
@@ -104,13 +110,22 @@ class WatchedPass:
         ):
             made = Hollow(layout)
             made._is_param = is_parameter
-        elif tensor.is_meta or is_sharded:
+        elif is_sharded:
+            made = self._shared_zeros(layout)
+        elif tensor.is_meta:
             made = layout.zeros()
         else:
             made = tensor.detach() if is_parameter else tensor.detach().clone()
         if is_parameter and not isinstance(made, Hollow):
             made = nn.Parameter(made, False)
+        settings.copy_quantisation(tensor, made)
         return made.requires_grad_(tensor.requires_grad)
+
+    def _shared_zeros(self, layout: Layout) -> Tensor:
+        """Weights of one shape share their memory, as the whole model may not fit on one device."""
+        if layout not in self._zeros:
+            self._zeros[layout] = layout.zeros()
+        return self._zeros[layout].detach()
 
     def _residents(self, batch: Batch) -> list[tuple[int, int, int, bool]]:
         """The bytes of each tensor that exists before the step, its block, width and training."""
@@ -129,7 +144,9 @@ class WatchedPass:
             for p in self.model.parameters()
         ]
         others = dict.fromkeys([*self.model.buffers(), *tensors_in((batch.args, batch.kwargs))])
-        return rows + [(t.numel() * t.element_size(), OUTSIDE, 0, False) for t in others]
+        sizes = [t.numel() * t.element_size() for t in others]
+        sizes += filter(None, [batch.other_bytes + settings.quantisation_bytes(self.model)])
+        return rows + [(size, OUTSIDE, 0, False) for size in sizes]
 
     def _watch(self, keeps_mode: bool) -> None:
         """`stand_ins.replaced` undoes all that is set on the modules here."""
@@ -137,9 +154,6 @@ class WatchedPass:
         if not (model.training or keeps_mode):
             model.train()
         for path, module in model.named_modules():
-            for table in hook_tables(module):  # FSDP2's would gather weights that are not there.
-                for key in [key for key, hook in table.items() if _is_fsdps(hook)]:
-                    del table[key]
             module.register_forward_pre_hook(OwnHook(lambda path, *_: modules.append(path), path))
             module.register_forward_hook(OwnHook(lambda *_: modules.__delitem__(-1)))
         settings.switch_own_checkpointing(settings.own_checkpointing(model.modules()), on=False)
@@ -296,6 +310,13 @@ class WatchedPass:
         )
         load = -(-self.load // self.passes)
         return Record(structure, sizes, class_name(self.model), tuple(notes), load)
+
+
+def _remove_fsdps_hooks(model: nn.Module) -> None:
+    """They would gather weights that are not there."""
+    for table in (table for module in model.modules() for table in hook_tables(module)):
+        for key in [key for key, hook in table.items() if _is_fsdps(hook)]:
+            del table[key]
 
 
 def _is_fsdps(hook: Any) -> bool:

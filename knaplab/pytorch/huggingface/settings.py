@@ -1,5 +1,6 @@
 """The settings and arguments of Hugging Face's models that change a step's memory."""
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,8 +10,34 @@ from torch import Tensor, nn
 REPLACED = "Hugging Face's own gradient checkpointing was on, and this plan replaces it."
 
 _OWN = "gradient_checkpointing"
-_INDIFFERENT = ("num_items_in_batch", "return_dict", "use_cache")
+_INDIFFERENT = frozenset(
+    {"num_items_in_batch", "return_dict", "use_cache"}
+    | {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}  # Of packed sequences.
+)
 _DEFAULT_IN_CONFIG = ("output_attentions", "output_hidden_states", "output_router_logits")
+
+
+def is_trainer(value: object) -> bool:
+    module = sys.modules.get("transformers.trainer")
+    return module is not None and isinstance(value, module.Trainer)
+
+
+def fuses_loss(arguments: dict[str, Any]) -> bool:
+    """Whether a call asks for TRL's head, which never makes the whole logits."""
+    return bool(arguments.get("fused_lm_head"))
+
+
+def copy_quantisation(weight: Tensor, stand_in: Tensor) -> None:
+    """bitsandbytes keeps the scales of a 4-bit weight in an attribute of it."""
+    if state := getattr(weight, "quant_state", None):
+        vars(stand_in)["quant_state"] = state
+
+
+def quantisation_bytes(model: nn.Module) -> int:
+    """The scales of bitsandbytes's 4-bit weights, which are neither parameters nor buffers."""
+    states = [getattr(each, "quant_state", None) for each in model.parameters()]
+    states += [state.state2 for state in states if state]
+    return sum(state.absmax.nbytes for state in states if state)
 
 
 def own_checkpointing(modules: Iterable[nn.Module]) -> list[nn.Module]:

@@ -12,7 +12,7 @@ from traitlets import Bool, Unicode
 from knaplab.errors import InvalidProblem
 from knaplab.peak import fit
 from knaplab.peak.checkpoints.choices import Choice
-from knaplab.peak.checkpoints.device import OPTIMIZERS
+from knaplab.peak.checkpoints.optimizers import OPTIMIZERS
 from knaplab.peak.fit import Answer, Model, Question, models, question
 from knaplab.ui.shared import fields
 from knaplab.ui.shared.state import State

@@ -1,0 +1,230 @@
+"""Plan a trainer's step, at once or when training starts, and show each step to that plan."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+from torch import nn
+
+from knaplab.errors import InvalidProblem, OutOfMemory
+from knaplab.peak.checkpoints.plan import CheckpointPlan
+from knaplab.peak.checkpoints.splitting import Splitting
+from knaplab.pytorch.checkpoints import applying
+from knaplab.pytorch.checkpoints.blocks import Blocks
+from knaplab.pytorch.checkpoints.guard import Guard
+from knaplab.pytorch.checkpoints.request import Request, signed
+from knaplab.pytorch.checkpoints.signatures import with_choices
+from knaplab.pytorch.plain.state import State
+from knaplab.pytorch.private.tensors import tensors_in
+from knaplab.pytorch.trainers import largest, report, setup, tokens
+from knaplab.pytorch.trainers.largest import Largest
+from knaplab.pytorch.trainers.step import TrainerBatch, aside
+
+_WRAPPED = ("compute_loss", "training_step")
+
+
+class Options(NamedTuple):
+    """As `checkpoint` was given them."""
+
+    peak: float | str | None
+    memory: float | str | None
+    optimizer: object
+    blocks: Blocks | None
+    chunks: bool | None
+    verify_every: int
+
+
+class PendingPlan:
+    """Stands for a plan that is made at the first step. From then on it has that plan's names.
+
+    Attributes
+    ----------
+    plan
+        The plan, or None so far.
+    """
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+        self.plan: CheckpointPlan | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if (plan := vars(self).get("plan")) is None:
+            raise AttributeError(f"There is no {name} yet: the plan is made when training starts.")
+        return getattr(plan, name)
+
+    def __repr__(self) -> str:
+        if self.plan:
+            return repr(self.plan)
+        return f"knaplab plans the step when training starts, because {self.reason}."
+
+
+def checkpoint_trainer(trainer: Any, batch: Any, options: Options) -> CheckpointPlan:
+    setup.check_supported(trainer)
+    if not (batch is None or isinstance(batch, Mapping)):
+        raise InvalidProblem(
+            f"batch is a {type(batch).__name__}: with a trainer leave it out, or give the largest "
+            "batch as the dict that its collator returns."
+        )
+    if options.peak is None and options.memory is None:
+        options = options._replace(memory=setup.whole_memory(trainer))
+    steps = Steps(trainer, options)
+    if batch is not None:
+        steps.largest = largest.given(trainer, dict(batch))
+    elif not (unknown := aside(trainer, partial(largest.why_unknown, trainer))):
+        steps.largest = aside(trainer, partial(largest.from_rows, trainer))
+    if reason := setup.later_change(trainer) or ("" if steps.largest else unknown):
+        steps.pending = PendingPlan(reason)
+        steps.attach()
+        applying.remove(applying.unwrapped(trainer.model))
+        steps.tell(repr(steps.pending))
+        return cast(CheckpointPlan, steps.pending)
+    plan = steps.plan(is_training=False)
+    steps.attach()
+    return plan
+
+
+class Steps:
+    """Wraps a trainer's ``training_step`` and ``compute_loss``."""
+
+    def __init__(self, trainer: Any, options: Options) -> None:
+        self._trainer, self._options = trainer, options
+        earlier: Steps | None = vars(trainer).get(applying.ON_TRAINER)
+        own = {name: vars(trainer)[name] for name in _WRAPPED if name in vars(trainer)}
+        self._users: dict[str, Any] = earlier._users if earlier else own
+        self._request = self._new_request()  # Bad options are refused now, in any case.
+        self._guard: Guard | None = None
+        self._is_in_step = self._has_loss = self._with_mask = False
+        self._others: tuple[nn.Module, ...] = ()
+        self._other_bytes = 0
+        self.largest: Largest | None = None
+        self.pending: PendingPlan | None = None
+
+    def attach(self) -> None:
+        setup.leave_out_fsdps_checkpoints(self._trainer)
+        wrappers = {name: getattr(self, f"_{name}") for name in _WRAPPED}
+        vars(self._trainer).update(wrappers | {applying.ON_TRAINER: self})
+
+    def remove(self) -> None:
+        for name in (*_WRAPPED, applying.ON_TRAINER):
+            del vars(self._trainer)[name]
+        vars(self._trainer).update(self._users)
+
+    def tell(self, text: str) -> None:
+        if self._trainer.is_world_process_zero():
+            print(text, flush=True)
+
+    @property
+    def _model(self) -> nn.Module:
+        return applying.unwrapped(self._trainer.model)
+
+    def _original(self, name: str) -> Any:
+        trainer = self._trainer
+        return self._users.get(name) or partial(getattr(type(trainer), name), trainer)
+
+    def _new_request(self) -> Request:
+        peak, memory, optimizer, blocks, chunks, _ = self._options
+        if memory is not None and peak is None and optimizer is None:
+            optimizer = setup.optimizer_in(self._trainer)
+        accumulate = self._trainer.args.gradient_accumulation_steps > 1
+        return Request.of(self._model, peak, memory, optimizer, accumulate, blocks, None, chunks)
+
+    def _training_step(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            self._is_in_step, self._has_loss = True, False
+            loss = self._original("training_step")(*args, **kwargs)
+        finally:
+            self._is_in_step = False
+        if not self._has_loss:
+            raise InvalidProblem(
+                f"{type(self._trainer).__name__}.training_step does not call compute_loss, so its "
+                "step cannot be planned. Call kt.checkpoint(trainer.model, batch, loss=...)."
+            )
+        return loss
+
+    def _compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        def compute_loss(model: nn.Module, inputs: Any) -> Any:
+            return self._original("compute_loss")(model, inputs, *args, **kwargs)
+
+        if not self._is_in_step:
+            return compute_loss(model, inputs)
+        self._has_loss = True
+        if self._guard is None or self._guard.checks.model is not self._model:
+            self._plan_at_first_step(dict(inputs))
+        assert self._guard is not None
+        self._with_mask = self._with_mask or tokens.needs_mask(inputs)
+        with self._guard.checks.within(self._batch(dict(inputs), compute_loss)):
+            return compute_loss(model, inputs)
+
+    def _plan_at_first_step(self, inputs: tokens.Inputs) -> None:
+        trainer = self._trainer
+        if setup.later_change(trainer):  # The weights and the optimizer may be other ones now.
+            self._request = self._new_request()
+        self.largest = self.largest or aside(trainer, partial(largest.from_first, trainer, inputs))
+        plan = self.plan(is_training=True)
+        if self.pending:
+            self.pending.plan = plan
+
+    def _batch(self, inputs: tokens.Inputs, compute_loss: Any) -> TrainerBatch:
+        return TrainerBatch(
+            (),
+            inputs,
+            keeps_mode=True,
+            others=self._others,
+            other_bytes=self._other_bytes,
+            trainer=self._trainer,
+            compute_loss=compute_loss,
+            with_mask=self._with_mask,
+        )
+
+    def plan(self, *, is_training: bool) -> CheckpointPlan:
+        model, biggest = self._model, self.largest
+        assert biggest is not None
+        request = replace(self._request, grows=not biggest.is_sure)
+        self._with_mask, self._others = biggest.with_mask, setup.other_models(self._trainer, model)
+
+        def planned() -> tuple[CheckpointPlan, Splitting]:
+            if not is_training:
+                setup.dress(self._trainer, model)
+            try:
+                return self._answer(request, biggest, biggest.size)
+            except OutOfMemory as error:
+                fits = partial(self._fits, replace(request, accumulate=True), biggest)
+                advice = report.smaller_batch(self._trainer, biggest.size, fits)
+                raise OutOfMemory(f"{error} {advice}") from None
+
+        with applying.lifted(model):
+            plan, step = State(model.named_modules()).run(planned)
+        every = self._options.verify_every
+        self._guard = applying.install(model, plan, request, every, replaces_quietly=True)
+        self.tell(report.summary(self._trainer, plan, step.whole, biggest))
+        return plan
+
+    def _answer(
+        self, request: Request, biggest: Largest, size: int
+    ) -> tuple[CheckpointPlan, Splitting]:
+        trainer, model, args = self._trainer, self._model, self._trainer.args
+
+        def prepared() -> tuple[tokens.Inputs, Any]:
+            _, count = trainer.get_batch_samples(iter([inputs := biggest.of(size)]), 1, args.device)
+            # Its own _prepare_inputs would make a generating trainer generate.
+            return trainer._prepare_input(inputs), count
+
+        inputs, count = aside(trainer, prepared)
+        waiting = args.gradient_accumulation_steps * biggest.size // size  # And one is prefetched.
+        self._other_bytes = setup.bytes_of(self._others, model, args.device)
+        self._other_bytes += waiting * sum(each.nbytes for each in tensors_in(inputs))
+        batch = self._batch(
+            inputs, partial(self._original("compute_loss"), num_items_in_batch=count)
+        )
+        step = request.traced(model, batch)
+        plan = request.plan(step)
+        signature = with_choices(request.signature(model, batch), plan)
+        return signed(plan, signature, step.whole.record), step
+
+    def _fits(self, request: Request, biggest: Largest, size: int) -> bool:
+        try:
+            self._answer(request, biggest, size)
+        except OutOfMemory:
+            return False
+        return True

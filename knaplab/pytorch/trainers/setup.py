@@ -1,0 +1,110 @@
+"""What a trainer's arguments say about its device, and what `train` will do to its model."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from knaplab.errors import InvalidProblem
+from knaplab.pytorch import stand_ins
+from knaplab.pytorch.huggingface.settings import quantisation_bytes
+from knaplab.pytorch.trainers.step import aside
+
+_SPLITS = ("tp", "cp", "sp")
+_MOST_MODELS = 100  # A longer list is a data set.
+
+
+def check_supported(trainer: Any) -> None:
+    args, accelerator = trainer.args, trainer.accelerator
+    sizes = (getattr(accelerator.parallelism_config, f"{kind}_size", 1) for kind in _SPLITS)
+    is_fsdp1 = trainer.is_fsdp_enabled and not accelerator.is_fsdp2
+    obstacles = {
+        "has no train_dataset: give it one first": trainer.train_dataset is None,
+        "would run DataParallel: launch it with torchrun, or show it one GPU with "
+        "CUDA_VISIBLE_DEVICES": args.n_gpu > 1,
+        "uses DeepSpeed, whose memory is not modelled: use FSDP2": trainer.is_deepspeed_enabled,
+        "uses FSDP1, whose memory is not modelled: use FSDP2": is_fsdp1,
+        "splits tensors or sequences over devices, which is not modelled": max(sizes) > 1,
+        "has torch_compile on, which decides for itself what to keep: turn it off": (
+            args.torch_compile
+        ),
+    }
+    for words in (words for words, is_so in obstacles.items() if is_so):
+        raise InvalidProblem(f"This {type(trainer).__name__} {words}.")
+
+
+def later_change(trainer: Any) -> str:
+    """What `train` does to the model that `dress` cannot, in words, or ""."""
+    elsewhere = any(p.device.type != trainer.args.device.type for p in trainer.model.parameters())
+    changes = {
+        "the model is sharded": trainer.is_fsdp_enabled or stand_ins.is_sharded(trainer.model),
+        "model_init makes the model": trainer.model_init is not None,
+        "Liger's kernels are put in": trainer.args.use_liger_kernel,
+        "the model moves to its device": elsewhere,
+    }
+    return next((words for words, is_so in changes.items() if is_so), "")
+
+
+def dress(trainer: Any, model: nn.Module) -> None:
+    """Do to the model what `train` does before the first step. The caller undoes it."""
+    from accelerate.utils import convert_outputs_to_fp32
+    from transformers.integrations.neftune import activate_neftune
+
+    model.train()
+    for prefix in ("activation", "gradient"):  # transformers 5.23 renamed it.
+        if getattr(trainer.args, f"{prefix}_checkpointing", False):
+            getattr(model, f"{prefix}_checkpointing_enable")()  # Embeddings then need a gradient.
+            break
+    if trainer.neftune_noise_alpha is not None:
+        activate_neftune(model, trainer.neftune_noise_alpha)
+    if trainer.accelerator.native_amp and not hasattr(model, "_original_forward"):
+        model.forward = convert_outputs_to_fp32(trainer.accelerator.autocast()(model.forward))
+
+
+def leave_out_fsdps_checkpoints(trainer: Any) -> None:
+    """Unlike the model's own, they could not be turned off once they are set."""
+    if trainer.is_fsdp_enabled:
+        trainer.accelerator.state.fsdp_plugin.activation_checkpointing = False
+
+
+def whole_memory(trainer: Any) -> int:
+    args = trainer.args
+    if args.device.type != "cuda":
+        raise InvalidProblem(
+            f"The trainer runs on the {args.device.type.upper()}, so there is no GPU whose memory "
+            'could be the limit: give memory="8 GB" for all tensors, or peak= for the step alone.'
+        )
+    is_shared = getattr(args, "use_vllm", False) and args.vllm_mode == "colocate"
+    share = 1 - args.vllm_gpu_memory_utilization if is_shared else 1
+    return int(share * torch.cuda.get_device_properties(args.device).total_memory)
+
+
+def optimizer_in(trainer: Any) -> Any:
+    """The trainer's optimizer, or one like that which it will make."""
+    name = str(getattr(trainer.args.optim, "value", trainer.args.optim))
+    if "layerwise" in name or "lomo" in name:
+        raise InvalidProblem(
+            f"{name} updates weights during the backward pass, so its memory cannot be measured "
+            "alone: give optimizer= the name of one with as much state, or give peak=."
+        )
+
+    def created() -> Any:
+        trainer.create_optimizer()
+        return trainer.optimizer
+
+    return trainer.optimizer or aside(trainer, created)
+
+
+def other_models(trainer: Any, model: nn.Module) -> tuple[nn.Module, ...]:
+    """Those that the trainer holds beside the trained one: a reference, a teacher, rewards."""
+    lists = (each if isinstance(each, list) else [each] for each in vars(trainer).values())
+    found = (each for own in lists for each in own[:_MOST_MODELS] if isinstance(each, nn.Module))
+    return tuple(each for each in dict.fromkeys(found) if model not in each.modules())
+
+
+def bytes_of(others: tuple[nn.Module, ...], model: nn.Module, device: torch.device) -> int:
+    """A sharded one counts whole, which also covers the weights that it gathers."""
+    tensors = {t for other in others for t in (*other.parameters(), *other.buffers())}
+    tensors -= {*model.parameters(), *model.buffers()}
+    here = (each for each in tensors if each.device.type == device.type)
+    return sum(t.numel() * t.element_size() for t in here) + sum(map(quantisation_bytes, others))

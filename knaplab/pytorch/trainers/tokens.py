@@ -1,0 +1,82 @@
+"""Batches of tokens, as collators make them: fuller, longer, or with fewer rows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Inputs = dict[str, Any]
+
+_IGNORED = -100
+_HIDE_PADDING = ("attention_mask", "decoder_attention_mask", "prompt_mask")
+
+
+def matrices(inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The tensors that have a row for each sequence and a column for each token."""
+    return {k: v for k, v in inputs.items() if isinstance(v, Tensor) and v.ndim == 2 and v.numel()}
+
+
+def needs_mask(inputs: Mapping[str, Any]) -> bool:
+    """Whether rows are padded or packed. Otherwise transformers makes no attention mask."""
+    found = matrices(inputs)
+    is_packed = "position_ids" in found and (found["position_ids"][:, 1:] == 0).any()
+    return bool(is_packed) or not all(found[name].all() for name in _HIDE_PADDING if name in found)
+
+
+def fullest(inputs: Inputs, *, with_mask: bool) -> Inputs:
+    """Every token counts, as some kernels skip those that do not. One may still ask for a mask."""
+    found, full = matrices(inputs), {}
+    if "labels" in found and not found["labels"].is_floating_point():
+        full["labels"] = found["labels"].masked_fill(found["labels"] == _IGNORED, 0)
+    for name in found.keys() & {*_HIDE_PADDING, "completion_mask"}:
+        full[name] = torch.ones_like(found[name])
+        if with_mask and name in _HIDE_PADDING and full[name].shape[1] > 1:
+            full[name][0, -1] = 0
+    if with_mask and "position_ids" in found and "attention_mask" not in found:
+        full["position_ids"] = found["position_ids"].clone()
+        full["position_ids"][0, -1] = 0
+    return inputs | full
+
+
+def with_length(inputs: Inputs, length: int) -> Inputs:
+    """With ``input_ids``, and all that has an entry for each of them, so long."""
+    if "input_ids" not in matrices(inputs):
+        return inputs
+    shape, changed = inputs["input_ids"].shape, {}
+    for name, value in inputs.items():
+        if name.startswith("cu_seq_lens_"):
+            changed[name] = value.masked_fill(value >= min(shape[1], length), length)
+        elif name.startswith("max_length_"):
+            changed[name] = length
+        elif isinstance(value, Tensor) and value.shape[:2] == shape:
+            changed[name] = _repeating_last(value, length)[:, :length]
+    return inputs | changed
+
+
+def with_generated(inputs: Inputs, prompt: int, completion: int) -> Inputs:
+    """A batch of prompts and their completions, with each part at least so long."""
+    before, after = (inputs[name].shape[1] for name in ("prompt_ids", "completion_ids"))
+    prompt, completion = max(prompt, before), max(completion, after)
+    lengths = {after: completion, before + after: prompt + completion}
+    longer = {}
+    for name, value in inputs.items():
+        if isinstance(value, Tensor) and value.ndim > 1 and not name.startswith(("pixel", "image")):
+            length = prompt if name.startswith("prompt") else lengths.get(value.shape[1], 0)
+            longer[name] = _repeating_last(value, length)
+    return inputs | longer
+
+
+def with_fewer_rows(inputs: Inputs, size: int, fewer: int) -> Inputs:
+    """A batch of ``size`` examples, cut to ``fewer``. An example may have several rows."""
+    return {
+        name: value[: len(value) * fewer // size]
+        if isinstance(value, Tensor) and value.ndim and len(value) % size == 0
+        else value
+        for name, value in inputs.items()
+    }
+
+
+def _repeating_last(tensor: Tensor, length: int) -> Tensor:
+    columns = torch.arange(max(length, tensor.shape[1]), device=tensor.device)
+    return tensor[:, columns.clamp(max=tensor.shape[1] - 1)]
