@@ -16,8 +16,9 @@ lab: .venv/ready  ## Open the notebooks in JupyterLab.
 torch: .venv/ready  ## Add PyTorch and the model libraries.
 	$(BIN)/pip install --quiet --editable '.[recipes]'
 
+# A notebook's cells must stay in one worker. In their own order, the long browser tests come first.
 test: .venv/ready-dev
-	$(PYTEST) --dist loadscope -m 'not slow' $(ARGS)
+	$(PYTEST) --dist loadscope --no-loadscope-reorder -m 'not slow' $(ARGS)
 
 test-slow: .venv/ready-dev
 	$(PYTEST) -m slow $(ARGS)

@@ -136,12 +136,15 @@ SCALED: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def build_scaled(name: str, tokens: int = 2048, *, lora: bool = False) -> Built:
-    """One of `SCALED`, with tied embeddings. T5 gets its tokens as sequences of 256."""
+def build_scaled(name: str, tokens: int = 2048, *, lora: bool = False, wider: int = 1) -> Built:
+    """One of `SCALED`, so many times ``wider``. T5 gets its tokens as sequences of 256."""
     import transformers as hf
 
     family, shape = SCALED[name]
     (width, inner, layers, vocabulary), (heads, shared, size) = shape["sizes"], shape["heads"]
+    width, inner, vocabulary, heads, shared = (
+        wider * each for each in (width, inner, vocabulary, heads, shared)
+    )
     sizes = {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": heads}
     kind: Any
     if family == "t5":

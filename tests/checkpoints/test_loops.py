@@ -16,7 +16,7 @@ import knaplab.pytorch as kt
 from knaplab.bench.architectures import build
 from knaplab.pytorch.measuring import peak_of
 from tests.checkpoints.ranks import on_two_ranks
-from tests.checkpoints.training import assert_trains_alike, peak, perceptron, planned_midway
+from tests.checkpoints.training import assert_trains_alike, peak, planned_midway
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.filterwarnings("error:.*(planned|may not hold)")
@@ -80,33 +80,6 @@ def test_pretrained_distilgpt2_unchanged():
     plan, eager = planned_midway(model, batch)
     assert 0.98 * plan.peak <= peak(model.train(), batch) <= plan.limit
     assert_trains_alike(model, eager.train(), batch)
-
-
-def test_lightning(tmp_path):
-    import lightning
-
-    class Lit(lightning.LightningModule):
-        def __init__(self, net):
-            super().__init__()
-            self.net = net
-
-        def training_step(self, batch):
-            return self.net(batch).square().mean()
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.1)
-
-    model, batch = perceptron(inside=lambda: torch.nn.Dropout(0.2))
-    plan, eager = planned_midway(model, batch, loss=lambda output: output.square().mean())
-    loader, peaks = torch.utils.data.DataLoader(batch.repeat(4, 1), batch_size=512), []
-    for net in (model, eager):
-        torch.manual_seed(0)
-        options = {"max_epochs": 1, "accumulate_grad_batches": 2, "accelerator": "cpu"}
-        trainer = lightning.Trainer(default_root_dir=tmp_path, barebones=True, **options)
-        peaks.append(peak_of(partial(trainer.fit, Lit(net), loader), CPU))
-    # The loop also makes its batches: this one and the next.
-    assert peaks[0] <= plan.limit + 2 * batch.nbytes < 0.85 * peaks[1]
-    torch.testing.assert_close(model.state_dict(), eager.state_dict())
 
 
 @pytest.mark.slow

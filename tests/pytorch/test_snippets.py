@@ -32,6 +32,14 @@ def test_the_checkpoint_snippet_trains_within_its_limit(page, tmp_path, monkeypa
     assert peak <= plan.limit < plan.peak_without_checkpoints
 
 
+def test_the_trainer_snippet_prints_the_summary_that_follows_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    names_after_the_snippet("docs/trainers.md")
+    shown = re.search(r"```text\n(.*?)```", (ROOT / "docs/trainers.md").read_text("utf-8"), re.S)[1]
+    # The figures depend on the kernels of the machine.
+    assert re.sub(r"[\d.]+", "0", shown) in re.sub(r"[\d.]+", "0", capsys.readouterr().out)
+
+
 def test_the_guarantees_snippet_shows_the_error(capsys):
     names_after_the_snippet("docs/guarantees.md")
     assert "cannot be recomputed: its second pass gave other values" in capsys.readouterr().out

@@ -8,11 +8,15 @@ from functools import partial
 from pathlib import Path
 
 import accelerate
+import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 
 import knaplab.pytorch as kt
-from tests.checkpoints.ranks import hearing, report
+from tests.checkpoints.ranks import hearing, lowest_reading, report
+from tests.checkpoints.training import peak
 from tests.trainers import setups
+from tests.trainers.recipes import RECIPES
 
 STEPS = 8
 ROWS = [{"input_ids": setups.ids(64, seed)} for seed in range(32)]
@@ -68,9 +72,20 @@ def findings(_):
         }
 
 
+def recipe(_):
+    model, batch = setups.llama(width=128), {"input_ids": torch.tensor([ROWS[0]["input_ids"]] * 4)}
+    batch["labels"] = batch["input_ids"]
+    names = {"kt": kt, "fully_shard": fully_shard, "model": model.train(), "batch": batch}
+    with hearing(messages := []):
+        exec(RECIPES["FSDP2 and DDP"], names)
+        plan = names["plan"]
+        found = lowest_reading(partial(peak, model, batch), 1.02 * plan.peak)
+    yield {"peak": found, "predicted": plan.peak, "shards": plan.shards, "warnings": messages}
+
+
 if __name__ == "__main__":
     rank = sys.argv[1]
     os.environ |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     os.environ |= {"MASTER_ADDR": "127.0.0.1"}
     os.chdir(Path(sys.argv[2]).parent)
-    report(findings)
+    report(findings, recipe)

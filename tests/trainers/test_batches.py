@@ -11,7 +11,7 @@ import datasets
 import torch
 
 import knaplab.pytorch as kt
-from knaplab import OutOfMemory
+from knaplab import OutOfMemory, write
 from knaplab.pytorch.trainers import rows
 from tests.trainers import setups
 from tests.trainers.setups import dpo, grpo, ids, lengths, plain, run, seq2seq, sft, text
@@ -100,6 +100,8 @@ def test_a_generated_batch_is_planned_for_the_longest_prompt_and_completion(caps
     assert (shapes["prompt_ids"], shapes["completion_ids"]) == ((4, 64), (4, 16))
     assert repr(pending) == repr(pending.plan)
     assert "Generation is no part" in capsys.readouterr().out
+    write(pending, "plan.json")
+    assert kt.apply(trainer.model, "plan.json").signature == pending.signature
 
 
 def stream(sizes):

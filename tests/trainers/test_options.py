@@ -87,6 +87,7 @@ class TwoPasses(hf.Trainer):
     seen = 0
 
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        assert inputs.input_ids.ndim == 2  # The collator returns a BatchEncoding.
         first, second = (model(**inputs) for _ in range(2))
         distance = functional.mse_loss(first.logits, 0.5 * second.logits)
         self.seen += 1
@@ -122,11 +123,11 @@ def test_a_second_call_replaces_the_first_and_none_gives_the_trainers_own_back()
     assert trainer.model.is_activation_checkpointing
 
 
-@pytest.mark.filterwarnings("ignore:.*planned anew")
 def test_a_copy_of_the_model_is_free_of_the_trainer():
     kt.checkpoint(trainer := plain(rows=EVEN), peak="6 MB")
     model, tokens = copy.deepcopy(trainer.model).train(), torch.ones(4, 64, dtype=torch.long)
-    model(input_ids=tokens, labels=tokens).loss.backward()
+    with pytest.warns(UserWarning, match="planned anew"):
+        model(input_ids=tokens, labels=tokens).loss.backward()
     assert all(each.grad is None for each in trainer.model.parameters())
     assert all(each.grad is not None for each in model.parameters())
 

@@ -115,7 +115,9 @@ def test_evaluating_saving_and_resuming():
 @pytest.mark.slow
 def test_ddp_and_fsdp2_on_two_ranks(tmp_path, monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[2])
-    first, second = on_two_ranks("tests.trainers.ranks", tmp_path)
+    (*first, recipe), (*second, _) = on_two_ranks("tests.trainers.ranks", tmp_path)
+    assert (recipe["shards"], recipe["warnings"]) == (2, [])
+    assert recipe["peak"] == pytest.approx(recipe["predicted"], rel=0.1)
     for mine, theirs in zip(first, second, strict=True):
         assert mine["plan"] == theirs["plan"]
         assert 0.9 * mine["predicted"] <= mine["peak"] <= mine["limit"], mine

@@ -62,6 +62,7 @@ def apply(
     model = unwrapped(model)
     if isinstance(plan, str | os.PathLike):
         plan = read_plan(plan)
+    plan = getattr(plan, "plan", None) or plan  # A pending plan that has been made.
     if plan is None:
         remove(model)
         return None

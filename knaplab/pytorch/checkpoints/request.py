@@ -29,6 +29,7 @@ class Request:
     """``peak`` and ``memory`` are both None for the lowest peak.
 
     A request ``grows`` if its batch was not known to be the largest, so a larger one is no news.
+    For ``is_unsynced``, see `Loop`.
     """
 
     peak: int | None
@@ -39,6 +40,7 @@ class Request:
     loss: Callable[..., Tensor] | None
     chunks: bool | None = None
     grows: bool = False
+    is_unsynced: bool = False
 
     @classmethod
     def of(
@@ -79,7 +81,7 @@ class Request:
         return self.chunks or (self.chunks is None and (self.peak, self.memory) != (None, None))
 
     def signature(self, model: nn.Module, batch: Batch) -> StepSignature:
-        loop = Loop(self.accumulate, passes=batch.passes)
+        loop = Loop(self.accumulate, passes=batch.passes, is_unsynced=self.is_unsynced)
         return signature_of(list(model.modules()), batch, loop, self.paths)
 
     def traced(self, model: nn.Module, batch: Batch) -> Splitting:

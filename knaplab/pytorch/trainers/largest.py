@@ -19,19 +19,22 @@ class Largest(NamedTuple):
 
     Attributes
     ----------
-    with_mask
-        Whether batches may be padded or packed.
+    kind
+        The class of mapping that the trainer's inputs come in.
+    source
+        Where the batch comes from, in words.
     is_sure
         Whether no batch can be larger.
-    source
-        Where it comes from, in words.
+    with_mask
+        Whether batches may be padded or packed.
     """
 
     of: Callable[[int], tokens.Inputs]
     size: int
-    with_mask: bool
-    is_sure: bool
+    kind: type
     source: str
+    is_sure: bool = False
+    with_mask: bool = True
 
 
 def why_unknown(trainer: Any) -> str:
@@ -55,46 +58,47 @@ def from_rows(trainer: Any) -> Largest:
         size = min(size, len(loader.dataset))
     config = getattr(trainer.model, "config", None)
     of = partial(rows.largest, has_decoder_side=getattr(config, "is_encoder_decoder", False))
-    if rows.are_all_seen:
-        return Largest(of, size, rows.need_mask(size), True, "the largest batch of its data")
-    return _to_the_limit(trainer, of, size, "the largest batch of a sample of its data")
+    found = Largest(of, size, rows.kind, "the largest batch of a sample of its data")
+    if not rows.are_all_seen:
+        return _to_the_limit(trainer, found)
+    source = "the largest batch of its data"
+    return found._replace(source=source, is_sure=True, with_mask=rows.need_mask(size))
 
 
-def given(trainer: Any, inputs: tokens.Inputs) -> Largest:
+def given(trainer: Any, batch: Any) -> Largest:
     size = trainer.args.train_batch_size
-    return Largest(partial(tokens.with_fewer_rows, inputs, size), size, True, True, "your batch")
+    of = partial(tokens.with_fewer_rows, tokens.as_inputs(batch), size)
+    return Largest(of, size, type(batch), "your batch", is_sure=True)
 
 
-def from_first(trainer: Any, inputs: tokens.Inputs) -> Largest:
-    size = trainer.args.train_batch_size
-    if "completion_ids" not in inputs:
-        of = partial(tokens.with_fewer_rows, inputs, size)
-        return _to_the_limit(trainer, of, size, "its first batch")
-    prompt = _longest_prompt(trainer)
-    completion = _padded(trainer, trainer.max_completion_length or 0)
-    longest = tokens.with_generated(inputs, _padded(trainer, prompt), completion)
+def from_first(trainer: Any, batch: Any) -> Largest:
+    first = given(trainer, batch)._replace(source="its first batch", is_sure=False)
+    if "completion_ids" not in batch:
+        return _to_the_limit(trainer, first)
+    prompt = _padded(trainer, _longest_prompt(trainer))
+    completion = _padded(trainer, getattr(trainer, "max_completion_length", None) or 0)
     parts = {"the longest prompt": prompt, "the longest completion": completion}
-    source = " and ".join(words for words, is_known in parts.items() if is_known)
-    of = partial(tokens.with_fewer_rows, longest, size)
-    return Largest(of, size, True, all(parts.values()), source or "its first batch")
+    return first._replace(
+        of=lambda size: tokens.with_generated(first.of(size), prompt, completion),
+        source=" and ".join(words for words, length in parts.items() if length) or first.source,
+        is_sure=all(parts.values()),
+    )
 
 
-def _to_the_limit(
-    trainer: Any, of: Callable[[int], tokens.Inputs], size: int, source: str
-) -> Largest:
-    if not (limit := getattr(trainer.args, "max_length", None)):
-        return Largest(of, size, True, False, source)
+def _to_the_limit(trainer: Any, found: Largest) -> Largest:
+    limit, whole = getattr(trainer.args, "max_length", None), found.of(found.size)
+    if not limit or "input_ids" not in whole:
+        return found
     positions = getattr(getattr(trainer.model, "config", None), "max_position_embeddings", 0)
     limit = min(limit, positions) if positions > 0 else limit
 
-    def longest(fewer: int) -> tokens.Inputs:
-        if not getattr(trainer, "padding_free", False):
-            return tokens.with_length(of(fewer), _padded(trainer, limit))
-        length = _padded(trainer, fewer * limit)  # All the examples are in one row.
-        return tokens.with_length(of(size), length)
+    def longest(size: int) -> tokens.Inputs:
+        if getattr(trainer, "padding_free", False):  # All the examples are in one row.
+            return tokens.with_length(whole, _padded(trainer, size * limit))
+        return tokens.with_length(found.of(size), _padded(trainer, limit))
 
-    has_only_tokens = not any("pixel" in name for name in of(size))
-    return Largest(longest, size, True, has_only_tokens, "its length limit")
+    has_only_tokens = not any("pixel" in name for name in whole)
+    return found._replace(of=longest, source="its length limit", is_sure=has_only_tokens)
 
 
 def _batch_size(trainer: Any, loader: Any) -> int:

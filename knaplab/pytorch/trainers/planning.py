@@ -1,6 +1,5 @@
 """Plan a trainer's step, at once or when training starts, and show each step to that plan."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -61,16 +60,11 @@ class PendingPlan:
 
 def checkpoint_trainer(trainer: Any, batch: Any, options: Options) -> CheckpointPlan:
     setup.check_supported(trainer)
-    if not (batch is None or isinstance(batch, Mapping)):
-        raise InvalidProblem(
-            f"batch is a {type(batch).__name__}: with a trainer leave it out, or give the largest "
-            "batch as the dict that its collator returns."
-        )
     if options.peak is None and options.memory is None:
         options = options._replace(memory=setup.whole_memory(trainer))
     steps = Steps(trainer, options)
     if batch is not None:
-        steps.largest = largest.given(trainer, dict(batch))
+        steps.largest = largest.given(trainer, batch)
     elif not (unknown := aside(trainer, partial(largest.why_unknown, trainer))):
         steps.largest = aside(trainer, partial(largest.from_rows, trainer))
     if reason := setup.later_change(trainer) or ("" if steps.largest else unknown):
@@ -126,8 +120,13 @@ class Steps:
         peak, memory, optimizer, blocks, chunks, _ = self._options
         if memory is not None and peak is None and optimizer is None:
             optimizer = setup.optimizer_in(self._trainer)
-        accumulate = self._trainer.args.gradient_accumulation_steps > 1
-        return Request.of(self._model, peak, memory, optimizer, accumulate, blocks, None, chunks)
+        request = Request.of(self._model, peak, memory, optimizer, False, blocks, None, chunks)
+        accumulates = self._trainer.args.gradient_accumulation_steps > 1
+        return self._accumulating(request) if accumulates else request
+
+    def _accumulating(self, request: Request) -> Request:
+        is_unsynced = setup.keeps_whole_gradients(self._trainer)
+        return replace(request, accumulate=True, is_unsynced=is_unsynced)
 
     def _training_step(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -150,13 +149,13 @@ class Steps:
             return compute_loss(model, inputs)
         self._has_loss = True
         if self._guard is None or self._guard.checks.model is not self._model:
-            self._plan_at_first_step(dict(inputs))
+            self._plan_at_first_step(inputs)
         assert self._guard is not None
         self._with_mask = self._with_mask or tokens.needs_mask(inputs)
-        with self._guard.checks.within(self._batch(dict(inputs), compute_loss)):
+        with self._guard.checks.within(self._batch(inputs, compute_loss)):
             return compute_loss(model, inputs)
 
-    def _plan_at_first_step(self, inputs: tokens.Inputs) -> None:
+    def _plan_at_first_step(self, inputs: Any) -> None:
         trainer = self._trainer
         if setup.later_change(trainer):  # The weights and the optimizer may be other ones now.
             self._request = self._new_request()
@@ -165,14 +164,15 @@ class Steps:
         if self.pending:
             self.pending.plan = plan
 
-    def _batch(self, inputs: tokens.Inputs, compute_loss: Any) -> TrainerBatch:
+    def _batch(self, inputs: Any, compute_loss: Any) -> TrainerBatch:
         return TrainerBatch(
             (),
-            inputs,
+            dict(inputs),
             keeps_mode=True,
             others=self._others,
             other_bytes=self._other_bytes,
             trainer=self._trainer,
+            kind=type(inputs),
             compute_loss=compute_loss,
             with_mask=self._with_mask,
         )
@@ -189,7 +189,7 @@ class Steps:
             try:
                 return self._answer(request, biggest, biggest.size)
             except OutOfMemory as error:
-                fits = partial(self._fits, replace(request, accumulate=True), biggest)
+                fits = partial(self._fits, self._accumulating(request), biggest)
                 advice = report.smaller_batch(self._trainer, biggest.size, fits)
                 raise OutOfMemory(f"{error} {advice}") from None
 
@@ -205,15 +205,16 @@ class Steps:
     ) -> tuple[CheckpointPlan, Splitting]:
         trainer, model, args = self._trainer, self._model, self._trainer.args
 
-        def prepared() -> tuple[tokens.Inputs, Any]:
-            _, count = trainer.get_batch_samples(iter([inputs := biggest.of(size)]), 1, args.device)
+        def prepared() -> tuple[Any, Any]:
+            inputs = biggest.kind(biggest.of(size))
+            _, count = trainer.get_batch_samples(iter([inputs]), 1, args.device)
             # Its own _prepare_inputs would make a generating trainer generate.
             return trainer._prepare_input(inputs), count
 
         inputs, count = aside(trainer, prepared)
         waiting = args.gradient_accumulation_steps * biggest.size // size  # And one is prefetched.
         self._other_bytes = setup.bytes_of(self._others, model, args.device)
-        self._other_bytes += waiting * sum(each.nbytes for each in tensors_in(inputs))
+        self._other_bytes += waiting * sum(each.nbytes for each in tensors_in(dict(inputs)))
         batch = self._batch(
             inputs, partial(self._original("compute_loss"), num_items_in_batch=count)
         )

@@ -1,7 +1,7 @@
 """Search a data set for the rows that make the largest batch under any collator."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,8 @@ class Rows:
 
     Attributes
     ----------
+    kind
+        The class of the collator's batches.
     are_all_seen
         False if only an evenly spread sample was read.
     """
@@ -28,6 +30,7 @@ class Rows:
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
         self._dataset, self._collate = dataset, collate
         self._numbers = np.arange(len(dataset))
+        self.kind = type(collate([dataset[0]]))
         sizes = _stored_lengths(dataset)
         if sizes is None:
             first = tensors_in(self.batch([0]))
@@ -38,10 +41,7 @@ class Rows:
         self._sizes = np.unique(sizes[:, np.ptp(sizes, axis=0) > 0], axis=1)
 
     def batch(self, numbers: Iterable[Any]) -> tokens.Inputs:
-        batch = self._collate([self._dataset[int(number)] for number in numbers])
-        if not isinstance(batch, Mapping):
-            raise TypeError(f"the collator returns a {type(batch).__name__}, not a dict")
-        return dict(batch)
+        return tokens.as_inputs(self._collate([self._dataset[int(number)] for number in numbers]))
 
     def largest(self, size: int, *, has_decoder_side: bool) -> tokens.Inputs:
         """A collator may pad each field, join two, or join all rows, so each order is tried."""

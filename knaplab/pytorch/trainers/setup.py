@@ -67,6 +67,12 @@ def leave_out_fsdps_checkpoints(trainer: Any) -> None:
         trainer.accelerator.state.fsdp_plugin.activation_checkpointing = False
 
 
+def keeps_whole_gradients(trainer: Any) -> bool:
+    """Whether FSDP2 would not synchronise them while they accumulate."""
+    syncs = trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
+    return stand_ins.is_sharded(trainer.model) and not syncs
+
+
 def whole_memory(trainer: Any) -> int:
     args = trainer.args
     if args.device.type != "cuda":

@@ -19,11 +19,15 @@ _COLLECTIVES = ("gather", "gather_for_metrics", "reduce", "pad_across_processes"
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerBatch(Batch):
-    """``kwargs`` are the trainer's inputs, and ``compute_loss`` takes the model and those."""
+    """``kwargs`` are the trainer's inputs, and ``compute_loss`` takes the model and those.
+
+    ``kind`` is the class of mapping that they came in.
+    """
 
     logs_values: ClassVar[bool] = True
 
     trainer: Any
+    kind: type
     compute_loss: Callable[[nn.Module, tokens.Inputs], Any]
     with_mask: bool
 
@@ -41,7 +45,7 @@ class TrainerBatch(Batch):
         losses = []
         for _ in range(self.passes):
             with self.trainer.compute_loss_context_manager():
-                loss = self.compute_loss(model, dict(self.kwargs))
+                loss = self.compute_loss(model, self.kind(dict(self.kwargs)))
             loss = loss[0] if isinstance(loss, tuple) else loss
             losses.append(loss)
         return [], sum(losses[1:], losses[0])

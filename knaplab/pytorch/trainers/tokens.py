@@ -6,10 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from knaplab.errors import InvalidProblem
+
 Inputs = dict[str, Any]
 
 _IGNORED = -100
 _HIDE_PADDING = ("attention_mask", "decoder_attention_mask", "prompt_mask")
+
+
+def as_inputs(batch: Any) -> Inputs:
+    if not isinstance(batch, Mapping):
+        raise InvalidProblem(
+            f"A batch is a {type(batch).__name__}: a trainer is planned from the dict that its "
+            "collator returns."
+        )
+    return dict(batch)
 
 
 def matrices(inputs: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -41,8 +52,6 @@ def fullest(inputs: Inputs, *, with_mask: bool) -> Inputs:
 
 def with_length(inputs: Inputs, length: int) -> Inputs:
     """With ``input_ids``, and all that has an entry for each of them, so long."""
-    if "input_ids" not in matrices(inputs):
-        return inputs
     shape, changed = inputs["input_ids"].shape, {}
     for name, value in inputs.items():
         if name.startswith("cu_seq_lens_"):
