@@ -63,6 +63,9 @@ LOSSES = {
     "nll": lambda x, y: F.nll_loss(F.log_softmax(x, dim=-1).flatten(0, 1), y.flatten()),
     "z-loss": lambda x, y: flat(x, y) + 0.01 * x.logsumexp(-1).square().mean(),
     "gathered": gathered,
+    "smoothed by hand": lambda x, y: (
+        gathered(x, y) - x.log_softmax(-1).sum(-1, True, dtype=torch.float64).mean().float() / WORDS
+    ),
     "accuracy": lambda x, y: flat(x, y) + (x.argmax(-1) == y).float().mean(),
 }
 

@@ -132,8 +132,8 @@ def sft(rows=None, **options):
     return _of_trl(trl.SFTTrainer, trl.SFTConfig, rows, **{"max_length": 80} | options)
 
 
-def dpo(**options):
-    sizes = zip(*(lengths(longest=48, seed=seed) for seed in range(3)), strict=True)
+def dpo(sizes=None, **options):
+    sizes = sizes or zip(*(lengths(longest=48, seed=seed) for seed in range(3)), strict=True)
     rows = [{"prompt": text(a), "chosen": text(b, 1), "rejected": text(c, 2)} for a, b, c in sizes]
     given = {} if options.get("lora") else {"ref_model": llama()}
     options = {"per_device_train_batch_size": 2, "given": given} | options

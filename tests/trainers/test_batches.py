@@ -19,6 +19,9 @@ from tests.trainers.setups import dpo, grpo, ids, lengths, plain, run, seq2seq, 
 pytestmark = pytest.mark.filterwarnings("error:.*(planned|may not hold|plan replaces)")
 
 
+LONGEST_PAIR_IN_NO_LONGEST_ROW = [(40, 1, 1), (1, 40, 1), (1, 1, 40), (30, 30, 1), (22, 22, 22)]
+
+
 def planned_shapes(trainer):
     return kt.checkpoint(trainer, peak="10 GB", chunks=False).signature.shapes
 
@@ -59,7 +62,7 @@ def selected():
         partial(seq2seq, per_device_train_batch_size=1),
         partial(sft, pad_to_multiple_of=64),
         partial(sft, padding_free=True, max_length=None, per_device_train_batch_size=2),
-        partial(dpo, per_device_train_batch_size=1),
+        partial(dpo, LONGEST_PAIR_IN_NO_LONGEST_ROW, per_device_train_batch_size=1),
         partial(dpo, max_length=50),
     ],
 )

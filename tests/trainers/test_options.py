@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import random
 import re
 from functools import partial
 
@@ -9,6 +10,9 @@ import pytest
 
 pytest.importorskip("trl")
 
+import datasets
+import numpy as np
+import peft
 import torch
 import transformers as hf
 from torch.nn import functional
@@ -17,7 +21,7 @@ import knaplab.pytorch as kt
 from knaplab import InvalidProblem, OutOfMemory
 from knaplab.pytorch.measuring import peak_of
 from knaplab.pytorch.private.tensors import tensors_in
-from tests.trainers.setups import arguments, dpo, ids, llama, plain, run, sft
+from tests.trainers.setups import LORA, arguments, dpo, ids, llama, plain, run, sft
 
 pytestmark = pytest.mark.filterwarnings("error:.*(planned|may not hold|plan replaces)")
 
@@ -104,6 +108,74 @@ def test_a_loss_of_the_users_own_is_planned_and_sees_nothing_of_it():
     assert found.logs == expected.logs
 
 
+class Warming(hf.Trainer):
+    """It needs the number of steps, and has a second pass from the second step on."""
+
+    def compute_loss(self, model, inputs, **_):
+        ramp, loss = self.state.global_step / self.state.max_steps, model(**inputs).loss
+        return loss + ramp * model(**inputs).loss if ramp else loss
+
+
+def test_a_loss_that_needs_a_running_trainer_and_gains_a_pass():
+    make = partial(plain, rows=EVEN, kind=Warming, max_steps=3)
+    pending = kt.checkpoint(trainer := make(), peak="8 MB", chunks=False)
+    assert "ZeroDivisionError" in repr(pending)
+    with pytest.warns(UserWarning, match="2 forward passes.*passes=2"):
+        assert max(run(trainer).peaks[3:]) <= 8e6
+    kt.checkpoint(trainer := make(), peak="8 MB", chunks=False, passes=2)
+    assert max(run(trainer).peaks) <= 8e6
+
+
+GENERATOR, CALLS = np.random.default_rng(0), 0
+
+
+def noise():
+    return [int(GENERATOR.integers(3, 500)) for _ in range(16)]
+
+
+class Noisy(torch.utils.data.Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, _):
+        return {"input_ids": noise()}
+
+
+class Counting(hf.Trainer):
+    def compute_loss(self, *args, **kwargs):
+        global CALLS
+        CALLS += 1
+        self.counts += 1
+        return super().compute_loss(*args, **kwargs)
+
+
+def test_planning_advances_no_generator_or_counter_of_the_users():
+    calls, own, generator = 0, random.Random(0), torch.Generator()
+
+    def loss(outputs, labels, **_):
+        nonlocal calls
+        calls += 1
+        return outputs.logits.mean() * torch.rand((), generator=generator)
+
+    def state():
+        draws = GENERATOR.bit_generator.state, own.getstate(), generator.get_state().tolist()
+        return *draws, calls, CALLS, trainer.counts.tolist()
+
+    stored = datasets.Dataset.from_list(EVEN).with_transform(lambda rows: own.random() and rows)
+    for rows in (torch.utils.data.Subset(Noisy(), range(8)), stored):
+        trainer = plain(rows=rows, kind=Counting, given={"compute_loss_func": loss})
+        trainer.counts = np.zeros(2)
+        before = state()
+        assert isinstance(kt.checkpoint(trainer, peak="1 GB"), kt.CheckpointPlan)
+        assert state() == before
+
+
+def test_a_model_that_takes_the_planned_ones_place_is_planned_too():
+    kt.checkpoint(trainer := plain(rows=EVEN), peak="6 MB")
+    trainer.model = trainer.model_wrapped = peft.get_peft_model(trainer.model, LORA())
+    assert max(run(trainer).peaks) <= 6e6
+
+
 def test_a_model_from_model_init_is_planned_when_it_exists():
     collator = plain().data_collator
     args = arguments(hf.TrainingArguments)
@@ -151,6 +223,7 @@ def test_a_step_that_never_calls_compute_loss_is_not_passed_over():
         ({}, {"loss": len}, "its own loss"),
         ({}, {"accumulate": False}, "its own loss"),
         ({}, {"batch": torch.ones(3)}, "dict that its collator returns"),
+        ({}, {"batch": "5 MB", "peak": None}, "limit goes in peak="),
         ({}, {"chunks": 4}, "True, False or None"),
         ({"train_dataset": None}, {}, "no train_dataset"),
         ({"train_dataset": []}, {}, "no rows"),

@@ -88,7 +88,6 @@ class Checks:
     @contextmanager
     def within(self, batch: Batch) -> Iterator[None]:
         """Have a trainer's whole step stand for each call of the model that it makes."""
-        self._count_passes()
         earlier = self._given
         try:
             self._given = batch
@@ -137,8 +136,7 @@ class Checks:
         if holds_cache(args, kwargs):
             self.warn("cache")
             return
-        if self._given is None:
-            self._count_passes()
+        self._count_passes()
         request, first, kernels = self.plans.request, self.plans.first, kernels_of(parameters)
         loss, paths = request.loss if request else None, [block.path for block in first.blocks]
         batch = self._given or Batch(args, kwargs, loss, keeps_mode=True)

@@ -81,12 +81,12 @@ def checkpoint(
     every = whole_number(verify_every, "verify_every", 0)
     chunks = (is_trainer(model) or None) if chunks is ... else chunks
     if is_trainer(model):
-        if loss is not None or passes != 1 or not accumulate:
+        if loss is not None or not accumulate:
             raise InvalidProblem(
-                "A trainer has its own loss, passes and accumulation: leave out loss=, passes= "
-                "and accumulate=."
+                "A trainer has its own loss and accumulation: leave out loss= and accumulate=."
             )
-        options = Options(peak, memory, optimizer, blocks, chunks, every)
+        passes = whole_number(passes, "passes", 1)
+        options = Options(peak, memory, optimizer, blocks, chunks, passes, every)
         return checkpoint_trainer(model, batch, options)
     model = applying.unwrapped(model)
     request = Request.of(model, peak, memory, optimizer, accumulate, blocks, loss, chunks)

@@ -173,7 +173,8 @@ class WatchedPass:
         if caches.holds_cache(args, kwargs):
             raise InvalidProblem(
                 f"The block {self.paths[number]!r} is given a key-value cache, which recomputing "
-                "would write twice. Leave the cache out of the batch, or set use_cache=False."
+                "would write twice. Leave the cache out of the batch, or set use_cache=False. "
+                "Prefix tuning always makes one, so it cannot be checkpointed."
             )
         for name, shape in shapes_in(args, kwargs).items():
             known = self.shapes[number].get(name, shape)

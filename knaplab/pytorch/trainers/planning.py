@@ -31,6 +31,7 @@ class Options(NamedTuple):
     optimizer: object
     blocks: Blocks | None
     chunks: bool | None
+    passes: int
     verify_every: int
 
 
@@ -60,22 +61,28 @@ class PendingPlan:
 
 def checkpoint_trainer(trainer: Any, batch: Any, options: Options) -> CheckpointPlan:
     setup.check_supported(trainer)
+    given = None if batch is None else largest.given(trainer, batch)
     if options.peak is None and options.memory is None:
         options = options._replace(memory=setup.whole_memory(trainer))
     steps = Steps(trainer, options)
-    if batch is not None:
-        steps.largest = largest.given(trainer, batch)
-    elif not (unknown := aside(trainer, partial(largest.why_unknown, trainer))):
-        steps.largest = aside(trainer, partial(largest.from_rows, trainer))
-    if reason := setup.later_change(trainer) or ("" if steps.largest else unknown):
-        steps.pending = PendingPlan(reason)
-        steps.attach()
-        applying.remove(applying.unwrapped(trainer.model))
-        steps.tell(repr(steps.pending))
-        return cast(CheckpointPlan, steps.pending)
-    plan = steps.plan(is_training=False)
+    unknown = "" if given else aside(trainer, partial(largest.why_unknown, trainer))
+    if not unknown:
+        steps.largest = given or aside(trainer, partial(largest.from_rows, trainer))
+    if not (reason := setup.later_change(trainer) or unknown):
+        try:
+            plan = steps.plan(is_training=False)
+        except (InvalidProblem, OutOfMemory):
+            raise
+        except Exception as error:  # It may need what train() sets, such as state.max_steps.
+            reason = f"its loss does not run before that ({error!r:.200})"
+        else:
+            steps.attach()
+            return plan
+    steps.pending = PendingPlan(reason)
     steps.attach()
-    return plan
+    applying.remove(applying.unwrapped(trainer.model))
+    steps.tell(repr(steps.pending))
+    return cast(CheckpointPlan, steps.pending)
 
 
 class Steps:
@@ -117,7 +124,7 @@ class Steps:
         return self._users.get(name) or partial(getattr(type(trainer), name), trainer)
 
     def _new_request(self) -> Request:
-        peak, memory, optimizer, blocks, chunks, _ = self._options
+        peak, memory, optimizer, blocks, chunks, *_ = self._options
         if memory is not None and peak is None and optimizer is None:
             optimizer = setup.optimizer_in(self._trainer)
         request = Request.of(self._model, peak, memory, optimizer, False, blocks, None, chunks)
@@ -157,7 +164,7 @@ class Steps:
 
     def _plan_at_first_step(self, inputs: Any) -> None:
         trainer = self._trainer
-        if setup.later_change(trainer):  # The weights and the optimizer may be other ones now.
+        if self._guard or setup.later_change(trainer):  # The weights may be other ones now.
             self._request = self._new_request()
         self.largest = self.largest or aside(trainer, partial(largest.from_first, trainer, inputs))
         plan = self.plan(is_training=True)
@@ -168,6 +175,7 @@ class Steps:
         return TrainerBatch(
             (),
             dict(inputs),
+            passes=self._options.passes,
             keeps_mode=True,
             others=self._others,
             other_bytes=self._other_bytes,
@@ -220,6 +228,7 @@ class Steps:
         )
         step = request.traced(model, batch)
         plan = request.plan(step)
+        batch = replace(batch, passes=max(batch.passes, *batch.calls))
         signature = with_choices(request.signature(model, batch), plan)
         return signed(plan, signature, step.whole.record), step
 

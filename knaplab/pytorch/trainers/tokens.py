@@ -18,7 +18,7 @@ def as_inputs(batch: Any) -> Inputs:
     if not isinstance(batch, Mapping):
         raise InvalidProblem(
             f"A batch is a {type(batch).__name__}: a trainer is planned from the dict that its "
-            "collator returns."
+            "collator returns. A limit goes in peak= or memory=."
         )
     return dict(batch)
 
