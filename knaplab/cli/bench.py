@@ -20,7 +20,7 @@ _SUITES = {
     "checkpoints": ("checkpoints", "kt.checkpoint on twelve architectures: minutes"),
     "steptime": ("checkpoints", "its step times, beside the usual checkpoints: minutes"),
     "chunks": ("chunks", "chunks and tiles on four language models: 40 minutes"),
-    "trainer": ("trainers", "SFTTrainer's checkpointing beside our plan (needs TRL): 10 minutes"),
+    "trainer": ("trainers", "SFTTrainer's checkpointing beside our plan (needs TRL): 12 minutes"),
     "fit": ("fit", "the estimates of knaplab fit, against real steps: minutes"),
     "peak": ("peak", "plans for a peak limit, on real training steps: minutes"),
     "inductor": ("peak", "the same under inductor: minutes"),
