@@ -1,5 +1,6 @@
 """One of two gloo ranks, each with a real trainer. It prints its findings."""
 
+import gc
 import io
 import os
 import sys
@@ -9,23 +10,26 @@ from pathlib import Path
 
 import accelerate
 import torch
-import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 import knaplab.pytorch as kt
+from knaplab.pytorch.measuring import peak_of
+from knaplab.pytorch.private.fsdp import sharding_of
 from tests.checkpoints.ranks import hearing, lowest_reading, report
 from tests.checkpoints.training import peak
 from tests.trainers import setups
 from tests.trainers.recipes import RECIPES
 
-STEPS = 8
 ROWS = [{"input_ids": setups.ids(64, seed)} for seed in range(32)]
 
 
 def with_fsdp2(trainer):
     """accelerate shards only on accelerators. Told that it may, it runs the same code on a CPU."""
     state = trainer.accelerator.state
-    state.distributed_type = accelerate.DistributedType.FSDP
+    # Every new view of that state copies the process's over it.
+    state.distributed_type = accelerate.PartialState().distributed_type = (
+        accelerate.DistributedType.FSDP
+    )
     state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(
         fsdp_version=2, auto_wrap_policy="transformer_based_wrap", reshard_after_forward=True
     )
@@ -33,40 +37,63 @@ def with_fsdp2(trainer):
     return trainer
 
 
+def reset():
+    accelerate.state.AcceleratorState._reset_state()
+    accelerate.PartialState(cpu=True).distributed_type = accelerate.DistributedType.MULTI_CPU
+
+
 def untied_or_tied(is_tied):
     model = setups.llama(width=128, vocabulary=4096, tie_word_embeddings=is_tied)
-    return with_fsdp2(setups.plain(model, rows=ROWS, max_steps=STEPS))
+    return with_fsdp2(setups.plain(model, rows=ROWS))
 
 
-def highest(peaks):
-    """The profiler misses what gloo's threads free, so of like steps the lowest is the true one."""
-    both = [None, None]
-    dist.all_gather_object(both, max(min(peaks[n::2]) for n in (0, 1)))
-    return max(both)
+def accumulated_peak(trainer, expected):
+    """Of two steps as the trainer calls them. FSDP2 hides the gradients that wait between them."""
+    model, device = trainer.model_wrapped, trainer.args.device
+    batches, count = trainer.get_batch_samples(iter(trainer.get_train_dataloader()), 2, device)
+
+    def steps():
+        with trainer.accelerator.no_sync(model):
+            assert sharding_of(list(model.modules())).is_unsynced == trainer.is_fsdp_enabled
+            trainer.training_step(model, batches[0], count)
+        trainer.training_step(model, batches[1], count)
+        model.zero_grad()
+
+    def read():
+        gc.collect()  # The profiler would subtract what an earlier measurement left.
+        return peak_of(steps, device)
+
+    return lowest_reading(read, expected)
+
+
+def losses_of(trainer):
+    trainer.train()
+    return [each["loss"] for each in trainer.state.log_history if "loss" in each]
 
 
 def findings(_):
-    for name, make in {
-        "DDP": partial(setups.plain, rows=ROWS, max_steps=STEPS),
-        "DDP, SFT": partial(setups.sft, rows=ROWS, max_steps=STEPS, lora=True),
-        "FSDP2": partial(untied_or_tied, False),
-        "FSDP2, tied": partial(untied_or_tied, True),
+    for name, (make, limit) in {
+        "DDP": (partial(setups.plain, rows=ROWS), 7_000_000),
+        "DDP, SFT": (partial(setups.sft, rows=ROWS, lora=True), 42_000_000),
+        "FSDP2": (partial(untied_or_tied, False), 29_000_000),
+        "FSDP2, tied": (partial(untied_or_tied, True), 28_000_000),
     }.items():
-        accelerate.state.AcceleratorState._reset_state()
-        expected = setups.run(setups.with_checkpoints(make(), False))
-        limit = int(0.9 * highest(expected.peaks))
-        accelerate.state.AcceleratorState._reset_state()
+        reset()
+        expected = losses_of(setups.with_checkpoints(make(), False))
+        reset()
         with hearing(messages := []), redirect_stdout(io.StringIO()) as printed:
             plan = kt.checkpoint(trainer := make(), peak=limit)
-            found = setups.run(trainer)
+            found = losses_of(trainer)
+            highest = accumulated_peak(trainer, limit)
         yield {
             "name": name,
             "limit": limit,
-            "peak": highest(found.peaks),
+            "peak": highest,
+            "without": plan.peak_without_checkpoints,
             "predicted": plan.peak,
             "shards": plan.shards,
             "plan": str((plan.blocks, plan.splits)),
-            "losses": (found.losses, expected.losses),
+            "losses": (found, expected),
             "warnings": messages,
             "summaries": printed.getvalue().count("This plan"),
         }

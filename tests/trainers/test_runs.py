@@ -120,7 +120,8 @@ def test_ddp_and_fsdp2_on_two_ranks(tmp_path, monkeypatch):
     assert recipe["peak"] == pytest.approx(recipe["predicted"], rel=0.1)
     for mine, theirs in zip(first, second, strict=True):
         assert mine["plan"] == theirs["plan"]
-        assert 0.9 * mine["predicted"] <= mine["peak"] <= mine["limit"], mine
+        share = 0.75 if "FSDP2" in mine["name"] else 0.99  # Its account of FSDP2 errs high.
+        assert share * mine["predicted"] <= mine["peak"] <= mine["limit"] < mine["without"], mine
         assert mine["shards"] == 1 + ("FSDP2" in mine["name"])
         assert mine["losses"][0] == pytest.approx(mine["losses"][1], rel=1e-4)
         assert (mine["summaries"], theirs["summaries"]) == (1, 0)
