@@ -213,6 +213,7 @@ def test_where_nothing_fits_the_error_helps_and_the_model_stays():
         ({"peak": 0.5}, "not a share"),
         ({"peak": "1 GB", "optimizer": "sgd"}, "belongs to memory="),
         ({"memory": "1 GB", "optimizer": "lion"}, "choose from adamw"),
+        ({"memory": "1 GB", "optimizer": ""}, "choose from adamw"),
         ({"peak": "1 GB", "blocks": ["nowhere"]}, "no part of this model"),
         ({"peak": "1 GB", "blocks": ["0", "0.0"]}, "lies inside"),
     ],

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from knaplab.peak.checkpoints.memory import Loop
 from knaplab.peak.checkpoints.optimizers import Optimizer
 from knaplab.peak.checkpoints.record import Record
+from knaplab.units import format_size
 
 RESERVE_SHARE = 0.05  # For the allocator's fragmentation.
 CUDA_CONTEXT = 750 * 10**6  # For the context and the libraries' own memory.
@@ -40,6 +41,12 @@ class Device(NamedTuple):
     def tensor_bytes(self, peak: int) -> int:
         """The most that all tensors take together, without the reserve."""
         return self.resident + max(peak, self.update)
+
+    def words(self, peak: int) -> str:
+        return (
+            f"{format_size(self.tensor_bytes(peak))} of tensors and a reserve of "
+            f"{format_size(self.reserve)}, in {format_size(self.memory)}"
+        )
 
 
 def device_for(

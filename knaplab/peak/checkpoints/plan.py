@@ -143,10 +143,7 @@ class CheckpointPlan:
         if (passes := self.step.loop.passes) > 1:
             summary["forward passes"] = f"{passes} before each backward pass"
         if device := self.device:
-            summary["device"] = (
-                f"{format_size(device.tensor_bytes(self.peak))} of tensors and a reserve of "
-                f"{format_size(device.reserve)}, in {format_size(device.memory)}"
-            )
+            summary["device"] = device.words(self.peak)
         return summary | ({"notes": " ".join(self.notes)} if self.notes else {})
 
     def __repr__(self) -> str:

@@ -30,6 +30,10 @@ class Splits(NamedTuple):
     chunks: Chunks | None = None
     tiles: tuple[Tiles, ...] = ()
 
+    def kinds(self) -> str:
+        """Which of "chunks" and "tiles" it has, in words, or ""."""
+        return " and ".join(word for word, own in self._asdict().items() if own)
+
     def words(self) -> dict[str, str]:
         """Lines for a plan's summary."""
         words = {}

@@ -64,7 +64,7 @@ class Splitting:
         try:
             plan = plan_within(self._planning(splits), limit, [*notes, *self._notes.values()])
         except OutOfMemory as error:
-            tried = " and ".join(word for word, own in splits._asdict().items() if own)
+            tried = splits.kinds()
             sentences = [str(error), *[f"That is with {tried}."] * bool(tried)]
             raise OutOfMemory(" ".join([*sentences, *self._notes.values()])) from None
         return self._priced(plan, splits)

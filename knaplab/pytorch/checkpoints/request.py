@@ -65,11 +65,12 @@ class Request:
             )
         if memory is None and optimizer is not None:
             raise InvalidProblem("optimizer= belongs to memory=: a peak leaves its state out.")
+        optimizer = "adamw" if optimizer is None else optimizer
         is_lowest = isinstance(peak, str) and peak.strip().lower() == "min"
         return cls(
             None if peak is None or is_lowest else _size(peak, "peak"),
             None if memory is None else _size(memory, "memory"),
-            None if memory is None else optimizer_of(optimizer or "adamw", model),
+            None if memory is None else optimizer_of(optimizer, model),
             bool(accumulate),
             block_paths(model, blocks),
             loss,

@@ -37,9 +37,13 @@ class Largest(NamedTuple):
     with_mask: bool = True
 
 
+def generates(trainer: Any) -> bool:
+    return hasattr(trainer, "max_completion_length")
+
+
 def why_unknown(trainer: Any) -> str:
     """Why the batches are known only once training starts, or ""."""
-    if hasattr(trainer, "max_completion_length"):
+    if generates(trainer):
         return "the trainer generates its data"
     dataset = trainer.train_dataset
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):

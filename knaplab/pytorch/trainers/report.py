@@ -6,7 +6,7 @@ from typing import Any
 
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.peak.checkpoints.planning import Planning
-from knaplab.pytorch.trainers.largest import Largest
+from knaplab.pytorch.trainers.largest import Largest, generates
 from knaplab.units import format_share, format_size
 
 _MOST_SHAPES = 2
@@ -15,7 +15,7 @@ _MOST_SHAPES = 2
 def summary(trainer: Any, plan: CheckpointPlan, whole: Planning, largest: Largest) -> str:
     shapes = [f"{name} {list(own)}" for name, own in (plan.step.shapes or {}).items()]
     shapes = [each for each in shapes if "mask" not in each][:_MOST_SHAPES]
-    pieces = " and ".join(word for word, own in plan.splits._asdict().items() if own)
+    pieces = plan.splits.kinds()
     theirs = _figures(whole.peak_with_every_block, whole.recompute(whole.every_block))
     lines = [
         f"knaplab planned {type(trainer).__name__}'s step for {largest.source}: "
@@ -25,13 +25,10 @@ def summary(trainer: Any, plan: CheckpointPlan, whole: Planning, largest: Larges
         f"  The trainer's own checkpointing of every block: {theirs}",
     ]
     if device := plan.device:
-        lines.append(
-            f"  The device: {format_size(device.tensor_bytes(plan.peak))} of tensors and a reserve "
-            f"of {format_size(device.reserve)}, in {format_size(device.memory)}"
-        )
+        lines.append(f"  The device: {device.words(plan.peak)}")
     if not largest.is_sure:
         lines.append("  A later batch may be larger. It is planned when it comes, and may not fit.")
-    if hasattr(trainer, "max_completion_length"):
+    if generates(trainer):
         lines.append("  Generation is no part of the step, and its memory is not counted.")
     return "\n".join(lines)
 
