@@ -9,6 +9,7 @@ from knaplab.units import format_size
 
 RESERVE_SHARE = 0.05  # For the allocator's fragmentation.
 CUDA_CONTEXT = 750 * 10**6  # For the context and the libraries' own memory.
+NCCL_BUFFERS = 500 * 10**6  # For the collectives between GPUs.
 
 
 class Device(NamedTuple):
@@ -53,6 +54,7 @@ def device_for(
     record: Record, memory: int, optimizer: Optimizer, loop: Loop, *, is_replicated: bool = False
 ) -> Device:
     gradients, shards = record.gradient_bytes, loop.shards
+    is_alone = shards == 1 and not is_replicated
     others = int(record.sizes.resident.sum()) - record.weight_bytes
     return Device(
         memory,
@@ -60,5 +62,11 @@ def device_for(
         optimizer_state=optimizer.state_bytes(record) // shards,
         others=others + (gradients if is_replicated else 0),
         update=(gradients + optimizer.temporary_bytes(record)) // shards,
-        reserve=int(RESERVE_SHARE * memory) + CUDA_CONTEXT * (record.structure.device == "cuda"),
+        reserve=reserve_of(memory, record.structure.device, is_alone=is_alone),
     )
+
+
+def reserve_of(memory: int, kernels: str, *, is_alone: bool = True) -> int:
+    """What tensors cannot use of a device. ``kernels`` is "cuda" or "cpu"."""
+    libraries = CUDA_CONTEXT + NCCL_BUFFERS * (not is_alone)
+    return int(RESERVE_SHARE * memory) + libraries * (kernels == "cuda")
