@@ -17,6 +17,9 @@ def test_peak(dashboard):
     dashboard.trace("Memory through", "recomputed", lambda trace: highest(trace) == 0)
     dashboard.type("Peak limit", "1 MB")
     dashboard.text("No plan found fits in 1 MB")
+    warning = dashboard.page.get_by_text("No plan found fits").bounding_box()
+    assert warning["y"] + warning["height"] < 800
+    dashboard.screenshot("peak-no-plan")
     dashboard.type("Peak limit", "plenty")
     dashboard.text("Peak limit is 'plenty'")
 
@@ -24,6 +27,9 @@ def test_peak(dashboard):
     dashboard.button("Stop").click()
     dashboard.text("of the curve searched")
     dashboard.type("Device size", "80 GB")
+    dashboard.text("5.05 GB too much")
+    dashboard.screenshot("peak-llama-too-much")
+    dashboard.type("Device size", "H200")
     dashboard.button("Fit the device").click()
     dashboard.text("to spare")
     dashboard.trace("On the device", "parameters", lambda trace: 16e9 < trace["x"][0] < 16.1e9)

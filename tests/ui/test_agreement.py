@@ -16,6 +16,7 @@ from knaplab import Outcome, Problem, Run, Status, formats, solve, ui
 from knaplab.display import sweep_charts, verdicts
 from knaplab.judgement import rules_out
 from knaplab.peak.graph.files import write_step
+from knaplab.peak.tabs.peak.sizes import format_peak
 from knaplab.profiling import claims
 from knaplab.run import Best
 from knaplab.ui.race.state import PRESETS
@@ -97,7 +98,7 @@ def check_peak(panel):
     assert bool(line) == (not state.fault and state.plan.peak <= state.limit)
     if line:
         assert int(line[1]) == parse_size(state.limit_text.replace(",", ""), "limit")
-        assert f"Simulated peak {format_size(state.plan.peak)}" in page(panel)
+        assert f"Simulated peak {format_peak(state.plan.peak)}" in page(panel)
 
 
 def check_fit(panel):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from knaplab.display import style
 from knaplab.display.style import NEUTRAL, SAVED, Figure, Part
+from knaplab.peak.checkpoints.device import Device
 from knaplab.peak.graph.plan import Plan, Timeline
 from knaplab.peak.graph.step import CHECKPOINT, OURS, STOCK, Step
 from knaplab.peak.graph.structure import any_layer
@@ -15,6 +16,7 @@ from knaplab.peak.tabs.charts import (
     stacked_device,
     stacked_timeline,
 )
+from knaplab.peak.tabs.peak.sizes import format_peak
 from knaplab.units import format_size
 
 _PLANNER_MARKS = {
@@ -23,15 +25,19 @@ _PLANNER_MARKS = {
     CHECKPOINT: ("#009E73", "diamond"),
 }
 _MOST_BARS = 9
+_PEAK = "peak of the step"
 
 
 def timeline(step: Step, line: Timeline, limit: int, top: int) -> Figure:
     def describe(moment: int) -> str:
         return step.describe(line.order[moment])
 
-    return stacked_timeline(
+    figure = stacked_timeline(
         "Memory through the step (simulated)", line.memory, line.turn, describe, limit, top
     )
+    mark = figure["data"][-1]
+    mark["text"] = [f"peak, {format_peak(mark['y'][0])}"]
+    return figure
 
 
 def tradeoff(
@@ -49,7 +55,7 @@ def tradeoff(
             "name": f"{style.plain(planner)}, {how}",
             "x": [peak for _, peak, _ in rows],
             "y": [flops / max(step.forward_flops, 1) for _, _, flops in rows],
-            "text": [style.plain(setting) for setting, _, _ in rows],
+            "text": [f"{style.plain(setting)}: {format_peak(peak)}" for setting, peak, _ in rows],
             "mode": "markers",
             "marker": {"color": colour, "size": 7 if measured else 10, "line": {"width": 0}}
             | (
@@ -58,7 +64,7 @@ def tradeoff(
                 else {"symbol": f"{symbol}-open", "line": {"width": 1.5}}
             ),
             "cliponaxis": False,
-            "hovertemplate": f"%{{text}}: %{{x:.3s}}B, %{{y:.1%}} ({how})<extra></extra>",
+            "hovertemplate": f"%{{text}}, %{{y:.1%}} ({how})<extra></extra>",
         }
 
     curve = points(OURS, [(OURS, plan.peak, plan.flops) for plan in ours])
@@ -119,11 +125,25 @@ def _short(operation: str) -> str:
     return operation.removeprefix("_scaled_dot_product").replace("_for_cpu", "").strip("_")
 
 
-def device(parameters: int, optimizer: int, peak: int, capacity: int) -> Figure:
-    """The peak on top of what exists before the step, against the size of a device."""
+def device(gpu: Device, peak: int) -> Figure:
+    """The fullest moment of training, against the size of a device."""
     parts = {
-        "parameters": (parameters, NEUTRAL),
-        "optimizer state (estimate)": (optimizer, "#CC79A7"),
-        "peak of the step": (peak, SAVED),
+        "parameters": (gpu.weights, NEUTRAL),
+        "optimizer state": (gpu.optimizer_state, "#CC79A7"),
     }
-    return stacked_device("On the device", parts, capacity)
+    if gpu.update > peak:
+        parts["optimizer's update"] = gpu.update, KIND_COLOURS["gradient"]
+    else:
+        parts[_PEAK] = peak, SAVED
+    usable = gpu.memory - gpu.reserve
+    if 0 < usable < gpu.reserve:  # Drawn to scale, the reserve would leave the tensors a sliver.
+        title = f"On the device: {format_size(gpu.memory)}, less a reserve of "
+        figure = stacked_device(title + format_size(gpu.reserve), parts, usable)
+        figure["layout"]["shapes"] = [style.rule("x", usable, "usable")]
+    else:
+        parts["reserve"] = gpu.reserve, style.FAINT
+        figure = stacked_device("On the device", parts, gpu.memory)
+    for bar in figure["data"]:
+        if bar["name"] == _PEAK:
+            bar["text"] = [format_peak(peak)]
+    return figure

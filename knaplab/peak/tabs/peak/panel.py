@@ -7,7 +7,9 @@ import ipywidgets as widgets
 from knaplab.display import markup
 from knaplab.peak import Plan, Step
 from knaplab.peak.catalogue import MODELS
+from knaplab.peak.checkpoints.device import Device
 from knaplab.peak.tabs.peak import charts
+from knaplab.peak.tabs.peak.sizes import format_peak, has_unit
 from knaplab.peak.tabs.peak.state import OWN, PeakState
 from knaplab.ui.shared.browser import Chart, Upload
 from knaplab.ui.shared.controls import (
@@ -45,15 +47,16 @@ class PeakPanel(Panel):
         self._stop = button(state, "Stop", "Keep the plans found so far", state.stop, "small")
         self._resume = button(state, "Search on", "Finish the curve", state.search, "small")
         self._status, self._figures, self._notes, self._snippet = (widgets.HTML() for _ in range(4))
+        self._verdict = widgets.HTML()
         self._timeline, self._curve, self._alive, self._device = (Chart() for _ in range(4))
         self._shown: tuple[object, ...] = ()
         fields = box(
             "fields",
             choice(state, "source", "Training step", "A real model's step"),
-            choice(state, "optimizer_tensors", "Optimizer", "Its state"),
-            text(state, "device", "Device size", "The memory of your device, such as 80 GB"),
+            choice(state, "optimizer_tensors", "Optimizer", "Its state and its update take memory"),
+            text(state, "device", "Device size", "A size such as 80 GB, or a card such as H100"),
         )
-        hint = "Set the limit to what the parameters and the optimizer leave free"
+        hint = "Set the limit to what the parameters, the optimizer and the reserve leave free"
         fit = button(state, "Fit the device", hint, state.fit_device, "small")
         upload = Upload(state, state.upload, "A file from knaplab capture --step", "Upload a step")
         actions = box("row", fit, upload, self._stop, self._resume, self._status)
@@ -63,7 +66,7 @@ class PeakPanel(Panel):
             box("card", fields, self._dial, actions),
             results(
                 state,
-                self._figures,
+                box("stack", self._verdict, self._figures),
                 box("columns", self._timeline, self._curve),
                 self._notes,
                 box("columns", self._alive, box("stack", self._device, self._snippet)),
@@ -98,7 +101,7 @@ class PeakPanel(Panel):
             len(survey.found),
             state.limit,
             state.capacity,
-            state.optimizer_bytes,
+            state.optimizer,
             state.fault,
         )
         if shown != self._shown:
@@ -111,24 +114,47 @@ class PeakPanel(Panel):
         self._timeline.figure = charts.timeline(step, line, state.limit, top)
         self._curve.figure = charts.tradeoff(survey.curve, survey.stock, survey.checkpoint, plan)
         self._alive.figure = charts.alive(line)
-        self._device.figure = charts.device(
-            step.parameter_bytes, state.optimizer_bytes, plan.peak, state.capacity
-        )
-        self._figures.value = markup.tiles(self._headlines(plan))
-        self._notes.value = self._remarks(plan)
+        gpu = state.gpu(state.capacity)
+        self._device.figure = charts.device(gpu, plan.peak)
+        self._verdict.value = markup.paragraph(self._objection(plan, gpu), "warning")
+        set_visible(self._verdict, bool(self._verdict.value))
+        self._figures.value = markup.tiles(self._headlines(plan, gpu))
+        self._notes.value = markup.paragraph(self._remarks(step, gpu))
         backend = step.about.get("backend", "inductor")
         call = f'kt.compile(model, peak="{state.limit} B", backend={json.dumps(backend)})'
         fits = plan.peak <= state.limit
         source = f"import knaplab.pytorch as kt\n\nstep = {call}"
         self._snippet.value = markup.code(source if fits and not state.fault else "")
 
-    def _headlines(self, plan: Plan) -> list[tuple[str, str, str]]:
-        state, survey = self.state, self.state.survey
-        total = plan.step.parameter_bytes + state.optimizer_bytes + plan.peak
-        spare = state.capacity - total
-        room = f"{format_size(abs(spare))} {'to spare' if spare >= 0 else 'too much'}"
+    def _objection(self, plan: Plan, gpu: Device) -> str:
+        """Why the plan cannot run as the dials ask, or nothing."""
+        typed, faults = self.state.limit_text.strip(), []
+        if plan.peak > self.state.limit:
+            faults.append(
+                f"No plan found fits in {typed if has_unit(typed) else f'{typed} B'}. This is the "
+                f"lowest, at {format_peak(plan.peak)}; the gradients alone take "
+                f"{format_size(plan.step.gradient_bytes)}."
+            )
+        if gpu.update > gpu.room:
+            faults.append(
+                "It does not fit the device at any limit: the optimizer's update needs "
+                f"{gpu.words(0)}."
+            )
+        elif plan.peak > gpu.room:
+            faults.append(f"This plan does not fit the device: {gpu.words(plan.peak)}.")
+        return " ".join(faults)
+
+    def _headlines(self, plan: Plan, gpu: Device) -> list[tuple[str, str, str]]:
+        survey, is_over = self.state.survey, plan.peak > self.state.limit
+        total = gpu.tensor_bytes(plan.peak) + gpu.reserve
+        spare = gpu.memory - total
+        if spare < 0:
+            room = f"{format_size(-spare)} too much"
+        else:
+            room = "with a plan over the limit" if is_over else f"{format_size(spare)} to spare"
+        saved = "over the limit" if is_over else f"{len(plan.saved):,} tensors saved"
         tiles = [
-            ("Simulated peak", format_size(plan.peak), f"{len(plan.saved):,} tensors saved"),
+            ("Simulated peak", format_peak(plan.peak), saved),
             ("Recomputed", format_share(plan.recompute), "of the forward FLOPs"),
         ]
         if survey.stock:
@@ -140,25 +166,21 @@ class PeakPanel(Panel):
     def _rival(self, name: str, plans: list[Plan]) -> tuple[str, str, str]:
         fitting = [plan for plan in plans if plan.peak <= self.state.limit]
         if not fitting:
-            return name, "does not fit", f"needs {format_size(min(p.peak for p in plans))}"
+            return name, "does not fit", f"needs {format_peak(min(p.peak for p in plans))}"
         best = min(fitting, key=lambda plan: (plan.flops, plan.peak))
-        return name, format_share(best.recompute), f"at a peak of {format_size(best.peak)}"
+        return name, format_share(best.recompute), f"at a peak of {format_peak(best.peak)}"
 
-    def _remarks(self, plan: Plan) -> str:
-        step, warning = plan.step, ""
-        if plan.peak > self.state.limit:
-            warning = (
-                f"No plan found fits in {format_size(self.state.limit)}. This is the lowest, at "
-                f"{format_size(plan.peak)}; the gradients alone take "
-                f"{format_size(step.gradient_bytes)}."
-            )
+    def _remarks(self, step: Step, gpu: Device) -> str:
         notes = ["The search is a heuristic: a better plan may exist."]
         entry = MODELS.get(self.state.source)
         precision = _PRECISIONS[entry.precision] if entry else "the step's own precision"
         notes.append(
-            f"The device's total assumes weights, gradients and optimizer state "
-            f"all in {precision}, "
-            "with no accumulation and no reserve."
+            "The device's total is for one GPU: parameters, optimizer state, the larger of the "
+            f"peak and the optimizer's update ({format_size(gpu.update)}), and a reserve for CUDA "
+            f"and fragmentation ({format_size(gpu.reserve)}). It assumes weights, gradients and "
+            f"optimizer state all in {precision}. Unlike “Will it fit?”, it leaves out the batch "
+            "and gradient accumulation, which would add up to "
+            f"{format_size(step.gradient_bytes)} to the peak."
         )
         if self.state.source != OWN:
             notes.append(markup.CPU_GRAPH)
@@ -171,4 +193,4 @@ class PeakPanel(Panel):
             notes.append("This step was traced without data, so kernels' workspaces are left out.")
         if inputs := step.about.get("inputs"):
             notes.append(f"Inputs: {inputs}.")
-        return markup.paragraph(warning, "warning") + markup.paragraph(" ".join(notes))
+        return " ".join(notes)

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,16 +10,20 @@ from traitlets import Int, Unicode
 
 from knaplab.formats.reader import naming
 from knaplab.peak import Plan, Step
+from knaplab.peak.checkpoints.device import Device, reserve_of
+from knaplab.peak.checkpoints.optimizers import OPTIMIZERS, Optimizer
 from knaplab.peak.graph.bundled import example_step, step_names
 from knaplab.peak.graph.files import parse_step
 from knaplab.peak.graph.searching import CURVE_MOVES, CURVE_POINTS, Search, undominated
 from knaplab.peak.graph.structure import checkpoint_blocks
+from knaplab.peak.tabs.peak.sizes import format_peak, read_capacity, read_limit, round_up
 from knaplab.ui.shared import fields
 from knaplab.ui.shared.state import State
 from knaplab.units import format_size, parse_size
 
 OWN = "your step"
-OPTIMIZERS = {"SGD": 0, "SGD with momentum": 1, "Adam": 2}  # Tensors kept for each gradient.
+# A link names an optimizer by the tensors that it keeps for each gradient.
+_BY_TENSORS = {0: OPTIMIZERS["sgd"], 1: OPTIMIZERS["sgd-momentum"], 2: OPTIMIZERS["adam"]}
 
 
 class Survey:
@@ -52,7 +55,7 @@ class PeakState(State):
 
     source = Unicode()
     limit_text = Unicode()
-    optimizer_tensors = Int(OPTIMIZERS["Adam"])
+    optimizer_tensors = Int(2)
     device = Unicode()
 
     survey: Survey
@@ -70,8 +73,10 @@ class PeakState(State):
         self.turn(source="small-llama" if step is None else OWN)
 
     def choices(self, dial: str) -> Sequence[tuple[str, Any]]:
+        if dial == "optimizer_tensors":
+            return [(optimizer.label, tensors) for tensors, optimizer in _BY_TENSORS.items()]
         if dial != "source":
-            return list(OPTIMIZERS.items()) if dial == "optimizer_tensors" else ()
+            return ()
         own = self._surveys.get(OWN)
         bundled = [(example_step(name).title, name) for name in step_names()]
         return (
@@ -88,10 +93,9 @@ class PeakState(State):
         if is_new:
             opening = int((2 * survey.curve[0].peak + survey.curve[-1].peak) / 3)
             if "limit_text" not in dials:
-                self.set_quietly(limit_text=self._limits.get(survey, format_size(opening)))
+                self.set_quietly(limit_text=self._limits.get(survey, format_peak(opening)))
             if self.device == self._suggested_device and "device" not in dials:
-                needed = survey.step.parameter_bytes + self.optimizer_bytes + opening
-                self._suggested_device = format_size(_round_up(needed))
+                self._suggested_device = format_size(self._smallest_device(opening))
                 self.set_quietly(device=self._suggested_device)
         self._limits[survey] = self.limit_text
         super().turn()
@@ -99,8 +103,8 @@ class PeakState(State):
             self.search()
 
     def read(self) -> None:
-        self.limit = int(fields.size(self.limit_text, "Peak limit"))
-        self.capacity = int(fields.size(self.device, "Device size"))
+        self.limit = read_limit(self.limit_text)
+        self.capacity = read_capacity(self.device)
 
     def upload(self, name: str, data: bytes) -> None:
         with naming(name):
@@ -114,23 +118,40 @@ class PeakState(State):
         return [curve[0], *(plan for plan in curve if plan.peak <= self.limit)][-1]
 
     @property
-    def optimizer_bytes(self) -> int:
-        return self.optimizer_tensors * self.survey.step.gradient_bytes
+    def optimizer(self) -> Optimizer:
+        return _BY_TENSORS[self.optimizer_tensors]
+
+    def gpu(self, memory: int) -> Device:
+        """What a GPU of this size holds besides the step. A step does not list its inputs."""
+        step, optimizer = self.survey.step, self.optimizer
+        return Device(
+            memory,
+            weights=step.parameter_bytes,
+            optimizer_state=int(optimizer.state * step.gradient_bytes),
+            others=0,
+            update=int((1 + optimizer.together) * step.gradient_bytes),
+            reserve=reserve_of(memory, "cuda"),
+        )
+
+    def _smallest_device(self, peak: int) -> int:
+        """The first size with one leading digit, such as 80 GB, that holds this peak."""
+        gpu = self.gpu(0)
+        while gpu.room < max(peak, gpu.update):
+            gpu = self.gpu(round_up(gpu.tensor_bytes(peak) + gpu.reserve, digits=1))
+        return gpu.memory
 
     def move(self, limit: float | str) -> None:
         """Choose a limit: bytes, or a size such as "6 GiB"."""
-        self.turn(limit_text=fields.size_text(int(parse_size(limit, "Peak limit"))))
+        size = read_limit(limit) if isinstance(limit, str) else parse_size(limit, "Peak limit")
+        self.turn(limit_text=fields.size_text(int(size)))
 
     def fit_device(self) -> None:
-        """Set the limit to what the parameters and the optimizer leave of the device."""
+        """Set the limit to what the parameters, the optimizer and the reserve leave."""
         self.check_dials()
-        fixed = self.survey.step.parameter_bytes + self.optimizer_bytes
-        if fixed >= self.capacity:
-            raise ValueError(
-                f"Parameters and optimizer state alone take {format_size(fixed)}, more than the "
-                f"device's {format_size(self.capacity)}."
-            )
-        self.move(self.capacity - fixed)
+        gpu = self.gpu(self.capacity)
+        if gpu.room < gpu.update:
+            raise ValueError(f"No limit fits: the optimizer's update alone needs {gpu.words(0)}.")
+        self.move(gpu.room)
 
     def search(self) -> None:
         """Carry on with the curve: in the background where there is an event loop, else now."""
@@ -151,9 +172,3 @@ class PeakState(State):
             self.changed()
         else:
             self.start(work, after=resume)
-
-
-def _round_up(size: int) -> int:
-    """The next size with one leading digit, such as 80 GB."""
-    power = 10 ** int(math.log10(max(size, 1)))
-    return int(-(-size // power) * power)
