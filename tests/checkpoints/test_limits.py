@@ -18,7 +18,6 @@ from torch import nn
 import knaplab.pytorch as kt
 from knaplab import OutOfMemory
 from knaplab.bench.architectures import build
-from knaplab.pytorch.checkpoints import plans
 from tests.checkpoints.training import assert_trains_alike, peak, perceptron, planned_midway, train
 
 small = partial(build, width=64, batch=2, tokens=96, layers=4)
@@ -35,13 +34,6 @@ def told(*patterns):
     assert len(ours) == len(patterns), ours
     for message, pattern in zip(ours, patterns, strict=True):
         assert pytest.RaisesExc(match=pattern).matches(Exception(message)), message
-
-
-@pytest.fixture
-def traces(monkeypatch):
-    calls, trace = [], plans.splitting_of
-    monkeypatch.setattr(plans, "splitting_of", lambda *args: calls.append(args[2]) or trace(*args))
-    return calls
 
 
 class Net(nn.Module):

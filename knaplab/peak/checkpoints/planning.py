@@ -14,7 +14,7 @@ from knaplab.peak.checkpoints.device import Device
 from knaplab.peak.checkpoints.memory import Loop, Usage, simulate
 from knaplab.peak.checkpoints.menus import Menu, everything, menus_of
 from knaplab.peak.checkpoints.plan import BlockPlan, CheckpointPlan, Identity
-from knaplab.peak.checkpoints.points import points_of
+from knaplab.peak.checkpoints.points import item_name, points_of
 from knaplab.peak.checkpoints.record import Record
 from knaplab.problem import Problem, Status
 from knaplab.units import format_size
@@ -148,7 +148,7 @@ class Planning:
         for call, span in zip(self._structure.calls, points_of(self._structure).spans, strict=True):
             offered[call.block].update(span.items)
         choices: list[Choice] = [
-            Recompute(tuple(name for name in chosen.saved if name in names))
+            Recompute(tuple(name for name in map(item_name, chosen.saved) if name in names))
             if chosen.checkpoint and block.can_checkpoint
             else Keep()
             for chosen, block, names in zip(

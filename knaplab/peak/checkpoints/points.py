@@ -3,6 +3,7 @@
 Every use of memory is then an interval of these *points*, whose ends do not depend on any size.
 """
 
+import re
 from collections import defaultdict
 from functools import lru_cache
 from typing import NamedTuple
@@ -11,6 +12,12 @@ import numpy as np
 
 from knaplab.peak.arrays import Ints, Mask
 from knaplab.peak.checkpoints.record import Record, Structure
+
+# The same as in plain/recompute.py, which is exported and so cannot import it.
+FUSED_ATTENTION = re.compile(
+    r"\b(_scaled_dot_product_(flash|efficient|cudnn|fused)_attention(_for_cpu|_overrideable)?"
+    r"|_flash_attn(_varlen)?_forward)$"
+)
 
 
 class Item(NamedTuple):
@@ -83,7 +90,7 @@ class Points:
         moments, made, barred = defaultdict(list), defaultdict(list), set()
         for moment in range(call.start, call.end):
             module = structure.modules[moment].removeprefix(path).lstrip(".")
-            moments[name := f"{module}:{structure.ops[moment]}"].append(moment)
+            moments[name := item_name(f"{module}:{structure.ops[moment]}")].append(moment)
             if not structure.is_savable[moment]:
                 barred.add(name)
         named = {moment: name for name, own in moments.items() for moment in own}
@@ -95,6 +102,11 @@ class Points:
             if name not in barred and own[0] < call.stop
         }
         return Span(first, range(slot, slot + call.stop - call.start), done, remade, items)
+
+
+def item_name(name: str) -> str:
+    """Each device has its own operator for fused attention. A plan has one name for them all."""
+    return FUSED_ATTENTION.sub("_scaled_dot_product_flash_attention", name)
 
 
 @lru_cache(maxsize=32)

@@ -1,5 +1,6 @@
 """What a plan was made for, and the one comparison that says whether a step is that."""
 
+import math
 from enum import Enum
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from knaplab.peak.checkpoints.memory import Loop
 Shapes = dict[str, tuple[int, ...]]
 
 AUTOCAST, CHOICES, DROPOUT, MODE, WRAPPER = "autocast", "choices", "dropout", "mode", "wrapper"
+ATTENTION = "attention"
 USUAL = {MODE: "training mode", WRAPPER: "its own forward"}
 
 
@@ -66,7 +68,7 @@ def differences(planned: StepSignature, step: StepSignature) -> list[Difference]
     """All that keeps a plan from covering a step."""
     found = [
         Difference(
-            Effect.UNSURE if name in (CHOICES, DROPOUT, MODE, WRAPPER) else Effect.CHANGED,
+            _effect_of(name, planned.settings[name], words),
             name,
             f"it has {words}, not {planned.settings[name]}",
         )
@@ -75,6 +77,24 @@ def differences(planned: StepSignature, step: StepSignature) -> list[Difference]
     ]
     found += [Difference(Effect.CHANGED, "loop", each) for each in _loops(planned.loop, step.loop)]
     return found + larger(planned.shapes or {}, step.shapes or {}) + _arguments(planned, step)
+
+
+def _effect_of(name: str, was: str, now: str) -> Effect:
+    is_still_fused = name == ATTENTION and was == "sdpa attention" and "flash" in now
+    is_unsure = is_still_fused or name in (CHOICES, DROPOUT, MODE, WRAPPER)
+    return Effect.UNSURE if is_unsure else Effect.CHANGED
+
+
+def growth(traced: Shapes, shapes: Shapes) -> float:
+    """The most that memory can grow by, between tensors of the same names and ranks.
+
+    The dimension that grew most counts twice, as masks and attention's scores are square.
+    """
+    ratios = [
+        [max(1, now / max(1, was)) for now, was in zip(shape, traced[name], strict=True)]
+        for name, shape in shapes.items()
+    ]
+    return max((math.prod(each) * max(each) for each in ratios), default=1)
 
 
 def larger(planned: Shapes, shapes: Shapes) -> list[Difference]:

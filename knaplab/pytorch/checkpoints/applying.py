@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from operator import attrgetter
 from typing import Any
@@ -12,12 +12,18 @@ from torch import nn
 from knaplab.errors import InvalidProblem
 from knaplab.peak.checkpoints.plan import BlockPlan, CheckpointPlan, Identity
 from knaplab.peak.checkpoints.reading import check_plan, read_plan
+from knaplab.peak.checkpoints.signature import Difference, Effect
 from knaplab.pytorch import interrupts
 from knaplab.pytorch.checkpoints.guard import Guard, guard_of
 from knaplab.pytorch.checkpoints.plans import Plans
 from knaplab.pytorch.checkpoints.request import Request
 from knaplab.pytorch.checkpoints.signatures import digest_of
-from knaplab.pytorch.huggingface.settings import REPLACED, is_trainer, own_checkpointing
+from knaplab.pytorch.huggingface.settings import (
+    REPLACED,
+    attentions_serving,
+    is_trainer,
+    own_checkpointing,
+)
 from knaplab.pytorch.plain.recompute import VERIFY_EVERY
 from knaplab.pytorch.private.tensors import uncompiled
 from knaplab.validation import whole_number
@@ -71,8 +77,8 @@ def apply(
             f"plan is {plan!r:.60}: give what kt.checkpoint returns, a file or None."
         )
     check_plan(plan)
-    _check_model(model, plan)
-    install(model, plan, None, whole_number(verify_every, "verify_every", 0))
+    doubts = _check_model(model, plan)
+    install(model, plan, None, whole_number(verify_every, "verify_every", 0), doubts=doubts)
     return plan
 
 
@@ -93,8 +99,9 @@ def install(
     verify_every: int,
     *,
     replaces_quietly: bool = False,
+    doubts: Sequence[Difference] = (),
 ) -> Guard:
-    plans = Plans(plan, request)
+    plans = Plans(plan, request, doubts)
     if replaces_quietly:
         plans.said.add(REPLACED)
     elif own_checkpointing(model.modules()):
@@ -127,24 +134,29 @@ def _guards_in(model: nn.Module) -> list[Guard]:
     return list(dict.fromkeys(filter(None, found)))
 
 
-def _check_model(model: nn.Module, plan: CheckpointPlan) -> None:
+def _check_model(model: nn.Module, plan: CheckpointPlan) -> list[Difference]:
+    """Refuse another model. Return what only a trace of its steps can judge."""
     parameters = [
         (p.numel(), p.numel() * p.element_size(), p.requires_grad) for p in model.parameters()
     ]
+    digests = {digest_of(model, attention) for attention in attentions_serving(model)}
     found = Identity(
-        digest_of(model),
+        plan.model.digest if plan.model.digest in digests else "",
         sum(count for count, _, _ in parameters),
         sum(size for _, size, _ in parameters),
         sum(size for _, size, trains in parameters if trains),
     )
     paths = dict(model.named_modules())
     missing = [block.path for block in plan.blocks if block.path not in paths]
+    # More trained weights also need more optimizer state, which a step's trace does not show.
+    trains_fewer = plan.signature is None and found.gradient_bytes < plan.model.gradient_bytes
     differences = {
         f"has no block {missing[0] if missing else ''!r:.80}": bool(missing),
         f"has {found.parameters:,} parameters, not {plan.model.parameters:,}": found.parameters
         != plan.model.parameters,
         "holds its weights in another precision": found.weight_bytes != plan.model.weight_bytes,
-        "trains other parameters": found.gradient_bytes != plan.model.gradient_bytes,
+        "trains other parameters": found.gradient_bytes != plan.model.gradient_bytes
+        and not trains_fewer,
         "has other modules, or another attention implementation": found.digest != plan.model.digest,
     }
     if difference := next((words for words, differs in differences.items() if differs), None):
@@ -161,6 +173,7 @@ def _check_model(model: nn.Module, plan: CheckpointPlan) -> None:
                 f"The plan splits {path!r:.80}, and the model has no such module: "
                 "write the plan again."
             )
+    return [Difference(Effect.UNSURE, "trained", "it trains fewer parameters")] * trains_fewer
 
 
 def _check_names(module: nn.Module, block: BlockPlan) -> None:

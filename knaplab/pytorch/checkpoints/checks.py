@@ -5,7 +5,7 @@ Each fact is checked at the first moment that shows it, which is before it can p
 
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -15,10 +15,10 @@ from torch import nn
 from knaplab.errors import OutOfMemory
 from knaplab.peak.checkpoints.plan import BlockPlan, CheckpointPlan
 from knaplab.peak.checkpoints.record import ON_DATA
-from knaplab.peak.checkpoints.signature import AUTOCAST, Shapes, larger
+from knaplab.peak.checkpoints.signature import AUTOCAST, Difference, Effect, Shapes, larger
 from knaplab.pytorch.checkpoints.inputs import Batch
 from knaplab.pytorch.checkpoints.passes import Graph, Passes, Running
-from knaplab.pytorch.checkpoints.plans import Plans, runs
+from knaplab.pytorch.checkpoints.plans import UNPLANNED, Plans, runs
 from knaplab.pytorch.checkpoints.signatures import (
     autocast_of,
     kernels_of,
@@ -162,13 +162,19 @@ class Checks:
         else:
             self.loop = self.loop._replace(passes=passes)
 
-    def _settle(self, running: Running) -> None:
+    def _settle(self, running: Running, doubts: Sequence[Difference] = ()) -> None:
         may_trace = not self.turns.are_shared  # A trace swaps the weights that others are using.
         with self.lifted() if may_trace else nullcontext():
             running.plan, running.on_success = self.plans.for_step(
-                self.model, running.batch, running.step, may_trace=may_trace
+                self.model, running.batch, running.step, doubts, may_trace=may_trace
             )
         self.plan = running.plan
+
+    def _settle_again(self, running: Running, doubts: Sequence[Difference] = ()) -> None:
+        """From inside the pass, under the autocast that the model was called with."""
+        dtype = getattr(torch, running.autocast, None)
+        with torch.autocast(running.kernels, dtype, enabled=dtype is not None):
+            self._settle(running, doubts)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def after_forward(self, output: Any) -> None:
@@ -199,19 +205,18 @@ class Checks:
             self._check_pass(running, shapes)
         elif "compile" not in self.plans.said:
             self.warn("bypass")
-        plan = (running or self).plan
+        first = self.plans.first
+        plan = first if first.step.shapes is None else (running or self).plan
         # Where the data decides, as for experts, a block's shapes say nothing about the batch.
         if block.training and (is_bypass or plan.step.shapes is None) and ON_DATA not in plan.notes:
-            self._check_shapes(plan.blocks[number], block, Batch(args, kwargs), shapes)
+            self._check_shapes(plan.blocks[number], block, Batch(args, kwargs), running)
         return running
 
     def _check_pass(self, running: Running, shapes: Shapes) -> None:
         if running.load is None:  # Only a block sees autocast that is entered inside forward.
             running.step = running.step.under(autocast_of(running.kernels))
             if running.step.settings[AUTOCAST] != running.plan.step.settings.get(AUTOCAST):
-                dtype = getattr(torch, running.autocast, None)
-                with torch.autocast(running.kernels, dtype, enabled=dtype is not None):
-                    self._settle(running)
+                self._settle_again(running)
         running.load = load = (running.load or 0) + sum(map(math.prod, shapes.values()))
         plan, planned = running.plan, running.plan.step.load
         is_over = 0 < planned < load and load * plan.peak > planned * plan.limit
@@ -219,24 +224,32 @@ class Checks:
             self.warn("load")
 
     def _check_shapes(
-        self, choice: BlockPlan, block: nn.Module, batch: Batch, shapes: Shapes
+        self, choice: BlockPlan, block: nn.Module, batch: Batch, running: Running | None
     ) -> None:
         """For a step whose own arguments the plan does not know."""
-        found = [each.words for each in larger(choice.shapes, shapes)] + [
-            f"its argument {name} has the shape {list(shape)}, where the plan has no such tensor"
-            for name, shape in shapes.items()
-            if choice.shapes and len(choice.shapes.get(name, ())) != len(shape)
-        ]
-        if not found:
-            return
-        with self.lifted():
-            if self.turns.are_shared or runs(block, batch):
-                raise OutOfMemory(
-                    "This batch is larger than the one that the plan for "
-                    f"{format_size(self.plan.limit)} was made for. In the block {choice.path!r}, "
-                    f"{found[0]}. Call kt.checkpoint with your largest batch, and with its "
-                    "attention mask if you pad."
-                )
+        planned, shapes = choice.shapes, shapes_in(batch.args, batch.kwargs)
+        is_settled = running is not None and running.plan.step.shapes is not None
+        # A step that was traced may have its elements in another shape, as when it is packed.
+        found = [] if is_settled else [each.name for each in larger(planned, shapes)]
+        most = max(map(math.prod, planned.values()), default=0)
+        found += [name for name in planned if math.prod(shapes.get(name, (0,))) > most]
+        unknown = [name for name in shapes if len(planned.get(name, ())) != len(shapes[name])]
+        if found:
+            with self.lifted():
+                if self.turns.are_shared or runs(block, batch):
+                    raise OutOfMemory(
+                        "This batch is larger than the one that the plan for "
+                        f"{format_size(self.plan.limit)} was made for. In the block "
+                        f"{choice.path!r}, its argument {found[0]} has the shape "
+                        f"{list(shapes[found[0]])}, not {list(planned[found[0]])}. "
+                        "Call kt.checkpoint with your largest batch."
+                    )
+        elif planned and unknown and running and not (is_settled or running.on_success):
+            words = (
+                f"the block {choice.path!r} is given {unknown[0]} in the shape "
+                f"{list(shapes[unknown[0]])}, where the plan has no such tensor"
+            )
+            self._settle_again(running, [Difference(Effect.UNSURE, UNPLANNED, words)])
 
     def _before_backward(self, number: int) -> None:
         """What shows only now is told now, and planned for from the next step on."""

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -17,6 +17,7 @@ from knaplab.peak.checkpoints.signature import (
     Effect,
     StepSignature,
     differences,
+    growth,
 )
 from knaplab.peak.checkpoints.splitting import Splitting
 from knaplab.pytorch.checkpoints.inputs import Batch
@@ -27,6 +28,7 @@ from knaplab.units import format_size
 
 _TRACES_TO_FREE = 3  # An argument whose value changed so often, to no effect, is a counter or name.
 _MOST_PLANS, _MOST_NAMED = 64, 4
+UNPLANNED = "a tensor that a block was not planned with"
 
 
 class Plans:
@@ -36,12 +38,17 @@ class Plans:
     ----------
     said
         The topics of the warnings so far. Each is given once.
+    doubts
+        How the model differs from one whose plan has no signature to show that.
     """
 
-    def __init__(self, plan: CheckpointPlan, request: Request | None) -> None:
-        self.first, self.request = plan, request
+    def __init__(
+        self, plan: CheckpointPlan, request: Request | None, doubts: Sequence[Difference] = ()
+    ) -> None:
+        self.first, self.request, self.doubts = plan, request, doubts
         self.said: set[str] = set()
         self._later: list[CheckpointPlan] = []
+        self._roomy: list[tuple[CheckpointPlan, float]] = []  # With its limit over its need.
         self._without_effect: Counter[str] = Counter()
 
     def say(self, topic: str, message: str) -> None:
@@ -50,18 +57,29 @@ class Plans:
             self.said.add(topic)
 
     def for_step(
-        self, model: nn.Module, batch: Batch, step: StepSignature, *, may_trace: bool
+        self,
+        model: nn.Module,
+        batch: Batch,
+        step: StepSignature,
+        doubts: Sequence[Difference] = (),
+        *,
+        may_trace: bool,
     ) -> tuple[CheckpointPlan, Callable[[bool], object] | None]:
         """The plan to run a step under, and anything to call if its forward pass succeeds.
 
-        That is given whether the user has been warned of this step meanwhile.
+        That is given whether the user has been warned of this step meanwhile. ``doubts`` are what a
+        block has shown of it.
         """
         free = {name for name, count in self._without_effect.items() if count >= _TRACES_TO_FREE}
         step = step._replace(values={k: v for k, v in step.values.items() if k not in free})
         plans = (*reversed(self._later), self.first)
-        gap = min((_Gap(plan, step, model.training) for plan in plans), key=_Gap.distance)
+        gaps = (_Gap(plan, step, model.training, [*self.doubts, *doubts]) for plan in plans)
+        gap = min(gaps, key=_Gap.distance)
         if not gap.found:
             return gap.plan, None
+        # A plan without the model's shapes is traced on whatever comes, not on the largest batch.
+        if gap.plan.step.shapes is None and (plan := self._without_trace(gap)):
+            return plan, None
         # Without the caller's loss a trace shows too little.
         can_check = self.request or not (gap.has(Effect.CHANGED) or step.has_own_loss)
         if not may_trace or not (can_check or gap.is_too_large):
@@ -79,8 +97,23 @@ class Plans:
                     f"{cause}. Call kt.checkpoint with your largest batch."
                 ) from error
             return self._unchecked(gap, cause), None
-        plan = self._checked(gap, traced)
-        return self._remembered(signed(plan, step, traced.whole.record)), None
+        plan = signed(self._checked(gap, traced), step, traced.whole.record)
+        if gap.plan.step.shapes is None:
+            if gap.warning in self.said:
+                return gap.as_it_is(), None
+            room = plan.limit / traced.need_of(plan)
+            self._roomy = [*self._roomy[1 - _MOST_PLANS :], (plan, room)]
+        return self._remembered(plan), None
+
+    def _without_trace(self, gap: "_Gap") -> CheckpointPlan | None:
+        """The plan of a smaller step that left room for this one, or one that was warned of."""
+        for plan, room in reversed(self._roomy):
+            if all(each.effect is Effect.LARGER for each in differences(plan.step, gap.step)):
+                factor = growth(plan.step.shapes or {}, gap.step.shapes or {})
+                if factor <= room:
+                    step = plan.step._replace(shapes=gap.step.shapes, load=0)
+                    return replace(plan, peak=int(factor * plan.peak), signature=step)
+        return gap.as_it_is() if gap.warning in self.said else None
 
     def _checked(self, gap: "_Gap", traced: Splitting) -> CheckpointPlan:
         """The nearest plan if it holds for a traced step, or else a new one."""
@@ -136,7 +169,9 @@ class Plans:
 
     def _warn_of(self, gap: "_Gap", advice: str) -> None:
         limit = format_size(gap.plan.limit)
-        self.say(f"{gap.topic}!", f"{gap.sentence}. The limit of {limit} may not hold. {advice}")
+        if gap.may_be_padded:
+            advice += " If your batches have padding, plan with knaplab fit --padded."
+        self.say(gap.warning, f"{gap.sentence}. The limit of {limit} may not hold. {advice}")
 
     def _remembered(self, plan: CheckpointPlan) -> CheckpointPlan:
         self._later = [*self._later[1 - _MOST_PLANS :], plan]
@@ -155,9 +190,13 @@ def runs(module: nn.Module, batch: Batch) -> bool:
 class _Gap:
     """How a step differs from a plan."""
 
-    def __init__(self, plan: CheckpointPlan, step: StepSignature, is_training: bool) -> None:
+    def __init__(
+        self, plan: CheckpointPlan, step: StepSignature, is_training: bool, doubts: list[Difference]
+    ) -> None:
         self.plan, self.step = plan, step
         self.found: list[Difference] = differences(plan.step, step)
+        if plan.step.shapes is None:  # Any other was made from a trace of this model.
+            self.found += doubts
         # accelerate wraps forward to enter autocast and widen the outputs. That is no change.
         self.is_only_wrapped = [each.name for each in self.found] == [WRAPPER]
         self.is_too_large = is_training and self.has(Effect.LARGER)
@@ -174,6 +213,22 @@ class _Gap:
         return str(
             [each.words if each.effect is Effect.CHANGED else each.name for each in self.found]
         )
+
+    @property
+    def warning(self) -> str:
+        """The topic of the warning that the limit may not hold."""
+        return f"{self.topic}!"
+
+    @property
+    def may_be_padded(self) -> bool:
+        names = [*self.step.arguments, *(each.name for each in self.found)]
+        has_mask = any(name == UNPLANNED or name.endswith("attention_mask") for name in names)
+        return has_mask and self.plan.step.shapes is None
+
+    def as_it_is(self) -> CheckpointPlan:
+        """The plan, taken to be for this step."""
+        settings = self.plan.step.settings | self.step.settings
+        return replace(self.plan, signature=self.step._replace(settings=settings))
 
     @property
     def sentence(self) -> str:

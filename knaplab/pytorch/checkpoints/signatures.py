@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from knaplab.peak.checkpoints.memory import Loop
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.peak.checkpoints.signature import (
+    ATTENTION,
     CHOICES,
     DROPOUT,
     MODE,
@@ -65,10 +66,11 @@ def shapes_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Shapes:
     return shapes
 
 
-def digest_of(model: nn.Module) -> str:
+def digest_of(model: nn.Module, attention: str | None = None) -> str:
     """Of the modules' paths and classes, and of the settings that change what they save."""
     lines = [f"{path} {class_name(module)}" for path, module in model.named_modules()]
-    return hashlib.sha256("\n".join([*lines, attention_of(model)]).encode()).hexdigest()[:16]
+    lines.append(attention or attention_of(model))
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
 
 
 def autocast_of(kernels: str) -> str:
@@ -107,7 +109,7 @@ def _settings(modules: list[nn.Module], keeps_mode: bool, *, is_sharded: bool) -
         "kernels": f"{kernels_of(parameters)} kernels",
         "weights": f"{sum(sizes):,} {' and '.join(dtypes)} weights in {len(modules):,} modules",
         "trained": f"{trained:,} trained parameters (set {_checksum(trains)})",
-        "attention": f"{attention_of(model) or 'its own'} attention",
+        ATTENTION: f"{attention_of(model) or 'its own'} attention",
         DROPOUT: f"{len(rates)} dropout rates above 0 (set {_checksum(rates)})",
         WRAPPER: _WRAPPED if "forward" in vars(model) else USUAL[WRAPPER],
     }

@@ -54,6 +54,12 @@ def attention_of(model: nn.Module) -> str:
     return str(getattr(getattr(model, "config", None), "_attn_implementation", ""))
 
 
+def attentions_serving(model: nn.Module) -> list[str]:
+    """The implementations whose plans a model can use. Flash attention is fused, as SDPA is."""
+    own = attention_of(model)
+    return [own, "sdpa"] if "flash" in own else [own]
+
+
 def as_they_count(model: nn.Module, arguments: dict[str, Any]) -> dict[str, Any]:
     """A call's arguments, with those that the config supplies and without those that are free."""
     config = getattr(model, "config", None)

@@ -4,6 +4,7 @@ The graph is the first pass's own, and only its saved tensors come from the seco
 are the same, the gradients are the plain model's.
 """
 
+import re
 import threading
 import weakref
 from collections import defaultdict
@@ -30,6 +31,11 @@ from knaplab.pytorch.plain.state import mapped
 from knaplab.pytorch.plain.turns import Turns
 
 VERIFY_EVERY = 101  # A prime, so that it falls on every part of a loop in turn.
+# Each device, and flash-attn, has its own operator. To save one is to save whichever runs.
+FUSED_ATTENTION = re.compile(
+    r"\b(_scaled_dot_product_(flash|efficient|cudnn|fused)_attention(_for_cpu|_overrideable)?"
+    r"|_flash_attn(_varlen)?_forward)$"
+)
 # These save a tensor before they fill it, or fill only a part of it.
 _UNFINISHED = ("Rrelu", "CtcLoss", "EmbeddingBag")
 _ADVICE = (
@@ -245,6 +251,7 @@ def _saving(block: nn.Module, saved: frozenset[str]) -> Iterator[AbstractContext
         yield nullcontext()
         return
     running: defaultdict[int, list[str]] = defaultdict(list)  # Each thread's nested modules.
+    attending = {name.rpartition(":")[0] for name in saved if FUSED_ATTENTION.search(name)}
 
     def enter(name: str, *_: Any) -> None:
         running[threading.get_ident()].append(name)
@@ -254,7 +261,12 @@ def _saving(block: nn.Module, saved: frozenset[str]) -> Iterator[AbstractContext
 
     def policy(_: Any, operator: Any, *args: Any, **kwargs: Any) -> bool:
         module = "".join(running[threading.get_ident()][-1:])
-        return f"{module}:{operator.__name__.partition('.')[0]}" in saved
+        name = operator.__name__.partition(".")[0]
+        if module in attending and FUSED_ATTENTION.match(name):
+            names = (argument.name for argument in operator._schema.arguments)
+            # Skipping its draws would shift every later one.
+            return not (dict(zip(names, args, strict=False)) | kwargs).get("dropout_p")
+        return f"{module}:{name}" in saved
 
     keeping, reusing = create_selective_checkpoint_contexts(policy)
     with ExitStack() as stack:
