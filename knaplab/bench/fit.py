@@ -1,8 +1,9 @@
-"""The estimates of `knaplab fit`, against real training, fresh traces and a published figure."""
+"""The estimates of `knaplab fit`, against GPU runs, real training on the CPU and fresh traces."""
 
 import asyncio
 import itertools
 import json
+import random
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,45 +13,88 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+import knaplab.pytorch as kt
 from knaplab.bench.dashboard import drag
+from knaplab.bench.published import RUNS
 from knaplab.bench.report import Report, counting, timed, times
 from knaplab.peak.catalogue import MODELS
-from knaplab.peak.checkpoints.memory import Loop
-from knaplab.peak.checkpoints.planning import Planning
-from knaplab.peak.fit import Answer, Model, Question, bundled_model, model_names
-from knaplab.peak.fit.formulas import Shape
-from knaplab.peak.fit.models import FOLDER
-from knaplab.peak.fit.question import PRECISIONS, Variant
-from knaplab.pytorch import fitting
+from knaplab.peak.checkpoints.splits import Splits
+from knaplab.peak.fit import Answer, Model, Question, bundled_model
+from knaplab.peak.fit.configuration import Config
+from knaplab.peak.fit.families import FAMILIES, FOLDER
+from knaplab.peak.fit.models import configured
+from knaplab.peak.fit.question import ALL_LINEAR, PRECISIONS
+from knaplab.pytorch.fitting import worker
+from knaplab.pytorch.fitting.tracer import Shape, Tracer
 from knaplab.pytorch.huggingface import configs
+from knaplab.pytorch.huggingface.settings import quantisation_bytes
 from knaplab.pytorch.measuring import peak_of
 from knaplab.solvers.support.child import Child, serve
 from knaplab.units import format_seconds, format_size
 
 SMALL = {entry.title: entry.config for name, entry in MODELS.items() if name.startswith("tiny-")}
+OPTIONS: dict[str, dict[str, Any]] = {
+    "QLoRA": {"lora": 8, "quantize": "4bit"},
+    "LoRA on q and v, with dropout": {
+        "lora": 8,
+        "lora_targets": "q_proj,v_proj",
+        "lora_dropout": 0.1,
+    },
+    "Padded": {"precision": "fp32", "padded": True},
+    "Chunks and tiles": {"precision": "fp32", "lora": 8, "chunks": True},
+    "bf16-autocast": {"precision": "bf16-autocast", "lora": 8},
+    "fp16": {"precision": "fp16", "lora": 8},
+}
 _SHAPES = ((1, 250), (3, 100), (6, 40))
 _TORCHTUNE_GIB = 60.0  # Its README: Llama 3.2 3B on an A100, 2 x 4,096 packed tokens, bfloat16.
-_GLOO_TRIES = 7
+_GLOO_TRIES, _MEMBERS = 7, 8
 
 
-def small_model(config: dict[str, Any], variants: list[Variant]) -> Model:
-    return fitting.with_formulas(Model("small", "small", "", config, 0), variants, lambda _: None)
+def traced_here(config: Config, asked: Question) -> Model:
+    """As the worker would trace it."""
+    model = configured("small", json.dumps(config).encode())
+    return worker.with_templates(model, asked, lambda _: None)
 
 
-def really_used(
-    config: dict[str, Any], asked: Question, prepare: Callable[[Any], object] = lambda _: None
-) -> int:
+def real_model(config: Config, asked: Question) -> Any:
+    """With weights, and loaded by transformers itself if it is quantized."""
+    import peft
+    import transformers
+
+    model: Any = configs.build(configs.config_of(config), asked.precision, 0)
+    dtype = configs.weights_dtype(asked.precision, asked.lora)
+    if asked.quantize:
+        settings: Any = transformers.BitsAndBytesConfig
+        bits = settings(
+            load_in_4bit=True, bnb_4bit_compute_dtype=dtype, bnb_4bit_use_double_quant=True
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            model.save_pretrained(folder)
+            model = type(model).from_pretrained(folder, quantization_config=bits, dtype=dtype)
+    else:
+        model = model.to(dtype)
+    model.config.use_cache = False
+    if asked.lora:
+        names = asked.lora_targets
+        targets = names if names == ALL_LINEAR else names.split(",")
+        lora = peft.LoraConfig(
+            r=asked.lora, target_modules=targets, lora_dropout=asked.lora_dropout
+        )
+        model = peft.get_peft_model(model, lora)
+    return model.train()
+
+
+def really_used(config: Config, asked: Question, prepare: Callable[[Any], object] = id) -> int:
     """The most that all tensors take in real AdamW steps on the CPU, once its state exists."""
-    settings = configs.config_of(config)
-    model = configs.build(settings, asked.precision, asked.lora)
-    model.config.use_cache = False  # type: ignore[union-attr]
-    batch = configs.batch_for(settings, asked.precision, asked.batch, asked.tokens)
+    model, dtype = real_model(config, asked), configs.weights_dtype(asked.precision, asked.lora)
+    batch = configs.batch_for(model.config, dtype, asked.batch, asked.tokens, padded=asked.padded)
+    autocast = getattr(torch, PRECISIONS[asked.precision].autocast, None)
     prepare(model)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
 
     def train() -> None:
         for _ in range(2 if asked.accumulate else 1):
-            with torch.autocast("cpu", torch.bfloat16, enabled=asked.precision == "mixed"):
+            with torch.autocast("cpu", autocast, enabled=autocast is not None):
                 output = model(**batch)
             output.loss.backward()
         del output
@@ -63,11 +107,23 @@ def really_used(
     )
     state = [tensor for each in optimizer.state.values() for tensor in each.values()]
     held = [*model.parameters(), *model.buffers(), *batch.values(), *state]
-    return peak + sum(getattr(tensor, "to_local", tensor.detach)().nbytes for tensor in held)
+    local = (tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in held)
+    return peak + sum(tensor.nbytes for tensor in local) + quantisation_bytes(model)
+
+
+def real_error(config: Config, asked: Question, model: Model) -> float:
+    """With ``chunks=True`` it trains under the plan for a device that is only just large enough."""
+    answer = Answer(model, asked)
+    if asked.chunks:
+        least = answer.but(memory=1000)
+        answer = answer.but(memory=int(1.1 * (least.bytes + least.device.reserve)))
+    return answer.bytes / really_used(config, asked, lambda m: kt.apply(m, answer.plan())) - 1
 
 
 def fit(report: Report) -> None:
+    _against_gpus(report)
     _against_real_steps(report)
+    _against_real_options(report)
     _against_two_ranks(report)
     _against_fresh_traces(report)
     published = Question(80 * 2**30, 2, 4096, accumulate=False)
@@ -81,36 +137,69 @@ def fit(report: Report) -> None:
     )
 
 
+def _against_gpus(report: Report) -> None:
+    estimates = [run.estimate() for run in RUNS]
+    errors = [estimate / run.bytes - 1 for run, estimate in zip(RUNS, estimates, strict=True)]
+    rows = [
+        [
+            f"{run.model}, {run.method}",
+            f"{run.devices} x {run.batch}",
+            f"{run.bytes / 1e9:.1f}",
+            f"{estimate / 1e9:.1f}",
+            f"{error:+.1%}",
+            run.commit,
+        ]
+        for run, estimate, error in zip(RUNS, estimates, errors, strict=True)
+    ]
+    head = ("Run", "GPUs x batch", "Published GB", "Estimated GB", "Error", "Commit")
+    report.table("Every block checkpointed, against runs of fms-acceleration on A100s", head, rows)
+    middle, worst = median(map(abs, errors)), max(map(abs, errors))
+    report.target("A median error within 3%", f"{middle:.1%}", middle <= 0.03)
+    report.target("The worst within 10%", f"{worst:.1%}", worst <= 0.1)
+
+
+def _errors_by_shape(config: Config, asked: Question) -> list[float]:
+    model = traced_here(config, asked)
+    return [
+        real_error(config, replace(asked, batch=batch, tokens=tokens, accumulate=accumulate), model)
+        for (batch, tokens), accumulate in itertools.product(_SHAPES, (True, False))
+    ]
+
+
+def _span(errors: list[float]) -> str:
+    return f"{min(errors):+.1%} to {max(errors):+.1%}"
+
+
 def _against_real_steps(report: Report) -> None:
-    settings = [(each, 0) for each in PRECISIONS] + [("fp32", 8), ("bf16", 8)]
-    rows, worst = [], 0.0
-    for name, config in counting(SMALL.items(), "real steps"):
-        model, cells = small_model(config, [Variant(p, r > 0, "cpu") for p, r in settings]), []
-        for precision, rank in settings:
-            errors = []
-            for (batch, tokens), accumulate in itertools.product(_SHAPES, (True, False)):
-                asked = Question(
-                    10**12,
-                    batch,
-                    tokens,
-                    precision,
-                    lora=rank,
-                    accumulate=accumulate,
-                    kernels="cpu",
-                )
-                errors.append(Answer(model, asked).bytes / really_used(config, asked) - 1)
-            cells.append(f"{min(errors):+.1%} to {max(errors):+.1%}")
-            worst = max(worst, *map(abs, errors))
-        rows.append([name, *cells])
+    settings = [("bf16", 0), ("mixed", 0), ("fp32", 0), ("fp32", 8), ("bf16", 8)]
+    questions = [Question(10**12, 3, 100, p, lora=rank, kernels="cpu") for p, rank in settings]
+    errors = {
+        name: [_errors_by_shape(config, asked) for asked in questions]
+        for name, config in counting(SMALL.items(), "real steps")
+    }
     head = ("Model", *(f"{precision}, LoRA" if rank else precision for precision, rank in settings))
     report.table(
-        "Estimate against real AdamW steps: three shapes, with and without accumulation", head, rows
+        "Estimate against real AdamW steps: three shapes, with and without accumulation",
+        head,
+        [[name, *map(_span, own)] for name, own in errors.items()],
     )
+    worst = max(abs(error) for own in errors.values() for each in own for error in each)
+    report.target("Within 3%", f"{worst:.1%}", worst <= 0.03)
+
+
+def _against_real_options(report: Report) -> None:
+    errors = {
+        name: _errors_by_shape(SMALL["Llama"], Question(10**12, 3, 100, kernels="cpu", **dials))
+        for name, dials in counting(OPTIONS.items(), "real steps with options")
+    }
+    rows = [[name, _span(own)] for name, own in errors.items()]
+    report.table("The same for the small Llama, with options", ("Option", "Error"), rows)
+    worst = max(abs(error) for own in errors.values() for error in own)
     report.target("Within 3%", f"{worst:.1%}", worst <= 0.03)
 
 
 def _against_two_ranks(report: Report) -> None:
-    model, errors = small_model(SMALL["Llama"], [Variant("fp32", False, "cpu")]), []
+    model, errors = traced_here(SMALL["Llama"], Question(10**12, 3, 100, "fp32", kernels="cpu")), []
     questions = [
         Question(10**12, batch, tokens, "fp32", accumulate=accumulate, devices=2, kernels="cpu")
         for (batch, tokens), accumulate in itertools.product(_SHAPES, (True, False))
@@ -124,8 +213,9 @@ def _against_two_ranks(report: Report) -> None:
                 Answer(model, asked).bytes / real - 1
                 for asked, real in zip(questions, used, strict=True)
             ]
-    figure = f"{min(errors):+.1%} to {max(errors):+.1%}"
-    report.target("FSDP2 on two gloo ranks, within 10%", figure, max(map(abs, errors)) <= 0.1)
+    report.target(
+        "FSDP2 on two gloo ranks, within 10%", _span(errors), max(map(abs, errors)) <= 0.1
+    )
 
 
 def _as_a_rank(rank: int, folder: str, questions: list[Question]) -> list[int]:
@@ -141,36 +231,57 @@ def _as_a_rank(rank: int, folder: str, questions: list[Question]) -> list[int]:
     return [really_used(SMALL["Llama"], asked, shard) for asked in questions]
 
 
-def formula_error(name: str, asked: Question) -> float:
-    """How far a bundled model's peaks are from those of a fresh trace."""
-    model = bundled_model(name)
-    fresh = fitting.Tracer(model.config).record(
-        asked.variant, Shape(asked.batch, asked.tokens, asked.lora)
+def some_member(kind: str, chance: random.Random) -> tuple[Model, Question]:
+    """A model of a bundled family and a question, at random, that its templates cover."""
+    pick, family = chance.choice, FAMILIES[kind]
+    config = {"model_type": kind, "num_hidden_layers": pick([1, 4, 7]), **family.traced}
+    if family.has_widths:
+        heads = pick([8, 12, 40])
+        config |= {
+            "vocab_size": pick([32_000, 50_257, 262_144]),
+            "hidden_size": heads * pick([64, 96]),
+            "intermediate_size": pick([2816, 13_824]),
+            "num_attention_heads": heads,
+            "num_key_value_heads": pick([1, 4, heads]),
+            "head_dim": pick([64, 128]),
+            "max_position_embeddings": 2**17,
+            "tie_word_embeddings": pick([True, False]),
+        }
+        config |= {"sliding_window": pick([512, 4096])} if family.sliding else {}
+    model = configured(kind, json.dumps(config).encode())
+    memory: Any = pick(["T4", "H100"])
+    asked = Question(
+        memory,
+        pick([1, 2, 5]),
+        min(pick([77, 511, 3001, 20_000]), model.most_tokens or 77),
+        pick(list(PRECISIONS)),
+        lora=pick([0, 8, 64]),
+        quantize=pick([None, "4bit"]),
+        lora_targets=pick([ALL_LINEAR, "q_proj,v_proj"]),
+        lora_dropout=pick([0, 0.1]),
+        padded=pick([True, False]),
     )
-    ours, theirs = (
-        Planning(record, Loop(asked.accumulate)) for record in (model.record(asked), fresh)
-    )
-    names = ("peak_without_checkpoints", "peak_with_every_block")
-    return float(max(abs(getattr(ours, name) / getattr(theirs, name) - 1) for name in names))
+    return (model, asked) if model.knows(asked) else some_member(kind, chance)
+
+
+def template_errors(model: Model, asked: Question) -> list[float]:
+    """Against fresh traces of the whole model, without chunks and tiles and with them."""
+    variant, step, shape = model.variant(asked), model.step(asked), Shape(asked.batch, asked.tokens)
+    tracer = Tracer(model.config, variant, asked.lora)
+    return [
+        error
+        for splits in (Splits(), worker.some_splits(step.survey()))
+        for error in worker.errors(step.record(splits), tracer.record(variant, shape, splits))
+    ]
 
 
 def _against_fresh_traces(report: Report) -> None:
-    questions = [
-        Question(10**9, 1, 333, "mixed"),
-        Question(10**9, 5, 3001, lora=64),
-        Question(10**9, 7, 512, "fp32"),
-    ]
-    worst = max(
-        formula_error(
-            name, replace(asked, tokens=min(asked.tokens, bundled_model(name).most_tokens or 999))
-        )
-        for name in counting(model_names(), "fresh traces")
-        for asked in questions
-    )
+    chance = random.Random(0)
+    members = [some_member(kind, chance) for kind in FAMILIES for _ in range(_MEMBERS)]
+    errors = [e for each in counting(members, "fresh traces") for e in template_errors(*each)]
     size = format_size(sum(path.stat().st_size for path in FOLDER.iterdir()))
-    report.target(
-        f"Bundled records ({size}) within 0.5% of fresh traces", f"{worst:.3%}", worst <= 0.005
-    )
+    target = f"Templates ({size}) at most 0.5% below fresh traces of {len(members)} random members"
+    report.target(target, f"{min(errors):+.3%} to {max(errors):+.3%}", min(errors) >= -0.005)
 
 
 async def _dial() -> list[float]:
@@ -178,7 +289,9 @@ async def _dial() -> list[float]:
     from knaplab.peak.tabs.fit.panel import FitPanel
 
     panel = FitPanel()
-    panel.state.turn(model="llama3-8b", memory="80 GB", batch="1", optimizer="adamw-fused")
+    panel.state.turn(
+        model="llama3-8b", memory="80 GB", batch="1", optimizer="adamw-fused", chunks=False
+    )
 
     def move(tokens: int) -> float:
         def work() -> str:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,15 @@ from knaplab.units import format_size
 
 EXAMPLES = """examples:
   knaplab fit llama3.2-3b --memory "80 GB" --batch 2 --tokens 4096
-  knaplab fit qwen3-8b --memory 24G --lora 16 -o plan.json
-  knaplab fit ./config.json --memory "16 GB" --device cpu --json
+  knaplab fit qwen3-8b --memory T4 --precision fp16 --quantize 4bit --lora 16 --padded -o plan.json
+  knaplab fit llama3.1-8b --memory RTX-4090 --lora 16 --tokens max
+  knaplab fit ./config.json --json
   knaplab fit --list
 
 The exit status is 0 whether or not it fits, unless -o has no plan to write.
 """
+_PRECISIONS = ("bf16", "bf16-autocast", "fp16", "mixed", "fp32")
+_MAX = "max"
 
 
 def register(commands: Any) -> None:
@@ -32,14 +36,24 @@ def register(commands: Any) -> None:
     what.add_argument(
         "model", nargs="?", help="a bundled name, a config.json or a Hugging Face name"
     )
-    what.add_argument("--list", action="store_true", help="name the bundled models")
-    what.add_argument("--regenerate", nargs="*", metavar="NAME", help="trace bundled models again")
-    add("--memory", metavar="SIZE", help='the memory of one device, such as "24 GB"')
+    what.add_argument("--list", action="store_true", help="name the bundled models and cards")
+    what.add_argument("--regenerate", nargs="*", metavar="NAME", help="trace families again")
+    add("--memory", help='such as "24 GB" or T4 (default: the smallest card that fits)')
     add("--batch", type=int, default=1, help="sequences or images on each device (default: 1)")
-    add("--tokens", type=int, help="the length of each (default: 1024, or the model's most)")
-    add("--precision", choices=("bf16", "mixed", "fp32"), default="bf16", help="default: bf16")
+    add("--tokens", type=_tokens, metavar="N", help="the length of each, or max (default: 1024)")
+    add("--padded", action="store_true", help="batches are padded, and have an attention mask")
+    add("--images", type=int, metavar="N", help="in each sequence, if it takes any (default: 1)")
+    add("--precision", choices=_PRECISIONS, default="bf16", help="default: bf16")
     add("--optimizer", default="adamw", metavar="NAME", help="such as sgd (default: adamw)")
     add("--lora", type=int, default=0, metavar="RANK", help="train LoRA adapters of this rank")
+    add("--lora-targets", metavar="NAMES", help="such as q_proj,v_proj (default: all-linear)")
+    add("--lora-dropout", type=float, metavar="SHARE", help="such as 0.1 (default: 0)")
+    add("--quantize", choices=("4bit",), help="keep the frozen weights in 4 bits, as QLoRA does")
+    add(
+        "--chunks",
+        action=argparse.BooleanOptionalAction,
+        help="allow a loss in chunks and blocks in tiles (default: if nothing else fits)",
+    )
     add("--no-accumulate", action="store_true", help="gradients never accumulate over batches")
     add("--devices", type=int, default=1, metavar="N", help="shard over N devices with FSDP2")
     add("--device", choices=("cuda", "cpu"), default="cuda", help="whose kernels (default: cuda)")
@@ -48,33 +62,67 @@ def register(commands: Any) -> None:
     parser.set_defaults(run=run)
 
 
+def _tokens(text: str) -> int | str:
+    try:
+        return _MAX if text == _MAX else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r:.40} is neither a whole number nor max"
+        ) from None
+
+
 def run(options: argparse.Namespace) -> int:
-    from dataclasses import replace
-
-    from tqdm import tqdm
-
     from knaplab.formats.atomic import write_atomically
-    from knaplab.peak import fit
 
     if options.list:
-        print("\n".join(f"{name:13} {fit.bundled_model(name).title}" for name in fit.model_names()))
+        print(_listing())
         return 0
     if options.regenerate is not None:
         return _regenerate(options.regenerate)
-    if options.memory is None:
-        raise InvalidProblem('Give the memory of one device, such as --memory "24 GB".')
     _check_output(options.output, options.model)
-    question = fit.Question(
-        options.memory,
+    answer = _answer(options)
+    print(json.dumps(_fields(answer)) if options.json else _report(answer), flush=True)
+    if options.output and not answer.fits:
+        print(f"knaplab: nothing fits, so {options.output} was not written.", file=sys.stderr)
+        return 1
+    if options.output and options.output.suffix == ".py":
+        write_atomically(options.output, answer.plan().code().encode())
+    elif options.output:
+        write(answer.plan(), options.output)
+    return 0
+
+
+def _question(options: argparse.Namespace) -> Any:
+    from knaplab.peak.cards import CARDS
+    from knaplab.peak.fit import Question
+
+    if options.memory is None and options.device == "cpu":
+        raise InvalidProblem('Give the memory of one device, such as --memory "24 GB".')
+    names = ("tokens", "images", "lora_targets", "lora_dropout", "quantize", "chunks")
+    given = {name: value for name in names if (value := getattr(options, name)) not in (None, _MAX)}
+    if not options.lora and (stray := given.keys() & {"lora_targets", "lora_dropout"}):
+        raise InvalidProblem(f"--{min(stray).replace('_', '-')} needs LoRA: give --lora RANK.")
+    memory: Any = [*CARDS][-1] if options.memory is None else options.memory
+    return Question(
+        memory,
         options.batch,
-        fit.Question.tokens if options.tokens is None else options.tokens,
         precision=options.precision,
         optimizer=options.optimizer,
         lora=options.lora,
         accumulate=not options.no_accumulate,
         devices=options.devices,
         kernels=options.device,
+        padded=options.padded,
+        **given,
     )
+
+
+def _answer(options: argparse.Namespace) -> Any:
+    from tqdm import tqdm
+
+    from knaplab.peak import fit
+
+    question = _question(options)
     with tqdm(
         desc="tracing",
         total=1.0,
@@ -86,18 +134,35 @@ def run(options: argparse.Namespace) -> int:
         model = fit.traced_model(
             options.model, question, progress=lambda done: bar.update(done - bar.n)
         )
-    if options.tokens is None and 0 < model.most_tokens < question.tokens:
-        question = replace(question, tokens=model.most_tokens)
+    if options.images and not model.has_images:
+        raise InvalidProblem(
+            f"{model.title} takes no images beside its tokens: leave out --images."
+        )
+    if options.tokens in (None, _MAX) and model.most_tokens:
+        question = replace(question, tokens=min(question.tokens, model.most_tokens))
+        model = fit.traced_model(model, question)
     answer = fit.Answer(model, question)
-    print(json.dumps(_fields(answer)) if options.json else _report(answer), flush=True)
-    if options.output and not answer.fits:
-        print(f"knaplab: nothing fits, so {options.output} was not written.", file=sys.stderr)
-        return 1
-    if options.output and options.output.suffix == ".py":
-        write_atomically(options.output, answer.plan().code().encode())
-    elif options.output:
-        write(answer.plan(), options.output)
-    return 0
+    if options.tokens == _MAX:
+        if answer.longest_tokens is None:
+            raise InvalidProblem(
+                f"--tokens max needs a length that can vary: {model.title}'s cannot."
+            )
+        longest = model.most_tokens if options.memory is None else answer.longest_tokens
+        answer = answer.but(tokens=longest or question.tokens)
+    if options.memory is None and answer.smallest_card:
+        answer = answer.but(memory=answer.smallest_card)
+    return answer
+
+
+def _listing() -> str:
+    from knaplab.peak.cards import CARDS
+    from knaplab.peak.catalogue import MODELS
+    from knaplab.peak.fit import model_names
+
+    models = [f"{name:14} {MODELS[name].title}" for name in model_names()]
+    cards = ", ".join(f"{card.name} ({format_size(card.memory)})" for card in CARDS.values())
+    print(f"Cards for --memory: {cards}", file=sys.stderr)
+    return "\n".join(models)
 
 
 def _check_output(output: Path | None, model: str) -> None:
@@ -116,6 +181,9 @@ def _fields(answer: Any) -> dict[str, Any]:
         "fits",
         "bytes",
         "bytes_without_checkpoints",
+        "bytes_with_all_checkpoints",
+        "longest_tokens",
+        "smallest_card",
         "recompute",
         "seconds",
         "largest_batch",
@@ -125,37 +193,58 @@ def _fields(answer: Any) -> dict[str, Any]:
         "reserve": answer.device.reserve,
         "model": answer.model.title,
         "question": vars(answer.question),
+        "routes": [route._asdict() for route in answer.routes],
         "verdict": answer.sentence(),
         "assumptions": answer.assumptions(),
     }
 
 
 def _report(answer: Any) -> str:
-    question = answer.question
-    shape = f"x {question.tokens:,} tokens" if answer.model.most_tokens else "images"
+    from knaplab.peak.fit.wording import shape_of
+
+    every = "with every block" + " and chunks" * bool(answer.question.chunks)
     rows = {name: format_size(size) for name, size in answer.parts.items()} | {
         "reserve": format_size(answer.device.reserve),
+        **answer.splits.words(),
         "with no checkpoints": f"{format_size(answer.bytes_without_checkpoints)} of tensors",
+        every: f"{format_size(answer.bytes_with_all_checkpoints)} of tensors",
         "largest batch": f"{answer.largest_batch:,}",
     }
+    if answer.longest_tokens is not None:
+        rows["longest sequences"] = f"{answer.longest_tokens:,} tokens"
+    if answer.question.kernels == "cuda":
+        rows["smallest card"] = answer.smallest_card or "none is large enough"
+    width = 2 + max(map(len, rows))
+    routes = [f"  {route.words}: {_flags(route.changes)}" for route in answer.routes]
     lines = [
-        printable(f"{answer.model.title}, {question.batch:,} {shape}"),
-        answer.sentence(),
+        printable(f"{answer.model.title}, {shape_of(answer)}"),
+        printable(answer.sentence()),
+        *(["", "It would fit with", *routes] if routes else []),
         "",
-        *(f"  {name:<21}{text}" for name, text in rows.items()),
+        *(f"  {name:<{width}}{text}" for name, text in rows.items()),
         "",
         *(f"- {line}" for line in answer.assumptions()),
     ]
     return "\n".join([*lines, "", answer.snippet()] if answer.fits else lines)
 
 
-def _regenerate(names: list[str]) -> int:
-    from knaplab.peak.fit import model_names
-    from knaplab.pytorch import fitting
+def _flags(changes: dict[str, Any]) -> str:
+    return " ".join(
+        f"--{dial}" + f" {value}" * (value is not True) for dial, value in changes.items()
+    )
 
-    if unknown := set(names) - set(model_names()):
-        raise InvalidProblem(f"{min(unknown)!r} is not one of {', '.join(model_names())}.")
-    for name in names or model_names():
-        fitting.regenerate(name, lambda _: None)
-        print(f"wrote {name}", flush=True)
+
+def _regenerate(names: list[str]) -> int:
+    from knaplab.peak.catalogue import MODELS
+    from knaplab.peak.fit import model_names
+    from knaplab.peak.fit.families import FAMILIES
+    from knaplab.pytorch.fitting.bundling import regenerate
+
+    kinds = {name: MODELS[name].config["model_type"] for name in model_names()}
+    kinds |= {kind: kind for kind in FAMILIES}
+    if unknown := set(names) - set(kinds):
+        raise InvalidProblem(f"{min(unknown)!r} is not one of {', '.join(kinds)}.")
+    for kind in dict.fromkeys(kinds[name] for name in names or FAMILIES):
+        regenerate(kind, lambda _: None)
+        print(f"wrote {kind}", flush=True)
     return 0

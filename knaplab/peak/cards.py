@@ -1,6 +1,5 @@
 """GPUs by name: the bytes that PyTorch sees on each, from public logs, and their kernels."""
 
-import difflib
 import re
 from typing import NamedTuple
 
@@ -45,7 +44,7 @@ def card_of(given: float | str, label: str) -> Card:
         if (key := _key(given)) in by_key:
             return by_key[key]
         if given.strip()[:1].isalpha():
-            near = [by_key[each].name for each in difflib.get_close_matches(key, by_key)]
+            near = [card.name for each, card in by_key.items() if key and each.startswith(key)]
             raise InvalidProblem(
                 f"{label} is {given!r:.40}: give a size such as '24 GB', or a card "
                 f"({', '.join(near or CARDS)})."

@@ -81,6 +81,21 @@ MODELS = {
         _text(1, 4096),
         precision="bf16",
     ),
+    "llama3.1-8b": Entry(
+        "Llama 3.1 8B",
+        _decoder("llama", (128_256, 4096, 14_336, 32, 32, 8, 128, 131_072), tied=False),
+        "meta-llama/Llama-3.1-8B",
+    ),
+    "llama3.1-70b": Entry(
+        "Llama 3.1 70B",
+        _decoder("llama", (128_256, 8192, 28_672, 80, 64, 8, 128, 131_072), tied=False),
+        "meta-llama/Llama-3.1-70B",
+    ),
+    "qwen2.5-7b": Entry(
+        "Qwen2.5 7B",
+        _decoder("qwen2", (152_064, 3584, 18_944, 28, 28, 4, 128, 131_072), tied=False),
+        "Qwen/Qwen2.5-7B",
+    ),
     "qwen3-0.6b": Entry(
         "Qwen3 0.6B",
         _decoder("qwen3", (151_936, 1024, 3072, 28, 16, 8, 128, 40_960), tied=True),
@@ -90,6 +105,29 @@ MODELS = {
         "Qwen3 8B",
         _decoder("qwen3", (151_936, 4096, 12_288, 36, 32, 8, 128, 40_960), tied=False),
         "Qwen/Qwen3-8B",
+    ),
+    "qwen3-14b": Entry(
+        "Qwen3 14B",
+        _decoder("qwen3", (151_936, 5120, 17_408, 40, 40, 8, 128, 40_960), tied=False),
+        "Qwen/Qwen3-14B",
+    ),
+    "qwen3-32b": Entry(
+        "Qwen3 32B",
+        _decoder("qwen3", (151_936, 5120, 25_600, 64, 64, 8, 128, 40_960), tied=False),
+        "Qwen/Qwen3-32B",
+    ),
+    "qwen3-30b-a3b": Entry(
+        "Qwen3 30B-A3B",
+        _decoder(
+            "qwen3_moe",
+            (151_936, 2048, 6144, 48, 32, 4, 128, 40_960),
+            tied=False,
+            num_experts=128,
+            num_experts_per_tok=8,
+            moe_intermediate_size=768,
+            norm_topk_prob=True,
+        ),
+        "Qwen/Qwen3-30B-A3B",
     ),
     "mistral-7b": Entry(
         "Mistral 7B",

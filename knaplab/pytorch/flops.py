@@ -18,6 +18,8 @@ def flops_of(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
         return attention_flops(*(tensor.shape for tensor in args[:3]))
     if "grouped_mm" in name and not name.endswith("backward"):
         return 2 * math.prod(args[0].shape) * int(args[1].shape[-1])
+    if name == "gemm_4bit":
+        return 2 * math.prod(args[0].shape) * int(args[2][0])
     if name == "mkldnn_rnn_layer":
         return 2 * math.prod(args[0].shape[:-1]) * sum(math.prod(w.shape) for w in args[1:3])
     if packet not in flop_registry:

@@ -65,6 +65,8 @@ def estimated_workspace(name: str, inputs: list[Tensor], results: int) -> int:
     sizes = [math.prod(tensor.shape) * tensor.element_size() for tensor in inputs]
     if "convolution" in name or "rnn" in name:
         return sum(sizes) + results
+    if name == "gemm_4bit":  # The weight, unpacked.
+        return 2 * sizes[1] * inputs[0].element_size()
     if "softmax" in name or "layer_norm" in name:
         return sum(
             size for size, tensor in zip(sizes, inputs, strict=True) if not tensor.is_contiguous()

@@ -4,21 +4,29 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from statistics import median
 
 import pytest
 
 import knaplab
 from knaplab import InvalidProblem, OutOfMemory
+from knaplab.bench.published import RUNS
 from knaplab.cli import main
+from knaplab.peak.cards import CARDS
 from knaplab.peak.checkpoints import read_plan
 from knaplab.peak.fit import Answer, Question, bundled_model, model_names
-from knaplab.peak.fit.models import FOLDER
-from knaplab.units import parse_size
+from knaplab.peak.fit.families import FOLDER
 
 PUBLISHED_PARAMETERS = {
     "llama3.2-1b": 1_235_814_400,
     "llama3.2-3b": 3_212_749_824,
     "llama3-8b": 8_030_261_248,
+    "llama3.1-8b": 8_030_261_248,
+    "llama3.1-70b": 70_553_706_496,
+    "qwen2.5-7b": 7_615_616_512,
+    "qwen3-14b": 14_768_307_200,
+    "qwen3-32b": 32_762_123_264,
+    "qwen3-30b-a3b": 30_532_122_624,
     "qwen3-0.6b": 596_049_920,
     "qwen3-8b": 8_190_735_360,
     "mistral-7b": 7_248_023_552,
@@ -41,12 +49,19 @@ def test_each_bundled_model_has_its_size_and_a_verdict_that_follows_from_its_fig
     for share in (0.5, 0.9, 1.0, 1.2):
         answer = free.but(memory=int(share * free.bytes))
         assert answer.fits == (answer.bytes + answer.device.reserve <= answer.question.memory)
+        assert answer.model.title in answer.sentence(with_change=False)
         assert sum(answer.parts.values()) == answer.bytes
         assert ("does not fit" not in answer.sentence(with_change=False)) == answer.fits
 
 
-def test_the_records_are_small():
-    assert sum(path.stat().st_size for path in FOLDER.iterdir()) < 2e6
+def test_the_templates_are_small():
+    assert sum(path.stat().st_size for path in FOLDER.iterdir()) < 4e6
+
+
+def test_published_runs_on_gpus():
+    errors = [abs(run.estimate() / run.bytes - 1) for run in RUNS]
+    assert median(errors) < 0.03
+    assert max(errors) < 0.1
 
 
 def test_the_published_measurement():
@@ -54,28 +69,101 @@ def test_the_published_measurement():
     assert estimate == pytest.approx(60.0 * 2**30, rel=0.05)
 
 
-def test_the_largest_batch_fits_and_one_more_does_not():
-    answer = ask("qwen3-0.6b", "24 GB", 1, 1000)
+def test_the_largest_batch_and_length_fit_and_one_more_does_not():
+    answer = ask("qwen3-0.6b", "12 GB", 2, 1000)
     assert [answer.but(batch=answer.largest_batch + more).fits for more in (0, 1)] == [True, False]
+    assert [answer.but(tokens=answer.longest_tokens + n).fits for n in (0, 1)] == [True, False]
+    assert (ask("gpt2", "80 GB").longest_tokens, ask("vit-base", "80 GB").longest_tokens) == (
+        1024,
+        None,
+    )
+
+
+def test_the_smallest_card_fits_and_no_smaller_one_does():
+    answer = ask("llama3.2-3b", "1 GB", 2, 4096)
+    fitting = [name for name in CARDS if answer.but(memory=name).fits]
+    assert answer.smallest_card == fitting[0] == "A100-40GB"
+    assert ask("llama3.1-70b", "1 GB").smallest_card is None
+
+
+def test_a_card_has_its_own_bytes_and_kernels():
+    t4 = ask("llama3.2-1b", "nvidia t4", 1, 4096, lora=8)
+    newer = t4.but(memory=15_640_000_001)
+    assert (t4.question.card, t4.question.memory, newer.question.card) == ("T4", 15_640_000_000, "")
+    scores = 16 * 32 * 4096**2 * 4  # For each layer and head, in float32.
+    assert t4.bytes_without_checkpoints - newer.bytes_without_checkpoints > scores
+    assert t4.but(batch=2).question.card == "T4"
+    padded = t4.but(precision="fp16", padded=True)
+    assert padded.bytes_without_checkpoints == padded.but(memory="L4").bytes_without_checkpoints
+    assert (
+        padded.but(padded=False).bytes_without_checkpoints
+        > padded.bytes_without_checkpoints + scores / 2
+    )
+
+
+def test_precisions_keep_weights_in_their_own_widths():
+    weights, adapters = PUBLISHED_PARAMETERS["llama3.2-1b"], 16 * 8 * (2048 + 2048 + 2048 + 512)
+    widths = {"bf16": (2, 2), "bf16-autocast": (2, 2), "fp16": (4, 2)}
+    for precision, (trained, frozen) in widths.items():
+        answer = ask("llama3.2-1b", "1 TB", precision=precision)
+        assert answer.parts["weights"] == trained * weights
+        lora = answer.but(lora=8, lora_targets=["v_proj", "q_proj"])
+        assert lora.parts["weights"] == frozen * weights + 4 * adapters
+
+
+def test_chunks_are_used_if_nothing_else_fits_or_if_they_are_allowed():
+    answer = ask("llama3.1-8b", "A100-40GB", 1, 32_000, lora=16)
+    assert (answer.fits, answer.but(chunks=False).fits) == (True, False)
+    plan = answer.plan()
+    assert plan.chunks == answer.splits.chunks is not None
+    assert (plan.peak, plan.seconds, plan.recompute) == (
+        answer.usage.peak,
+        answer.seconds,
+        answer.recompute,
+    )
+    assert answer.bytes < answer.but(chunks=False).bytes <= answer.bytes_with_all_checkpoints
+    shorter = answer.but(tokens=8000)
+    assert not shorter.splits.chunks
+    assert shorter.but(chunks=True).seconds < shorter.seconds
 
 
 @pytest.mark.parametrize(
-    ("dials", "change"),
+    ("dials", "routes"),
     [
-        ({"memory": "80 GB", "batch": 64, "optimizer": "sgd"}, "a batch of "),
-        ({"memory": "80 GB"}, "fused AdamW"),
-        ({"memory": "24 GB"}, "LoRA of rank 16"),
-        ({"memory": "12 GB"}, "FSDP2 over 16 devices"),
-        ({"memory": "2 GB"}, "a device of "),
+        ({"memory": "80 GB", "batch": 99, "tokens": 4096, "optimizer": "sgd"}, ["a batch of "]),
+        ({"memory": "80 GB", "tokens": 2048}, ["fused AdamW", "LoRA of rank 16", "the H200"]),
+        ({"memory": "24 GB"}, ["LoRA of rank 16", "4-bit QLoRA of rank 16", "the H200"]),
+        ({"memory": "T4", "batch": 64, "chunks": False}, ["4-bit QLoRA of rank 16 with "]),
+        ({"memory": "2 GB", "lora": 8}, ["the L4", "the A100-80GB with FSDP2 over 2"]),
     ],
 )
-def test_what_does_not_fit_names_the_nearest_change(dials, change):
+def test_what_does_not_fit_offers_routes_that_do(dials, routes):
     answer = ask("llama3-8b", **dials)
-    assert f"the nearest change that fits is {change}" in answer.sentence()
+    assert f"the nearest change that fits is {routes[0]}" in answer.sentence()
+    assert [
+        found.words[: len(words)] for found, words in zip(answer.routes, routes, strict=False)
+    ] == routes
+    assert all(answer.but(**route.changes).fits for route in answer.routes)
     with pytest.raises(OutOfMemory, match="does not fit"):
         answer.plan()
-    if "device of" in change:
-        assert answer.but(memory=parse_size(answer.nearest_change[12:], "memory")).fits
+
+
+def test_the_optimizers_update_is_named():
+    assert ask("llama3-8b", "80 GB", 1, 2048).parts["optimizer's update"] == 2 * 8_030_261_248
+
+
+def test_the_largest_question_does_not_overflow():
+    answer = ask("llama3.1-70b", "T4", 65_536, 131_072, chunks=False)
+    assert not answer.fits
+    assert answer.bytes_without_checkpoints > answer.bytes_with_all_checkpoints > 10**15
+
+
+def test_with_no_memory_the_answer_is_for_the_smallest_card(capsys):
+    assert main(["fit", "llama3.2-1b", "--lora", "8", "--tokens", "max", "--json"]) == 0
+    fields = json.loads(capsys.readouterr().out)
+    assert fields["fits"]
+    assert fields["smallest_card"] == fields["question"]["card"] != "T4"
+    assert fields["longest_tokens"] == fields["question"]["tokens"] == 131_072
 
 
 def test_the_command_needs_no_torch(tmp_path):
@@ -93,7 +181,16 @@ def test_the_command_needs_no_torch(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("gpt2", "Give the memory"),
+        ("gpt2 --device cpu", "Give the memory"),
+        ("gpt2 --memory A100", "A100-80GB"),
+        ("gpt2 --memory T4 --device cpu", "T4 is a GPU"),
+        ("llama3-8b --quantize 4bit", "give a rank for LoRA"),
+        ("llama3-8b --lora-dropout 0.1", "--lora-dropout needs LoRA"),
+        ("llama3-8b --lora 8 --lora-dropout 1", "dropout is 1.0"),
+        ("llama3-8b --lora 8 --lora-targets q_proj;", "targets are 'q_proj;'"),
+        ("llama3-8b --images 2", "takes no images"),
+        ("vit-base --tokens max", "needs a length that can vary"),
+        ("llama3:8b", "nearest bundled names are llama3-8b"),
         ("gpt2 --memory 24", "memory is 24 bytes"),
         ("gpt2 --memory 24G --tokens 2000", "at most 1,024 tokens"),
         ("gpt2 --memory 24G --batch 0", "batch is 0"),

@@ -2,6 +2,9 @@
 
 import http.server
 import json
+import random
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -12,41 +15,129 @@ import torch
 
 import knaplab.pytorch as kt
 from knaplab import InvalidProblem, OutOfMemory
-from knaplab.bench.fit import SMALL, formula_error, really_used, small_model
+from knaplab.bench.fit import (
+    OPTIONS,
+    SMALL,
+    real_error,
+    real_model,
+    really_used,
+    some_member,
+    template_errors,
+    traced_here,
+)
 from knaplab.cli import main
 from knaplab.peak.checkpoints import read_plan
-from knaplab.peak.fit import Answer, Question, bundled_model, models, traced_model
+from knaplab.peak.fit import Answer, Question, finding, traced_model
+from knaplab.peak.fit.families import FAMILIES
+from knaplab.peak.fit.models import configured
+from knaplab.pytorch.fitting import tracer
 from knaplab.pytorch.huggingface import configs
 
+NARROW = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "vocab_size": 500}
+LLAVA = {
+    "model_type": "llava",
+    "image_token_index": 499,
+    "text_config": NARROW | {"model_type": "llama", "num_hidden_layers": 3},
+    "vision_config": NARROW
+    | {
+        "model_type": "clip_vision_model",
+        "num_hidden_layers": 2,
+        "image_size": 64,
+        "patch_size": 8,
+    },
+}
+EXPERTS = NARROW | {"model_type": "qwen3_moe", "num_hidden_layers": 3, "num_key_value_heads": 2}
+EXPERTS |= {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+
 
 @pytest.mark.parametrize(
-    ("name", "precision", "rank"),
-    [("Llama", "mixed", 0), ("GPT-2", "fp32", 0), ("BERT", "fp32", 4), ("ViT", "bf16", 0)],
-)
-def test_the_estimate_is_what_real_steps_take(name, precision, rank):
-    asked = Question("1 TB", 3, 100, precision, lora=rank, kernels="cpu")
-    estimate = Answer(small_model(SMALL[name], [asked.variant]), asked).bytes
-    assert estimate == pytest.approx(really_used(SMALL[name], asked), rel=0.03)
-
-
-@pytest.mark.parametrize(
-    ("name", "asked"),
+    ("config", "dials"),
     [
-        ("gemma3-1b", Question("1 GB", 3, 511)),
-        ("gemma3-1b", Question("1 GB", 1, 512, "mixed")),
-        ("llama3.2-1b", Question("1 GB", 5, 3001, lora=64)),
-        ("bert-base", Question("1 GB", 1, 77, "fp32")),
+        (SMALL["Llama"], {"precision": "mixed"}),
+        (SMALL["GPT-2"], {"precision": "fp32"}),
+        (SMALL["BERT"], {"precision": "fp32", "lora": 4}),
+        (SMALL["ViT"], {}),
+        (EXPERTS, {"precision": "fp32", "lora": 4, "chunks": True}),
+        *((SMALL["Llama"], OPTIONS[name]) for name in ("QLoRA", "Padded", "Chunks and tiles")),
     ],
+    ids=lambda each: each.get("model_type") or " ".join(each),
 )
-def test_a_bundled_record_is_a_fresh_trace(name, asked):
-    assert formula_error(name, asked) < 0.005
+def test_the_estimate_is_what_real_steps_take(config, dials):
+    asked = Question("1 TB", 3, 100, kernels="cpu", **dials)
+    assert abs(real_error(config, asked, traced_here(config, asked))) < 0.03
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_a_template_is_a_fresh_trace_of_another_member(kind):
+    errors = template_errors(*some_member(kind, random.Random(kind)))
+    assert -0.005 < min(errors) <= max(errors) < 0.01
 
 
 def test_a_bundled_plan_applies_to_the_real_model():
-    model = bundled_model("llama3.2-1b")
-    with torch.device("meta"):
-        real = configs.build(configs.config_of(model.config), "bf16", 8)
-    assert kt.apply(real, Answer(model, Question("12 GB", 1, 4096, lora=8)).plan()).recompute > 0
+    config = SMALL["Llama"] | {"max_position_embeddings": 8192}
+    asked = Question("1.1 GB", 4, 4096, lora=8, quantize="4bit", chunks=True)
+    plan = Answer(configured("small", json.dumps(config).encode()), asked).plan()
+    assert kt.apply(real_model(config, asked), plan).recompute > 0
+
+
+def test_a_plan_for_whisper_applies_to_the_loaded_model(tmp_path):
+    config = {"model_type": "whisper", "d_model": 48, "encoder_layers": 2, "decoder_layers": 2}
+    asked = Question("1 GB", 1, 32, "fp32", kernels="cpu")
+    (built := real_model(config, asked)).save_pretrained(tmp_path)
+    loaded = type(built).from_pretrained(tmp_path)
+    plan = kt.apply(loaded, Answer(traced_here(config, asked), asked).plan())
+    assert plan.model.gradient_bytes == sum(each.nbytes for each in loaded.parameters())
+
+
+def test_only_a_few_layers_of_a_deep_model_are_traced(monkeypatch):
+    depths, watched = [], tracer.watched
+
+    def counting(model, batch, paths, *args, **kwargs):
+        depths.append(len(paths))
+        return watched(model, batch, paths, *args, **kwargs)
+
+    config = NARROW | {"model_type": "phi3", "num_hidden_layers": 9, "pad_token_id": 0}
+    asked = Question("1 GB", 2, 77, "fp32", kernels="cpu")
+    with monkeypatch.context() as patched:
+        patched.setattr(tracer, "watched", counting)
+        model = traced_here(config, asked)
+    assert max(depths) == 3
+    other = Answer(model, asked).but(batch=5, tokens=1000).question
+    assert template_errors(model, other) == pytest.approx([0] * 6, abs=1e-3)
+
+
+def test_images_are_counted():
+    asked = Question("1 GB", 3, 200, "fp32", kernels="cpu", images=2)
+    answer = Answer(model := traced_here(LLAVA, asked), asked)
+    real, ids = real_model(LLAVA, asked), torch.ones(3, 200, dtype=torch.long)
+    ids[:, :128] = 499
+    batch = {"input_ids": ids, "labels": ids, "pixel_values": torch.zeros(6, 3, 64, 64)}
+    peak = kt.checkpoint(real, batch, peak="1 GB").peak
+    assert answer.planning.peak_without_checkpoints == pytest.approx(peak, rel=0.03)
+    assert "2 images each" in answer.snippet()
+    assert not model.knows(Question("1 GB", 3, 200, "fp32", kernels="cpu", images=1))
+    with pytest.raises(InvalidProblem, match=r"takes 64 of a sequence's tokens: give at least 129"):
+        answer.but(tokens=128)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("qwen2_vl", "pixel_values"), ("qwen2_audio", "input_features")]
+)
+def test_a_model_with_inputs_that_are_not_supplied_is_refused(kind, name):
+    with pytest.raises(InvalidProblem, match=f"also takes {name}"):
+        traced_here({"model_type": kind}, Question("1 TB"))
+
+
+def test_a_model_with_no_longest_sequence_still_has_tokens():
+    asked = Question("1 TB", 1, 100, kernels="cpu")
+    answer = Answer(traced_here({"model_type": "xlnet", "n_layer": 2}, asked), asked)
+    scores = 16 * 10_000**2 * 2
+    assert answer.but(tokens=10_000).bytes_without_checkpoints > answer.bytes + 2 * scores
+
+
+def test_a_target_that_names_no_layer_is_refused():
+    with pytest.raises(InvalidProblem, match="'w_proj' names no layer"):
+        traced_here(SMALL["Llama"], Question("1 GB", lora=4, lora_targets="q_proj,w_proj"))
 
 
 def test_a_downloaded_plan_really_trains_within_its_limit(tmp_path, capsys):
@@ -68,12 +159,13 @@ def test_a_downloaded_plan_really_trains_within_its_limit(tmp_path, capsys):
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     """A stand-in for the Hub, which keeps the paths that were asked for."""
-    asked, body = [], json.dumps(SMALL["ViT"]).encode()
+    asked, body = [], json.dumps(SMALL["Llama"]).encode()
 
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             asked.append(self.path)
             error = {"gated": "GatedRepo", "unknown": "RepoNotFound"}.get(self.path.split("/")[2])
+            error = "RepoNotFound" if "someone" not in self.path else error
             self.send_response(403 if error == "GatedRepo" else 404 if error else 200)
             headers = (
                 {"X-Error-Code": error} if error else {"ETag": '"1"', "X-Repo-Commit": "0" * 40}
@@ -94,19 +186,25 @@ def hub(monkeypatch, tmp_path):
         server.shutdown()
 
 
-def test_only_a_configuration_is_fetched(hub):
-    asked = Question("1 GB")
-    assert Answer(traced_model("someone/open", asked), asked).fits
+def test_only_a_configuration_is_fetched_and_a_family_needs_no_torch(hub):
+    code = "import sys; sys.modules['torch'] = None; from knaplab.cli import main; sys.exit(main())"
+    assert b"It fits" in subprocess.check_output(
+        [sys.executable, "-c", code, "fit", "someone/open"]
+    )
     assert {path for path in hub if "someone" in path} == {"/someone/open/resolve/main/config.json"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "message"), [("gated", "is gated"), ("unknown", "unknown or private")]
+    ("name", "message"), [("someone/gated", "is gated"), ("someone/unknown", "unknown or private")]
 )
 def test_a_model_that_cannot_be_fetched_says_why(hub, name, message):
-    with pytest.raises(InvalidProblem, match=f"{message}.*upload its config.json"):
-        traced_model(f"someone/{name}", Question("1 GB"))
+    with pytest.raises(InvalidProblem, match=f"{message}.*give its config.json"):
+        traced_model(name, Question("1 GB"))
+
+
+def test_a_mistyped_name_lists_the_near_ones(hub):
+    with pytest.raises(InvalidProblem, match=r"nearest bundled names are llama3-8b, llama3\.1-8b"):
+        traced_model("lama3-8b", Question("1 GB"))
 
 
 def test_an_unknown_type_is_refused_without_running_its_code():
@@ -118,6 +216,6 @@ def test_an_unknown_type_is_refused_without_running_its_code():
     ("limit", "error"), [("TRACE_SECONDS", InvalidProblem), ("TRACE_BYTES", OutOfMemory)]
 )
 def test_a_trace_has_limits(monkeypatch, limit, error):
-    monkeypatch.setattr(models, limit, 0)
+    monkeypatch.setattr(finding, limit, 0)
     with pytest.raises(error, match="Tracing took more than 0"):
         traced_model("gpt2", Question("1 GB", kernels="cpu"))

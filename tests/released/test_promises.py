@@ -53,7 +53,9 @@ def test_flags(command, flags, capsys):
 def test_the_names_of_fit():
     assert {"Answer", "Question", "bundled_model", "model_names", "traced_model"} <= {*fit.__all__}
     dials = "memory batch tokens precision optimizer lora accumulate devices kernels"
-    assert list(inspect.signature(fit.Question).parameters) == dials.split()
+    assert list(inspect.signature(fit.Question).parameters)[:9] == dials.split()
+    models = "bert-base gemma3-1b gpt2 llama3-8b llama3.2-1b llama3.2-3b mistral-7b qwen3-0.6b"
+    assert {*models.split(), "qwen3-8b", "vit-base"} <= {*fit.model_names()}
     answer = fit.Answer(fit.bundled_model("gpt2"), fit.Question("24 GB"))
     names = "assumptions but bytes bytes_without_checkpoints device fits largest_batch parts plan"
     assert {*names.split(), "question", "recompute", "sentence", "snippet"} <= {*dir(answer)}

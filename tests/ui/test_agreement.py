@@ -16,7 +16,7 @@ from knaplab import Outcome, Problem, Run, Status, formats, solve, ui
 from knaplab.display import sweep_charts, verdicts
 from knaplab.judgement import rules_out
 from knaplab.peak.graph.files import write_step
-from knaplab.peak.tabs.peak.sizes import format_peak
+from knaplab.peak.tabs.sizes import format_peak
 from knaplab.profiling import claims
 from knaplab.run import Best
 from knaplab.ui.race.state import PRESETS
@@ -112,7 +112,9 @@ def check_fit(panel):
         assert f"Added time {format_seconds(plan['seconds'])}" in text
         assert ("accumulate=False" in text) != plan["accumulate"]
         code = download(panel, "Plain code")[1].decode()
-        assert all((repr(block["path"]) in code) == block["checkpoint"] for block in plan["blocks"])
+        named = {block["path"] for block in plan["blocks"] if repr(block["path"]) in code}
+        tiled = {each["block"] for each in plan.get("tiles", ())}
+        assert named == tiled | {block["path"] for block in plan["blocks"] if block["checkpoint"]}
         assert (
             sum(panel.state.answer.parts.values()) + plan["device"]["reserve"]
             <= plan["device"]["memory"]
@@ -170,11 +172,13 @@ WALKS = {
         check_fit,
         {
             "model": ["llama3.2-1b", "gpt2", "vit-base"],
-            "memory": ["8G", "24 GB", "15.5 GiB", "?"],
+            "memory": ["8G", "24 GB", "15.5 GiB", "T4", "?"],
             "batch": ["1", "8", "0"],
             "tokens": ["512", "1,000"],
             "method": ["full", "lora"],
             "precision": ["bf16", "mixed"],
+            "chunks": [True, False],
+            "padded": [True, False],
             "accumulate": [True, False],
         },
         lambda s: [s.use_largest_batch],

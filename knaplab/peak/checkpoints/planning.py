@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from knaplab.errors import OutOfMemory
+from knaplab.peak.arrays import Ints
 from knaplab.peak.checkpoints import choosing
 from knaplab.peak.checkpoints.choices import Choice, Keep, Recompute
 from knaplab.peak.checkpoints.device import Device
@@ -40,8 +41,21 @@ class Planning:
         return self.usage(self.no_checkpoints).peak
 
     @cached_property
+    def _with_every_block(self) -> Ints:
+        return self.usage(self.every_block).total
+
+    @cached_property
     def peak_with_every_block(self) -> int:
-        return self.usage(self.every_block).peak
+        return int(self._with_every_block.max())
+
+    @cached_property
+    def peak_between_passes(self) -> int:
+        """The most memory between the blocks' two passes, with every block checkpointed."""
+        calls = self._structure.calls
+        replays = [call.replay for call in calls if call.replay >= 0]
+        moments = [calls[-1].end, min(replays)] if replays else [0, -1]
+        start, stop = points_of(self._structure).of_moment[moments]
+        return int(self._with_every_block[start:stop].max(initial=0))
 
     @cached_property
     def lowest_choices(self) -> list[Choice]:

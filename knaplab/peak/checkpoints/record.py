@@ -5,6 +5,8 @@ allocates. It is alive from the moment that makes it up to, but not including, t
 ``dies`` at. That is when Python lets go of it: what autograd keeps is listed apart, as *saves*.
 """
 
+import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -147,3 +149,8 @@ class Record(NamedTuple):
         width = self.structure.resident_width
         chosen = self.structure.resident_trains if trainable else width > 0
         return int((self.sizes.resident[chosen] // width[chosen]).sum())
+
+
+def digest_from(classes: Sequence[str], attention: str) -> str:
+    """``classes`` has a line with the path and the class of each module."""
+    return hashlib.sha256("\n".join([*classes, attention]).encode()).hexdigest()[:16]

@@ -60,14 +60,50 @@ class Splitting:
                     raise OutOfMemory(f"{error}{self._offer()}") from None
         limit = self._need(self._lowest) if limit is None else limit
         room = limit.room if isinstance(limit, Device) else limit
-        splits = self._quickest_chunks(room) or self._fewest_tiles(room) or self._lowest
+        splits = self.chosen(room, chunks=True)
         try:
-            plan = plan_within(self._planning(splits), limit, [*notes, *self._notes.values()])
+            plan = plan_within(self.planning(splits), limit, [*notes, *self._notes.values()])
         except OutOfMemory as error:
             tried = splits.kinds()
             sentences = [str(error), *[f"That is with {tried}."] * bool(tried)]
             raise OutOfMemory(" ".join([*sentences, *self._notes.values()])) from None
         return self._priced(plan, splits)
+
+    def fits(self, room: int, chunks: bool | None) -> bool:
+        """Whether `plan` is sure to succeed within a peak. This searches much less than that."""
+        for splits in self._ladder(chunks):
+            planning = self.planning(splits)
+            if planning.peak_with_every_block <= margin_of(planning).peak_within(room):
+                return True
+        return bool(self._need(self.nearest(chunks)) <= room)
+
+    def nearest(self, chunks: bool | None) -> Splits:
+        """Those with the lowest peak when every block is checkpointed."""
+        return min(self._ladder(chunks), key=self._usual_peak)
+
+    def _ladder(self, chunks: bool | None) -> Iterator[Splits]:
+        yield from [WHOLE] if chunks is False else self._chunkings()
+        yield from [] if chunks is False else self._tilings()
+
+    def chosen(self, room: int, chunks: bool | None) -> Splits:
+        """The quickest that fit within a peak, or else those with the lowest."""
+        if chunks is False or (chunks is None and self.fits(room, chunks=False)):
+            return WHOLE
+        return self._quickest_chunks(room) or self._fewest_tiles(room) or self._lowest
+
+    @cached_property
+    def finest_chunks(self) -> Splits:
+        """Those with which the loss takes the least, and no tiles."""
+        return min(self._chunkings(), key=self._loss_peak)
+
+    def cost(self, splits: Splits, recompute: float, seconds: float) -> tuple[float, float]:
+        """Some checkpoints' share of the FLOPs and their time, with those of the pieces."""
+        if splits == WHOLE:
+            return recompute, seconds
+        record, whole = self.planning(splits).record, self.whole.record
+        more = max(0, sum(record.sizes.flops.tolist()) - sum(whole.sizes.flops.tolist()))
+        flops = recompute * record.forward_flops + more
+        return flops / max(1, whole.forward_flops), seconds + self._price(splits)
 
     def kept(self, plan: CheckpointPlan) -> CheckpointPlan:
         """Another step's plan, with those of its chunks and tiles that this step allows."""
@@ -79,7 +115,7 @@ class Splitting:
             tries = Splits(chunks, tiles), Splits(None, tiles), WHOLE
             splits = next(each for each in tries if self._obstacle(each) is None)
         return replace(
-            self._planning(splits).kept(plan),
+            self.planning(splits).kept(plan),
             chunks=splits.chunks,
             tiles=splits.tiles,
             peak_without_checkpoints=self.whole.peak_without_checkpoints,
@@ -87,14 +123,14 @@ class Splitting:
 
     def need_of(self, plan: CheckpointPlan) -> int:
         """The least limit that leaves a plan its margin."""
-        return margin_of(self._planning(plan.splits)).limit_for(plan.peak)
+        return margin_of(self.planning(plan.splits)).limit_for(plan.peak)
 
     def _quickest_chunks(self, room: int) -> Splits | None:
         best, least = None, math.inf
         for splits in self._chunkings():
             if (price := self._price(splits)) >= least:  # Finer chunks cost more still.
                 break
-            planning = self._planning(splits)
+            planning = self.planning(splits)
             choices = planning.choices_within(margin_of(planning).peak_within(room))
             if choices is not None and (seconds := price + planning.seconds(choices)) < least:
                 best, least = splits, seconds
@@ -107,7 +143,7 @@ class Splitting:
         everywhere = next((each for each in self._tilings() if self._need(each) <= room), None)
         if everywhere is None:
             return None
-        aim = margin_of(self._planning(everywhere)).peak_within(room)
+        aim = margin_of(self.planning(everywhere)).peak_within(room)
         needed = everywhere._replace(tiles=self._needed_tiles(everywhere, aim))
         coarse = next((c for c in self._chunkings() if self._loss_peak(c) <= aim), everywhere)
         tries = (
@@ -118,7 +154,7 @@ class Splitting:
     def _needed_tiles(self, everywhere: Splits, aim: int) -> tuple[Tiles, ...]:
         """The knapsack again, with each call's choices offered both with tiles and without."""
         nowhere = everywhere._replace(tiles=())
-        without, within = self._planning(nowhere), self._planning(everywhere)
+        without, within = self.planning(nowhere), self.planning(everywhere)
         structure = without.record.structure
         blocks = [call.block for call in structure.calls]
         extra = max(1, step_time(within.record) - step_time(without.record)) // len(blocks) + 1
@@ -151,14 +187,16 @@ class Splitting:
     def _tilings(self) -> Iterator[Splits]:
         """Ever more tiles in every block, with the loss at its lowest."""
         survey, earlier = self._survey, math.inf
-        chunks = min(self._chunkings(), key=self._loss_peak).chunks
-        for count in (n for n in _TILE_COUNTS if n * _LEAST_ROWS <= survey.part_rows):
+        chunks = self.finest_chunks.chunks
+        counts = _TILE_COUNTS if survey.parts else ()
+        for count in (n for n in counts if n * _LEAST_ROWS <= survey.part_rows):
             splits = Splits(chunks, tuple(Tiles(*each, count) for each in survey.parts.items()))
             if (obstacle := self._obstacle(splits)) is not None:
                 self._notes["tiles"] = f"The blocks cannot run in tiles: {obstacle}."
-            if self._need(splits) >= earlier * (1 - _LEAST_GAIN):
                 return
-            earlier = self._need(splits)
+            if self._usual_peak(splits) >= earlier * (1 - _LEAST_GAIN):
+                return
+            earlier = self._usual_peak(splits)
             yield splits
 
     @cached_property
@@ -167,7 +205,7 @@ class Splitting:
 
     @cached_property
     def _lowest(self) -> Splits:
-        return min([*self._chunkings(), *self._tilings()], key=self._need)
+        return min(self._ladder(chunks=True), key=self._need)
 
     def _offer(self) -> str:
         if self._lowest == WHOLE:
@@ -185,7 +223,7 @@ class Splitting:
         found = self._plannings[splits]
         return str(found) if isinstance(found, CannotSplit) else None
 
-    def _planning(self, splits: Splits) -> Planning:
+    def planning(self, splits: Splits) -> Planning:
         self._obstacle(splits)
         if isinstance(found := self._plannings[splits], CannotSplit):
             raise found
@@ -195,35 +233,30 @@ class Splitting:
         """The least limit that it fits, or infinity."""
         if self._obstacle(splits) is not None:
             return math.inf
-        planning = self._planning(splits)
+        planning = self.planning(splits)
         return margin_of(planning).limit_for(planning.lowest_peak)
 
+    def _usual_peak(self, splits: Splits) -> int:
+        return self.planning(splits).peak_with_every_block
+
     def _loss_peak(self, splits: Splits) -> int:
-        """The most memory between the blocks' two passes, with every block checkpointed."""
-        planning = self._planning(splits)
-        usage, calls = planning.usage(planning.every_block), planning.record.structure.calls
-        replays = [call.replay for call in calls if call.replay >= 0]
-        start, stop = usage.points.of_moment[[calls[-1].end, min(replays)] if replays else [0, -1]]
-        return int(usage.total[start:stop].max(initial=0))
+        return self.planning(splits).peak_between_passes
 
     def _price(self, splits: Splits) -> float:
         """The seconds that pieces add: their calls, their passes over weights, any recomputing."""
         if splits == WHOLE:
             return 0
-        return max(1, step_time(self._planning(splits).record) - step_time(self.whole.record)) / 1e9
+        return max(1, step_time(self.planning(splits).record) - step_time(self.whole.record)) / 1e9
 
     def _priced(self, plan: CheckpointPlan, splits: Splits) -> CheckpointPlan:
-        record, whole = self._planning(splits).record, self.whole.record
-        more = max(0, sum(record.sizes.flops.tolist()) - sum(whole.sizes.flops.tolist()))
+        recompute, seconds = self.cost(splits, plan.recompute, plan.seconds)
         return replace(
             plan,
             chunks=splits.chunks,
             tiles=splits.tiles,
             peak_without_checkpoints=self.whole.peak_without_checkpoints,
-            recompute=(plan.recompute * record.forward_flops + more) / max(1, whole.forward_flops)
-            if splits != WHOLE
-            else plan.recompute,
-            seconds=plan.seconds + self._price(splits),
+            recompute=recompute,
+            seconds=seconds,
         )
 
 

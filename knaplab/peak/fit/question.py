@@ -1,26 +1,41 @@
 """A training set-up, apart from its model."""
 
-from dataclasses import dataclass
+import numbers
+import re
+from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 from knaplab.errors import InvalidProblem
+from knaplab.peak.cards import CARDS, card_of
 from knaplab.peak.checkpoints.optimizers import optimizer_named
-from knaplab.units import parse_size
 from knaplab.validation import whole_number
 
-PRECISIONS = {"bf16": "bfloat16", "mixed": "mixed (bfloat16 autocast)", "fp32": "float32"}
-MOST_BATCH, FEWEST_TOKENS, MOST_RANK, MOST_DEVICES = 65_536, 8, 1024, 4096
+MOST_BATCH, MOST_RANK, MOST_DEVICES, MOST_IMAGES = 65_536, 1024, 4096, 256
+FEWEST_TOKENS, MOST_TOKENS = 8, 2**20
+FOUR_BIT, ALL_LINEAR = "4bit", "all-linear"
+PROJECTIONS = tuple(f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down"))
 
 
-class Variant(NamedTuple):
-    """The dials that change which operators run, and so need a trace of their own."""
+class Precision(NamedTuple):
+    """The dtypes of frozen weights, of weights when all are trained, and of autocast."""
 
-    precision: str
-    has_lora: bool
-    kernels: str
+    label: str
+    frozen: str
+    trained: str
+    autocast: str
 
-    def __str__(self) -> str:
-        return f"{self.kernels} {self.precision} {'lora' if self.has_lora else 'full'}"
+    def weights(self, has_lora: bool) -> str:
+        """The dtype to load the model in. peft keeps LoRA's adapters in float32."""
+        return self.frozen if has_lora else self.trained
+
+
+PRECISIONS = {
+    "bf16": Precision("bfloat16", "bfloat16", "bfloat16", ""),
+    "bf16-autocast": Precision("bfloat16, with autocast", "bfloat16", "bfloat16", "bfloat16"),
+    "fp16": Precision("float16 autocast", "float16", "float32", "float16"),
+    "mixed": Precision("mixed (bfloat16 autocast)", "float32", "float32", "bfloat16"),
+    "fp32": Precision("float32", "float32", "float32", ""),
+}
 
 
 @dataclass(frozen=True)
@@ -30,7 +45,7 @@ class Question:
     Attributes
     ----------
     memory
-        One device's bytes, or a size such as "24 GB".
+        One device's bytes, a size such as "24 GB", or a card such as "T4".
     batch, tokens
         Sequences on each device in one pass, and the length of each. An image model has no tokens.
     lora
@@ -39,6 +54,18 @@ class Question:
         More than one shards the model with FSDP2.
     kernels
         "cuda" or "cpu".
+    quantize
+        "4bit" for frozen weights in bitsandbytes's format, or None to follow the configuration.
+    lora_targets
+        Names of layers, in a list or with commas between them, or "all-linear".
+    padded
+        Whether batches have an attention mask that hides some tokens.
+    chunks
+        Whether the loss may run in chunks, and blocks in tiles. With None, if nothing else fits.
+    images
+        For a vision-language model, the images in each sequence. ``tokens`` includes theirs.
+    card
+        The name that ``memory`` was given as, if any.
     """
 
     memory: int
@@ -50,22 +77,60 @@ class Question:
     accumulate: bool = True
     devices: int = 1
     kernels: str = "cuda"
+    _: KW_ONLY
+    quantize: str | None = None
+    lora_targets: str = ALL_LINEAR
+    lora_dropout: float = 0.0
+    padded: bool = False
+    chunks: bool | None = None
+    images: int = 1
+    card: str = ""
 
     def __post_init__(self) -> None:
+        card = card_of(self.memory, "memory")
+        if self.card in CARDS and CARDS[self.card].memory == self.memory:  # As `replace` gives it.
+            card = CARDS[self.card]
         vars(self).update(
-            memory=int(parse_size(self.memory, "memory")),
+            memory=card.memory,
+            card=card.name,
             batch=whole_number(self.batch, "batch", 1, MOST_BATCH),
-            tokens=whole_number(self.tokens, "tokens", FEWEST_TOKENS, 2**20),
+            tokens=whole_number(self.tokens, "tokens", FEWEST_TOKENS, MOST_TOKENS),
             lora=whole_number(self.lora, "lora", 0, MOST_RANK),
             devices=whole_number(self.devices, "devices", 1, MOST_DEVICES),
+            images=whole_number(self.images, "images", 0, MOST_IMAGES),
+            lora_targets=_targets(self.lora_targets),
         )
-        if not 1000 <= self.memory <= 10**15:
-            raise InvalidProblem(f"memory is {self.memory:,} bytes: give a size such as '24 GB'.")
         optimizer_named(self.optimizer)
-        for name, known in (("precision", PRECISIONS), ("kernels", ("cuda", "cpu"))):
+        for name, known in (
+            ("precision", tuple(PRECISIONS)),
+            ("kernels", ("cuda", "cpu")),
+            ("quantize", (FOUR_BIT, None)),
+            ("padded", (True, False)),
+            ("chunks", (True, False, None)),
+        ):
             if (value := getattr(self, name)) not in known:
-                raise InvalidProblem(f"{name} is {value!r:.40}: choose from {', '.join(known)}.")
+                choices = ", ".join(map(str, known))
+                raise InvalidProblem(f"{name} is {value!r:.40}: choose from {choices}.")
+        if not (isinstance(self.lora_dropout, numbers.Real) and 0 <= self.lora_dropout < 1):
+            raise InvalidProblem(
+                f"LoRA's dropout is {self.lora_dropout!r:.40}: give at least 0 and less than 1."
+            )
+        if self.card and self.kernels == "cpu":
+            raise InvalidProblem(f"The {self.card} is a GPU: for the CPU's kernels, give a size.")
 
     @property
-    def variant(self) -> Variant:
-        return Variant(self.precision, self.lora > 0, self.kernels)
+    def is_old_card(self) -> bool:
+        return bool(self.card) and CARDS[self.card].is_old
+
+
+def _targets(given: object) -> str:
+    """In one spelling, so that equal sets of layers are equal."""
+    listed = given if isinstance(given, list | tuple | set) else [given]
+    names = set(" ".join(map(str, listed)).replace(",", " ").split())
+    is_named = given is not None and all(re.fullmatch(r"[\w.]{1,80}", name) for name in names)
+    if not names or not (is_named or names == {ALL_LINEAR}):
+        raise InvalidProblem(
+            f"LoRA's targets are {given!r:.60}: give names such as q_proj,v_proj, or {ALL_LINEAR}."
+        )
+    usual = [name for name in PROJECTIONS if name in names]
+    return ",".join([*usual, *sorted(names - set(usual))])

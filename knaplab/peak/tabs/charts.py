@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from knaplab.display import style
-from knaplab.display.style import RECOMPUTED, SAVED, Figure, Part
+from knaplab.display.style import NEUTRAL, RECOMPUTED, SAVED, Figure, Part
 from knaplab.peak.arrays import Ints
 from knaplab.units import format_size
 
@@ -15,6 +15,11 @@ KIND_COLOURS = {
     "recomputed": RECOMPUTED,
     "temporary": "#E69F00",
     "exchanged": "#56B4E9",
+    "weights": NEUTRAL,
+    "optimizer state": "#CC79A7",
+    "other buffers": "#A9714B",
+    "optimizer's update": "#7048E8",
+    "reserve": "#D9CDB8",  # Opaque, so that its label can be read in either theme.
 }
 # These charts have long legends, which wrap on a narrow page.
 LEGEND_BELOW = {"orientation": "h", "x": 0, "y": 0, "yref": "container", "yanchor": "bottom"}
@@ -29,6 +34,7 @@ def stacked_timeline(
     describe: Callable[[int], str],
     limit: int,
     top: int,
+    limit_name: str = "limit",
 ) -> Figure:
     """Stack each kind of memory. A long step is thinned to the fullest moment of each stretch."""
     total = np.sum(list(kinds.values()), axis=0)
@@ -64,7 +70,7 @@ def stacked_timeline(
     shapes = [style.rule("x", turn, "backward pass begins")]
     if 0 < limit <= 2 * top:
         top = max(top, limit)
-        shapes.append(style.rule("y", limit, f"limit, {format_size(limit)}"))
+        shapes.append(style.rule("y", limit, f"{limit_name}, {format_size(limit)}"))
     return style.figure(
         title,
         traces,

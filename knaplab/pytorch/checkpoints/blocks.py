@@ -105,3 +105,7 @@ def class_name(module: nn.Module) -> str:
     """FSDP2 gives a module a new class with a prefix, and peft has a wrapper for each task."""
     name = type(module).__name__.removeprefix("FSDP")
     return "PeftModel" if name.startswith("PeftModel") else name
+
+
+def class_lines(model: nn.Module) -> list[str]:
+    return [f"{path} {class_name(module)}" for path, module in model.named_modules()]

@@ -10,10 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-ASSUMPTION = (
-    "Attention uses a GPU's fused kernels: flash attention for 16-bit inputs without a mask, and "
-    "otherwise memory-efficient attention."
-)
+from knaplab.peak.fit.variant import EVERYWHERE, IF_GROUPED
+
 aten = torch.ops.aten
 
 # CUDA's autocast runs these in float32, and the CPU's does not.
@@ -34,10 +32,19 @@ _IN_FLOAT32 = {
 
 
 class GpuKernels(TorchFunctionMode):
+    """For ``unfused``, see `Variant`."""
+
+    def __init__(self, unfused: str) -> None:
+        self._unfused = unfused
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is functional.scaled_dot_product_attention:
-            return _attention(*args, **kwargs)
+            return _attention(self._unfused, *args, **kwargs)
+        if func is Tensor.backward:  # Tiles run again in there. An edge lets this mode stay on.
+            with self:
+                edge = torch.autograd.graph.get_gradient_edge(args[0])
+                return torch.autograd.backward([edge], [torch.ones_like(args[0])])
         if func is functional.dropout:
             return _dropout(*args, **kwargs)
         is_widened = getattr(func, "__name__", "") in _IN_FLOAT32 and torch.is_autocast_enabled(
@@ -56,6 +63,7 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
 
 
 def _attention(
+    unfused: str,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -70,14 +78,26 @@ def _attention(
             each.to(torch.get_autocast_dtype("cpu")) for each in (query, key, value)
         )
     with torch.autocast("cpu", enabled=False):
+        copies = query.shape[1] // key.shape[1]
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            attn_mask = query.new_zeros(attn_mask.shape).masked_fill_(attn_mask, 0)
+        if unfused == EVERYWHERE or (unfused == IF_GROUPED and copies > 1):
+            return aten._scaled_dot_product_attention_math(
+                query,
+                key,
+                value,
+                attn_mask,
+                dropout_p,
+                is_causal,
+                scale=scale,
+                enable_gqa=enable_gqa,
+            )[0]
         if attn_mask is None and query.element_size() == 2 and query.shape[-1] <= 256:
             flash = aten._scaled_dot_product_flash_attention
             return flash(query, key, value, dropout_p, is_causal, scale=scale)[0]
-        if (copies := query.shape[1] // key.shape[1]) > 1:
+        if copies > 1:
             key, value = (each.repeat_interleave(copies, dim=1) for each in (key, value))
         if attn_mask is not None:
-            if attn_mask.dtype == torch.bool:
-                attn_mask = query.new_zeros(attn_mask.shape).masked_fill_(attn_mask, 0)
             attn_mask = attn_mask.to(query.dtype).expand(*query.shape[:-1], key.shape[-2])
         efficient = aten._scaled_dot_product_efficient_attention
         return efficient(query, key, value, attn_mask, True, dropout_p, is_causal, scale=scale)[0]

@@ -59,12 +59,16 @@ class Save:
 
 @dataclass
 class OpenCall:
+    """The backward pass has ``returned`` to its outputs at one moment, and ``left`` at another."""
+
     block: int
     start: int
     stop: int
     inputs: tuple[int, ...]
     end: int = 0
     replay: int = NEVER
+    returned: int = NEVER
+    left: int = NEVER
     is_used_early: bool = False  # A gradient is taken through it during the forward pass.
 
 

@@ -1,7 +1,6 @@
 """Read a step's signature off a model and its arguments."""
 
 import dataclasses
-import hashlib
 import inspect
 import numbers
 import zlib
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 
 from knaplab.peak.checkpoints.memory import Loop
 from knaplab.peak.checkpoints.plan import CheckpointPlan
+from knaplab.peak.checkpoints.record import digest_from
 from knaplab.peak.checkpoints.signature import (
     ATTENTION,
     CHOICES,
@@ -25,7 +25,7 @@ from knaplab.peak.checkpoints.signature import (
     Shapes,
     StepSignature,
 )
-from knaplab.pytorch.checkpoints.blocks import class_name
+from knaplab.pytorch.checkpoints.blocks import class_lines
 from knaplab.pytorch.checkpoints.inputs import Batch
 from knaplab.pytorch.huggingface.settings import as_they_count, attention_of
 from knaplab.pytorch.private.fsdp import sharding_of
@@ -68,9 +68,7 @@ def shapes_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Shapes:
 
 def digest_of(model: nn.Module, attention: str | None = None) -> str:
     """Of the modules' paths and classes, and of the settings that change what they save."""
-    lines = [f"{path} {class_name(module)}" for path, module in model.named_modules()]
-    lines.append(attention or attention_of(model))
-    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
+    return digest_from(class_lines(model), attention or attention_of(model))
 
 
 def autocast_of(kernels: str) -> str:

@@ -11,8 +11,8 @@ from knaplab.errors import InvalidProblem
 from knaplab.peak.checkpoints.record import ESTIMATED, ON_DATA, Record
 from knaplab.peak.checkpoints.splits import CannotSplit
 from knaplab.pytorch import interrupts, stand_ins
-from knaplab.pytorch.checkpoints import gpu
 from knaplab.pytorch.checkpoints.draws import HIGH, LOW, Draws, Endless
+from knaplab.pytorch.checkpoints.gpu import GpuKernels
 from knaplab.pytorch.checkpoints.inputs import Batch
 from knaplab.pytorch.checkpoints.recorder import Moment
 from knaplab.pytorch.checkpoints.watching import Prepare, WatchedPass
@@ -34,21 +34,17 @@ def trace(
     batch: Batch,
     paths: list[str],
     *,
-    as_gpu: bool = False,
     prepare: Prepare = lambda _: (),
     workspaces: Workspaces | None = None,
 ) -> Record:
-    """``as_gpu`` gives a model that is not on a GPU the kernels of one.
-
-    Traces of one step can share their ``workspaces``. For ``prepare``, see `WatchedPass`.
-    """
-    done = watched(model, batch, paths, prepare, as_gpu=as_gpu)
+    """Traces of one step can share their ``workspaces``. For ``prepare``, see `WatchedPass`."""
+    done = watched(model, batch, paths, prepare)
     notes = [] if done.is_hollow else [ON_DATA]
     known = {} if workspaces is None else workspaces
-    can_run = _has_data(model, batch) and not as_gpu
+    can_run = _has_data(model, batch)
     if not (can_run and _measure_workspaces(done.recorder.moments, done.home, known)):
         notes.append(ESTIMATED)
-    return done.record(notes + ([gpu.ASSUMPTION] if as_gpu else []))
+    return done.record(notes)
 
 
 @interrupts.deferred()
@@ -58,9 +54,12 @@ def watched(
     paths: list[str],
     prepare: Prepare,
     *,
-    as_gpu: bool = False,
+    as_gpu: GpuKernels | None = None,
 ) -> WatchedPass:
-    """Run a step without data, or on the batch's if the model reads it."""
+    """Run a step without data, or on the batch's if the model reads it.
+
+    ``as_gpu`` gives a model that is not on a GPU the kernels of one.
+    """
     tensors = stand_ins.tensors_of(model, (batch.args, batch.kwargs))
     home = device_of(tensor for tensor in tensors if not tensor.is_meta)
     watch = partial(WatchedPass, model, batch, paths, home, prepare, as_gpu=as_gpu)

@@ -14,6 +14,7 @@ from knaplab.peak.checkpoints.splitting import Splitting
 from knaplab.pytorch.checkpoints.inputs import Batch
 from knaplab.pytorch.checkpoints.surveying import Surveyor
 from knaplab.pytorch.checkpoints.tracing import Workspaces, trace, watched
+from knaplab.pytorch.checkpoints.watching import Prepare
 from knaplab.pytorch.plain.head import InChunks
 from knaplab.pytorch.plain.patch import Patch
 from knaplab.pytorch.plain.tiles import InTiles
@@ -30,10 +31,7 @@ def splitting_of(model: nn.Module, batch: Batch, paths: list[str], loop: Loop) -
         return surveyor.survey()
 
     def trace_split(splits: Splits) -> Record:
-        def prepare(_: object) -> list[str]:
-            patched(model, splits, _refuse, _refuse_reading)
-            return list(filter(splits.chunks.holds, paths)) if splits.chunks else []
-
+        prepare = preparing(model, paths, splits)
         try:
             return trace(model, batch, paths, prepare=prepare, workspaces=workspaces)
         except CannotSplit as error:
@@ -44,6 +42,16 @@ def splitting_of(model: nn.Module, batch: Batch, paths: list[str], loop: Loop) -
 
     whole = Planning(trace(model, batch, paths, workspaces=workspaces), loop)
     return Splitting(whole, survey, trace_split)
+
+
+def preparing(model: nn.Module, paths: list[str], splits: Splits) -> Prepare:
+    """Sets chunks and tiles for a trace, which raises `CannotSplit` if one has to run whole."""
+
+    def prepare(_: object) -> list[str]:
+        patched(model, splits, _refuse, _refuse_reading)
+        return list(filter(splits.chunks.holds, paths)) if splits.chunks else []
+
+    return prepare
 
 
 def patched(

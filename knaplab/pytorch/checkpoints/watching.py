@@ -15,16 +15,16 @@ from torch import Tensor, nn
 from knaplab.errors import InvalidProblem
 from knaplab.peak.checkpoints.record import OUTSIDE, Block, Call, Record, Sizes, Structure
 from knaplab.pytorch import stand_ins
-from knaplab.pytorch.checkpoints import gpu
 from knaplab.pytorch.checkpoints.blocks import class_name
 from knaplab.pytorch.checkpoints.draws import Draws
+from knaplab.pytorch.checkpoints.gpu import GpuKernels
 from knaplab.pytorch.checkpoints.inputs import Batch
 from knaplab.pytorch.checkpoints.recorder import NEVER, OpenCall, Recorder
 from knaplab.pytorch.checkpoints.shapes import FEW_ELEMENTS, Shapes
 from knaplab.pytorch.checkpoints.signatures import autocast_of, digest_of, shapes_in
 from knaplab.pytorch.huggingface import caches, settings
 from knaplab.pytorch.measuring import graph_of
-from knaplab.pytorch.plain.inputs import is_copied, no_autocast_cache
+from knaplab.pytorch.plain.inputs import is_copied, no_autocast_cache, reparametrized
 from knaplab.pytorch.plain.patch import OwnHook, Patch
 from knaplab.pytorch.plain.recompute import saves_unfinished
 from knaplab.pytorch.plain.state import State
@@ -51,7 +51,7 @@ class WatchedPass:
         draws: Draws,
         *,
         is_hollow: bool,
-        as_gpu: bool,
+        as_gpu: GpuKernels | None,
     ) -> None:
         self.model, self.paths, self.home, self.draws = model, paths, home, draws
         self.kernels, self.is_hollow = "cuda" if as_gpu else home.type, is_hollow
@@ -72,7 +72,7 @@ class WatchedPass:
         batch.undoing(lambda: stand_ins.replaced(models, inputs, self._stand_in, run))
         self._zeros.clear()
 
-    def _run(self, batch: Batch, as_gpu: bool, inputs: Any) -> None:
+    def _run(self, batch: Batch, as_gpu: GpuKernels | None, inputs: Any) -> None:
         recorder, get_rng_state = self.recorder, torch.get_rng_state
         for model in (self.model, *batch.others):
             _remove_fsdps_hooks(model)
@@ -89,9 +89,9 @@ class WatchedPass:
             stack.enter_context(
                 torch.autograd.graph.saved_tensors_hooks(recorder.pack, recorder.unpack)
             )
-            with gpu.GpuKernels() if as_gpu else nullcontext():
-                batch = replace(batch, args=inputs[0], kwargs=inputs[1])
-                _outputs, loss = batch.forward(self.model)
+            stack.enter_context(as_gpu or nullcontext())
+            batch = replace(batch, args=inputs[0], kwargs=inputs[1])
+            _outputs, loss = batch.forward(self.model)
             torch.clear_autocast_cache()
             recorder.backward_start = recorder.mark("the backward pass begins")
             with torch.autocast(self.home.type, enabled=False), self._watching_backward(loss):
@@ -130,9 +130,9 @@ class WatchedPass:
     def _residents(self, batch: Batch) -> list[tuple[int, int, int, bool]]:
         """The bytes of each tensor that exists before the step, its block, width and training."""
         owners = {
-            parameter: number
-            for number, path in enumerate(self.paths)
-            for parameter in self.model.get_submodule(path).parameters()
+            tensor: number
+            for number, block in enumerate(map(self.model.get_submodule, self.paths))
+            for tensor in (*block.parameters(), *block.buffers())
         }
         rows = [
             (
@@ -144,9 +144,9 @@ class WatchedPass:
             for p in self.model.parameters()
         ]
         others = dict.fromkeys([*self.model.buffers(), *tensors_in((batch.args, batch.kwargs))])
-        sizes = [t.numel() * t.element_size() for t in others]
-        sizes += filter(None, [batch.other_bytes + settings.quantisation_bytes(self.model)])
-        return rows + [(size, OUTSIDE, 0, False) for size in sizes]
+        rows += [(t.numel() * t.element_size(), owners.get(t, OUTSIDE), 0, False) for t in others]
+        more = batch.other_bytes + settings.quantisation_bytes(self.model)
+        return rows + [(more, OUTSIDE, 0, False)] * bool(more)
 
     def _watch(self, keeps_mode: bool) -> None:
         """`stand_ins.replaced` undoes all that is set on the modules here."""
@@ -191,15 +191,29 @@ class WatchedPass:
         with no_autocast_cache():
             output = forward(*args, **kwargs)
         call.end, recorder.call = len(recorder.moments), OUTSIDE
+        self._reached(call, "returned", {tensor.grad_fn for tensor in tensors_in(output)})
+        self._reached(call, "left", sources)
         if saves_unfinished(tensors_in(output), sources):
             call.stop = call.end
         self._count_kept(number, before, self._attributes(block), recorder.writes[writes:])
         return output
 
+    def _reached(self, call: OpenCall, name: str, nodes: set[Any]) -> None:
+        """Note the moment at which the first of some nodes runs."""
+        moments = self.recorder.moments
+
+        def note(_: object) -> None:
+            if getattr(call, name) == NEVER:
+                setattr(call, name, len(moments))
+
+        for node in nodes - {None}:
+            node.register_prehook(note)
+
     def _attributes(self, block: nn.Module) -> dict[str, Tensor]:
         with self.recorder.paused():
             tensors = State(block.named_modules()).tensors.values()
-        return {name: tensor for name, tensor in tensors if tensor.layout == torch.strided}
+        unchanged = reparametrized(block)
+        return {n: t for n, t in tensors if t.layout == torch.strided and id(t) not in unchanged}
 
     def _count_kept(
         self, number: int, before: dict[str, Tensor], after: dict[str, Tensor], writes: list[Any]

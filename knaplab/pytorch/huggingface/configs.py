@@ -1,13 +1,16 @@
-"""Hugging Face configurations: fetching one, and building its model on the meta device."""
+"""Hugging Face configurations: a model and a batch from one, usually on the meta device."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from knaplab.errors import InvalidProblem
+from knaplab.peak.fit.configuration import Quantization
+from knaplab.peak.fit.question import ALL_LINEAR, PRECISIONS
 
-# These name code or kernels to download, or a format of weights that is not traced.
+# These name code or kernels to download, or a format that `build` applies itself.
 _IGNORED = (
     "auto_map",
     "attn_implementation",
@@ -25,33 +28,13 @@ _HEADS = (
     "ForTokenClassification",
 )
 _MAPPINGS = (
+    "IMAGE_TEXT_TO_TEXT",
     "MASKED_LM",
     "SEQ_TO_SEQ_CAUSAL_LM",
     "SPEECH_SEQ_2_SEQ",
     "CAUSAL_LM",
     "IMAGE_CLASSIFICATION",
 )
-
-
-def fetch(name: str) -> bytes:
-    """Download a model's config.json, and nothing else."""
-    from huggingface_hub import errors, hf_hub_download
-
-    instead = "or upload its config.json"
-    try:
-        with open(hf_hub_download(name, "config.json"), "rb") as file:  # noqa: PTH123
-            return file.read()
-    except errors.GatedRepoError:
-        advice = f"is gated: accept its terms on the Hub and set HF_TOKEN, {instead}"
-    except errors.RepositoryNotFoundError:
-        advice = f"is unknown or private on the Hub: check the name or set HF_TOKEN, {instead}"
-    except errors.LocalEntryNotFoundError:
-        advice = f"could not be fetched: check the name and the connection to the Hub, {instead}"
-    except errors.EntryNotFoundError:
-        advice = "has no config.json on the Hub: name a model for transformers"
-    except (OSError, ValueError) as error:
-        advice = f"could not be fetched ({type(error).__name__}): try again, {instead}"
-    raise InvalidProblem(f"The model {name!r} {advice}.")
 
 
 def config_of(fields: dict[str, Any]) -> Any:
@@ -93,34 +76,92 @@ def class_of(config: Any) -> Any:
     )
 
 
-def build(config: Any, precision: str, rank: int) -> nn.Module:
-    """The model in training mode, on the default device."""
+def build(
+    config: Any,
+    precision: str,
+    rank: int,
+    *,
+    targets: str = ALL_LINEAR,
+    dropout: float = 0.0,
+    quantization: Quantization | None = None,
+    edit: Callable[[nn.Module], object] = lambda _: None,
+) -> nn.Module:
+    """The model in training mode, on the default device. ``edit`` is given it before LoRA is."""
     model = class_of(config)(config)
-    model = model.to(torch.bfloat16 if precision == "bf16" else torch.float32)
+    edit(model)
+    model = model.to(weights_dtype(precision, rank))
+    if quantization:
+        _quantize(
+            model, quantization, PRECISIONS[precision].autocast or PRECISIONS[precision].frozen
+        )
     if rank:
         import peft
 
-        model = peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))
+        modules = targets if targets == ALL_LINEAR else targets.split(",")
+        for name in () if targets == ALL_LINEAR else modules:
+            if not any(f".{path}".endswith(f".{name}") for path, _ in model.named_modules()):
+                raise InvalidProblem(f"LoRA's target {name!r} names no layer of this model.")
+        settings = peft.LoraConfig(r=rank, target_modules=modules, lora_dropout=dropout)
+        try:
+            model = peft.get_peft_model(model, settings)
+        except ValueError as error:
+            raise InvalidProblem(f"peft cannot add this LoRA: {error!s:.300}") from None
     trained: nn.Module = model.train()
     return trained
 
 
-def batch_for(config: Any, precision: str, batch: int, tokens: int) -> dict[str, Tensor]:
+def weights_dtype(precision: str, rank: int) -> Any:
+    return getattr(torch, PRECISIONS[precision].weights(rank > 0))
+
+
+def _quantize(model: Any, quantization: Quantization, computing: str) -> None:
+    """Give a model on the meta device bitsandbytes's layers. Their scales are left empty."""
+    from bitsandbytes.functional import QuantState
+    from transformers import BitsAndBytesConfig
+    from transformers.integrations.bitsandbytes import replace_with_bnb_linear
+    from transformers.quantizers.base import get_keys_to_not_convert
+
+    dtype = torch.float32 if quantization.computes_in_float32 else getattr(torch, computing)
+    settings: Any = BitsAndBytesConfig
+    skipped = (
+        get_keys_to_not_convert(model) if quantization.skipped is None else quantization.skipped
+    )
+    weights = model.dtype
+    replace_with_bnb_linear(
+        model, list(skipped), settings(load_in_4bit=True, bnb_4bit_compute_dtype=dtype)
+    )
+    for layer in (each for each in model.modules() if hasattr(each, "quant_state")):
+        shape, packed = layer.weight.shape, layer.weight
+        data = torch.empty((shape.numel() + 1) // 2, 1, dtype=torch.uint8)
+        state = QuantState(torch.empty(0), shape, blocksize=64, quant_type="nf4", dtype=weights)  # type: ignore[no-untyped-call]
+        layer.weight = type(packed)(data, False, state, bnb_quantized=True)
+        if layer.bias is not None:
+            layer.bias = nn.Parameter(layer.bias.to(weights), requires_grad=False)
+    model.is_loaded_in_4bit = True
+
+
+def batch_for(
+    config: Any, dtype: torch.dtype, batch: int, tokens: int, *, padded: bool = False
+) -> dict[str, Tensor]:
     """Inputs and labels of the right shapes, on the default device."""
-    kind, dtype = class_of(config), torch.bfloat16 if precision == "bf16" else torch.float32
+    kind = class_of(config)
     is_one_label = kind.__name__.endswith(("ImageClassification", "SequenceClassification"))
     inputs = {
         "labels": torch.zeros((batch,) if is_one_label else (batch, tokens), dtype=torch.long)
     }
     if kind.main_input_name == "pixel_values":
-        side = getattr(config, "image_size", 224)
-        sides = (side, side) if isinstance(side, int) else side
-        return inputs | {
-            "pixel_values": torch.zeros(
-                batch, getattr(config, "num_channels", 3), *sides, dtype=dtype
-            )
-        }
+        return inputs | {"pixel_values": pixels_for(config, dtype, batch)}
+    if padded:
+        name = "attention_mask" if kind.main_input_name == "input_ids" else "decoder_attention_mask"
+        inputs[name] = torch.ones(batch, tokens, dtype=torch.long)
+        inputs[name][0, -1] = 0
     if kind.main_input_name == "input_features":
         frames = config.num_mel_bins, 2 * config.max_source_positions
         return inputs | {"input_features": torch.zeros(batch, *frames, dtype=dtype)}
     return inputs | {"input_ids": torch.ones(batch, tokens, dtype=torch.long)}
+
+
+def pixels_for(config: Any, dtype: torch.dtype, images: int) -> Tensor:
+    side = getattr(config, "image_size", 224)
+    sides = (side, side) if isinstance(side, int) else side
+    return torch.zeros(images, getattr(config, "num_channels", 3), *sides, dtype=dtype)

@@ -52,7 +52,7 @@ class Inputs:
             state.swap_tensors(lambda tensor: kept.get(id(tensor), tensor))
         # A copy, as a list that grows later would keep its new tensors alive.
         self._arguments = mapped(lambda leaf: kept.get(id(leaf), leaf), (args, kwargs))
-        state.tensors = {}
+        state.tensors, self._unchanged = {}, reparametrized(block)
         # A write through .data counts no version, and buffers are often written so.
         watched = {id(each) for each in block.buffers() if _has_sum(each)}
         self._sums = {id(t): t.detach().sum() for _, t, _ in self._shared if id(t) in watched}
@@ -68,6 +68,8 @@ class Inputs:
         return [name for name, tensor, version in self._shared if self._is_changed(tensor, version)]
 
     def _is_changed(self, tensor: Tensor, version: int) -> bool:
+        if id(tensor) in self._unchanged:
+            return False
         if tensor._version != version or (total := self._sums.get(id(tensor))) is None:
             return bool(tensor._version != version)
         return not torch.allclose(tensor.detach().sum(), total, rtol=0, atol=0, equal_nan=True)
@@ -111,6 +113,12 @@ def is_copied(name: str, tensor: Tensor, buffers: Collection[str]) -> bool:
         and tensor.layout == torch.strided
         and tensor.nbytes <= _SMALL
     )
+
+
+def reparametrized(block: nn.Module) -> set[int]:
+    """The weights that peft sets to themselves in every call, as it does with experts'."""
+    wrappers: list[Any] = [m for m in block.modules() if type(m).__name__ == "ParamWrapper"]
+    return {id(each.get_param()) for each in wrappers}
 
 
 @contextmanager

@@ -68,6 +68,12 @@ class Hollow(Tensor):
         tensor.storage_ = storage or Storage(layout.storage_elements * dtype.itemsize)
         return tensor
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """bitsandbytes casts a bias by giving it new ``data``."""
+        super().__setattr__(name, value)
+        if name == "data" and isinstance(value, Hollow):
+            self.layout_, self.storage_ = value.layout_, value.storage_
+
     def data_ptr(self) -> int:
         """Triton's kernels, for one, ask for this, and would follow a null pointer."""
         raise NeedsData("a kernel that reads its address")

@@ -21,6 +21,12 @@ def count(text: str, label: str, low: int, high: int) -> int:
     return int(number)
 
 
+def share(text: str, label: str) -> float:
+    if not 0 <= (number := _number(text)) < 1:
+        raise InvalidProblem(f"{label} is {text!r:.40}: give at least 0 and less than 1.")
+    return number
+
+
 def seconds(text: str) -> float:
     number = _number(_ungrouped(text).strip().removesuffix("s"))
     if not 0 < number <= 86_400:

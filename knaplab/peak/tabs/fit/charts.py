@@ -3,8 +3,9 @@
 import numpy as np
 
 from knaplab.display import style
-from knaplab.display.style import FAINT, NEUTRAL, SAVED, Figure, Part
+from knaplab.display.style import NEUTRAL, SAVED, Figure, Part
 from knaplab.peak.fit import Answer
+from knaplab.peak.fit.answer import UPDATE
 from knaplab.peak.tabs.charts import (
     KIND_COLOURS,
     LEGEND_BELOW,
@@ -12,17 +13,16 @@ from knaplab.peak.tabs.charts import (
     stacked_device,
     stacked_timeline,
 )
-from knaplab.peak.tabs.fit.state import FREELY, NOT_AT_ALL, WITH_A_PLAN, Cost, Survey
+from knaplab.peak.tabs.fit.survey import FREELY, NOT_AT_ALL, WITH_A_PLAN, Cost, Survey
 from knaplab.units import format_seconds, format_share, format_size
 
-_PART_COLOURS = {
-    "weights": NEUTRAL,
-    "optimizer state": "#CC79A7",
-    "gradients": KIND_COLOURS["gradient"],
-    "activations": SAVED,
-    "temporaries": KIND_COLOURS["temporary"],
-    "FSDP2 buffers": KIND_COLOURS["exchanged"],
+_KINDS = {
+    "gradients": "gradient",
+    "activations": "saved",
+    "temporaries": "temporary",
+    "FSDP2 buffers": "exchanged",
 }
+_UPDATE_SHARE = 0.1  # Of the timeline's width.
 _VERDICT_MARKS = {
     FREELY: ("#009E73", "circle"),
     WITH_A_PLAN: (SAVED, "diamond"),
@@ -32,24 +32,48 @@ _WAITING = "This follows when the dials rest."
 
 
 def device(answer: Answer) -> Figure:
-    parts = {name: (size, _PART_COLOURS[name]) for name, size in answer.parts.items()}
-    parts["reserve"] = answer.device.reserve, FAINT
-    return stacked_device("What fills the device (estimate)", parts, answer.question.memory)
+    sizes = answer.parts | {"reserve": answer.device.reserve}
+    parts = {name: (size, KIND_COLOURS[_KINDS.get(name, name)]) for name, size in sizes.items()}
+    return stacked_device("The device at its fullest (estimate)", parts, answer.question.memory)
 
 
 def timeline(answer: Answer) -> Figure:
-    usage, structure = answer.usage, answer.planning.record.structure
-    moments = np.searchsorted(usage.points.of_moment, np.arange(usage.points.count), "right") - 1
+    """All of the device through both passes and the optimizer's update."""
+    usage, device, structure = answer.usage, answer.device, answer.planning.record.structure
+    count = usage.points.count
+    moments = np.searchsorted(usage.points.of_moment, np.arange(count), "right") - 1
+    is_update = np.arange(int(count * (1 + _UPDATE_SHARE))) >= count
+    constant = {
+        "reserve": device.reserve,
+        "weights": device.weights,
+        "optimizer state": device.optimizer_state,
+        "other buffers": device.others,
+    }
+    kinds = {name: np.full(len(is_update), size) for name, size in constant.items()}
+    kinds |= {kind: np.pad(own, (0, is_update.sum())) for kind, own in usage.kinds.items()}
+    kinds["gradient"][is_update] = answer.gradient_bytes
+    kinds[UPDATE] = is_update * (device.update - answer.gradient_bytes)
 
     def describe(point: int) -> str:
-        return (
-            f"{structure.ops[moments[point]]} in {structure.modules[moments[point]] or 'the loss'}"
-        )
+        if is_update[point]:
+            return f"the {UPDATE}"
+        moment = moments[point]
+        return f"{structure.ops[moment]} in {structure.modules[moment] or 'the loss'}"
 
-    title = "The step's own memory (estimate)"
-    return stacked_timeline(
-        title, usage.kinds, usage.points.backward_start, describe, answer.device.room, 0
+    memory, name = answer.question.memory, answer.question.card or "device"
+    figure = stacked_timeline(
+        "The device through a step (estimate)",
+        {kind: own for kind, own in kinds.items() if own.any()},
+        usage.points.backward_start,
+        describe,
+        memory,
+        memory,
+        name,
     )
+    mark = figure["data"][-1]
+    mark["text"] = [f"{format_size(mark['y'][0])} with the reserve"]
+    figure["layout"]["shapes"].append(style.rule("x", count, "update"))
+    return figure
 
 
 def tradeoff(answer: Answer, survey: Survey) -> Figure:

@@ -1,57 +1,48 @@
-"""The dials of a training set-up, the answer, and the slower figures that follow it."""
+"""The dials of a training set-up, the models to choose from, and the answer."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+import zlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from traitlets import Bool, Unicode
 
 from knaplab.errors import InvalidProblem
 from knaplab.peak import fit
-from knaplab.peak.checkpoints.choices import Choice
 from knaplab.peak.checkpoints.optimizers import OPTIMIZERS
-from knaplab.peak.fit import Answer, Model, Question, models, question
+from knaplab.peak.fit import Answer, Model, Question, finding, models, question
+from knaplab.peak.fit.routes import Route
+from knaplab.peak.tabs.fit.survey import Survey, surveyed
+from knaplab.peak.tabs.sizes import read_card
 from knaplab.ui.shared import fields
-from knaplab.ui.shared.state import State
+from knaplab.ui.shared.state import OWN, State
 
-FREELY, WITH_A_PLAN, NOT_AT_ALL = "fits freely", "fits with a plan", "does not fit"
-_REST_SECONDS, _CURVE_POINTS = 0.3, 12
-
-
-class Cost(NamedTuple):
-    """Some choices' bytes of tensors, the time that they add, and their share of the FLOPs."""
-
-    bytes: int
-    seconds: float
-    recompute: float
-
-
-@dataclass
-class Survey:
-    """What takes longer than a dial may."""
-
-    largest_batch: int | None = None
-    sentence: str = ""
-    curve: list[Cost] = field(default_factory=list)
-    rivals: dict[str, Cost] = field(default_factory=dict)
-    verdicts: dict[tuple[int, int], str] = field(default_factory=dict)
-    is_complete: bool = False
+_REST_SECONDS = 0.3
+_UPLOAD = "upload "  # No name on the Hub has a space.
 
 
 class FitState(State):
-    """``answer`` is None while the model needs a trace for these dials."""
+    """``answer`` is None while the chosen model is not fetched, or needs a trace for these dials.
+
+    A new model is chosen at once, so no other model's answer can be taken for its own.
+    """
 
     DIALS = (
         "model",
         "batch",
         "tokens",
+        "images",
+        "padded",
         "precision",
         "optimizer",
         "method",
         "rank",
+        "targets",
+        "dropout",
+        "chunks",
         "accumulate",
         "memory",
         "devices",
@@ -62,10 +53,15 @@ class FitState(State):
     model = Unicode("llama3.2-3b")
     batch = Unicode("2")
     tokens = Unicode("4,096")
+    images = Unicode("1")
+    padded = Bool(False)
     precision = Unicode("bf16")
     optimizer = Unicode("adamw")
     method = Unicode("full")
     rank = Unicode("16")
+    targets = Unicode(question.ALL_LINEAR)
+    dropout = Unicode("0")
+    chunks = Bool(True)
     accumulate = Bool(True)
     memory = Unicode("48 GB")
     devices = Unicode("1")
@@ -78,51 +74,72 @@ class FitState(State):
         super().__init__()
         self.models = {name: fit.bundled_model(name) for name in fit.model_names()}
         self.answer: Answer | None = None
-        self.survey, self.traced = Survey(), 0.0
+        self.survey, self.traced, self.tracing = Survey(), 0.0, ""
         self.surveying: asyncio.Task[None] | None = None
         self.turn()
 
     def choices(self, dial: str) -> Sequence[tuple[str, Any]]:
+        listed = {
+            key: each for key, each in self.models.items() if each.config or key == self.model
+        }
         labels: dict[str, dict[str, str]] = {
-            "model": {key: model.title[:60] for key, model in self.models.items()},
-            "precision": question.PRECISIONS,
+            "model": {key: model.title[:80] for key, model in listed.items()},
+            "precision": {name: each.label for name, each in question.PRECISIONS.items()},
             "optimizer": {name: optimizer.label for name, optimizer in OPTIMIZERS.items()},
-            "method": {"full": "Every weight", "lora": "LoRA"},
+            "method": {"full": "Every weight", "lora": "LoRA", "qlora": "QLoRA (4-bit)"},
             "kernels": {"cuda": "A GPU's", "cpu": "The CPU's"},
         }
         return [(label, value) for value, label in labels.get(dial, {}).items()]
 
+    def restore(self, link: Mapping[str, str]) -> list[str]:
+        """A link's Hugging Face name is made ready to fetch. Opening a link downloads nothing."""
+        name = link.get("model", self.model)
+        if name.startswith(_UPLOAD) and not (name in self.models and self.models[name].config):
+            link = {**link, "model": OWN}
+        elif name != OWN and not (name in self.models and self.models[name].config):
+            with suppress(InvalidProblem):
+                self.models[name], self.hub_name = finding.named(name), name
+                self.set_quietly(model=name)
+                self.turn()
+        return super().restore(link)
+
     def read(self) -> None:
         model, self.answer = self.models[self.model], None
         self.question = self._question(model)
+        if model.architecture:
+            model.check(self.question)
         if model.knows(self.question):
             self.answer, self.survey = Answer(model, self.question), Survey()
             self._follow(self.answer)
 
     def _question(self, model: Model) -> Question:
-        has_tokens, most = (
-            bool(model.most_tokens or not model.architecture),
-            model.most_tokens or 2**20,
+        card, most = (
+            read_card(self.memory, "Device memory"),
+            model.most_tokens or question.MOST_TOKENS,
         )
-        if (memory := fields.size(self.memory, "Device memory")) < 1000:
-            raise InvalidProblem(
-                f"Device memory is {self.memory!r:.40}: give a size such as 24 GB."
-            )
-        label = f"Tokens, for {model.title[:60]},"
+        memory: Any = card.name or card.memory
+        more: dict[str, Any] = {}
+        if model.most_tokens or not model.architecture:
+            label = f"Tokens, for {model.title[:60]},"
+            more["tokens"] = fields.count(self.tokens, label, question.FEWEST_TOKENS, most)
+        if model.has_images:
+            more["images"] = fields.count(self.images, "Images", 0, question.MOST_IMAGES)
+        if self.method != "full":
+            more["lora"] = fields.count(self.rank, "LoRA rank", 1, question.MOST_RANK)
+            more["lora_targets"] = self.targets
+            more["lora_dropout"] = fields.share(self.dropout, "LoRA dropout")
         return Question(
-            int(memory),
+            memory,
             fields.count(self.batch, "Batch", 1, question.MOST_BATCH),
-            fields.count(self.tokens, label, question.FEWEST_TOKENS, most)
-            if has_tokens
-            else Question.tokens,
             precision=self.precision,
             optimizer=self.optimizer,
-            lora=fields.count(self.rank, "LoRA rank", 1, question.MOST_RANK)
-            if self.method == "lora"
-            else 0,
             accumulate=self.accumulate,
             devices=fields.count(self.devices, "Devices", 1, question.MOST_DEVICES),
             kernels=self.kernels,
+            quantize=question.FOUR_BIT if self.method == "qlora" else None,
+            padded=self.padded,
+            chunks=self.chunks,
+            **more,
         )
 
     def current(self) -> Answer:
@@ -136,101 +153,94 @@ class FitState(State):
             raise InvalidProblem("Not even a batch of 1 fits.")
         self.batch = f"{largest:,}"
 
+    def use_longest_tokens(self) -> None:
+        if not (longest := self.current().longest_tokens):
+            raise InvalidProblem("No other length fits.")
+        self.tokens = f"{longest:,}"
+
+    def take_route(self, route: Route) -> None:
+        changed, dials = replace(self.current().question, **route.changes), dict[str, Any]()
+        for name, value in route.changes.items():
+            if name in ("lora", "quantize"):
+                dials |= {
+                    "method": "qlora" if changed.quantize else "lora",
+                    "rank": str(changed.lora),
+                }
+                # The answer was found with these, whatever the disabled fields hold.
+                dials |= {"targets": changed.lora_targets, "dropout": f"{changed.lora_dropout:g}"}
+            elif name == "memory":
+                dials[name] = changed.card or fields.size_text(changed.memory)
+            else:
+                dials[name] = f"{value:,}" if type(value) is int else value
+        self.turn(**dials)
+
     def upload(self, name: str, data: bytes) -> None:
-        self._trace(f"upload {len(self.models)}", models.configured(name, data))
+        self.check_idle(name)
+        key = f"{_UPLOAD}{zlib.crc32(data):08x}"
+        if not (key in self.models and self.models[key].config):
+            number = 1 + sum(
+                k.startswith(_UPLOAD) and bool(m.config) for k, m in self.models.items()
+            )
+            try:
+                model = models.configured(name, data)
+            except InvalidProblem:
+                self._choose(key, Model(f"{name} (not read)", name))
+                raise
+            kind = model.config["model_type"][:30]
+            self.models[key] = replace(model, title=f"Upload {number}: {kind}, {name[:40]}")
+        self._choose(key, self.models[key])
+        self.trace()
 
     def fetch(self) -> None:
-        self._trace(self.hub_name.strip(), models.named(self.hub_name.strip()))
+        name = self.hub_name.strip()
+        self.check_idle(name)
+        model = finding.named(name)
+        key = next((key for key, each in self.models.items() if each is model), name)
+        self._choose(key, self.models.get(key, model))
+        self.trace()
+
+    def _choose(self, key: str, model: Model) -> None:
+        self.models[key] = model
+        self.turn(model=key)
+
+    @property
+    def can_trace(self) -> bool:
+        is_unread = self.model.startswith(_UPLOAD) and not self.models[self.model].config
+        return self.answer is None and not (self.fault or is_unread or self.running)
 
     def trace(self) -> None:
-        self._trace(self.model, self.models[self.model])
-
-    def _trace(self, key: str, model: Model) -> None:
-        """In a worker. If it fails or is stopped, everything stays as it was."""
-        if self.running:
-            raise InvalidProblem(
-                f"{model.title} was not traced: stop the other trace, or let it finish."
-            )
-        asked, found, self.traced = self._question(model), list[Model](), 0.0
+        """Fetch and trace the chosen model in workers. The menu stays as the user leaves it."""
+        if not self.can_trace:
+            return
+        key, asked = self.model, self.question
+        self.traced, self.tracing = 0.0, self.models[key].title
 
         def work() -> None:
-            try:
+            with suppress(finding.Stopped):
+                model = self.models[key] = finding.fetched(self.models[key], self.cancel)
                 progress = partial(setattr, self, "traced")
-                found.append(fit.traced_model(model, asked, progress=progress, cancel=self.cancel))
-            except models.Stopped:
-                return
+                self.models[key] = fit.traced_model(
+                    model, asked, progress=progress, cancel=self.cancel
+                )
 
-        def use() -> None:
-            if found:
-                self.models[key] = found[0]
-                self.turn(model=key)
-
-        self.start(work, after=use)
+        self.start(work, after=lambda: self.turn() if key == self.model else None)
 
     def _follow(self, answer: Answer) -> None:
         try:
             loop = asyncio.get_running_loop()
         except RuntimeError:
-            list(_surveyed(answer, self.survey))
+            list(surveyed(answer, self.survey))
         else:
             if self.surveying is None or self.surveying.done():
                 self.surveying = loop.create_task(self._survey_at_rest())
 
     async def _survey_at_rest(self) -> None:
-        """A piece at a time, on the event loop, so that a dial is never kept waiting for long."""
+        """A piece at a time, in a thread, so that a dial is never kept waiting."""
         with self.reporting():
             while self.answer is not None and not self.survey.is_complete:
                 answer, survey = self.answer, self.survey
                 await asyncio.sleep(_REST_SECONDS)
-                pieces = _surveyed(answer, survey)
-                while (
-                    answer is self.answer and (is_worth_drawing := next(pieces, None)) is not None
-                ):
-                    if is_worth_drawing:
+                pieces = surveyed(answer, survey)
+                while answer is self.answer and not survey.is_complete:
+                    if await asyncio.to_thread(next, pieces):
                         self.changed()
-                    await asyncio.sleep(0.001)
-
-
-def _surveyed(answer: Answer, survey: Survey) -> Iterator[bool]:
-    """Fill in a survey, and yield between pieces whether one of its parts is complete."""
-    planning, device, asked, model = answer.planning, answer.device, answer.question, answer.model
-    survey.largest_batch, survey.sentence = answer.largest_batch, answer.sentence()
-    yield True
-
-    def cost(choices: list[Choice]) -> Cost:
-        size = device.tensor_bytes(planning.usage(choices).peak)
-        return Cost(size, planning.seconds(choices), planning.recompute(choices))
-
-    curve: list[Cost] = []
-    for limit in np.linspace(
-        planning.lowest_peak, planning.peak_without_checkpoints, _CURVE_POINTS
-    ):
-        found = planning.choices_within(int(limit), quickly=True)
-        # The quick search can miss a plan that it found with less memory.
-        if found and (not curve or planning.seconds(found) < curve[-1].seconds):
-            curve.append(cost(found))
-        yield False
-    usual = {"every block": planning.every_block, "every second block": planning.every_second_block}
-    for name, choices in usual.items():
-        survey.rivals[name] = cost(choices)
-    survey.curve = curve
-    yield True
-    lengths = [asked.tokens]
-    if model.most_tokens and not model.only_tokens:
-        lengths = _around(asked.tokens, question.FEWEST_TOKENS, model.most_tokens)
-    verdicts = {}
-    for tokens in lengths:
-        for batch in _around(asked.batch, 1, question.MOST_BATCH):
-            there = answer.but(batch=batch, tokens=tokens)
-            verdicts[batch, tokens] = (
-                FREELY if there.fits_freely else WITH_A_PLAN if there.fits else NOT_AT_ALL
-            )
-            yield False
-    survey.verdicts, survey.is_complete = verdicts, True
-    yield True
-
-
-def _around(value: int, low: int, high: int) -> list[int]:
-    """A value, and the six powers of two within a range that are nearest to it."""
-    powers = [2**power for power in range(21) if low <= 2**power <= high and 2**power != value]
-    return sorted([value, *sorted(powers, key=lambda power: max(power / value, value / power))[:6]])

@@ -16,7 +16,7 @@ from knaplab.peak.tabs.charts import (
     stacked_device,
     stacked_timeline,
 )
-from knaplab.peak.tabs.peak.sizes import format_peak
+from knaplab.peak.tabs.sizes import format_peak
 from knaplab.units import format_size
 
 _PLANNER_MARKS = {
@@ -129,7 +129,7 @@ def device(gpu: Device, peak: int) -> Figure:
     """The fullest moment of training, against the size of a device."""
     parts = {
         "parameters": (gpu.weights, NEUTRAL),
-        "optimizer state": (gpu.optimizer_state, "#CC79A7"),
+        "optimizer state": (gpu.optimizer_state, KIND_COLOURS["optimizer state"]),
     }
     if gpu.update > peak:
         parts["optimizer's update"] = gpu.update, KIND_COLOURS["gradient"]
@@ -141,7 +141,7 @@ def device(gpu: Device, peak: int) -> Figure:
         figure = stacked_device(title + format_size(gpu.reserve), parts, usable)
         figure["layout"]["shapes"] = [style.rule("x", usable, "usable")]
     else:
-        parts["reserve"] = gpu.reserve, style.FAINT
+        parts["reserve"] = gpu.reserve, KIND_COLOURS["reserve"]
         figure = stacked_device("On the device", parts, gpu.memory)
     for bar in figure["data"]:
         if bar["name"] == _PEAK:

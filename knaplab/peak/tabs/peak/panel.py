@@ -9,8 +9,8 @@ from knaplab.peak import Plan, Step
 from knaplab.peak.catalogue import MODELS
 from knaplab.peak.checkpoints.device import Device
 from knaplab.peak.tabs.peak import charts
-from knaplab.peak.tabs.peak.sizes import format_peak, has_unit
 from knaplab.peak.tabs.peak.state import OWN, PeakState
+from knaplab.peak.tabs.sizes import format_peak, has_unit
 from knaplab.ui.shared.browser import Chart, Upload
 from knaplab.ui.shared.controls import (
     Dial,

@@ -16,7 +16,7 @@ from knaplab.peak.graph.bundled import example_step, step_names
 from knaplab.peak.graph.files import parse_step
 from knaplab.peak.graph.searching import CURVE_MOVES, CURVE_POINTS, Search, undominated
 from knaplab.peak.graph.structure import checkpoint_blocks
-from knaplab.peak.tabs.peak.sizes import format_peak, read_capacity, read_limit, round_up
+from knaplab.peak.tabs.sizes import format_peak, read_card, read_limit, round_up
 from knaplab.ui.shared import fields
 from knaplab.ui.shared.state import State
 from knaplab.units import format_size, parse_size
@@ -104,7 +104,7 @@ class PeakState(State):
 
     def read(self) -> None:
         self.limit = read_limit(self.limit_text)
-        self.capacity = read_capacity(self.device)
+        self.capacity = read_card(self.device, "Device size").memory
 
     def upload(self, name: str, data: bytes) -> None:
         with naming(name):

@@ -1,9 +1,9 @@
-"""Sizes as this tab reads and writes them."""
+"""Sizes as the planner's tabs read and write them."""
 
 import re
 
 from knaplab.errors import InvalidProblem
-from knaplab.peak.cards import card_of
+from knaplab.peak.cards import Card, card_of
 from knaplab.ui.shared import fields
 from knaplab.units import format_size
 
@@ -17,10 +17,10 @@ def read_limit(text: str) -> int:
     return limit
 
 
-def read_capacity(text: str) -> int:
+def read_card(text: str, label: str) -> Card:
     """A card's name or a size, which may group its thousands as in every other field."""
-    label, is_grouped = "Device size", re.match(r"\s*\d{1,3}[, ]\d", text)
-    return card_of(fields.size(text, label) if is_grouped else text, label).memory
+    is_grouped = re.match(r"\s*\d{1,3}[, ]\d", text)
+    return card_of(fields.size(text, label) if is_grouped else text, label)
 
 
 def has_unit(text: str) -> bool:

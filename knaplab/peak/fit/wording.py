@@ -1,0 +1,187 @@
+"""An answer in words: its verdict, what it assumes, and the call that makes its plan."""
+
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from knaplab.peak.checkpoints.device import CUDA_CONTEXT, NCCL_BUFFERS, RESERVE_SHARE
+from knaplab.peak.checkpoints.optimizers import PAGED
+from knaplab.peak.fit.question import ALL_LINEAR, PRECISIONS
+from knaplab.peak.fit.template import ROUTING
+from knaplab.peak.fit.variant import EVERYWHERE, IF_GROUPED, NO_MASK, NOWHERE, PADDED, WINDOW
+from knaplab.units import format_seconds, format_share, format_size, parse_size
+
+if TYPE_CHECKING:
+    from knaplab.peak.fit.answer import Answer
+
+EXPANDABLE = "PYTORCH_ALLOC_CONF=expandable_segments:True"
+_USUAL_EXCESS = 0.16  # In published runs, the median of what nvidia-smi showed above the tensors.
+_MASKS = {
+    NO_MASK: "Sequences are not padded, so attention has no mask.",
+    WINDOW: "Sequences reach the sliding window, so attention has a mask. flash-attn needs none.",
+    PADDED: "Sequences are padded, so attention has a mask. flash-attn needs none.",
+}
+_KERNELS = {
+    NOWHERE: "It uses a GPU's fused kernels, which keep no scores.",
+    IF_GROUPED: "Without flash attention no fused kernel takes grouped heads, so it keeps its "
+    "scores wherever it has no mask.",
+    EVERYWHERE: "This card has no fused kernel for bfloat16, so it keeps its scores. It is also "
+    "slow in bfloat16: fp16 suits it better.",
+}
+
+
+def shape_of(answer: "Answer") -> str:
+    question, model = answer.question, answer.model
+    if not model.most_tokens:
+        return f"{question.batch:,} images"
+    images = f", with {question.images} image{'s' * (question.images != 1)} each"
+    return f"{question.batch:,} x {question.tokens:,} tokens{images * model.has_images}"
+
+
+def device_of(answer: "Answer") -> str:
+    size, card = format_size(answer.question.memory), answer.question.card
+    return f"the {card}'s {size}" if card else size
+
+
+def sentence(answer: "Answer", *, with_change: bool) -> str:
+    title, memory = answer.model.title[:80], device_of(answer)
+    tensors, reserve = format_size(answer.bytes), format_size(answer.device.reserve)
+    needs = f"an estimated {tensors} of tensors and a reserve of {reserve}"
+    if not answer.fits:
+        largest = sorted(answer.parts.items(), key=lambda part: -part[1])[:4]
+        mostly = ", ".join(
+            f"{name} {format_size(size)}" for name, size in largest if size > answer.bytes / 20
+        )
+        change = f"; the nearest change that fits is {answer.nearest_change}" if with_change else ""
+        return f"It does not fit in {memory}: {title} needs at least {needs} ({mostly}){change}."
+    is_close = answer.bytes * (1 + _USUAL_EXCESS) > answer.question.memory
+    advice = f" Run it with {EXPANDABLE}." * (is_close and answer.question.kernels == "cuda")
+    if answer.fits_freely:
+        return f"It fits as it is: {title} needs {needs}, in {memory}.{advice}"
+    work = f"{format_share(answer.recompute)} of the forward FLOPs"
+    work = work if answer.recompute >= 1e-5 else "only cheap operations"
+    pieces = f", and {kinds}" if (kinds := answer.splits.kinds()) else ""
+    return (
+        f"It fits with {work} recomputed{pieces}: {title} needs {needs}, in {memory}, "
+        f"for about {format_seconds(answer.seconds)} more a step.{advice}"
+    )
+
+
+def assumptions(answer: "Answer") -> list[str]:
+    question, model, record = answer.question, answer.model, answer.splitting.whole.record
+    lines = [
+        f"{model.architecture} from transformers in eager mode, with its own loss, and its outputs "
+        "kept until the step ends.",
+        *_weights(answer),
+        *_attention(answer),
+    ]
+    if model.has_images:
+        each = f"{question.images * model.image_tokens:,} of each sequence's tokens are images."
+        lines.append(each if question.images else "Batches hold only text.")
+    if autocast := PRECISIONS[question.precision].autocast:
+        lines.append(f"The forward pass runs under {autocast} autocast.")
+    if question.accumulate:
+        lines.append("Gradients accumulate over batches, so they are in memory throughout.")
+    if question.devices > 1:
+        lines.append(
+            f"FSDP2 shards each block over {question.devices} devices, and gathers weights in "
+            "their own precision. The batch and every figure are for one device."
+        )
+    return [*lines, *record.notes, _reserve(answer)]
+
+
+def _weights(answer: "Answer") -> Iterator[str]:
+    question, optimizer, record = answer.question, answer.optimizer, answer.splitting.whole.record
+    trained = record.parameters(trainable=True)
+    width = record.gradient_bytes // max(trained, 1)
+    state = optimizer.state_bytes(record) / max(trained, 1)
+    yield (
+        f"{trained:,} trained weights take {width} bytes each, {width} more for a gradient, "
+        f"and {state:.2g} for the state of {optimizer.label}."
+    )
+    yield from [PAGED] * optimizer.is_paged
+    if question.lora:
+        targets = question.lora_targets.replace(ALL_LINEAR, "every linear layer").replace(",", ", ")
+        dropout = f", with a dropout of {question.lora_dropout:g}" * (question.lora_dropout > 0)
+        yield f"LoRA of rank {question.lora} is peft's, on {targets}{dropout}."
+    packed = int(record.sizes.resident[record.structure.resident_width == 1].sum())
+    if quantization := answer.model.quantization(question):
+        yield (
+            f"{2 * packed:,} frozen weights take 4 bits each, in bitsandbytes's format "
+            f"{'with' if quantization.is_double else 'without'} double quantization."
+            + " It quantizes only linear layers, and so no experts."
+            * (ROUTING in record.notes)
+        )
+    if frozen := record.parameters() - trained - packed:
+        each = (record.weight_bytes - record.gradient_bytes - packed) // frozen
+        yield f"{frozen:,} frozen weights take {each} bytes each."
+
+
+def _attention(answer: "Answer") -> Iterator[str]:
+    variant = answer.model.variant(answer.question)
+    if variant.kernels == "cpu":
+        kernel = "Operators are the CPU's, whose attention keeps its scores under dropout."
+    elif answer.model.step(answer.question).template.attention == "eager":
+        kernel = "transformers has no fused attention for this model, so it keeps its scores."
+    else:
+        kernel = _KERNELS[variant.unfused]
+    yield f"{_MASKS[variant.mask]} {kernel}" if answer.model.most_tokens else kernel
+    if variant.kernels == "cuda" and not answer.question.card:
+        yield "The card has flash attention, as any since Ampere does. For a T4, give its name."
+
+
+def _reserve(answer: "Answer") -> str:
+    is_gpu = answer.question.kernels == "cuda"
+    libraries = f", and {format_size(CUDA_CONTEXT)} for CUDA itself" * is_gpu
+    libraries += f" and {format_size(NCCL_BUFFERS)} for NCCL" * (
+        is_gpu and answer.question.devices > 1
+    )
+    allocator = (
+        f" Set {EXPANDABLE}: without it, published runs took a median {_USUAL_EXCESS:.0%} more "
+        "than their tensors."
+    )
+    return (
+        f"The reserve is {RESERVE_SHARE:.0%} of the device, for fragmentation{libraries}. It "
+        f"includes a margin of {format_size(answer.device.reserve - answer.bare.reserve)} for what "
+        f"the estimate may miss.{allocator * is_gpu}"
+    )
+
+
+def snippet(answer: "Answer") -> str:
+    question, model, precision = (
+        answer.question,
+        answer.model,
+        PRECISIONS[answer.question.precision],
+    )
+    about = [f"{model.architecture} with {precision.weights(question.lora > 0)} weights"]
+    if quantization := model.quantization(question):
+        dtype = (
+            "float32"
+            if quantization.computes_in_float32
+            else precision.autocast or precision.frozen
+        )
+        about.append(
+            f"BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.{dtype}, "
+            f"bnb_4bit_use_double_quant={quantization.is_double})"
+        )
+    if question.lora:
+        names = question.lora_targets
+        targets = json.dumps(names if names == ALL_LINEAR else names.split(","))
+        dropout = f", lora_dropout={question.lora_dropout:g}" * (question.lora_dropout > 0)
+        about.append(f"peft.LoraConfig(r={question.lora}, target_modules={targets}{dropout})")
+    about += [f"fully_shard over {question.devices} devices"] * (question.devices > 1)
+    memory = format_size(question.memory)
+    memory = memory if parse_size(memory, "memory") == question.memory else f"{question.memory} B"
+    options = f"memory={json.dumps(memory)}, optimizer={json.dumps(question.optimizer)}"
+    options += ", accumulate=False" * (not question.accumulate)
+    options += f", chunks={question.chunks}" * (question.chunks is not None)
+    call = f"plan = kt.checkpoint(model, batch, {options})"
+    imports = "import knaplab.pytorch as kt"
+    if precision.autocast:
+        imports = f"import torch\n{imports}"
+        call = f'with torch.autocast("{question.kernels}", torch.{precision.autocast}):\n    {call}'
+    mask = " and an attention mask" * (model.variant(question).mask == PADDED)
+    described = "\n#   ".join(about)
+    return (
+        f"{imports}\n\n# model: {described}\n# batch: {shape_of(answer)}, with labels{mask}\n{call}"
+    )

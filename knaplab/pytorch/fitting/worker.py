@@ -1,0 +1,184 @@
+"""The worker that makes templates for one configuration, and checks each against another trace."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from knaplab.errors import InvalidProblem
+from knaplab.peak.checkpoints.memory import Loop
+from knaplab.peak.checkpoints.planning import Planning
+from knaplab.peak.checkpoints.record import Record
+from knaplab.peak.checkpoints.splits import Chunks, Splits, Survey, Tiles
+from knaplab.peak.fit.finding import Progress
+from knaplab.peak.fit.models import Model, Traced
+from knaplab.peak.fit.question import MOST_TOKENS, Question
+from knaplab.peak.fit.variant import NO_MASK, WINDOW
+from knaplab.pytorch.fitting.primes import NoFormula
+from knaplab.pytorch.fitting.tracer import Shape, Tracer, primes_for, shape_from
+from knaplab.pytorch.huggingface import configs, images
+from knaplab.pytorch.huggingface.depth import Stack
+from knaplab.solvers.support.child import Send, serve
+
+# A template may be further above a trace than below: a batch of one has views in place of copies.
+_MOST_BELOW, _MOST_ABOVE = 0.005, 0.05
+
+
+def described(model: Model) -> Model:
+    """With what transformers makes of its configuration."""
+    config = configs.config_of(model.config)
+    kind, text = configs.class_of(config), config.get_text_config()
+    limits = (
+        getattr(text, f"max_{name}", 0) for name in ("position_embeddings", "target_positions")
+    )
+    most = min([MOST_TOKENS, *(each for each in limits if each and each > 0)])  # XLNet's is -1.
+    window = getattr(text, "sliding_window", None)
+    is_sliding = "sliding_attention" in (
+        getattr(text, "layer_types", None) or ["sliding_attention"]
+    )
+    heads = getattr(text, "num_attention_heads", 0)
+    return replace(
+        model,
+        architecture=kind.__name__,
+        most_tokens=0 if kind.main_input_name == "pixel_values" else most,
+        window=window if is_sliding and isinstance(window, int) else 0,
+        is_grouped=getattr(text, "num_key_value_heads", None) not in (None, heads),
+        has_images=bool(images.other_inputs(config)),
+        image_tokens=images.tokens_of_an_image(config),
+    )
+
+
+def with_templates(model: Model, question: Question, progress: Progress) -> Model:
+    """For a question, and as far as can be for the other cards and lengths that an answer tries.
+
+    The question's tokens may be a default above the model's most.
+    """
+    model = model if model.member else described(model)
+    question = replace(question, tokens=min(question.tokens, model.most_tokens or MOST_TOKENS))
+    model.check(question)
+    progress(0.3)
+    model = _with_template(model, question, may_fix_tokens=True)
+    lengths = [model.window - 1, model.window] * (not model.only_tokens)
+    others: list[dict[str, Any]] = [
+        {"tokens": n} for n in lengths if model.fewest_tokens(question) <= n <= model.most_tokens
+    ]
+    if question.kernels == "cuda":
+        others.append({"memory": "L4" if question.is_old_card else "T4"})
+    for done, changes in enumerate(others):
+        progress(0.6 + 0.4 * done / len(others))
+        with suppress(InvalidProblem):
+            other = replace(question, **changes)
+            if not model.knows(other):
+                model = _with_template(model, other, may_fix_tokens=model.only_tokens > 0)
+    return model
+
+
+def _with_template(model: Model, question: Question, *, may_fix_tokens: bool) -> Model:
+    """Try the quickest and most general kind of template first."""
+    variant, only = model.variant(question), range(question.tokens, question.tokens + 1)
+    low = model.fewest_tokens(question)
+    edge, high = model.window or MOST_TOKENS + 1, model.most_tokens + 1
+    is_past = variant.mask == WINDOW or (variant.mask != NO_MASK and question.tokens >= edge)
+    general = range(max(low, edge), high) if is_past else range(low, min(high, edge))
+    causes = []
+    for is_short in (True, False):
+        for lengths in [general] * (len(general) > 1) + [only] * (
+            may_fix_tokens or len(general) <= 1
+        ):
+            is_only = lengths is only and model.most_tokens > 0
+            known = model.traced if question.tokens * is_only == model.only_tokens else {}
+            try:
+                traced = _traced(model, question, lengths, is_short)
+                found = replace(model, only_tokens=question.tokens * is_only)
+                return _checked(
+                    replace(found, traced=known | {variant: traced}), question, is_short
+                )
+            except InvalidProblem as error:
+                if not isinstance(error, NoFormula):
+                    raise
+                causes.append(str(error))
+            except Exception as error:  # The shortened model, or the shape, may be at fault.
+                causes.append(f"its step raises {error!r:.300}")
+    raise InvalidProblem(f"{model.title} cannot be estimated: {causes[-1]}. Use kt.checkpoint.")
+
+
+def _traced(model: Model, question: Question, lengths: range, is_short: bool) -> Traced:
+    variant, primes = model.variant(question), primes_for(configs.config_of(model.config).to_dict())
+    shape, rank = shape_from(primes, lengths), primes.take("rank", 1, range(100, 999))
+    keep = (lambda stack: stack.samples) if is_short else None
+    tracer = Tracer(model.config, variant, rank * bool(question.lora), keep)
+    try:
+        survey = tracer.survey(variant, shape)
+    except InvalidProblem:
+        raise
+    except Exception as error:
+        survey = Survey("", 0, f"its survey raises {error!r:.200}", {}, 0)
+    return tracer.template(
+        variant, shape, primes, survey
+    ), tracer.stack.layers if tracer.stack else ()
+
+
+def _checked(model: Model, question: Question, is_short: bool) -> Model:
+    """Compare with a trace of the question's own shape and rank, and of one more layer."""
+
+    def keep(stack: Stack) -> list[int]:
+        return sorted({*stack.samples, len(stack.layers) - 1})
+
+    variant, step = model.variant(question), model.step(question)
+    tracer = Tracer(model.config, variant, question.lora, keep if is_short else None)
+    short = (
+        step._replace(layers=tuple(step.layers[n] for n in keep(tracer.stack)))
+        if tracer.stack
+        else step
+    )
+    shape = Shape(question.batch, question.tokens)
+
+    def check(splits: Splits) -> None:
+        found = errors(short.record(splits), tracer.record(variant, shape, splits))
+        if not -_MOST_BELOW <= min(found) <= max(found) <= _MOST_ABOVE:
+            raise NoFormula("its sizes follow no formula in the batch's shape")
+
+    check(Splits())
+    with suppress(Exception):
+        check(some_splits(short.survey()))
+        return model
+    template = step.template
+    unsplit = replace(template, head="", tiled=[[] for _ in template.tiled], split=template.whole)
+    return replace(model, traced=model.traced | {variant: (unsplit, step.layers)})
+
+
+def some_splits(survey: Survey, pieces: int = 3) -> Splits:
+    chunks = Chunks(survey.head, -(-survey.rows // pieces), pieces)
+    tiles = tuple(Tiles(*each, pieces) for each in survey.parts.items())
+    return Splits(chunks if survey.head and survey.rows > pieces else None, tiles)
+
+
+def errors(estimated: Record, traced: Record) -> list[float]:
+    """Relative ones: of the weights, and of the peaks with no checkpoints and with all."""
+
+    def figures(record: Record) -> tuple[int, ...]:
+        planning = Planning(record, Loop())
+        return (
+            record.weight_bytes,
+            planning.peak_without_checkpoints,
+            planning.peak_with_every_block,
+        )
+
+    return [
+        ours / theirs - 1 for ours, theirs in zip(figures(estimated), figures(traced), strict=True)
+    ]
+
+
+def _handle(job: tuple[Model, Question], send: Send) -> Model | InvalidProblem:
+    import huggingface_hub.constants
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    huggingface_hub.constants.HF_HUB_OFFLINE = True  # Some configurations name other models.
+    try:
+        return with_templates(*job, send)
+    except InvalidProblem as error:
+        return InvalidProblem(str(error))
+
+
+if __name__ == "__main__":
+    serve(_handle)
