@@ -75,7 +75,7 @@ def run(options: argparse.Namespace) -> int:
     from knaplab.formats.atomic import write_atomically
 
     if options.list:
-        print(_listing())
+        _list()
         return 0
     if options.regenerate is not None:
         return _regenerate(options.regenerate)
@@ -154,15 +154,15 @@ def _answer(options: argparse.Namespace) -> Any:
     return answer
 
 
-def _listing() -> str:
+def _list() -> None:
+    """Only the models go to standard output, so that a script can loop over them."""
     from knaplab.peak.cards import CARDS
     from knaplab.peak.catalogue import MODELS
     from knaplab.peak.fit import model_names
 
-    models = [f"{name:14} {MODELS[name].title}" for name in model_names()]
+    print(*(f"{name:14} {MODELS[name].title}" for name in model_names()), sep="\n", flush=True)
     cards = ", ".join(f"{card.name} ({format_size(card.memory)})" for card in CARDS.values())
-    print(f"Cards for --memory: {cards}", file=sys.stderr)
-    return "\n".join(models)
+    print(f"\nCards for --memory: {cards}", file=sys.stderr)
 
 
 def _check_output(output: Path | None, model: str) -> None:

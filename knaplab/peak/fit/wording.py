@@ -140,10 +140,11 @@ def _reserve(answer: "Answer") -> str:
         f" Set {EXPANDABLE}: without it, published runs took a median {_USUAL_EXCESS:.0%} more "
         "than their tensors."
     )
+    margin = answer.device.reserve - answer.bare.reserve
+    includes = f" It includes a margin of {format_size(margin)} for what the estimate may miss."
     return (
-        f"The reserve is {RESERVE_SHARE:.0%} of the device, for fragmentation{libraries}. It "
-        f"includes a margin of {format_size(answer.device.reserve - answer.bare.reserve)} for what "
-        f"the estimate may miss.{allocator * is_gpu}"
+        f"The reserve is {RESERVE_SHARE:.0%} of the device, for fragmentation{libraries}."
+        f"{includes * (margin > 0)}{allocator * is_gpu}"
     )
 
 

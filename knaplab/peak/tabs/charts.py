@@ -23,8 +23,11 @@ KIND_COLOURS = {
 }
 # These charts have long legends, which wrap on a narrow page.
 LEGEND_BELOW = {"orientation": "h", "x": 0, "y": 0, "yref": "container", "yanchor": "bottom"}
+_KINDS_LEGEND = LEGEND_BELOW | {"traceorder": "normal", "xref": "container", "font": {"size": 11}}
 MARGIN = {"l": 8, "r": 16, "t": 52, "b": 48}
+_ALARM = "#D55E00"
 _MOST_MOMENTS = 400
+_THINNEST_SEEN = 0.002  # Of a chart's height: about half a pixel.
 
 
 def stacked_timeline(
@@ -50,6 +53,7 @@ def stacked_timeline(
             "mode": "none",
             "line": {"shape": "hvh"},
             "fillcolor": KIND_COLOURS[kind],
+            "showlegend": bool(memory.max() >= _THINNEST_SEEN * total.max()),
             "hoverinfo": "skip",
         }
         for kind, memory in kinds.items()
@@ -70,7 +74,7 @@ def stacked_timeline(
     shapes = [style.rule("x", turn, "backward pass begins")]
     if 0 < limit <= 2 * top:
         top = max(top, limit)
-        shapes.append(style.rule("y", limit, f"{limit_name}, {format_size(limit)}"))
+        shapes.append(_limit_rule("y", limit, limit_name))
     return style.figure(
         title,
         traces,
@@ -80,7 +84,7 @@ def stacked_timeline(
         hovermode="x",
         height=380,
         margin=MARGIN,
-        legend=LEGEND_BELOW | {"traceorder": "normal"},
+        legend=_KINDS_LEGEND,
     )
 
 
@@ -106,12 +110,18 @@ def stacked_device(title: str, parts: Mapping[str, tuple[int, str]], capacity: i
         traces,
         style.size_axis("Memory", 1.12 * max(capacity, sum(size for size, _ in parts.values()))),
         {"visible": False, "range": [-0.8, 0.8]},
-        shapes=[style.rule("x", capacity, f"device, {format_size(capacity)}")],
+        shapes=[_limit_rule("x", capacity, "device")],
         barmode="stack",
         height=220,
         margin=MARGIN,
-        legend=LEGEND_BELOW | {"traceorder": "normal"},
+        legend=_KINDS_LEGEND,
     )
+
+
+def _limit_rule(axis: str, limit: int, name: str) -> Part:
+    """In front, because memory that passes a limit would cover it."""
+    rule = style.rule(axis, limit, f"{name}, {format_size(limit)}")
+    return rule | {"layer": "above", "line": rule["line"] | {"color": _ALARM, "width": 2}}
 
 
 def _peak_mark(at: int, size: int, length: int) -> Part:
@@ -122,7 +132,7 @@ def _peak_mark(at: int, size: int, length: int) -> Part:
         "mode": "markers+text",
         "text": [f"peak, {format_size(size)}"],
         "textposition": "top left" if at > 0.6 * length else "top right",
-        "marker": {"symbol": "triangle-down", "size": 10, "color": "#D55E00"},
+        "marker": {"symbol": "triangle-down", "size": 10, "color": _ALARM},
         "cliponaxis": False,
         "showlegend": False,
         "hoverinfo": "skip",
