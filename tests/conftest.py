@@ -26,3 +26,9 @@ def _fail_skips_in_ci(report):
         if not any(cause in reason for cause in ("CUDA", "KNAPLAB_BENCHMARKS", "Hub cannot")):
             report.outcome, report.longrepr = "failed", f"Not allowed in CI: {reason}"
     return report
+
+
+def pytest_collection_modifyitems(items):
+    """A notebook's cell says on standard error when it is the first to compile a solver."""
+    for notebook in {item.parent for item in items if item.path.suffix == ".ipynb"}:
+        notebook.skip_compare += ("stderr",)

@@ -20,7 +20,10 @@ _FIRST_CALL = """
 import json, sys, time
 clock = [time.perf_counter()]
 import knaplab
-problem = knaplab.generate("uncorrelated", 100, 5000)
+if sys.argv[2] == "3":
+    problem = knaplab.Problem(memory=[4, 2, 3], runtime=[10, 7, 8], budget=5)
+else:
+    problem = knaplab.generate("uncorrelated", int(sys.argv[2]), 5000)
 for _ in range(2):
     clock.append(time.perf_counter())
     knaplab.solve(problem, sys.argv[1])
@@ -52,14 +55,27 @@ def scale(report: Report) -> None:
 
 
 def startup(report: Report) -> None:
-    rows = []
+    rows, first = [], {}
     for solver in counting(("core", "hirschberg"), "startup"):
         with tempfile.TemporaryDirectory() as cache:
-            command = [sys.executable, "-c", _FIRST_CALL, solver]
-            environment = os.environ | {"NUMBA_CACHE_DIR": cache}
-            cold, cached = (
-                json.loads(subprocess.check_output(command, env=environment)) for _ in range(2)
-            )
-        rows.append([solver, *map(format_seconds, (cached[0], cold[1], cached[1], cached[2]))])
-    head = ("Solver", "import knaplab", "First call ever", "First call in a process", "Next call")
+            small, cold, cached = (_first_calls(solver, items, cache) for items in (3, 100, 100))
+        first[solver] = small[1] / cold[1]
+        rows.append([solver, *map(format_seconds, (cached[0], small[1], cold[1], *cached[1:]))])
+    head = (
+        "Solver",
+        "import knaplab",
+        "3 items, never compiled",
+        "100 items, compiling",
+        "First call in a later process",
+        "Next call",
+    )
     report.table("First-call cost: compiling once, then loading numba and the cache", head, rows)
+    worst = max(first.values())
+    report.target("Three items within a fifth of the time to compile", times(worst), worst <= 0.2)
+
+
+def _first_calls(solver: str, items: int, cache: str) -> list[float]:
+    """The seconds of a new process's import, first call and second call."""
+    command = [sys.executable, "-c", _FIRST_CALL, solver, str(items)]
+    printed = subprocess.check_output(command, env=os.environ | {"NUMBA_CACHE_DIR": cache})
+    return list(json.loads(printed))

@@ -1,5 +1,6 @@
 """Writes that replace a file whole or not at all."""
 
+import errno
 import os
 import secrets
 import shutil
@@ -11,6 +12,11 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".knaplab-{secrets.token_hex(8)}.tmp")
     try:
+        # A rename needs only the folder's permission. For root, access() is always true.
+        if target.exists() and not (os.access(target, os.W_OK) and target.stat().st_mode & 0o222):
+            raise OSError(
+                errno.EACCES, "The file is read-only: give another name, or allow writing"
+            )
         with draft.open("xb") as file:
             if target.exists():
                 shutil.copymode(target, draft)

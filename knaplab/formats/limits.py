@@ -8,6 +8,7 @@ from knaplab.errors import InvalidProblem
 MAX_FILE_BYTES = 256 * 2**20
 MAX_ITEMS = 2_000_000
 MAX_COLUMNS = 16_384
+MAX_WORKBOOK_ELEMENTS = 200_000  # Excel allows 65,490 cell formats, of up to three elements each.
 MAX_JSON_DEPTH = 32
 MAX_JSON_VALUES = 16_000_000
 

@@ -32,6 +32,10 @@ class Tick(NamedTuple):
     is_loading: bool
 
 
+class Compiling(NamedTuple):
+    """One of our kernels was not on the disk."""
+
+
 class Started(NamedTuple):
     clock: float
     baseline: int

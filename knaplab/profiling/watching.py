@@ -7,10 +7,11 @@ from contextlib import suppress
 from threading import Event
 
 from knaplab.profiling import resident
-from knaplab.profiling.messages import TICK_SECONDS, Finished, Job, Started, Tick
+from knaplab.profiling.messages import TICK_SECONDS, Compiling, Finished, Job, Started, Tick
 from knaplab.profiling.transcript import StackFile, Transcript
 from knaplab.run import Outcome, Sample
 from knaplab.solvers.support.child import START_SECONDS, Child, ChildEnded
+from knaplab.solvers.support.first_use import POLICY
 
 OnSample = Callable[[Sample], object]
 
@@ -43,7 +44,10 @@ class Worker:
 
     def _receive(self) -> object:
         self._on_poll()
-        return self._child.receive(_POLL_SECONDS)
+        reply = self._child.receive(_POLL_SECONDS)
+        if isinstance(reply, Compiling):
+            POLICY.on_compile()
+        return reply
 
     def warm_up(self, job: Job, cap: int) -> bool:
         """Say whether a function got through three items. If it did not, the worker is ended.
@@ -98,7 +102,7 @@ class Worker:
                 peak = max(peak, used)
             # A function does not stop itself, so it is ended once it is known where it was.
             is_late = seconds > limit and bool(job.parcel and self._stack.frames())
-            if self._cancel.is_set():  # First, as Ctrl-C also ends a worker that is starting.
+            if self._cancel.is_set():  # First, as on Windows Ctrl-C can end a starting worker.
                 outcome, message = Outcome.CANCELLED, "was stopped"
             elif isinstance(reply, MemoryError) or used > cap + _SLACK_BYTES:
                 outcome = Outcome.OUT_OF_MEMORY

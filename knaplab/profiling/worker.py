@@ -17,12 +17,13 @@ from typing import Any
 
 from knaplab.errors import InvalidPlan
 from knaplab.profiling import precompile, resident
-from knaplab.profiling.messages import TICK_SECONDS, Finished, Job, Started, Tick
+from knaplab.profiling.messages import TICK_SECONDS, Compiling, Finished, Job, Started, Tick
 from knaplab.profiling.shipping import Parcel
 from knaplab.profiling.transcript import END_OF_JOB
 from knaplab.run import Outcome
 from knaplab.solvers.functions.calling import Call, is_bits, miniature
 from knaplab.solvers.support.child import Send, serve
+from knaplab.solvers.support.first_use import POLICY
 from knaplab.solvers.table import TABLE
 
 # How allocation failures surface from torch, C++ and the threading module.
@@ -37,6 +38,8 @@ _kept: dict[bytes, Callable[..., Any]] = {}
 
 
 def handle(job: Job, send: Send) -> Finished:
+    # A function may call our solvers, and its warm-up on three items must compile them.
+    POLICY.plain_seconds, POLICY.on_compile = 0, lambda: send(Compiling())
     if job.parcel is None:
         return _run_ours(job, send)
     os.dup2(2, 1)  # The supervisor reads what a function prints.

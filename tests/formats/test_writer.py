@@ -137,3 +137,12 @@ def test_a_write_keeps_links_and_permissions(tmp_path):
     write(PROBLEM, link)
     assert read(target) == PROBLEM
     assert target.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_read_only_file_is_kept(tmp_path):
+    path = tmp_path / "kept.json"
+    path.write_text("mine")
+    path.chmod(0o444)
+    with pytest.raises(PermissionError, match=r"read-only.*kept\.json"):
+        write(Problem([1], [1], 1), path)
+    assert (path.read_text(), list(tmp_path.iterdir())) == ("mine", [path])

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from knaplab import InvalidProblem, Problem, frontier, solve
 from knaplab.solvers import SOLVERS
 from knaplab.solvers.random_first import RandomFirst
 from knaplab.solvers.support import compiled
+from knaplab.solvers.support.child import Child
 
 KERNEL = """
 from knaplab.solvers.support.compiled import kernel
@@ -106,3 +108,14 @@ def test_a_size_lost_in_rounding_does_not_cost_the_large_item(solver):
 def test_what_is_no_number_is_named(memory, runtime, budget, cause):
     with pytest.raises(InvalidProblem, match=cause):
         Problem(memory, runtime, budget)
+
+
+def test_ctrl_c_does_not_reach_a_child_that_is_still_starting():
+    default = signal.signal(signal.SIGINT, signal.default_int_handler)
+    child = Child("knaplab.profiling.worker", keep_output=True)
+    signal.signal(signal.SIGINT, default)
+    child.send("no job")
+    while (reply := child.receive(0.01)) is None:
+        os.kill(child.pid, signal.SIGINT)
+    child.close()
+    assert (type(reply), child.output.read()) == (RuntimeError, b"")

@@ -2,11 +2,11 @@
 
 import io
 import warnings
-import zipfile
 from typing import Any
 
 from knaplab.errors import InvalidProblem
 from knaplab.formats.limits import MAX_ITEMS, MAX_JSON_VALUES, check_items, check_size
+from knaplab.formats.tables.archive import CountingArchive
 from knaplab.formats.tables.rows import Row
 from knaplab.formats.tables.source import Table
 
@@ -19,21 +19,25 @@ def is_zip(data: bytes) -> bool:
 
 def sheets(data: bytes) -> dict[str, Table]:
     """Each sheet that has any cells, by its name. A formula gives the value that was last saved."""
-    import openpyxl
+    from openpyxl.reader.excel import ExcelReader
 
     try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            # zipfile never unpacks more than an entry's stated size.
-            check_size(sum(entry.file_size for entry in archive.infolist()))
-            if "xl/workbook.xml" not in archive.namelist():
-                raise InvalidProblem("This is a zip archive but no .xlsx workbook: unpack it.")
+        archive = CountingArchive(io.BytesIO(data))
+        # zipfile never unpacks more than an entry's stated size.
+        check_size(sum(entry.file_size for entry in archive.infolist()))
+        if "xl/workbook.xml" not in archive.namelist():
+            raise InvalidProblem("This is a zip archive but no .xlsx workbook: unpack it.")
         with warnings.catch_warnings(action="ignore"):  # They are about styles and extensions.
-            book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+            reader = ExcelReader(io.BytesIO(data), read_only=True, data_only=True, keep_links=False)
+            reader.archive = archive
+            reader.read()
             cells = _Allowance()
-            found = {sheet.title: _rows(sheet, cells) for sheet in book.worksheets}
+            found = {sheet.title: _rows(sheet, cells) for sheet in reader.wb.worksheets}
     except InvalidProblem:
         raise
-    except Exception:  # A damaged part can fail in any of several parsers.
+    except Exception as error:  # A damaged part can fail in any of several parsers.
+        if isinstance(error.__cause__, InvalidProblem):  # openpyxl wraps every ValueError.
+            raise error.__cause__ from None
         raise InvalidProblem(
             "This Excel workbook is damaged or cut short: save it again, or save the sheet as CSV."
         ) from None

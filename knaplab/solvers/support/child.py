@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
@@ -42,13 +42,14 @@ class Child:
         if root.name != "site-packages":
             environment["PYTHONPATH"] = os.pathsep.join(paths)
         # -P: a file in the user's folder must not stand in for a module.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE if keep_output else None,
-            env=environment,
-        )
+        with _ctrl_c_blocked():
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE if keep_output else None,
+                env=environment,
+            )
         self.output = cast(IO[bytes], self._process.stderr)
         self.pid = self._process.pid
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -77,6 +78,16 @@ class Child:
 
     def resident_bytes(self) -> int:
         return resident_bytes(self.pid)
+
+
+@contextlib.contextmanager
+def _ctrl_c_blocked() -> Iterator[None]:
+    """A child inherits this, which covers its imports, until `serve` ignores Ctrl-C itself."""
+    with contextlib.ExitStack() as restoring:
+        if sys.platform != "win32":
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+            restoring.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+        yield
 
 
 def resident_bytes(pid: int) -> int:

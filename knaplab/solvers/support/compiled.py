@@ -11,7 +11,9 @@ from typing import Any, TypeVar, cast
 import numba
 from llvmlite import ir
 from numba.core.caching import FunctionCache
-from numba.extending import intrinsic
+from numba.extending import lower_builtin, type_callable
+
+from knaplab.solvers.support.uncompiled import allow_plain_python
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -42,12 +44,15 @@ def kernel(function: Function) -> Function:
     compiled = numba.njit(function, nogil=True, error_model="numpy")
     with suppress(RuntimeError):  # Neither the install folder nor the user's cache is writable.
         compiled._cache = _ForgivingCache(function)
+    allow_plain_python(compiled)
     return cast(Function, compiled)
 
 
 def inlined(function: Function) -> Function:
     """A part of other kernels, compiled into each one that calls it."""
-    return cast(Function, numba.njit(function, inline="always"))
+    compiled = numba.njit(function, inline="always")
+    allow_plain_python(compiled)
+    return cast(Function, compiled)
 
 
 @cache
@@ -72,13 +77,16 @@ def _read(path: Path) -> tuple[bytes, list[str]]:
     return source, imported
 
 
-def _product_at_least(context: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        a, b, c, d = (builder.sext(argument, ir.IntType(128)) for argument in arguments)
-        return builder.icmp_signed(">=", builder.mul(a, b), builder.mul(c, d))
-
-    return numba.boolean(*[numba.int64] * 4), generate
+def product_at_least(a: int, b: int, c: int, d: int) -> bool:
+    """Bytes times FLOPs is far past 2**63, so a kernel does this in 128 bits."""
+    return int(a) * int(b) >= int(c) * int(d)
 
 
-# a * b >= c * d in 128 bits, for use in kernels: bytes times FLOPs is far past 2**63.
-product_at_least = cast(Callable[[int, int, int, int], bool], intrinsic(_product_at_least))
+def _in_128_bits(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    a, b, c, d = (builder.sext(argument, ir.IntType(128)) for argument in arguments)
+    return builder.icmp_signed(">=", builder.mul(a, b), builder.mul(c, d))
+
+
+_FACTORS = [numba.int64] * 4
+type_callable(product_at_least)(lambda _: lambda a, b, c, d: numba.boolean(*_FACTORS))
+lower_builtin(product_at_least, *_FACTORS)(_in_128_bits)

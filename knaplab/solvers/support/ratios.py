@@ -26,25 +26,24 @@ def swap(a: Any, b: Any) -> None:
 
 @kernel
 def _scramble(number: int) -> int:
-    """A fixed one-to-one shuffle of the int64s, so that nothing depends on a random seed."""
-    return number * 0x2545F4914F6CDD1D
+    """A fixed shuffle, in place of a random seed. numba lets only unsigned products wrap."""
+    return int(np.int64(np.uint64(number) * np.uint64(0x2545F4914F6CDD1D)))
 
 
 @kernel
 def partition(items: Records, start: int, stop: int) -> tuple[int, int]:
     """Arrange a span as better items, copies of one item, worse items. Return the copies' span.
 
-    Equal ratios are ordered by scrambled size: identical items meet, and neighbours differ in
-    size, which fills a budget sooner. The loops do not branch on the comparison, which a
-    processor would mispredict half the time.
+    Equal ratios are ordered by size, so that identical items meet. The loops do not branch on the
+    comparison, which a processor would mispredict half the time.
     """
     pivot = items[start + (_scramble(start + 31 * stop) >> 24) % (stop - start)]
-    memory, runtime, rank = pivot.memory, pivot.runtime, _scramble(pivot.memory)
+    memory, runtime = pivot.memory, pivot.runtime
     first = start
     for item in items[start:stop]:
         no_worse = product_at_least(item.runtime, memory, runtime, item.memory)
         no_better = product_at_least(runtime, item.memory, item.runtime, memory)
-        better = no_worse & ((not no_better) | (_scramble(item.memory) < rank))
+        better = no_worse & ((not no_better) | (item.memory < memory))
         swap(item, items[np.uint64(first)])
         first += better
     last = first
