@@ -20,6 +20,7 @@ MODULES = [
     "knaplab.formats",
     "knaplab.ui",
     "knaplab.peak",
+    "knaplab.peak.fit",
     "knaplab.pytorch",
 ]
 LOOSE = {

@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -47,7 +48,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ValueError, MemoryError, OSError, ImportError) as error:
-        print(f"knaplab: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        cause = re.sub(r"^\[Errno \d+\] ", "", " ".join(str(error).splitlines()))
+        print(f"knaplab: {cause}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

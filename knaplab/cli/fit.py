@@ -81,14 +81,15 @@ def run(options: argparse.Namespace) -> int:
         return _regenerate(options.regenerate)
     _check_output(options.output, options.model)
     answer = _answer(options)
+    if options.output and answer.fits:  # First, in case the reader of a pipe leaves early.
+        if options.output.suffix == ".py":
+            write_atomically(options.output, answer.plan().code().encode())
+        else:
+            write(answer.plan(), options.output)
     print(json.dumps(_fields(answer)) if options.json else _report(answer), flush=True)
     if options.output and not answer.fits:
         print(f"knaplab: nothing fits, so {options.output} was not written.", file=sys.stderr)
         return 1
-    if options.output and options.output.suffix == ".py":
-        write_atomically(options.output, answer.plan().code().encode())
-    elif options.output:
-        write(answer.plan(), options.output)
     return 0
 
 
@@ -139,9 +140,13 @@ def _answer(options: argparse.Namespace) -> Any:
             f"{model.title} takes no images beside its tokens: leave out --images."
         )
     if options.tokens in (None, _MAX) and model.most_tokens:
-        question = replace(question, tokens=min(question.tokens, model.most_tokens))
+        fewest = model.fewest_tokens(question) * (options.tokens == _MAX)
+        question = replace(question, tokens=min(max(question.tokens, fewest), model.most_tokens))
         model = fit.traced_model(model, question)
     answer = fit.Answer(model, question)
+    if not model.most_tokens and (options.padded or options.tokens not in (None, _MAX)):
+        unused = "takes only images, so --tokens and --padded have no effect"
+        print(f"knaplab: {printable(model.title)} {unused}.", file=sys.stderr)
     if options.tokens == _MAX:
         if answer.longest_tokens is None:
             raise InvalidProblem(
@@ -188,9 +193,9 @@ def _fields(answer: Any) -> dict[str, Any]:
         "seconds",
         "largest_batch",
         "parts",
+        "reserve",
     )
     return {name: getattr(answer, name) for name in names} | {
-        "reserve": answer.device.reserve,
         "model": answer.model.title,
         "question": vars(answer.question),
         "routes": [route._asdict() for route in answer.routes],
@@ -204,7 +209,7 @@ def _report(answer: Any) -> str:
 
     every = "with every block" + " and chunks" * bool(answer.question.chunks)
     rows = {name: format_size(size) for name, size in answer.parts.items()} | {
-        "reserve": format_size(answer.device.reserve),
+        "reserve": format_size(answer.reserve),
         **answer.splits.words(),
         "with no checkpoints": f"{format_size(answer.bytes_without_checkpoints)} of tensors",
         every: f"{format_size(answer.bytes_with_all_checkpoints)} of tensors",

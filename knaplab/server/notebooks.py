@@ -14,7 +14,7 @@ def copy_to(target: Path) -> list[str]:
     """Add the notebooks that ``target`` lacks. Return those left alone that differ from ours."""
     target.mkdir(parents=True, exist_ok=True)
     edited = []
-    for source in sorted(folder().glob("*.ipynb")):
+    for source in sorted([*folder().glob("*.ipynb"), folder() / "README.md"]):
         copy = target / source.name
         if not copy.exists():
             shutil.copyfile(source, copy)

@@ -134,7 +134,11 @@ def test_chunks_are_used_if_nothing_else_fits_or_if_they_are_allowed():
         ({"memory": "80 GB", "tokens": 2048}, ["fused AdamW", "LoRA of rank 16", "the H200"]),
         ({"memory": "24 GB"}, ["LoRA of rank 16", "4-bit QLoRA of rank 16", "the H200"]),
         ({"memory": "T4", "batch": 64, "chunks": False}, ["4-bit QLoRA of rank 16 with "]),
-        ({"memory": "2 GB", "lora": 8}, ["the L4", "the A100-80GB with FSDP2 over 2"]),
+        ({"memory": "2 GB", "lora": 8}, ["4-bit weights on the T4", "the L4"]),
+        (
+            {"memory": "T4", "tokens": 8192, "lora": 16, "quantize": "4bit"},
+            ["float16 autocast with padded batches", "the L4"],
+        ),
     ],
 )
 def test_what_does_not_fit_offers_routes_that_do(dials, routes):
@@ -231,3 +235,12 @@ def test_a_damaged_plan_is_refused(tmp_path, change, message):
     (tmp_path / "plan.json").write_text(json.dumps(json.loads(SAMPLE.read_text()) | change))
     with pytest.raises(InvalidProblem, match=f"plan.json: .*{message}"):
         read_plan(tmp_path / "plan.json")
+
+
+def test_a_leaner_method_is_offered_only_where_it_helps():
+    large = ask("llama3.1-70b", memory="RTX-4090").routes
+    assert [route.words for route in large] == [
+        "4-bit QLoRA of rank 16 on the RTX-A6000",
+        "the A100-80GB with FSDP2 over 16 devices",
+    ]
+    assert not any("lora" in r.changes for r in ask("vit-base", memory="T4", batch=4000).routes)

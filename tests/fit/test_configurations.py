@@ -89,6 +89,7 @@ def test_a_configurations_quantization_counts():
         ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000"),
         ({"num_hidden_layers": None}, "num_hidden_layers is None"),
         ({"hidden_size": "4096"}, "hidden_size is '4096'"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings is 'false'"),
         ({"vocab_size": [1, 2]}, "vocab_size is"),
         ({"num_key_value_heads": 5}, "no multiple of num_key_value_heads"),
         ({"model_type": "xlnet", "max_position_embeddings": -1}, "max_position_embeddings is -1"),
@@ -117,3 +118,9 @@ def test_every_size_of_a_family_was_factored(kind):
     text = lzma.decompress((FOLDER / f"{kind}.xz").read_bytes()).decode().rpartition("\n")[0]
     coefficients = {float(each) for each in re.findall(r'(?:"|\+ )([\d.]+)(?=\*|",(?!\d))', text)}
     assert 0 < max(coefficients) <= 3 * 5056  # Some states of the random generator.
+
+
+def test_a_missing_size_is_named_among_the_assumptions():
+    lacking = {name: value for name, value in LLAMA.items() if name != "num_hidden_layers"}
+    said = [" ".join(Answer(model(each), ASKED).assumptions()) for each in (LLAMA, lacking)]
+    assert ["lacks num_hidden_layers" in each for each in said] == [False, True]

@@ -219,3 +219,42 @@ def test_a_trace_has_limits(monkeypatch, limit, error):
     monkeypatch.setattr(finding, limit, 0)
     with pytest.raises(error, match="Tracing took more than 0"):
         traced_model("gpt2", Question("1 GB", kernels="cpu"))
+
+
+DEEP = NARROW | {"model_type": "llama", "num_hidden_layers": 12}
+LATE_LAYERS_KEPT = {
+    "load_in_4bit": True,
+    "bnb_4bit_compute_dtype": "bfloat16",
+    "llm_int8_skip_modules": ["lm_head", *(f"model.layers.{n}.mlp" for n in (4, 6, 7, 8, 10))],
+}
+
+
+@pytest.mark.parametrize(
+    ("fields", "dials"),
+    [
+        ({"quantization_config": LATE_LAYERS_KEPT}, {}),
+        ({}, {"lora_targets": "layers.1.mlp.up_proj,layers.7.mlp.up_proj"}),
+    ],
+    ids=["unquantized", "LoRA"],
+)
+def test_a_setting_that_names_some_layers_counts_for_just_those(fields, dials):
+    asked = Question("L4", 2, 100, lora=4, kernels="cuda", **dials)
+    model = traced_here(DEEP | fields, asked)
+    assert template_errors(model, asked) == pytest.approx([0] * 6, abs=0.005)
+
+
+def test_a_configuration_that_asks_for_eager_attention_gets_it():
+    asked = Question("L4", 2, 2000)
+    fused, eager = (
+        Answer(traced_here(DEEP | fields, asked), asked).bytes_without_checkpoints
+        for fields in ({}, {"attn_implementation": "eager"})
+    )
+    scores = 2 * 4 * 2000**2
+    assert eager - fused > 12 * 4 * scores
+
+
+def test_the_most_tokens_are_found_when_images_take_more_than_the_default(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(LLAVA))
+    options = ["--memory", "20 GB", "--device", "cpu", "--images", "17", "--json"]
+    assert main(["fit", str(tmp_path), *options, "--tokens", "max"]) == 0
+    assert json.loads(capsys.readouterr().out)["question"]["tokens"] == 2048

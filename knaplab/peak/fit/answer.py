@@ -21,6 +21,7 @@ from knaplab.peak.fit import wording
 from knaplab.peak.fit.models import Model
 from knaplab.peak.fit.question import MOST_BATCH, Question
 from knaplab.peak.fit.routes import Route, routes_from
+from knaplab.peak.fit.variant import NOWHERE
 from knaplab.problem import summary_html, summary_text
 
 UPDATE = "optimizer's update"
@@ -101,6 +102,11 @@ class Answer:
         return self.bare.tensor_bytes(self.usage.peak)
 
     @property
+    def reserve(self) -> int:
+        """What is kept free beside the tensors."""
+        return self.device.reserve
+
+    @property
     def bytes_without_checkpoints(self) -> int:
         return self.bare.tensor_bytes(self.splitting.whole.peak_without_checkpoints)
 
@@ -126,6 +132,11 @@ class Answer:
     def seconds(self) -> float:
         """An estimate, from fixed prices, of the time that the plan adds to a step."""
         return self._cost[1]
+
+    @property
+    def is_unfused(self) -> bool:
+        """Whether attention keeps its scores on this card, where on others it might not."""
+        return self.model.variant(self.question).unfused != NOWHERE
 
     @property
     def gradient_bytes(self) -> int:

@@ -70,6 +70,8 @@ def check_sizes(name: str, config: Config) -> None:
     for field, value in config.items():
         if isinstance(value, dict) and field.endswith("config"):
             check_sizes(f"{name}'s {field:.40}", value)
+        if field == "tie_word_embeddings" and not isinstance(value, bool | None):
+            raise InvalidProblem(f"In {name}, {field} is {value!r:.40}: give true or false.")
         if field not in _LARGEST or value is None or (field, value) == ("n_inner", 0):
             continue
         numbers = value if isinstance(value, list) else [value]

@@ -93,7 +93,8 @@ class Model:
             )
         if self.quantization(question) and not question.lora:
             raise InvalidProblem(
-                f"The 4-bit weights of {self.title} cannot be trained: give a rank for LoRA."
+                f"The 4-bit weights of {self.title} cannot be trained: train LoRA instead, such as "
+                "with --lora 16, or under Train on the tab."
             )
 
     def knows(self, question: Question) -> bool:

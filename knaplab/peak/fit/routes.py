@@ -1,6 +1,7 @@
 """The changes that people would make to a set-up that does not fit."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -28,20 +29,37 @@ class Route(NamedTuple):
 def routes_from(answer: "Answer") -> list[Route]:
     """Up to two on the same device, and then other hardware."""
     found = list(islice(_on_this_device(answer), _MOST_ROUTES - 1))
+    found += [] if found else _leanest_on_a_larger_card(answer)
     found += islice(_on_other_devices(answer), _MOST_ROUTES - len(found))
     return [Route(_words(each), each) for each in found or [_enough_memory(answer)]]
 
 
-def _on_this_device(answer: "Answer") -> Iterator[Changes]:
-    """One for each way to train, from the one that was asked for to the leanest."""
-    question = answer.question
-    lora = {} if question.lora else {"lora": _USUAL_RANK}
+def _methods(answer: "Answer") -> list[Changes]:
+    """The ways to train, from the one that was asked for to the leanest."""
+    lora = {} if answer.question.lora else {"lora": _USUAL_RANK}
     methods: list[Changes] = [{}, *([lora] if lora else [])]
-    if not answer.model.quantization(question):
+    if not answer.model.quantization(answer.question):
         methods.append(lora | {"quantize": FOUR_BIT})
-    for method in methods:
+    return methods
+
+
+def _on_this_device(answer: "Answer") -> Iterator[Changes]:
+    """A leaner method is no use if it allows a smaller batch than one before it."""
+    most = 0
+    for method in _methods(answer):
         if changes := _with_least_else(answer, method):
-            yield changes
+            changed = replace(answer.question, **changes)
+            if changed.batch * changed.tokens >= most:
+                most = changed.batch * changed.tokens
+                yield changes
+
+
+def _leanest_on_a_larger_card(answer: "Answer") -> list[Changes]:
+    method = _methods(answer)[-1]
+    if not (method and answer.model.knows(replace(answer.question, **method))):
+        return []
+    card = answer.but(**method).smallest_card
+    return [method | {"memory": card}] if card and card != answer.smallest_card else []
 
 
 def _with_least_else(answer: "Answer", method: Changes) -> Changes | None:
@@ -71,11 +89,13 @@ def _levers(answer: "Answer") -> Iterator[Changes]:
         yield {"chunks": True}
     if is_adam and optimizer.together:
         yield {"optimizer": "adamw-fused"}
-    if question.batch > 1:
-        yield {"batch": 1}
     if question.is_old_card:
         yield {"precision": "fp16"}
-    elif PRECISIONS[question.precision].trained == "float32":
+    if answer.is_unfused and model.is_grouped:
+        yield {"padded": True}  # With a mask, transformers repeats the heads for a fused kernel.
+    if question.batch > 1:
+        yield {"batch": 1}
+    if not question.is_old_card and PRECISIONS[question.precision].trained == "float32":
         yield {"precision": "bf16"}
     if is_adam:
         yield {"optimizer": "adamw-8bit"}
@@ -92,14 +112,15 @@ def _on_other_devices(answer: "Answer") -> Iterator[Changes]:
     here = ({"devices": n} for n in counts if n <= _MOST_IN_A_NODE)
     larger = question.kernels == "cuda" and question.memory < CARDS["A100-80GB"].memory
     rented: Changes = {"memory": "A100-80GB"} if larger else {}
-    for options in (here, (rented | {"devices": n} for n in counts)):
+    many = (rented | {"devices": n} for n in counts if not answer.smallest_card)
+    for options in (here, many):
         if changes := next((each for each in options if answer.fits_with(**each)), None):
             yield changes
             return
 
 
 def _enough_memory(answer: "Answer") -> Changes:
-    fixed = answer.device.reserve - int(RESERVE_SHARE * answer.question.memory)
+    fixed = answer.reserve - int(RESERVE_SHARE * answer.question.memory)
     least = 1.005 * (answer.bytes + fixed) / (1 - RESERVE_SHARE)  # Printing rounds.
     return {"memory": min(int(parse_size(format_size(int(least)), "memory")), 10**15)}
 
@@ -114,6 +135,8 @@ def _words(changes: Changes) -> str:
                 words.append("4-bit weights")
             case "chunks":
                 words.append("chunks and tiles")
+            case "padded":
+                words.append("padded batches")
             case "optimizer":
                 words.append("fused AdamW" if value == "adamw-fused" else "8-bit AdamW")
             case "batch":
@@ -129,4 +152,5 @@ def _words(changes: Changes) -> str:
             case "devices":
                 words.append(f"FSDP2 over {value} devices")
     first, *rest = words
-    return f"{first} with {' and '.join(rest)}" if rest else first
+    link = "on" if [*changes][-1] == "memory" else "with"
+    return f"{first} {link} {' and '.join(rest)}" if rest else first

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from knaplab.peak.checkpoints.device import CUDA_CONTEXT, NCCL_BUFFERS, RESERVE_SHARE
 from knaplab.peak.checkpoints.optimizers import PAGED
+from knaplab.peak.fit.families import FAMILIES
 from knaplab.peak.fit.question import ALL_LINEAR, PRECISIONS
 from knaplab.peak.fit.template import ROUTING
 from knaplab.peak.fit.variant import EVERYWHERE, IF_GROUPED, NO_MASK, NOWHERE, PADDED, WINDOW
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 EXPANDABLE = "PYTORCH_ALLOC_CONF=expandable_segments:True"
 _USUAL_EXCESS = 0.16  # In published runs, the median of what nvidia-smi showed above the tensors.
+_SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size")
 _MASKS = {
     NO_MASK: "Sequences are not padded, so attention has no mask.",
     WINDOW: "Sequences reach the sliding window, so attention has a mask. flash-attn needs none.",
@@ -33,7 +35,7 @@ _KERNELS = {
 def shape_of(answer: "Answer") -> str:
     question, model = answer.question, answer.model
     if not model.most_tokens:
-        return f"{question.batch:,} images"
+        return f"{question.batch:,} image{'s' * (question.batch != 1)}"
     images = f", with {question.images} image{'s' * (question.images != 1)} each"
     return f"{question.batch:,} x {question.tokens:,} tokens{images * model.has_images}"
 
@@ -45,13 +47,15 @@ def device_of(answer: "Answer") -> str:
 
 def sentence(answer: "Answer", *, with_change: bool) -> str:
     title, memory = answer.model.title[:80], device_of(answer)
-    tensors, reserve = format_size(answer.bytes), format_size(answer.device.reserve)
+    tensors, reserve = format_size(answer.bytes), format_size(answer.reserve)
     needs = f"an estimated {tensors} of tensors and a reserve of {reserve}"
     if not answer.fits:
         largest = sorted(answer.parts.items(), key=lambda part: -part[1])[:4]
         mostly = ", ".join(
             f"{name} {format_size(size)}" for name, size in largest if size > answer.bytes / 20
         )
+        if answer.is_unfused:
+            mostly += "; no fused kernel applies here, so attention keeps all its scores"
         change = f"; the nearest change that fits is {answer.nearest_change}" if with_change else ""
         return f"It does not fit in {memory}: {title} needs at least {needs} ({mostly}){change}."
     is_close = answer.bytes * (1 + _USUAL_EXCESS) > answer.question.memory
@@ -75,6 +79,11 @@ def assumptions(answer: "Answer") -> list[str]:
         *_weights(answer),
         *_attention(answer),
     ]
+    family = FAMILIES.get(model.config["model_type"])
+    if family and family.has_widths and (missing := [n for n in _SIZES if n not in model.config]):
+        lines.append(
+            f"The configuration lacks {', '.join(missing)}: transformers' default is used."
+        )
     if model.has_images:
         each = f"{question.images * model.image_tokens:,} of each sequence's tokens are images."
         lines.append(each if question.images else "Batches hold only text.")
@@ -122,7 +131,7 @@ def _attention(answer: "Answer") -> Iterator[str]:
     if variant.kernels == "cpu":
         kernel = "Operators are the CPU's, whose attention keeps its scores under dropout."
     elif answer.model.step(answer.question).template.attention == "eager":
-        kernel = "transformers has no fused attention for this model, so it keeps its scores."
+        kernel = "This model runs transformers' eager attention, which keeps its scores."
     else:
         kernel = _KERNELS[variant.unfused]
     yield f"{_MASKS[variant.mask]} {kernel}" if answer.model.most_tokens else kernel
@@ -140,7 +149,7 @@ def _reserve(answer: "Answer") -> str:
         f" Set {EXPANDABLE}: without it, published runs took a median {_USUAL_EXCESS:.0%} more "
         "than their tensors."
     )
-    margin = answer.device.reserve - answer.bare.reserve
+    margin = answer.reserve - answer.bare.reserve
     includes = f" It includes a margin of {format_size(margin)} for what the estimate may miss."
     return (
         f"The reserve is {RESERVE_SHARE:.0%} of the device, for fragmentation{libraries}."
@@ -161,9 +170,10 @@ def snippet(answer: "Answer") -> str:
             if quantization.computes_in_float32
             else precision.autocast or precision.frozen
         )
+        skipped = ", llm_int8_skip_modules=<the configuration's>" * bool(quantization.skipped)
         about.append(
             f"BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.{dtype}, "
-            f"bnb_4bit_use_double_quant={quantization.is_double})"
+            f"bnb_4bit_use_double_quant={quantization.is_double}{skipped})"
         )
     if question.lora:
         names = question.lora_targets

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from knaplab.errors import InvalidProblem
 from knaplab.formats.atomic import write_atomically
-from knaplab.formats.envelope import parse_json, seal, unseal
+from knaplab.formats.envelope import has_envelope, parse_json, seal, unseal
 from knaplab.formats.limits import check_size
 from knaplab.formats.reader import naming, read_limited
 from knaplab.peak.graph.step import Step
@@ -44,7 +44,9 @@ def parse_step(data: bytes) -> Step:
         text = data.decode("utf-8-sig")
     except (OSError, EOFError, zlib.error, UnicodeDecodeError):
         raise InvalidProblem("The file is damaged, or is not JSON: copy it again.") from None
-    kind, columns = unseal(parse_json(text))
+    if not has_envelope(document := parse_json(text)):
+        raise InvalidProblem("This is not a knaplab file: make a step with knaplab capture --step.")
+    kind, columns = unseal(document)
     if kind != "step":
         raise InvalidProblem(
             f'The file is of the kind {kind[:40]!r}: give a "step", from knaplab capture --step.'

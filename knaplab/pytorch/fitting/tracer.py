@@ -1,5 +1,6 @@
 """A configuration's model on the meta device, and its traces: as records, or as a template."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -54,8 +55,8 @@ class Tracer:
         self._dtype = configs.weights_dtype(variant.precision, rank)
 
         def edit(model: torch.nn.Module) -> None:
-            model.requires_grad_()  # As from_pretrained does, even for what a constructor freezes.
-            if keep and (stack := Stack(model)).layers:
+            names_a_layer = re.search(r"\b\d+\b", variant.targets)  # Shortening would renumber it.
+            if keep and not names_a_layer and (stack := Stack(model)).layers:
                 stack.keep(keep(stack))
                 stacks.append(stack)
 

@@ -1,5 +1,6 @@
 """The worker that makes templates for one configuration, and checks each against another trace."""
 
+import logging
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -50,10 +51,13 @@ def described(model: Model) -> Model:
 def with_templates(model: Model, question: Question, progress: Progress) -> Model:
     """For a question, and as far as can be for the other cards and lengths that an answer tries.
 
-    The question's tokens may be a default above the model's most.
+    The question's tokens may be a default above the model's most. If they are too few for its
+    images, the model is only described, so that the caller can choose more.
     """
     model = model if model.member else described(model)
     question = replace(question, tokens=min(question.tokens, model.most_tokens or MOST_TOKENS))
+    if question.tokens < model.fewest_tokens(question):
+        return model
     model.check(question)
     progress(0.3)
     model = _with_template(model, question, may_fix_tokens=True)
@@ -170,9 +174,8 @@ def errors(estimated: Record, traced: Record) -> list[float]:
 
 def _handle(job: tuple[Model, Question], send: Send) -> Model | InvalidProblem:
     import huggingface_hub.constants
-    import transformers
 
-    transformers.logging.set_verbosity_error()
+    logging.disable(logging.WARNING)  # They are about kernels, and a trace runs none.
     huggingface_hub.constants.HF_HUB_OFFLINE = True  # Some configurations name other models.
     try:
         return with_templates(*job, send)

@@ -10,7 +10,7 @@ from knaplab.errors import InvalidProblem
 from knaplab.peak.fit.configuration import Quantization
 from knaplab.peak.fit.question import ALL_LINEAR, PRECISIONS
 
-# These name code or kernels to download, or a format that `build` applies itself.
+# These name code or kernels to download, or a format that `build` applies itself. "eager" is kept.
 _IGNORED = (
     "auto_map",
     "attn_implementation",
@@ -55,7 +55,7 @@ def _cleaned(value: Any) -> Any:
     return {
         key: _cleaned(each)
         for key, each in value.items()
-        if not any(word in key for word in _IGNORED)
+        if each == "eager" or not any(word in key for word in _IGNORED)
     }
 
 
@@ -87,13 +87,13 @@ def build(
     edit: Callable[[nn.Module], object] = lambda _: None,
 ) -> nn.Module:
     """The model in training mode, on the default device. ``edit`` is given it before LoRA is."""
-    model = class_of(config)(config)
-    edit(model)
-    model = model.to(weights_dtype(precision, rank))
+    model = class_of(config)(config).to(weights_dtype(precision, rank))
+    model.requires_grad_()  # As from_pretrained does, even for what a constructor freezes.
     if quantization:
         _quantize(
             model, quantization, PRECISIONS[precision].autocast or PRECISIONS[precision].frozen
         )
+    edit(model)  # Only now, as a configuration may leave some layers unquantized, by their numbers.
     if rank:
         import peft
 

@@ -32,7 +32,7 @@ _WAITING = "This follows when the dials rest."
 
 
 def device(answer: Answer) -> Figure:
-    sizes = answer.parts | {"reserve": answer.device.reserve}
+    sizes = answer.parts | {"reserve": answer.reserve}
     parts = {name: (size, KIND_COLOURS[_KINDS.get(name, name)]) for name, size in sizes.items()}
     return stacked_device("The device at its fullest (estimate)", parts, answer.question.memory)
 
@@ -108,7 +108,7 @@ def tradeoff(answer: Answer, survey: Survey) -> Figure:
     if answer.fits:
         chosen = Cost(answer.bytes, answer.seconds, answer.recompute)
         traces.append(points("this plan", [chosen], SAVED, "circle-open", 16))
-    usable = answer.question.memory - answer.device.reserve
+    usable = answer.question.memory - answer.reserve
     return style.figure(
         title,
         traces,

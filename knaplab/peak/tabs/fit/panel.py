@@ -48,7 +48,12 @@ class FitPanel(Panel):
         super().__init__()
         state = self.state = FitState()
         self.race: Callable[[Problem], None] = self._race_below
-        self._tokens = text(state, "tokens", "Tokens", "The length of each sequence")
+        self._tokens = text(
+            state,
+            "tokens",
+            "Tokens",
+            "Of each sequence. For the longest, press Use the most tokens.",
+        )
         self._images = text(state, "images", "Images", "In each sequence. Tokens includes theirs.")
         self._lora = [
             text(state, "rank", "LoRA rank", "The rank of each adapter"),
@@ -117,6 +122,11 @@ class FitPanel(Panel):
         )
         self.show(state, self._draw, bench.add_class("knap-fitting"), self._below)
 
+    @property
+    def answer(self) -> Answer:
+        """The answer that is shown."""
+        return self.state.current()
+
     def _dials(self) -> widgets.VBox:
         """The common ones come first."""
         state = self.state
@@ -178,7 +188,9 @@ class FitPanel(Panel):
     def _draw(self) -> None:
         state, model = self.state, self.state.models[self.state.model]
         answer = None if state.fault else state.answer
-        card = "" if state.fault else state.question.card
+        card = (
+            (state.memory if state.memory in CARDS else "") if state.fault else state.question.card
+        )
         self._card.offer([("typed", ""), *_CARDS], card)
         self._tokens.disabled = bool(model.architecture) and not model.most_tokens
         for field in self._lora:

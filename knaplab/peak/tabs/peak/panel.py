@@ -130,9 +130,10 @@ class PeakPanel(Panel):
         """Why the plan cannot run as the dials ask, or nothing."""
         typed, faults = self.state.limit_text.strip(), []
         if plan.peak > self.state.limit:
+            so_far = " so far" * (self.state.survey.progress < 1)
             faults.append(
                 f"No plan found fits in {typed if has_unit(typed) else f'{typed} B'}. This is the "
-                f"lowest, at {format_peak(plan.peak)}; the gradients alone take "
+                f"lowest{so_far}, at {format_peak(plan.peak)}; the gradients alone take "
                 f"{format_size(plan.step.gradient_bytes)}."
             )
         if gpu.update > gpu.room:
@@ -168,7 +169,10 @@ class PeakPanel(Panel):
         if not fitting:
             return name, "does not fit", f"needs {format_peak(min(p.peak for p in plans))}"
         best = min(fitting, key=lambda plan: (plan.flops, plan.peak))
-        return name, format_share(best.recompute), f"at a peak of {format_peak(best.peak)}"
+        remark, ours = f"at a peak of {format_peak(best.peak)}", self.state.plan
+        if best.flops == ours.flops and best.rewritten > ours.rewritten:
+            remark += f", but rewrites {format_size(best.rewritten - ours.rewritten)} more"
+        return name, format_share(best.recompute), remark
 
     def _remarks(self, step: Step, gpu: Device) -> str:
         notes = ["The search is a heuristic: a better plan may exist."]
