@@ -21,7 +21,7 @@ test: .venv/ready-dev
 	$(PYTEST) --dist loadscope --no-loadscope-reorder -m 'not slow' $(ARGS)
 
 test-slow: .venv/ready-dev
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) --dist worksteal -m slow $(ARGS)
 
 # A stored widget cannot be shown without its kernel, so the second pass drops the panels' outputs.
 notebooks: .venv/ready-dev  ## Run the notebooks, and store their outputs.

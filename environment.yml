@@ -8,6 +8,7 @@ dependencies:
   - anywidget>=0.9.18
   - charset-normalizer>=3.4
   - cloudpickle>=3.0
+  - huggingface_hub>=0.34
   - ipykernel>=6.29
   - ipywidgets>=8.1
   - jupyterlab>=4.2

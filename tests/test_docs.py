@@ -1,6 +1,7 @@
 """Snippets run as they are printed. Those that need torch are run by tests/pytorch."""
 
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -36,3 +37,12 @@ def test_snippets_run(name, tmp_path, monkeypatch):
 def test_links_and_pictures_exist(page):
     targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_architecture_has_the_order_that_is_enforced():
+    (contract,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"][
+        "contracts"
+    ]
+    layout = (ROOT / "docs/architecture.md").read_text("utf-8").partition("\n## ")[0]
+    parts = " ".join(re.findall(r"^\| (`.*?) \|", layout, re.M))
+    assert re.findall(r"`(\w+)/?`", parts) == contract["layers"][::-1]

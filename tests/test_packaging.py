@@ -35,6 +35,7 @@ def test_conda_and_pip_ask_for_the_same_packages():
     wanted = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     listed = re.findall(r"^  - (\S+)$", (ROOT / "environment.yml").read_text(), re.M)
     listed = {each.replace("matplotlib-base", "matplotlib") for each in listed}  # Without Qt.
+    listed = {each.replace("_", "-") for each in listed}
     assert {each for each in wanted if ";" not in each} <= listed
 
 

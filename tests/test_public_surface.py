@@ -20,7 +20,6 @@ MODULES = [
     "knaplab.formats",
     "knaplab.ui",
     "knaplab.peak",
-    "knaplab.peak.fit",
     "knaplab.pytorch",
 ]
 LOOSE = {

@@ -1,9 +1,10 @@
 """Measure the memory that real work allocates."""
 
+import gc
 import itertools
 import time
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -93,6 +94,19 @@ def graph_of(loss: Tensor) -> set[Any]:
     return seen
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Older garbage that was freed during a measurement would be subtracted from its peak."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_no_collection()
 def peak_of(run: Callable[[], object], device: torch.device) -> int:
     """The high-water mark of the tensor memory that a call allocates on a device."""
     if device.type == "cuda":

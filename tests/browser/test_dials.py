@@ -61,6 +61,7 @@ def chart(board, title):
     return board.page.get_by_role("img", name=title).locator("visible=true").first
 
 
+@pytest.mark.slow
 def test_the_budget_moves_over_the_same_items(dashboard, voila, context):
     only(dashboard, "core")
     plans = []
@@ -84,6 +85,7 @@ def test_the_budget_moves_over_the_same_items(dashboard, voila, context):
     assert problem["memory"] == generate("subset-sum", 40, "5 MB", 2).memory.tolist()
 
 
+@pytest.mark.slow
 def test_an_upload_in_its_own_words_and_a_link_to_it(dashboard, context):
     def book(rows):
         return workbook(plain=[["memory", "time"], [1, 2]], own=rows)
@@ -127,6 +129,7 @@ def test_an_upload_in_its_own_words_and_a_link_to_it(dashboard, context):
 
 
 @pytest.mark.parametrize("size", [(1280, 800), (1366, 650)], ids=str)
+@pytest.mark.slow
 def test_dials_and_the_running_chart_are_in_view_together(dashboard, size):
     dashboard.page.set_viewport_size(dict(zip(("width", "height"), size, strict=True)))
     dashboard.button("Run").click()
@@ -162,6 +165,7 @@ def test_dials_and_the_running_chart_are_in_view_together(dashboard, size):
         ("How it works", "RAM budget", "12"),
     ],
 )
+@pytest.mark.slow
 def test_a_message_moves_no_button(dashboard, tab, dial, right):
     def places():
         dashboard.page.wait_for_timeout(500)
@@ -184,6 +188,7 @@ def test_a_message_moves_no_button(dashboard, tab, dial, right):
         dashboard.text("Race 2.")
 
 
+@pytest.mark.slow
 def test_pytorchs_solvers_get_one_verdict_everywhere(dashboard):
     pytest.importorskip("torch")
     dashboard.button("Llama-3 8B").click()
@@ -217,6 +222,7 @@ def test_pytorchs_solvers_get_one_verdict_everywhere(dashboard):
     assert "none finished" not in str(cells["text"])
 
 
+@pytest.mark.slow
 def test_crowded_charts_stay_legible(dashboard):
     dashboard.tab("Scaling")
     dashboard.button("Run sweep").wait_for()

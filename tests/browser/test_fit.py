@@ -24,6 +24,7 @@ def test_will_it_fit(dashboard):
     dashboard.text("Checkpoints of Llama 3.2 3B: ")
 
 
+@pytest.mark.slow
 def test_a_model_is_named_or_uploaded(dashboard):
     pytest.importorskip("transformers")
     config = {"model_type": "llama", "hidden_size": 256, "num_hidden_layers": 2, "vocab_size": 100}

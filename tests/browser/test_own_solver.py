@@ -1,3 +1,5 @@
+import pytest
+
 import knaplab
 from tests.browser.driving import SCROLLS_SIDEWAYS, Dashboard, Server
 from tests.browser.test_race import MEMORY
@@ -26,6 +28,7 @@ def open_offline(context, path):
     return report
 
 
+@pytest.mark.slow
 def test_a_function_is_raced_reported_and_reopened(context, tmp_path):
     (tmp_path / "own.py").write_text(SOLVER.format(plan="range(len(problem))"))
     with Server(["--solver", "own.py:mine"], tmp_path) as server:

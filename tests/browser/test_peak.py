@@ -1,3 +1,7 @@
+import pytest
+
+
+@pytest.mark.slow
 def test_peak(dashboard):
     def highest(trace):
         return max(trace["y"])

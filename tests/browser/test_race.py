@@ -68,6 +68,7 @@ def test_the_opening_race_and_llama(dashboard):
     assert Path(picture.value.path()).read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_pytorchs_own_solvers_join_the_race(dashboard):
     pytest.importorskip("torch")
     dashboard.button("Inside torch.compile").click()
@@ -82,6 +83,7 @@ def test_pytorchs_own_solvers_join_the_race(dashboard):
     dashboard.screenshot("torch")
 
 
+@pytest.mark.slow
 def test_live_points_stop_and_an_impatient_user(dashboard, voila):
     early = start_a_long_race(dashboard)
     dashboard.trace(MEMORY, "hirschberg", lambda trace: trace["x"][-1] > early["x"][-1])
@@ -132,6 +134,7 @@ def test_a_messy_upload_then_a_broken_one(dashboard):
     dashboard.text("100,000 items")
 
 
+@pytest.mark.slow
 def test_the_same_race_in_jupyterlab_on_a_busy_machine(context, tmp_path):
     folders = {name: str(tmp_path) for name in ("JUPYTERLAB_WORKSPACES_DIR", "JUPYTER_CONFIG_DIR")}
     arguments = ["lab", str(tmp_path / "mine")]

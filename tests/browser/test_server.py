@@ -31,6 +31,7 @@ def test_only_loopback_names_are_served(voila):
     assert status(voila.port, "/voila/files/01_race.ipynb", "localhost") == 403
 
 
+@pytest.mark.slow
 def test_any_other_address_gets_a_token(context, tmp_path):
     with Server(["--host", "0.0.0.0"], tmp_path) as server:
         assert status(server.port, "/", "localhost") == 302
@@ -74,6 +75,7 @@ def test_ten_tabs_opened_and_closed_leave_only_the_warm_kernel(voila, context):
     assert wait_until(lambda: len(descendants(voila.process.pid, "ipykernel")) == 1, 180)
 
 
+@pytest.mark.slow
 def test_back_returns_to_the_last_dials_and_tab(dashboard):
     dashboard.page.wait_for_url("**/*tab=race*")
     dashboard.type("Items", "250")
@@ -88,6 +90,7 @@ def test_back_returns_to_the_last_dials_and_tab(dashboard):
     assert b"# " in dashboard.download("Notebook")
 
 
+@pytest.mark.slow
 def test_a_dead_server_does_not_look_alive_and_there_is_a_way_back(context, tmp_path):
     with Server([], tmp_path) as server:
         board = Dashboard(context.new_page()).open(server.url)
@@ -110,6 +113,7 @@ def test_a_busy_port_is_named(voila, capsys):
     assert f"Port {voila.port} on 127.0.0.1 is in use" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_killed_kernel_gives_a_fresh_page_with_the_same_dials(dashboard, voila):
     dashboard.tab("Trade-off")
     dashboard.field("Model").select_option(label="GPT-2")
@@ -132,6 +136,7 @@ def test_a_killed_kernel_gives_a_fresh_page_with_the_same_dials(dashboard, voila
     dashboard.text("batch 8, 1,024 tokens")
 
 
+@pytest.mark.slow
 def test_a_slow_reload_sends_nothing_and_an_old_address_undoes_nothing(dashboard):
     dashboard.tab("How it works")
     dashboard.button("3. The sliding window").click()

@@ -86,6 +86,7 @@ def test_a_planted_bug_is_found_shrunk_and_reproduced(name):
     ["dp", "hirschberg", "ilp", "core", RIGHT, compat.dp_knapsack_sliding_hirschberg],
     ids=lambda solver: getattr(solver, "__name__", solver),
 )
+@pytest.mark.slow
 def test_exact_solvers_pass(solver):
     report = check(solver)
     assert (report.passed, report.counterexample, report.reason) == (True, None, "")

@@ -129,6 +129,7 @@ def test_fewer_parameters_that_need_more_memory_are_told():
 
 @pytest.mark.parametrize("order", ["rising", "falling", "shuffled"])
 @pytest.mark.parametrize("is_wrapped", [False, True])
+@pytest.mark.slow
 def test_small_padded_batches_are_silent_and_seldom_traced(order, is_wrapped, traces):
     model, batch = small("Llama")
     plan, plain = downloaded(model, batch)
@@ -189,6 +190,7 @@ def test_a_plan_for_padding_takes_unpadded_batches_and_a_flat_mask(switch, trace
 @pytest.mark.parametrize(
     "name", ["flash_attention_2", "flash_attention_3", "kernels-community/flash-attn2"]
 )
+@pytest.mark.slow
 def test_a_plan_for_sdpa_serves_flash_attention(name, is_signed, switch):
     model, batch = small("Llama")
     plan, plain = planned_midway(model, batch)

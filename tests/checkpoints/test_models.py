@@ -195,6 +195,7 @@ def test_memory_is_the_whole_device(optimizer):
     assert plan.device.tensor_bytes(plan.peak) == pytest.approx(used, rel=0.03)
 
 
+@pytest.mark.slow
 def test_where_nothing_fits_the_error_helps_and_the_model_stays():
     model, batch = small("Llama")
     with pytest.raises(OutOfMemory, match=r"lowest peak.*of gradients.*smaller batch") as refusal:
@@ -294,6 +295,7 @@ def test_hugging_faces_own_checkpointing_is_replaced():
 
 
 @pytest.mark.parametrize("name", ["GPT-2", "ResNet"])
+@pytest.mark.slow
 def test_torch_compile_on_top_gives_right_gradients(name):
     model, batch = small(name, layers=2)
     _, eager = planned_midway(model, batch, 0.2)

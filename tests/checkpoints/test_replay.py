@@ -242,6 +242,7 @@ def test_a_list_argument_that_grows():
 
 
 @pytest.mark.parametrize("kind", ["two adapters", "adapters off", "aLoRA"])
+@pytest.mark.slow
 def test_peft(kind):
     import peft
 
@@ -363,6 +364,7 @@ def test_second_backward_passes(selective):
 
 @pytest.mark.parametrize("way", ["apply", "exported"])
 @pytest.mark.parametrize("name", ["counter", "own_generator", "pythons_random", "batch_norm"])
+@pytest.mark.slow
 def test_habits_under_torch_compile(name, way):
     torch.compiler.reset()
     model, batch = stack([HABITS[name]])

@@ -252,6 +252,7 @@ def test_float16_gradients_wait_for_the_scaler():
 
 
 @pytest.mark.parametrize("kind", ["frozen", "lora", "4-bit"])
+@pytest.mark.slow
 def test_other_heads(kind):
     import peft
 

@@ -92,6 +92,7 @@ def test_nothing_else_is_proved(name, batch):
     assert module.seen == []
 
 
+@pytest.mark.slow
 def test_tiles_are_taken_only_where_the_limit_needs_them():
     model, batch = gpt(tokens=1024)
     floor, plain = lowest(model, batch)

@@ -188,7 +188,7 @@ def test_the_command_needs_no_torch(tmp_path):
         ("gpt2 --device cpu", "Give the memory"),
         ("gpt2 --memory A100", "A100-80GB"),
         ("gpt2 --memory T4 --device cpu", "T4 is a GPU"),
-        ("llama3-8b --quantize 4bit", "give a rank for LoRA"),
+        ("llama3-8b --quantize 4bit", "train LoRA instead"),
         ("llama3-8b --lora-dropout 0.1", "--lora-dropout needs LoRA"),
         ("llama3-8b --lora 8 --lora-dropout 1", "dropout is 1.0"),
         ("llama3-8b --lora 8 --lora-targets q_proj;", "targets are 'q_proj;'"),

@@ -126,6 +126,7 @@ def test_what_a_rival_needs_is_enough_for_it(unsearched):
     ("dial", "label"), [("device", "Device size"), ("limit_text", "Peak limit")]
 )
 @pytest.mark.parametrize("typed", ["80", " 15.5 "])
+@pytest.mark.slow
 def test_a_size_with_no_unit_is_refused(dial, label, typed):
     panel = PeakPanel(chain())
     panel.state.set_trait(dial, typed)
@@ -138,6 +139,7 @@ def test_a_size_with_no_unit_is_refused(dial, label, typed):
     ("typed", "memory"),
     [("A100-80GB", 85e9), ("a100 80gb", 85e9), ("4090", 25.3e9), ("1,500 MB", 1.5e9)],
 )
+@pytest.mark.slow
 def test_a_device_is_a_card_or_a_size(typed, memory):
     state = PeakState(chain())
     state.device = typed

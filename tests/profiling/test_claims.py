@@ -41,6 +41,7 @@ def verdicts(findings, claim):
     return [finding.holds for finding in findings if claim in finding.claim]
 
 
+@pytest.mark.slow
 def test_the_claims_are_measured(monkeypatch):
     monkeypatch.setattr(claims, "has_torch", lambda: False)
     findings = list(claims.check_claims())

@@ -188,6 +188,7 @@ def test_a_mistake_in_the_inputs_shows_and_the_model_is_restored():
     assert all(type(parameter) is nn.Parameter for parameter in model.parameters())
 
 
+@pytest.mark.slow
 def test_a_recipe_with_a_hugging_face_output_gives_the_bundled_problem():
     pytest.importorskip("transformers")
     from knaplab.pytorch import recipes

@@ -41,6 +41,7 @@ def test_the_plan_fits_and_the_step_matches_eager(make, backend):
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.parametrize("budget", [0, 0.1, 0.3, 0.5])
+@pytest.mark.slow
 def test_dropout_uses_the_same_mask_forward_and_backward(backend, budget, recwarn):
     model, x = small.transformer()
     step = kt.compile(model, budget, backend=backend)

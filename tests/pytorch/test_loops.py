@@ -154,6 +154,7 @@ def test_a_rehearsal_that_runs_out_of_memory_aims_lower_and_pytorch_is_asked_onc
     assert asked == [1]
 
 
+@pytest.mark.slow
 def test_a_budget_in_bytes_under_fsdp2(tmp_path):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard

@@ -105,6 +105,7 @@ def test_batch_norm_is_recomputed_but_updated_once():
     assert assert_holds(model, 0.7, torch.randn(16, 8, 16, 16)).rewritten > 0
 
 
+@pytest.mark.slow
 def test_inductor_holds_the_limit_and_replans_with_a_warm_cache():
     def block():
         return nn.Sequential(nn.Linear(16, 64), nn.Tanh(), nn.Dropout(0.2), nn.Linear(64, 16))
@@ -212,6 +213,7 @@ def test_a_collective_is_saved_and_its_step_is_not_rehearsed(tmp_path):
     assert "wait_tensor" in [plan.step.ops[plan.step.producer[tensor]] for tensor in plan.saved]
 
 
+@pytest.mark.slow
 def test_the_manuals_examples_run():
     manual = (Path(__file__).parents[2] / "docs" / "peak.md").read_text("utf-8")
     compiling, exploring = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)

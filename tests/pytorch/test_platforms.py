@@ -37,6 +37,7 @@ print(kt.compile)
         ("partitioners.min_cut_rematerialization_partition = lambda: None", "no longer calls"),
     ],
 )
+@pytest.mark.slow
 def test_a_newer_release_gets_a_try_and_a_lost_hook_costs_only_its_feature(change, last_words):
     run = subprocess.run(
         [sys.executable, "-c", CHANGED.format(change)], capture_output=True, text=True

@@ -24,10 +24,9 @@ def test_the_compiled_snippet_trains_within_its_budget():
     assert all(parameter.grad is not None for parameter in names["model"].parameters())
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/checkpoints.md"])
-def test_the_checkpoint_snippet_trains_within_its_limit(page, tmp_path, monkeypatch):
+def test_the_checkpoint_snippet_trains_within_its_limit(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = names_after_the_snippet(page)
+    names = names_after_the_snippet("docs/checkpoints.md")
     plan, peak = names["plan"], names["kt"].measure_peak(names["model"], names["batch"])
     assert peak <= plan.limit < plan.peak_without_checkpoints
 
@@ -48,3 +47,11 @@ def test_the_guarantees_snippet_shows_the_error(capsys):
 def test_the_chunks_snippet_goes_below_the_floor():
     names = names_after_the_snippet("docs/chunks.md")
     assert names["plan"].chunks.head == "lm_head"
+
+
+def test_the_readmes_line_plans_a_trainer(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    names = names_after_the_snippet("docs/trainers.md")
+    capsys.readouterr()
+    exec(re.search(r"```py\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[1], names)
+    assert "24 GB" in capsys.readouterr().out

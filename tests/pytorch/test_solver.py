@@ -134,6 +134,7 @@ print(json.dumps([[names[item] for item in plan.solution.saved], kt.Solver().uui
 """
 
 
+@pytest.mark.slow
 def test_the_plan_and_the_key_do_not_depend_on_the_hash_seed():
     outputs = [
         subprocess.check_output(

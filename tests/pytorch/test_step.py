@@ -1,6 +1,8 @@
 """Recording a training step, from Python and from the shell."""
 
 # ruff: noqa: E402
+import gc
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -10,6 +12,7 @@ from knaplab import InvalidProblem
 from knaplab.cli import main
 from knaplab.peak import simulate
 from knaplab.peak.graph.files import read_step
+from knaplab.pytorch.measuring import peak_of
 from tests.pytorch import small_models as small
 
 
@@ -52,3 +55,20 @@ def test_the_command_writes_a_step_and_refuses_several_graphs(tmp_path, capsys):
     assert len(read_step(path).stock) == 21
     assert main(["capture", f"{__name__}:broken", *options]) != 0
     assert "this model runs 2" in capsys.readouterr().err
+
+
+def test_older_garbage_is_not_subtracted_from_a_peak():
+    def litter():
+        cycle = [torch.empty(10**6, dtype=torch.uint8)]
+        cycle.append(cycle)
+        held.append(cycle)
+
+    def work():
+        objects = [[] for _ in range(10**6)]  # Enough for a collection of every generation.
+        return objects, torch.empty(10**6, dtype=torch.uint8)
+
+    held, cpu = [], torch.device("cpu")
+    peak_of(litter, cpu)
+    held.clear()
+    assert peak_of(work, cpu) == 10**6
+    assert gc.isenabled()

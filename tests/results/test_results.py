@@ -237,6 +237,7 @@ def essence(results):
         ),
     ],
 )
+@pytest.mark.slow
 def test_the_code_repeats_the_experiment(make, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     results, names = make(), {}

@@ -112,6 +112,7 @@ def stream(sizes):
     return plain(rows=data.to_iterable_dataset(), max_steps=len(sizes) // 2)
 
 
+@pytest.mark.slow
 def test_a_stream_with_no_length_limit_is_planned_as_it_grows(capsys):
     kt.checkpoint(trainer := stream([16, 48, 32, 96]), peak="7 MB")
     assert max(run(trainer).peaks) <= 7e6

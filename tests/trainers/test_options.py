@@ -1,7 +1,6 @@
 """Limits, refusals, and trainers that users have changed."""
 
 import copy
-import gc
 import random
 import re
 from functools import partial
@@ -41,9 +40,9 @@ def weight_bytes(model):
         lambda: plain(llama(quantized=True), rows=EVEN, lora=True, optim="paged_lion_32bit"),
     ],
 )
+@pytest.mark.slow
 def test_memory_is_all_that_a_whole_run_holds(make):
     plan = kt.checkpoint(trainer := make(), memory="9 MB")
-    gc.collect()  # The profiler would subtract what an earlier measurement left.
     used = weight_bytes(trainer.model) + peak_of(trainer.train, trainer.args.device)
     assert plan.device.tensor_bytes(plan.peak) == pytest.approx(used, rel=0.02)
     assert used <= 9e6 - plan.device.reserve
@@ -59,6 +58,7 @@ def test_a_reference_model_takes_room():
     )
 
 
+@pytest.mark.slow
 def test_where_nothing_fits_the_advice_is_true_and_the_trainer_stays():
     make = partial(plain, rows=EVEN, per_device_train_batch_size=12, gradient_accumulation_steps=1)
     with pytest.raises(OutOfMemory, match="No plan fits") as refusal:
@@ -99,6 +99,7 @@ class TwoPasses(hf.Trainer):
         return first.loss + distance
 
 
+@pytest.mark.slow
 def test_a_loss_of_the_users_own_is_planned_and_sees_nothing_of_it():
     make = partial(plain, rows=EVEN, kind=TwoPasses)
     expected = run(make())
@@ -116,6 +117,7 @@ class Warming(hf.Trainer):
         return loss + ramp * model(**inputs).loss if ramp else loss
 
 
+@pytest.mark.slow
 def test_a_loss_that_needs_a_running_trainer_and_gains_a_pass():
     make = partial(plain, rows=EVEN, kind=Warming, max_steps=3)
     pending = kt.checkpoint(trainer := make(), peak="8 MB", chunks=False)

@@ -54,6 +54,7 @@ def assert_alike(found, expected, tolerance):
 
 
 @pytest.mark.parametrize("name", SETUPS)
+@pytest.mark.slow
 def test_a_run_holds_its_limit_and_is_otherwise_the_same(name, traces, capsys):
     make, marks = SETUPS[name], []
     expected, every = (run(with_checkpoints(make(), are_on)) for are_on in (False, True))
@@ -78,6 +79,7 @@ def test_a_run_holds_its_limit_and_is_otherwise_the_same(name, traces, capsys):
         assert expected.logs[0]["grad_norm"] > 0
 
 
+@pytest.mark.slow
 def test_the_summary_gives_what_the_trainers_own_checkpointing_takes(capsys):
     make = partial(plain, rows=EVEN, activation_checkpointing=True, lora=True)
     kt.checkpoint(make(), peak="6 MB")

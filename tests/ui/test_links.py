@@ -26,13 +26,14 @@ def test_a_released_link_gives_the_problem_that_it_gave(budget):
         ("Will it fit?", "tab=will-it-fit&model=upload+10"),
     ],
 )
+@pytest.mark.slow
 def test_a_link_whose_data_is_missing_asks_for_it(tab, link):
     board = ui.Dashboard()
     board._restore(link)
     panel = board.panels[tab]
     assert "Upload it to go on" in page(panel)
     assert not any(words in page(panel) for words in ("100 items", "Saved", "It fits", "Simulated"))
-    assert set(link.split("&")) <= set(board._page.query.split("&"))
+    assert set(link.replace("upload+10", "own").split("&")) <= set(board._page.query.split("&"))
     subject = panel.state.SUBJECT
     panel.state.turn(**{subject: getattr(panel.state, subject)})
     assert panel.state.fault == ""

@@ -45,6 +45,7 @@ def controls(widget):
 
 
 @pytest.mark.parametrize("name", [name for name in ui.__all__ if name.endswith("Panel")])
+@pytest.mark.slow
 def test_every_control_has_a_label_and_a_tooltip(name):
     panel = getattr(ui, name)()
     shown = [one for one in controls(panel) if one.layout.display != "none"]
@@ -127,6 +128,7 @@ def test_a_second_click_starts_no_second_race():
     assert len(state.races) == 1
 
 
+@pytest.mark.slow
 def test_fifty_runs_leave_memory_and_children_flat():
     panel, process = ui.RacePanel(), psutil.Process()
     state, readings = panel.state, []

@@ -207,7 +207,8 @@ class Checks:
             self.warn("bypass")
         first = self.plans.first
         plan = first if first.step.shapes is None else (running or self).plan
-        # Where the data decides, as for experts, a block's shapes say nothing about the batch.
+        # Where the data decides, as in a loop over experts,
+        # a block's shapes say nothing about the batch.
         if block.training and (is_bypass or plan.step.shapes is None) and ON_DATA not in plan.notes:
             self._check_shapes(plan.blocks[number], block, Batch(args, kwargs), running)
         return running

@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private API, a file for each job.
+"""PyTorch's private modules and hooks, a file for each job.
 
 A feature imports only the files that it needs, so a hook that has gone breaks no other feature.
 """
