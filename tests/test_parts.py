@@ -19,6 +19,8 @@ board = knaplab.ui.Dashboard()
 for index in range(len(board.tabs.titles)):
     board.tabs.selected_index = index
 assert list(board.panels) == ["Race", "How it works", "Scaling", "Trade-off"]
+from knaplab.server.warming import compile_all
+compile_all()
 assert knaplab.cli.main(["solve", "gpt2.json"]) == 0
 """
 

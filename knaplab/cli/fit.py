@@ -10,7 +10,7 @@ from typing import Any
 from knaplab.cli.solve import printable
 from knaplab.errors import InvalidProblem
 from knaplab.formats import write
-from knaplab.units import format_size
+from knaplab.units import format_share, format_size
 
 EXAMPLES = """examples:
   knaplab fit llama3.2-3b --memory "80 GB" --batch 2 --tokens 4096
@@ -213,12 +213,16 @@ def _report(answer: Any) -> str:
         **answer.splits.words(),
         "with no checkpoints": f"{format_size(answer.bytes_without_checkpoints)} of tensors",
         every: f"{format_size(answer.bytes_with_all_checkpoints)} of tensors",
-        "largest batch": f"{answer.largest_batch:,}",
+        "largest batch": f"{answer.largest_batch:,}, with a plan",
     }
     if answer.longest_tokens is not None:
-        rows["longest sequences"] = f"{answer.longest_tokens:,} tokens"
+        rows["longest sequences"] = f"{answer.longest_tokens:,} tokens, with a plan"
     if answer.question.kernels == "cuda":
         rows["smallest card"] = answer.smallest_card or "none is large enough"
+    if answer.fits and answer.question.chunks is None:
+        chunked = answer.but(chunks=True)
+        if chunked.recompute < answer.recompute - 0.01:
+            rows["with --chunks"] = f"only {format_share(chunked.recompute)} is recomputed"
     width = 2 + max(map(len, rows))
     routes = [f"  {route.words}: {_flags(route.changes)}" for route in answer.routes]
     lines = [

@@ -38,6 +38,7 @@ def sentence(runs: Sequence[Run]) -> str:
         verb = "was the fastest to find" if len(winners) > 1 else "found"
         is_proved = any(each.standing is Standing.OPTIMAL for each in done)
         plan = "the optimum" if is_proved else "the best plan, not proved optimal,"
+        plan += "," * (is_proved and len(winners) > 1)
         clauses.append(f"{winner.solver} {verb} {plan} {_cost(winner)}")
     if winner and leanest and len(winners) > 1:
         clauses.append(

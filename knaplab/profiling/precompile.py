@@ -12,9 +12,9 @@ _VARIABLE = "KNAPLAB_COMPILING"  # The compiling process, for the server's kerne
 
 
 @contextmanager
-def in_background() -> Iterator[None]:
-    """Fill numba's cache in another process, at a low priority."""
-    command = [sys.executable, "-P", "-m", "knaplab.solvers.support.dispatch"]
+def in_background(module: str) -> Iterator[None]:
+    """Run a module that fills numba's cache in another process, at a low priority."""
+    command = [sys.executable, "-P", "-m", module]
     quiet = subprocess.DEVNULL
     process = psutil.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet)
     with suppress(psutil.Error):

@@ -49,7 +49,7 @@ def serve(host: str, port: int | None, token: str | None, open_browser: bool) ->
         print(f"Open the dashboard with ?token={config.Voila.token}", file=sys.stderr, flush=True)
     server = _Server.instance(config=config)
     server.initialize([str(notebooks.folder() / "dashboard.ipynb")])
-    with precompile.in_background():
+    with precompile.in_background("knaplab.server.warming"):
         server.start()
 
 

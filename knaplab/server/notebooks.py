@@ -37,5 +37,5 @@ def open_lab(target: Path | None, host: str, port: int | None, open_browser: boo
         "--LabApp.default_url=/lab/tree/01_race.ipynb",
     ]
     arguments += [] if port is None else [f"--ServerApp.port={port}", "--ServerApp.port_retries=0"]
-    with precompile.in_background():
+    with precompile.in_background("knaplab.server.warming"):
         LabApp.launch_instance(arguments + ([] if open_browser else ["--no-browser"]))

@@ -64,7 +64,9 @@ class Dashboard(widgets.VBox):  # type: ignore[misc]
 
     def __init__(self) -> None:
         self.panels: dict[str, Any] = {}
-        loading = widgets.HTML(markup.progress("Opening (the first time, kernels compile)", None))
+        loading = widgets.HTML(
+            markup.progress("Opening (the first time, its solvers compile)", None)
+        )
         self._homes = _LAB_TABS | _planner_tabs()
         pages = [widgets.VBox([loading]) for _ in self._homes]
         self.tabs = widgets.Tab(pages, titles=list(self._homes)).add_class("knap-tabs")

@@ -117,7 +117,7 @@ def test_a_messy_upload_then_a_broken_one(dashboard):
     dashboard.type("RAM budget", "100 MiB")
     dashboard.text("RAM budget 105 MB")
     dashboard.button("Run").click()
-    dashboard.text("the optimum in")
+    dashboard.text("to find the optimum, in")
     assert "&lt;img" in str(dashboard.figure("3 of 6 items saved")["data"][1]["hovertext"])
     plan = dashboard.download("Plan CSV").decode("utf-8-sig")
     assert "mlp_up" in plan

@@ -131,7 +131,7 @@ def test_a_killed_kernel_gives_a_fresh_page_with_the_same_dials(dashboard, voila
         dashboard.text("not kept in a link")
         dashboard.text(f"{items} items")
     dashboard.button("Run").click()
-    dashboard.text("the optimum in")
+    dashboard.text("to find the optimum, in")
     dashboard.tab("Trade-off")
     dashboard.text("batch 8, 1,024 tokens")
 

@@ -244,3 +244,10 @@ def test_a_leaner_method_is_offered_only_where_it_helps():
         "the A100-80GB with FSDP2 over 16 devices",
     ]
     assert not any("lora" in r.changes for r in ask("vit-base", memory="T4", batch=4000).routes)
+
+
+def test_the_terminal_says_when_chunks_would_recompute_less(capsys):
+    asked = ["fit", "llama3.2-3b", "--memory", "48 GB", "--batch", "2", "--tokens", "4096"]
+    for flags, is_said in (([], True), (["--chunks"], False), (["--no-chunks"], False)):
+        assert main([*asked, *flags]) == 0
+        assert ("only 1.3% is recomputed" in capsys.readouterr().out) == is_said

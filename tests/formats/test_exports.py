@@ -174,3 +174,9 @@ def test_any_file_is_read_or_refused_with_a_message(data):
         assert str(error).endswith(".")
     else:
         assert len(problem.memory) == len(problem.runtime) > 0
+
+
+@pytest.mark.parametrize("rule", ["|-|-|-|", "| -- | --: | :- |", "-|-|-"])
+def test_a_markdown_rule_may_be_short(rule):
+    problem = loads(f"|name|memory|time|\n{rule}\n|a|1|2|\n|b|2|3|\n".encode(), budget=2)
+    assert (problem.memory.tolist(), problem.runtime.tolist()) == ([1, 2], [2, 3])

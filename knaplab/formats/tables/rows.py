@@ -19,6 +19,7 @@ DELIMITERS = ("\t", ";", "|", ",", SPACES)
 _LINE = re.compile(r"((?:[^\S\r\n]*+[\r\n]++)*+)([^\r\n]*+)")
 _WORD = re.compile(r'"([^"]*+)"(?!\S)|(\S++(?: [(\[][^()\[\]]{1,20}[)\]](?!\S))?)')
 _NO_CONTENT = re.compile(r'(?:[\s,;|"]|[-=+:_]{3,}+)*+|\s*+```\w*+\s*+|"?sep=.{0,20}|\x1a')
+_MARKDOWN_RULE = re.compile(r"\s*+\|?+(?: *+:?+-++:?+ *+\|)++(?: *+:?+-++:?+)?+\s*+")
 _NEEDS_QUOTES = re.compile(r'[",;|\t\r\n]|^\s|\s\Z')
 
 
@@ -52,7 +53,7 @@ def split_rows(text: str, delimiter: str) -> Iterator[Row]:
                 f"Line {first} is over the limit of {MAX_COLUMNS:,} columns: "
                 "give each item a row of its own."
             )
-        if not _NO_CONTENT.fullmatch(content):
+        if not (_NO_CONTENT.fullmatch(content) or _MARKDOWN_RULE.fullmatch(content)):
             yield Row(first, line, cells)
 
 

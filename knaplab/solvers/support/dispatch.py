@@ -1,4 +1,4 @@
-"""Give a problem to an algorithm, and check the plan. Run as a module, it compiles every solver."""
+"""Give a problem to an algorithm, and check the plan."""
 
 import importlib
 from functools import cache
@@ -13,7 +13,7 @@ from knaplab.solvers.support.control import TIME_LIMIT, Control, Expired
 from knaplab.solvers.support.first_use import POLICY
 from knaplab.solvers.support.instance import Answer, Instance
 from knaplab.solvers.support.presolve import solve_open_items
-from knaplab.solvers.table import SOLVERS, TABLE, SolverInfo
+from knaplab.solvers.table import TABLE, SolverInfo
 
 # One for each width of a grid's cells.
 _WARM_UPS = [Problem([4, 2, 3], [runtime, 7, 8], 5) for runtime in (10, 10**12)]
@@ -97,8 +97,3 @@ def _run(problem: Problem, solver: str, algorithm: ModuleType, control: Control)
         plans = [integers.repaired(problem, start) for start in (safe, plan)]
         plan = max(plans, key=problem._exact_runtime.total)
     return integers.verified(problem, solver, plan, bound, reason)
-
-
-if __name__ == "__main__":
-    for name in SOLVERS:
-        ready(name, True)

@@ -261,7 +261,9 @@ def solver_picker(state: State, roster: Roster) -> Widget:
     state.observe(from_state, "solvers")
     for checkbox in boxes.values():
         checkbox.observe(to_state, "value")
-    absent = "" if has_torch() else f"To race PyTorch's own solvers, {INSTALL_TORCH}"
+    absent = (
+        "" if has_torch() else f"To race PyTorch's own solvers, {INSTALL_TORCH}".replace("`", '"')
+    )
     ordered = (*roster.functions, *SOLVERS, *TORCH_SOLVERS)
     ticks = box("row", *map(boxes.get, ordered)).add_class("knap-solvers")
     return box(

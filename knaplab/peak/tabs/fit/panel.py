@@ -191,7 +191,7 @@ class FitPanel(Panel):
         card = (
             (state.memory if state.memory in CARDS else "") if state.fault else state.question.card
         )
-        self._card.offer([("typed", ""), *_CARDS], card)
+        self._card.offer([("Any, by its size", ""), *_CARDS], card)
         self._tokens.disabled = bool(model.architecture) and not model.most_tokens
         for field in self._lora:
             field.disabled = state.method == "full"
