@@ -1,5 +1,6 @@
 """One of two gloo ranks, each with a real trainer. It prints its findings."""
 
+import gc
 import io
 import os
 import sys
@@ -59,6 +60,7 @@ def accumulated_peak(trainer, expected):
         model.zero_grad()
 
     def read():
+        gc.collect()  # The profiler would subtract what an earlier measurement left.
         return peak_of(steps, device)
 
     return lowest_reading(read, expected)

@@ -1,5 +1,6 @@
 """Real trainers on small models, and runs of them whose steps PyTorch's profiler measures."""
 
+import gc
 import random
 import tempfile
 from functools import partial
@@ -179,6 +180,7 @@ def run(trainer, **options):
 
     trainer.training_step = measured
     trainer.remove_callback(hf.PrinterCallback)
+    gc.collect()  # The profiler would subtract what an earlier measurement left.
     trainer.train(**options)
     trainer.training_step = inner
     timeless = [

@@ -1,6 +1,7 @@
 """Limits, refusals, and trainers that users have changed."""
 
 import copy
+import gc
 import random
 import re
 from functools import partial
@@ -43,6 +44,7 @@ def weight_bytes(model):
 @pytest.mark.slow
 def test_memory_is_all_that_a_whole_run_holds(make):
     plan = kt.checkpoint(trainer := make(), memory="9 MB")
+    gc.collect()  # The Trainer collects too, and the profiler would subtract older garbage.
     used = weight_bytes(trainer.model) + peak_of(trainer.train, trainer.args.device)
     assert plan.device.tensor_bytes(plan.peak) == pytest.approx(used, rel=0.02)
     assert used <= 9e6 - plan.device.reserve

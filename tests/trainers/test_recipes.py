@@ -1,5 +1,6 @@
 """Each recipe of docs/checkpoints.md. The one for FSDP2 runs in ranks.py."""
 
+import gc
 import shlex
 from functools import partial
 
@@ -27,6 +28,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*(planned|may not hold|plan repl
 
 
 def measured(run):
+    gc.collect()
     return peak_of(run, torch.device("cpu"))
 
 
