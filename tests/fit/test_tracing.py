@@ -67,6 +67,13 @@ def test_the_estimate_is_what_real_steps_take(config, dials):
     assert abs(real_error(config, asked, traced_here(config, asked))) < 0.03
 
 
+@pytest.mark.parametrize(("precision", "is_warned"), [("mixed", True), ("fp32", False)])
+def test_an_answer_for_a_cpu_says_that_16_bits_can_take_more(precision, is_warned):
+    asked = Question("1 GB", 1, 100, precision, kernels="cpu")
+    said = " ".join(Answer(traced_here(SMALL["ViT"], asked), asked).assumptions())
+    assert ("a step can take more" in said) == is_warned
+
+
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_a_template_is_a_fresh_trace_of_another_member(kind):
     errors = template_errors(*some_member(kind, random.Random(kind)))

@@ -89,6 +89,11 @@ def assumptions(answer: "Answer") -> list[str]:
         lines.append(each if question.images else "Batches hold only text.")
     if autocast := PRECISIONS[question.precision].autocast:
         lines.append(f"The forward pass runs under {autocast} autocast.")
+    if question.kernels == "cpu" and question.precision != "fp32":
+        lines.append(
+            "In 16 bits, some processors' kernels use scratch memory that is not counted, so a "
+            "step can take more. kt.checkpoint measures it on the real model."
+        )
     if question.accumulate:
         lines.append("Gradients accumulate over batches, so they are in memory throughout.")
     if question.devices > 1:
