@@ -47,7 +47,7 @@ $(BIN)/pip:
 .venv/ready: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	@echo "Compiling the solvers, once."
-	@$(BIN)/python -c 'import knaplab as k; [k.solve(k.generate("uncorrelated", 20, 99), s) for s in k.solvers.SOLVERS]'
+	@$(BIN)/python -c 'import knaplab as k; [k.solve(k.generate("uncorrelated", 20, 99), s) for s in k.solvers.registry.SOLVERS]'
 	@touch $@
 
 .venv/ready-dev: .venv/ready

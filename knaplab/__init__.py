@@ -2,19 +2,20 @@
 
 from typing import TYPE_CHECKING, Any
 
-from knaplab.checking import CheckReport, check
 from knaplab.errors import InvalidPlan, InvalidProblem, OutOfMemory
+from knaplab.experiments.check_report import CheckReport
+from knaplab.experiments.checking import check
+from knaplab.experiments.racing import race, sweep
+from knaplab.experiments.results import Results, read_runs, write
+from knaplab.experiments.run import Outcome, Run
+from knaplab.experiments.supervisor import measure
 from knaplab.formats import read
-from knaplab.instances import example, example_names, generate
+from knaplab.formats.examples import example, example_names, generate
 from knaplab.problem import Problem, Solution, Status
-from knaplab.profiling.experiments import race, sweep
-from knaplab.profiling.supervisor import measure
-from knaplab.results import Results, read_runs, write
-from knaplab.run import Outcome, Run
-from knaplab.solvers import frontier, solve
+from knaplab.solving import frontier, solve
 
 if TYPE_CHECKING:
-    from knaplab.solvers.curve import Frontier
+    from knaplab.solvers.frontier import Frontier
 
 __all__ = [
     "CheckReport",
@@ -47,6 +48,6 @@ def __getattr__(name: str) -> Any:
     """`Frontier` needs numba, so it is imported only when it is asked for."""
     if name != "Frontier":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from knaplab.solvers.curve import Frontier
+    from knaplab.solvers.frontier import Frontier
 
     return Frontier

@@ -116,14 +116,14 @@ FEW_ROWS = """
 import random, sys
 sys.modules["torch"] = None
 from knaplab import compat
-from knaplab.profiling import resident
+from knaplab.solvers.support import child
 solve = getattr(compat, sys.argv[1])
 rng = random.Random(0)
 memory, runtime = [rng.random() / 5 for _ in range(600)], [rng.random() for _ in range(600)]
 solve(memory[:50], runtime[:50], 1)
-before = resident.take_baseline()
+before = child.take_baseline()
 assert solve(memory, runtime, 30)[1]
-print(resident.peak_bytes() - before)
+print(child.peak_bytes() - before)
 """
 
 

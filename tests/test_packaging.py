@@ -9,10 +9,10 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 USE_IT = """
 import knaplab, knaplab.ui
-from knaplab.server import notebooks
+from knaplab.ui import lessons
 assert "unpacked" in knaplab.__file__
-assert "unpacked" in str(notebooks.folder())
-assert (notebooks.folder() / "dashboard.ipynb").exists()
+assert "unpacked" in str(lessons.folder())
+assert (lessons.folder() / "dashboard.ipynb").exists()
 assert len(knaplab.example("llama3-8b")) == 296
 assert knaplab.ui.Dashboard().panels["Race"]
 """

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from knaplab.cli import main
+from knaplab.experiments.run import Outcome, Run, Sample
 from knaplab.problem import Status
-from knaplab.profiling.run import Outcome, Run, Sample
-from knaplab.solvers import SOLVERS
-from knaplab.solvers.curve import Frontier
+from knaplab.solvers.frontier import Frontier
+from knaplab.solvers.registry import SOLVERS
 
 PINNED = Path(__file__).with_name("public_surface.txt").read_text().splitlines()
 MODULES = [

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from knaplab.bench.report import timed
+from knaplab.bench import timed
 from knaplab.problem import Problem
 from knaplab.solvers.support import integers
 from knaplab.solvers.support.child import Child, serve
-from knaplab.solvers.support.instance import Integers, Mask
+from knaplab.solvers.support.integers import Integers, Mask
 
 LIMIT_SECONDS = 1.0
 

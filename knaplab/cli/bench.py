@@ -7,23 +7,26 @@ from typing import Any
 
 # A suite's module, and what it measures.
 _SUITES = {
-    "startup": ("scale", "import, compilation and cache load"),
-    "grid": ("grids", "dp and hirschberg beside PyTorch's"),
-    "models": ("models", "core and frontier on the real models"),
-    "audit": ("models", "how often each solver is over budget or short"),
-    "scale": ("scale", "a million items"),
-    "ratios": ("ratios", "problems in which many items share one ratio"),
-    "public": ("public", "public files, beside milp and OR-Tools (needs KNAPLAB_BENCHMARKS)"),
-    "hard": ("public", "Jooken's instances (needs KNAPLAB_BENCHMARKS)"),
-    "dashboard": ("dashboard", "the first chart and a budget drag"),
-    "published": ("grids", "2,000 items at 3.8e8 cells: minutes, and 3 GB"),
-    "checkpoints": ("checkpoints", "kt.checkpoint on twelve architectures: minutes"),
-    "steptime": ("checkpoints", "its step times, beside the usual checkpoints: minutes"),
-    "chunks": ("chunks", "chunks and tiles on four language models: 40 minutes"),
-    "trainer": ("trainers", "SFTTrainer's checkpointing beside our plan (needs TRL): 12 minutes"),
-    "fit": ("fit", "the estimates of knaplab fit, against real steps: minutes"),
-    "peak": ("peak", "plans for a peak limit, on real training steps: minutes"),
-    "inductor": ("peak", "the same under inductor: minutes"),
+    "startup": ("core_suites", "import, compilation and cache load"),
+    "grid": ("solver_suites", "dp and hirschberg beside PyTorch's"),
+    "models": ("solver_suites", "core and frontier on the real models"),
+    "audit": ("solver_suites", "how often each solver is over budget or short"),
+    "scale": ("core_suites", "a million items"),
+    "ratios": ("core_suites", "problems in which many items share one ratio"),
+    "public": ("core_suites", "public files, beside milp and OR-Tools (needs KNAPLAB_BENCHMARKS)"),
+    "hard": ("core_suites", "Jooken's instances (needs KNAPLAB_BENCHMARKS)"),
+    "dashboard": ("dashboard_suite", "the first chart and a budget drag"),
+    "published": ("solver_suites", "2,000 items at 3.8e8 cells: minutes, and 3 GB"),
+    "checkpoints": ("checkpoint_suites", "kt.checkpoint on twelve architectures: minutes"),
+    "steptime": ("checkpoint_suites", "its step times, beside the usual checkpoints: minutes"),
+    "chunks": ("chunk_suite", "chunks and tiles on four language models: 40 minutes"),
+    "trainer": (
+        "trainer_suite",
+        "our plan beside SFTTrainer's own (needs TRL): 12 minutes",
+    ),
+    "fit": ("fit_suite", "the estimates of knaplab fit, against real steps: minutes"),
+    "peak": ("peak_suite", "plans for a peak limit, on real training steps: minutes"),
+    "inductor": ("peak_suite", "the same under inductor: minutes"),
 }
 _BY_DEFAULT = list(_SUITES)[:8]
 
@@ -45,8 +48,8 @@ def _run(options: argparse.Namespace) -> int:
         if name not in _SUITES:
             raise ValueError(f"There is no suite {name!r}: choose from {', '.join(_SUITES)}.")
     os.environ["OMP_NUM_THREADS"] = "1"  # One thread each, set before torch loads.
-    from knaplab.bench.report import Report
-    from knaplab.formats.environment import environment
+    from knaplab.bench import Report
+    from knaplab.experiments.runs_file import environment
 
     print("; ".join(f"{key} {value}" for key, value in environment().items()))
     report = Report()

@@ -55,13 +55,13 @@ def run(options: argparse.Namespace) -> int:
     def progress(stage: str) -> None:
         print(f"[{time.monotonic() - started:5.1f} s] {stage}", file=sys.stderr, flush=True)
 
-    from knaplab.pytorch import recipes
-    from knaplab.pytorch.capturing import capture_as
-    from knaplab.pytorch.recipes import SMALL_RECIPES
+    from knaplab.pytorch import building
+    from knaplab.pytorch.building import SMALL_RECIPES
+    from knaplab.pytorch.compiler.capturing import capture_as
 
     if options.measure and not options.step:
         raise ValueError("--measure adds real runs to a step: give --step too.")
-    every_recipe = recipes.RECIPES | SMALL_RECIPES
+    every_recipe = building.RECIPES | SMALL_RECIPES
     if options.list:
         for name, known in every_recipe.items():
             print(f"{name:15} {known.title}")
@@ -74,15 +74,15 @@ def run(options: argparse.Namespace) -> int:
         )
     name = options.model.split(":")[-1] + ("-step.json" if options.step else ".json")
     output = _checked_output(options.output or Path(name), may_compress=options.step)
-    recipe_backend = "aot_eager" if options.step else recipes.BACKEND
+    recipe_backend = "aot_eager" if options.step else building.BACKEND
     backend = options.backend or (recipe_backend if recipe else "inductor")
     progress(f"building {options.model}")
     model, args, kwargs = _unpack((recipe.build if recipe else _factory(options.model))())
     title = recipe.title if recipe else ""
     if options.step:
-        from knaplab.peak.graph.files import write_step
-        from knaplab.pytorch.capturing import capture_step
-        from knaplab.pytorch.peak.trials import Trials, with_measurements
+        from knaplab.peak.graph.step import write_step
+        from knaplab.pytorch.compiler.capturing import capture_step
+        from knaplab.pytorch.compiler.trials import Trials, with_measurements
 
         trials = Trials(model, args, kwargs, backend) if options.measure else None
         step = capture_step(model, args, kwargs, backend=backend, title=title, progress=progress)

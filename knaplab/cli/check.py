@@ -3,8 +3,9 @@
 import argparse
 from typing import Any
 
-from knaplab.checking import KINDS, check
 from knaplab.cli.solve import named_solver, printable
+from knaplab.experiments.check_cases import KINDS
+from knaplab.experiments.checking import check
 
 EXAMPLES = """The exit status is 0 if it passes, 1 if it fails, and 2 if it could not be checked.
 

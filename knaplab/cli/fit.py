@@ -72,7 +72,7 @@ def _tokens(text: str) -> int | str:
 
 
 def run(options: argparse.Namespace) -> int:
-    from knaplab.formats.atomic import write_atomically
+    from knaplab.formats.files import write_atomically
 
     if options.list:
         _list()
@@ -94,7 +94,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _question(options: argparse.Namespace) -> Any:
-    from knaplab.peak.cards import CARDS
+    from knaplab.peak.catalogue import CARDS
     from knaplab.peak.fit import Question
 
     if options.memory is None and options.device == "cpu":
@@ -161,8 +161,7 @@ def _answer(options: argparse.Namespace) -> Any:
 
 def _list() -> None:
     """Only the models go to standard output, so that a script can loop over them."""
-    from knaplab.peak.cards import CARDS
-    from knaplab.peak.catalogue import MODELS
+    from knaplab.peak.catalogue import CARDS, MODELS
     from knaplab.peak.fit import model_names
 
     print(*(f"{name:14} {MODELS[name].title}" for name in model_names()), sep="\n", flush=True)
@@ -247,7 +246,7 @@ def _regenerate(names: list[str]) -> int:
     from knaplab.peak.catalogue import MODELS
     from knaplab.peak.fit import model_names
     from knaplab.peak.fit.families import FAMILIES
-    from knaplab.pytorch.fitting.bundling import regenerate
+    from knaplab.pytorch.trace.template_jobs import regenerate
 
     kinds = {name: MODELS[name].config["model_type"] for name in model_names()}
     kinds |= {kind: kind for kind in FAMILIES}

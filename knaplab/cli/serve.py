@@ -8,9 +8,9 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from knaplab.profiling.shipping import packed
-from knaplab.solvers.functions import files
-from knaplab.solvers.functions.naming import solver_info
+from knaplab.experiments.messages import packed
+from knaplab.solvers import functions
+from knaplab.solvers.registry import solver_info
 
 
 def register(parser: argparse.ArgumentParser, commands: Any) -> None:
@@ -68,10 +68,10 @@ def _check_free(host: str, port: int | None) -> None:
 def _dashboard(options: argparse.Namespace) -> int:
     _check_free(options.host, options.port)
     for target in options.functions:  # A fault is easier to see here than on the page.
-        packed(solver_info(files.load(target)))
-    targets = (":".join(map(str, files.split_target(target))) for target in options.functions)
-    os.environ[files.SERVED] = json.dumps(list(dict.fromkeys(targets)))
-    from knaplab.server.dashboard import serve
+        packed(solver_info(functions.load(target)))
+    targets = (":".join(map(str, functions.split_target(target))) for target in options.functions)
+    os.environ[functions.SERVED] = json.dumps(list(dict.fromkeys(targets)))
+    from knaplab.ui.server import serve
 
     serve(options.host, options.port, options.token, not options.no_browser)
     return 0
@@ -79,7 +79,7 @@ def _dashboard(options: argparse.Namespace) -> int:
 
 def _lab(options: argparse.Namespace) -> int:
     _check_free(options.host, options.port)
-    from knaplab.server.notebooks import open_lab
+    from knaplab.ui.lessons import open_lab
 
     open_lab(options.folder, options.host, options.port, not options.no_browser)
     return 0

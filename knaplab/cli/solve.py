@@ -10,14 +10,13 @@ from typing import Any
 
 from knaplab.errors import InvalidProblem
 from knaplab.formats import loads, read, write
-from knaplab.formats.native import solution_fields
+from knaplab.formats.problems import solution_fields
 from knaplab.formats.reader import read_limited
 from knaplab.formats.writer import format_of
 from knaplab.problem import Problem, Solution, Status
-from knaplab.solvers import solve
-from knaplab.solvers.functions import files
-from knaplab.solvers.functions.naming import Solver
-from knaplab.solvers.table import TABLE
+from knaplab.solvers import functions
+from knaplab.solvers.registry import TABLE, Solver
+from knaplab.solving import solve
 from knaplab.units import format_runtime, format_share, format_size
 
 EXAMPLES = """examples:
@@ -95,7 +94,7 @@ def named_solver(text: str) -> Solver:
             f"{', '.join(TABLE)}."
         )
     with redirect_stdout(sys.stderr):
-        return files.load(text)
+        return functions.load(text)
 
 
 def _check_output(output: Path, source: Path) -> None:

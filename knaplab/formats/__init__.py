@@ -1,6 +1,6 @@
 """Files in and out. The formats are described in docs/file-formats.md."""
 
-from knaplab.formats.limits import MAX_FILE_BYTES
+from knaplab.formats.files import MAX_FILE_BYTES
 from knaplab.formats.reader import instance_names, loads, read
 from knaplab.formats.writer import dumps, write
 

@@ -7,8 +7,8 @@ from functools import partial
 from itertools import chain, islice
 
 from knaplab.errors import InvalidProblem
-from knaplab.formats.draft import Draft, Entry
-from knaplab.formats.limits import check_items, check_lines
+from knaplab.formats.files import check_items, check_lines
+from knaplab.formats.problems import Draft, Entry
 from knaplab.formats.tables.notation import Column, parse_columns
 from knaplab.units import parse_size
 

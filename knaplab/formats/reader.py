@@ -11,17 +11,14 @@ from typing import BinaryIO
 
 from knaplab.errors import InvalidProblem
 from knaplab.formats.benchmarks import find_benchmarks
-from knaplab.formats.draft import Entry, distinct, listing
-from knaplab.formats.envelope import has_envelope, parse_json
-from knaplab.formats.limits import MAX_FILE_BYTES, check_items, check_size
-from knaplab.formats.native import find_problems
+from knaplab.formats.documents import has_envelope, parse_json
+from knaplab.formats.files import MAX_FILE_BYTES, check_items, check_size, decode
+from knaplab.formats.problems import Entry, distinct, find_problems, listing
 from knaplab.formats.tables import workbook
-from knaplab.formats.tables.printed import printed_table
-from knaplab.formats.tables.records import as_one_document, json_table
-from knaplab.formats.tables.source import Choices, Table, delimited
+from knaplab.formats.tables.exports import as_one_document, json_table, printed_table
+from knaplab.formats.tables.rows import Choices, Table, delimited
 from knaplab.formats.tables.table import Layout, layout_of, parse_table
-from knaplab.formats.text import decode
-from knaplab.formats.trace import find_graphs, is_artifact, parse_artifact
+from knaplab.formats.torch_trace import find_graphs, is_artifact, parse_artifact
 from knaplab.problem import Problem
 
 # A bracket alone is not enough: a table's title may start with "[draft]".

@@ -7,16 +7,14 @@ from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from knaplab.errors import InvalidProblem
-from knaplab.formats.atomic import write_atomically
-from knaplab.formats.envelope import seal
-from knaplab.formats.native import problem_fields, solution_fields
-from knaplab.formats.outline import NO_ITEMS, Outline
-from knaplab.formats.runs import runs_fields, runs_table
+from knaplab.experiments.run import Run
+from knaplab.experiments.runs_file import NO_ITEMS, Outline, runs_fields, runs_table
+from knaplab.formats.documents import seal
+from knaplab.formats.files import write_atomically
+from knaplab.formats.problems import problem_fields, solution_fields
 from knaplab.formats.tables.header import parse_heading
-from knaplab.formats.tables.labels import guard
-from knaplab.formats.tables.rows import join_rows
+from knaplab.formats.tables.rows import guard, join_rows
 from knaplab.problem import Problem, Solution
-from knaplab.run import Run
 
 
 @runtime_checkable

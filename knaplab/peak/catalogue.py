@@ -1,12 +1,19 @@
-"""Every model that knaplab knows by name. To add one, add a row."""
+"""Every model that knaplab knows by name. To add one, add a row.
 
+GPUs by name: the bytes that PyTorch sees on each, from public logs, and their kernels.
+"""
+
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+from knaplab.errors import InvalidProblem
+from knaplab.units import parse_size
 
 
 @dataclass(frozen=True)
-class Entry:
+class KnownModel:
     """A Hugging Face configuration, and what it is used for.
 
     Attributes
@@ -64,59 +71,59 @@ _WHISPER_STACKS = {
 
 # A configuration holds only what differs from the defaults of transformers.
 MODELS = {
-    "llama3.2-1b": Entry(
+    "llama3.2-1b": KnownModel(
         "Llama 3.2 1B",
         _decoder("llama", (128_256, 2048, 8192, 16, 32, 8, 64, 131_072), tied=True),
         "meta-llama/Llama-3.2-1B",
     ),
-    "llama3.2-3b": Entry(
+    "llama3.2-3b": KnownModel(
         "Llama 3.2 3B",
         _decoder("llama", (128_256, 3072, 8192, 28, 24, 8, 128, 131_072), tied=True),
         "meta-llama/Llama-3.2-3B",
     ),
-    "llama3-8b": Entry(
+    "llama3-8b": KnownModel(
         "Llama-3 8B",
         _decoder("llama", (128_256, 4096, 14_336, 32, 32, 8, 128, 8192), tied=False),
         "meta-llama/Meta-Llama-3-8B",
         _text(1, 4096),
         precision="bf16",
     ),
-    "llama3.1-8b": Entry(
+    "llama3.1-8b": KnownModel(
         "Llama 3.1 8B",
         _decoder("llama", (128_256, 4096, 14_336, 32, 32, 8, 128, 131_072), tied=False),
         "meta-llama/Llama-3.1-8B",
     ),
-    "llama3.1-70b": Entry(
+    "llama3.1-70b": KnownModel(
         "Llama 3.1 70B",
         _decoder("llama", (128_256, 8192, 28_672, 80, 64, 8, 128, 131_072), tied=False),
         "meta-llama/Llama-3.1-70B",
     ),
-    "qwen2.5-7b": Entry(
+    "qwen2.5-7b": KnownModel(
         "Qwen2.5 7B",
         _decoder("qwen2", (152_064, 3584, 18_944, 28, 28, 4, 128, 131_072), tied=False),
         "Qwen/Qwen2.5-7B",
     ),
-    "qwen3-0.6b": Entry(
+    "qwen3-0.6b": KnownModel(
         "Qwen3 0.6B",
         _decoder("qwen3", (151_936, 1024, 3072, 28, 16, 8, 128, 40_960), tied=True),
         "Qwen/Qwen3-0.6B",
     ),
-    "qwen3-8b": Entry(
+    "qwen3-8b": KnownModel(
         "Qwen3 8B",
         _decoder("qwen3", (151_936, 4096, 12_288, 36, 32, 8, 128, 40_960), tied=False),
         "Qwen/Qwen3-8B",
     ),
-    "qwen3-14b": Entry(
+    "qwen3-14b": KnownModel(
         "Qwen3 14B",
         _decoder("qwen3", (151_936, 5120, 17_408, 40, 40, 8, 128, 40_960), tied=False),
         "Qwen/Qwen3-14B",
     ),
-    "qwen3-32b": Entry(
+    "qwen3-32b": KnownModel(
         "Qwen3 32B",
         _decoder("qwen3", (151_936, 5120, 25_600, 64, 64, 8, 128, 40_960), tied=False),
         "Qwen/Qwen3-32B",
     ),
-    "qwen3-30b-a3b": Entry(
+    "qwen3-30b-a3b": KnownModel(
         "Qwen3 30B-A3B",
         _decoder(
             "qwen3_moe",
@@ -129,7 +136,7 @@ MODELS = {
         ),
         "Qwen/Qwen3-30B-A3B",
     ),
-    "mistral-7b": Entry(
+    "mistral-7b": KnownModel(
         "Mistral 7B",
         _decoder(
             "mistral",
@@ -139,7 +146,7 @@ MODELS = {
         ),
         "mistralai/Mistral-7B-v0.3",
     ),
-    "gemma3-1b": Entry(
+    "gemma3-1b": KnownModel(
         "Gemma 3 1B",
         _decoder(
             "gemma3_text",
@@ -149,48 +156,48 @@ MODELS = {
         ),
         "google/gemma-3-1b-pt",
     ),
-    "gpt2": Entry("GPT-2", {"model_type": "gpt2"}, "openai-community/gpt2", _text(8, 1024)),
-    "bert-base": Entry(
+    "gpt2": KnownModel("GPT-2", {"model_type": "gpt2"}, "openai-community/gpt2", _text(8, 1024)),
+    "bert-base": KnownModel(
         "BERT base", {"model_type": "bert"}, "google-bert/bert-base-uncased", _text(16, 512)
     ),
-    "vit-base": Entry(
+    "vit-base": KnownModel(
         "ViT base",
         {"model_type": "vit", "num_labels": 1000},
         "google/vit-base-patch16-224",
         _images(32, 224),
     ),
-    "resnet50": Entry(
+    "resnet50": KnownModel(
         "ResNet-50", {"model_type": "resnet", "num_labels": 1000}, inputs=_images(32, 224)
     ),
-    "t5-small": Entry(
+    "t5-small": KnownModel(
         "T5 small",
         {"model_type": "t5", "decoder_start_token_id": 0},
         inputs={"input_ids": (16, 512), "labels": (16, 128)},
     ),
-    "whisper-small": Entry(
+    "whisper-small": KnownModel(
         "Whisper small",
         {"model_type": "whisper", "d_model": 768} | _WHISPER_STACKS,
         inputs={"input_features": (8, 80, 3000), "labels": (8, 128)},
     ),
-    "small-llama": Entry(
+    "small-llama": KnownModel(
         "Small Llama",
         _narrow("llama", 6, 344, vocab_size=512),
         inputs=_text(4, 256),
         has_weights=True,
     ),
-    "small-gpt2": Entry(
+    "small-gpt2": KnownModel(
         "Small GPT-2",
         _narrow_gpt2(6, vocab_size=512, n_positions=128, bos_token_id=0, eos_token_id=0),
         inputs=_text(8, 128),
         has_weights=True,
     ),
-    "small-vit": Entry(
+    "small-vit": KnownModel(
         "Small ViT",
         _narrow("vit", 6, 512, **_SMALL_IMAGES, **_TEN_CLASSES),
         inputs=_images(16, 64),
         has_weights=True,
     ),
-    "small-resnet": Entry(
+    "small-resnet": KnownModel(
         "Small ResNet",
         {"model_type": "resnet", "embedding_size": 16, "hidden_sizes": [64, 128, 256]}
         | {"depths": [3, 3, 2], **_TEN_CLASSES},
@@ -198,8 +205,62 @@ MODELS = {
         has_weights=True,
     ),
     # `knaplab bench fit` compares its estimates for these with real training.
-    "tiny-llama": Entry("Llama", _narrow("llama", 3, 384, vocab_size=1000, num_key_value_heads=2)),
-    "tiny-gpt2": Entry("GPT-2", _narrow_gpt2(3, vocab_size=1000)),
-    "tiny-bert": Entry("BERT", _narrow("bert", 3, 384, vocab_size=1000)),
-    "tiny-vit": Entry("ViT", _narrow("vit", 3, 384, num_labels=10, **_SMALL_IMAGES)),
+    "tiny-llama": KnownModel(
+        "Llama", _narrow("llama", 3, 384, vocab_size=1000, num_key_value_heads=2)
+    ),
+    "tiny-gpt2": KnownModel("GPT-2", _narrow_gpt2(3, vocab_size=1000)),
+    "tiny-bert": KnownModel("BERT", _narrow("bert", 3, 384, vocab_size=1000)),
+    "tiny-vit": KnownModel("ViT", _narrow("vit", 3, 384, num_labels=10, **_SMALL_IMAGES)),
 }
+
+
+class Card(NamedTuple):
+    """A card before Ampere ``is_old``: it has no flash attention, and no native bfloat16."""
+
+    name: str
+    memory: int
+    is_old: bool = False
+
+
+# From the smallest to the largest.
+CARDS = {
+    card.name: card
+    for card in (
+        Card("T4", 15_640_000_000, is_old=True),
+        Card("L4", 23_660_000_000),
+        Card("A10G", 23_680_000_000),
+        Card("RTX-4090", 25_300_000_000),
+        Card("RTX-3090", 25_400_000_000),
+        Card("RTX-5090", 33_700_000_000),
+        Card("A100-40GB", 42_400_000_000),
+        Card("L40S", 47_670_000_000),
+        Card("RTX-A6000", 50_900_000_000),
+        Card("A100-80GB", 85_000_000_000),
+        Card("H100", 85_000_000_000),
+        Card("H200", 150_000_000_000),
+        Card("B200", 191_000_000_000),
+    )
+}
+_LEAST_BYTES, _MOST_BYTES = 1000, 10**15
+
+
+def card_of(given: float | str, label: str) -> Card:
+    """A card by its name, in any spelling, or one with no name from a size such as "24 GB"."""
+    if isinstance(given, str):
+        by_key = {_key(name): card for name, card in CARDS.items()}
+        if (key := _key(given)) in by_key:
+            return by_key[key]
+        if given.strip()[:1].isalpha():
+            near = [card.name for each, card in by_key.items() if key and each.startswith(key)]
+            raise InvalidProblem(
+                f"{label} is {given!r:.40}: give a size such as '24 GB', or a card "
+                f"({', '.join(near or CARDS)})."
+            )
+    memory = int(parse_size(given, label))
+    if not _LEAST_BYTES <= memory <= _MOST_BYTES:
+        raise InvalidProblem(f"{label} is {memory:,} bytes: give a size such as '24 GB'.")
+    return Card("", memory)
+
+
+def _key(name: str) -> str:
+    return re.sub(r"nvidia|geforce|tesla|rtx|[\s_-]", "", name.lower())

@@ -15,16 +15,16 @@ except ModuleNotFoundError as error:
 from knaplab.pytorch import private
 
 if TYPE_CHECKING:
-    from knaplab.peak.checkpoints import CheckpointPlan
-    from knaplab.pytorch.budget.compiled import Compiled
-    from knaplab.pytorch.budget.solver import Plan, Solver
-    from knaplab.pytorch.capturing import Capture, capture
-    from knaplab.pytorch.checkpoints.applying import apply
-    from knaplab.pytorch.checkpoints.comparing import compare
-    from knaplab.pytorch.checkpoints.planning import checkpoint
-    from knaplab.pytorch.compiling import compile
+    from knaplab.peak.checkpoints.plan import CheckpointPlan
+    from knaplab.pytorch.checkpointing import checkpoint
+    from knaplab.pytorch.comparison import compare
+    from knaplab.pytorch.compiler import compile
+    from knaplab.pytorch.compiler.budget import Compiled
+    from knaplab.pytorch.compiler.capturing import Capture, capture
+    from knaplab.pytorch.compiler.solver import Plan, Solver
+    from knaplab.pytorch.guard.applying import apply
     from knaplab.pytorch.measuring import measure_peak
-    from knaplab.pytorch.plain.recompute import RecomputeError
+    from knaplab.pytorch.runtime.recompute import RecomputeError
     from knaplab.pytorch.trainers.planning import PendingPlan
 
 __all__ = [
@@ -46,19 +46,19 @@ __all__ = [
 _IN_EAGER_MODE = {
     "CheckpointPlan": "knaplab.peak.checkpoints",
     "PendingPlan": "knaplab.pytorch.trainers.planning",
-    "RecomputeError": "knaplab.pytorch.plain.recompute",
-    "apply": "knaplab.pytorch.checkpoints.applying",
-    "checkpoint": "knaplab.pytorch.checkpoints.planning",
-    "compare": "knaplab.pytorch.checkpoints.comparing",
+    "RecomputeError": "knaplab.pytorch.runtime.recompute",
+    "apply": "knaplab.pytorch.guard.applying",
+    "checkpoint": "knaplab.pytorch.checkpointing",
+    "compare": "knaplab.pytorch.comparison",
     "measure_peak": "knaplab.pytorch.measuring",
 }
 _IN_THE_COMPILER = {
-    "Capture": "knaplab.pytorch.capturing",
-    "Compiled": "knaplab.pytorch.budget.compiled",
-    "Plan": "knaplab.pytorch.budget.solver",
-    "Solver": "knaplab.pytorch.budget.solver",
-    "capture": "knaplab.pytorch.capturing",
-    "compile": "knaplab.pytorch.compiling",
+    "Capture": "knaplab.pytorch.compiler.capturing",
+    "Compiled": "knaplab.pytorch.compiler.budget",
+    "Plan": "knaplab.pytorch.compiler.solver",
+    "Solver": "knaplab.pytorch.compiler.solver",
+    "capture": "knaplab.pytorch.compiler.capturing",
+    "compile": "knaplab.pytorch.compiler",
 }
 
 

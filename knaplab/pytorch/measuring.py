@@ -1,9 +1,12 @@
-"""Measure the memory that real work allocates."""
+"""Measure the memory that real work allocates.
+
+A model's output as something to differentiate.
+"""
 
 import gc
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -12,8 +15,21 @@ from torch import Tensor
 
 from knaplab.errors import InvalidProblem
 from knaplab.pytorch import stand_ins
-from knaplab.pytorch.outputs import loss_of
-from knaplab.pytorch.private.profiler import cpu_allocations, is_profiling
+from knaplab.pytorch.private.eager import cpu_allocations, is_profiling, tensors_in
+
+
+def loss_of(output: Any) -> torch.Tensor:
+    """Return the output's own loss, or else the sum of its tensors that need gradients."""
+    own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    parts = [part for part in tensors_in(output if own is None else own) if part.requires_grad]
+    if not parts:
+        raise InvalidProblem(
+            "Nothing that the model returned needs a gradient, so there is no backward pass. "
+            "Return a loss, a tensor or a Hugging Face output, with gradients enabled."
+        )
+    first, *others = (part.sum() if part.ndim else part for part in parts)
+    return sum(others, first)
+
 
 # The profiler misses a tensor that one of gloo's threads happens to free, and then reads high.
 _TRIES_BESIDE_GLOO = 7

@@ -1,24 +1,31 @@
-"""Stand-ins for a model's tensors, so that it can be run without being changed."""
+"""Stand-ins for a model's tensors, so that it can be run without being changed.
+
+Hold Ctrl-C back while a model is being changed, and raise it where that is safe.
+
+Python drops an exception that falls in a finalizer, and one in a clean-up leaves that half done.
+"""
 
 import functools
 import inspect
-from collections.abc import Callable
-from contextlib import suppress
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from knaplab.pytorch.plain.patch import OwnHook
-from knaplab.pytorch.plain.state import State
-from knaplab.pytorch.private.fakes import fake_mode
-from knaplab.pytorch.private.tensors import (
+from knaplab.pytorch.private.eager import (
     hook_tables,
     leaves_in,
     map_tensors,
     tensor_tables,
     tensors_in,
 )
+from knaplab.pytorch.private.shape_only import fake_mode
+from knaplab.pytorch.runtime.patch import OwnHook
+from knaplab.pytorch.runtime.snapshot import Snapshot
 
 T = TypeVar("T")
 
@@ -109,7 +116,7 @@ def replaced(
     modules = modules_of(model)
     hooks = [hook for module in modules for table in hook_tables(module) for hook in table.values()]
     leaves += [("", each) for hook in hooks for each in _kept_by(hook)]
-    state = State((("", module) for module in modules), leaves)
+    state = Snapshot((("", module) for module in modules), leaves)
     stand_ins = {
         key: make(tensor)
         for key, (_, tensor) in state.tensors.items()
@@ -136,3 +143,38 @@ def _kept_by(hook: Any) -> list[Any]:
         values = (*names.nonlocals.values(), *names.globals.values(), *(hook.__defaults__ or ()))
         return [each for each in values if not isinstance(each, nn.Module)]
     return []
+
+
+_waiting = threading.Event()
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """A second Ctrl-C is raised at once. A program's own handler of the signal is left alone."""
+    if not _is_main_thread() or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    _waiting.clear()
+    try:
+        signal.signal(signal.SIGINT, _hold)
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if _waiting.is_set():
+            _waiting.clear()
+            raise KeyboardInterrupt from None
+
+
+def poll() -> None:
+    """Raise a Ctrl-C that is being held back."""
+    if _waiting.is_set() and _is_main_thread():
+        raise KeyboardInterrupt
+
+
+def _hold(*_: object) -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    _waiting.set()
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

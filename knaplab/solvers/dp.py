@@ -3,15 +3,15 @@
 import numpy as np
 
 from knaplab.solvers.support import grid, needs
-from knaplab.solvers.support.compiled import kernel
 from knaplab.solvers.support.control import Control
 from knaplab.solvers.support.grid import Row
-from knaplab.solvers.support.instance import Answer, Instance, Integers, Mask
+from knaplab.solvers.support.integers import Incumbent, Instance, Integers, Mask
+from knaplab.solvers.support.kernels import kernel
 
 _BLOCK_CELLS = 2**21
 
 
-def solve(instance: Instance, control: Control) -> Answer:
+def solve(instance: Instance, control: Control) -> Incumbent:
     return grid.solve_on_grid(instance, control, "dp", len(instance.memory) + 1, _plan)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from knaplab.solvers import greedy
 from knaplab.solvers.support import highs, needs
 from knaplab.solvers.support.control import TIME_LIMIT, Control
-from knaplab.solvers.support.instance import Answer, Instance, Mask
+from knaplab.solvers.support.integers import Incumbent, Instance, Mask
 
 # HiGHS works to tolerances near 1e-6. With sizes of 1e8, or runtimes of 1e7, it has called a
 # worse plan optimal.
@@ -18,7 +18,7 @@ _TRUSTED_TOTAL = 10**8
 _ROUNDS = 8
 
 
-def solve(instance: Instance, control: Control) -> Answer:
+def solve(instance: Instance, control: Control) -> Incumbent:
     control.require(needs.ilp(len(instance.memory)), "ilp", "Use the solver 'core'.")
     memory, runtime, budget = instance
     best, bound = greedy.best_plan(instance), greedy.linear_bound(instance)
@@ -52,7 +52,7 @@ def solve(instance: Instance, control: Control) -> Answer:
         if not over_budget:
             break
     reason = "HiGHS's tolerances could hide a better plan among numbers this large"
-    return Answer(best, bound, reason if control.may_continue() else TIME_LIMIT)
+    return Incumbent(best, bound, reason if control.may_continue() else TIME_LIMIT)
 
 
 def _scale(largest: int) -> float:

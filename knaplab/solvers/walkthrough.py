@@ -12,7 +12,7 @@ Cell = tuple[int, int]  # Row and column.
 Row = tuple[int, ...]
 
 
-class Part(NamedTuple):
+class Subproblem(NamedTuple):
     """A node of Hirschberg's recursion: the items from ``start`` to ``stop``, and their budget."""
 
     start: int
@@ -30,7 +30,7 @@ class Frame(NamedTuple):
     rows: tuple[Row, ...] = ()  # A row that is gone, or not yet made, is empty.
     target: Cell | None = None
     sources: tuple[Cell, ...] = ()
-    parts: tuple[Part, ...] = ()  # The last is the current one.
+    parts: tuple[Subproblem, ...] = ()  # The last is the current one.
     profiles: tuple[Row, ...] = ()
     split: int | None = None
     saved: tuple[int, ...] = ()
@@ -105,8 +105,8 @@ def window(problem: Problem) -> Iterator[Frame]:
 
 def hirschberg(problem: Problem) -> Iterator[Frame]:
     names, memory, runtime, budget = _columns(problem)
-    waiting, computed = [Part(0, len(names), budget, 0)], 0
-    parts: tuple[Part, ...] = ()
+    waiting, computed = [Subproblem(0, len(names), budget, 0)], 0
+    parts: tuple[Subproblem, ...] = ()
     saved: tuple[int, ...] = ()
     while waiting:
         start, stop, share, depth = part = waiting.pop()
@@ -142,6 +142,6 @@ def hirschberg(problem: Problem) -> Iterator[Frame]:
             caption += f" {ties} splits tie for that, and any would do: this is the first."
         yield frame._replace(caption=caption, split=split)
         waiting += [
-            Part(middle, stop, share - split, depth + 1),
-            Part(start, middle, split, depth + 1),
+            Subproblem(middle, stop, share - split, depth + 1),
+            Subproblem(start, middle, split, depth + 1),
         ]

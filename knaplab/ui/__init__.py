@@ -5,13 +5,13 @@ from typing import Any
 
 _HOMES = {
     "Dashboard": "knaplab.ui.dashboard",
-    "RacePanel": "knaplab.ui.race.panel",
-    "WalkthroughPanel": "knaplab.ui.walkthrough.panel",
-    "ScalingPanel": "knaplab.ui.scaling.panel",
-    "TradeoffPanel": "knaplab.ui.tradeoff.panel",
+    "RacePanel": "knaplab.ui.race",
+    "WalkthroughPanel": "knaplab.ui.walkthrough",
+    "ScalingPanel": "knaplab.ui.scaling",
+    "TradeoffPanel": "knaplab.ui.tradeoff",
     # The planner's.
-    "PeakPanel": "knaplab.peak.tabs.peak.panel",
-    "FitPanel": "knaplab.peak.tabs.fit.panel",
+    "PeakPanel": "knaplab.ui.peak",
+    "FitPanel": "knaplab.ui.fit",
 }
 __all__ = list(_HOMES)
 

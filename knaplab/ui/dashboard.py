@@ -11,21 +11,22 @@ from urllib.parse import parse_qsl, urlencode
 
 import ipywidgets as widgets
 
-from knaplab.display import markup
 from knaplab.errors import InvalidProblem
+from knaplab.experiments.display import markup
 from knaplab.problem import Problem
-from knaplab.solvers.functions import files
-from knaplab.solvers.functions.naming import Solver, solver_info
-from knaplab.solvers.table import SOLVERS
+from knaplab.solvers.functions import SERVED, load
+from knaplab.solvers.registry import SOLVERS, Solver, solver_info
 from knaplab.ui.scaling.state import USUAL_SOLVERS
-from knaplab.ui.shared.browser import Header, Page, Stylesheet, plotly_bundle
-from knaplab.ui.shared.shelf import Shelf
+from knaplab.ui.shared.browser import Masthead, Page, Stylesheet, plotly_bundle
+from knaplab.ui.shared.panel_state import Shelf
 
-_LAB_TABS = {
+_TABS = {
     "Race": "knaplab.ui:RacePanel",
     "How it works": "knaplab.ui:WalkthroughPanel",
     "Scaling": "knaplab.ui:ScalingPanel",
     "Trade-off": "knaplab.ui:TradeoffPanel",
+    "Will it fit?": "knaplab.ui:FitPanel",
+    "Peak": "knaplab.ui:PeakPanel",
 }
 _SOLVERS_TICKED = {"Race": SOLVERS, "Scaling": USUAL_SOLVERS}
 _ONLY_DIALS = (
@@ -34,23 +35,12 @@ _ONLY_DIALS = (
 )
 
 
-def _planner_tabs() -> dict[str, str]:
-    """The lab also runs with the planner's folders deleted."""
-    try:
-        from knaplab.peak.tabs import TABS
-    except ModuleNotFoundError as error:
-        if error.name != "knaplab.peak":
-            raise
-        return {}
-    return TABS
-
-
 def _served_functions() -> tuple[list[Solver], list[str]]:
     """Those of ``knaplab --solver``, and a message for each that no longer loads."""
     functions, faults = list[Solver](), []
-    for target in json.loads(os.environ.get(files.SERVED, "[]")):
+    for target in json.loads(os.environ.get(SERVED, "[]")):
         try:
-            functions.append(solver_info(files.load(target)))
+            functions.append(solver_info(load(target)))
         except InvalidProblem as fault:
             faults.append(f"A solver is left out until you mend it and open a new tab: {fault}")
     return functions, faults
@@ -67,7 +57,7 @@ class Dashboard(widgets.VBox):  # type: ignore[misc]
         loading = widgets.HTML(
             markup.progress("Opening (the first time, its solvers compile)", None)
         )
-        self._homes = _LAB_TABS | _planner_tabs()
+        self._homes = _TABS
         pages = [widgets.VBox([loading]) for _ in self._homes]
         self.tabs = widgets.Tab(pages, titles=list(self._homes)).add_class("knap-tabs")
         self._page, self._notice, self._has_visitor = Page(self._restore), widgets.HTML(), False
@@ -76,7 +66,7 @@ class Dashboard(widgets.VBox):  # type: ignore[misc]
         self._shelf = Shelf(is_shared=True)
         self._functions, faults = _served_functions()
         broken = widgets.HTML(markup.paragraph(" ".join(faults), "error"))
-        super().__init__([Stylesheet(), self._notice, Header(), self._page, broken, self.tabs])
+        super().__init__([Stylesheet(), self._notice, Masthead(), self._page, broken, self.tabs])
         self.add_class("knap")
         self.tabs.observe(self._open, "selected_index")
         self._open()

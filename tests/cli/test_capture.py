@@ -5,12 +5,12 @@ import pytest
 
 import knaplab
 from knaplab.cli import main
-from knaplab.instances.bundled import example_names
-from knaplab.peak.graph.bundled import step_names
+from knaplab.formats.examples import example_names
+from knaplab.peak.graph.step import step_names
 
 FACTORIES = """
 import torch
-from tests.pytorch import small_models as small
+from tests.pytorch.compiler import small_models as small
 
 def one():
     return small.mlp()

@@ -4,8 +4,8 @@ import pytest
 
 from knaplab import InvalidProblem, Problem
 from knaplab.formats import dumps, instance_names, loads
+from knaplab.formats.files import decode
 from knaplab.formats.reader import table_layout
-from knaplab.formats.text import decode
 from tests.formats.test_exports import workbook
 
 OWN = [["Op", "Footprint (MB)", "Recompute cost"], ["embed", 12, 3.5], ["qkv", 40, 10]]

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from knaplab import InvalidProblem, Problem
 from knaplab.formats import MAX_FILE_BYTES, dumps, instance_names, loads, read
-from knaplab.formats.limits import MAX_COLUMNS, MAX_ITEMS, MAX_JSON_DEPTH, MAX_JSON_VALUES
+from knaplab.formats.files import MAX_COLUMNS, MAX_ITEMS, MAX_JSON_DEPTH, MAX_JSON_VALUES
 
 TABLE = b"memory,runtime\n4,10\n6,7\n"
 SAMPLES = [path.read_bytes() for path in sorted(Path(__file__).with_name("samples").glob("*.*"))]
@@ -133,7 +133,7 @@ def test_brackets_inside_text_are_not_nesting():
 
 def test_importing_and_describing_the_environment_load_nothing_heavy():
     script = (
-        "import sys, knaplab.formats.environment as e; found = e.environment();"
+        "import sys, knaplab.experiments.runs_file as e; found = e.environment();"
         "assert not {'numba', 'scipy', 'torch'} & set(sys.modules);"
         "import numpy; assert found['numpy'] == numpy.__version__ and int(found['cores']) > 0"
     )

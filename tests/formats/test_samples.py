@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from knaplab.experiments.run import Outcome, Run, Sample
 from knaplab.formats import dumps, instance_names, read
 from knaplab.problem import Problem, Solution, Status
-from knaplab.run import Outcome, Run, Sample
 
 SAMPLES = Path(__file__).with_name("samples")
 PROBLEM = Problem(
@@ -77,7 +77,7 @@ def pruned(new, old):
 )
 def test_what_is_written_today_still_has_every_stored_field(name, monkeypatch):
     versions = {"knaplab": "0.1.0", "python": "3.11.7"}
-    monkeypatch.setattr("knaplab.formats.runs.environment", lambda: versions)
+    monkeypatch.setattr("knaplab.experiments.runs_file.environment", lambda: versions)
     kind, format = name.split(".")
     stored = parse((SAMPLES / name).read_bytes(), format)
     assert pruned(parse(dumps(THINGS[kind], format), format), stored) == stored

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from knaplab import InvalidProblem, Problem
+from knaplab.experiments.run import Outcome, Run
 from knaplab.formats import dumps, instance_names, loads, read, write
-from knaplab.run import Outcome, Run
 
 PROBLEM = Problem([4, 2], [10, 7], 5)
 AWKWARD = ["=1+1", "+x", "-x", "@x", "\t=x", " =x", "'=x", "'tis", "Total", "'total", "sum", ""]

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 import knaplab.pytorch as kt
-from knaplab.pytorch import measuring, workspace
-from knaplab.pytorch.private.hollow import Layout
-from tests.checkpoints.training import assert_trains_alike, perceptron
+from knaplab.pytorch import costs, measuring
+from knaplab.pytorch.private.shape_only import TensorLayout
+from tests.pytorch.training import assert_trains_alike, perceptron
 
 aten = torch.ops.aten
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -21,7 +21,7 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUD
 CHANGED = """
 import torch, knaplab.pytorch as kt
 from torch._functorch import partitioners
-from tests.checkpoints.training import perceptron
+from tests.pytorch.training import perceptron
 torch.__version__ = "2.99.0"
 {}
 print(kt.checkpoint(*perceptron(2), peak="min").status)
@@ -79,8 +79,8 @@ def test_each_of_cudas_attention_operators_is_a_costly_item(attend):
 
 def test_efficient_attentions_seeds_stay_on_the_host():
     operator = aten._scaled_dot_product_efficient_attention_backward.default
-    elsewhere = Layout((), (), 0, torch.long, torch.device("meta"))
-    values = workspace.zero_arguments(operator, [elsewhere] * 9, {})
+    elsewhere = TensorLayout((), (), 0, torch.long, torch.device("meta"))
+    values = costs.zero_arguments(operator, [elsewhere] * 9, {})
     assert [name for name, value in values.items() if value.is_cpu] == [
         "philox_seed",
         "philox_offset",
@@ -88,8 +88,8 @@ def test_efficient_attentions_seeds_stay_on_the_host():
 
 
 def test_a_workspace_that_does_not_fit_is_unknown_and_not_zero():
-    huge = Layout((2**60,), (1,), 0, torch.uint8, torch.device("cpu"))
-    assert workspace.peak_on_zeros(aten.neg.default, [huge], {}, huge.device) is None
+    huge = TensorLayout((2**60,), (1,), 0, torch.uint8, torch.device("cpu"))
+    assert costs.peak_on_zeros(aten.neg.default, [huge], {}, huge.device) is None
 
 
 def test_a_gpus_peak_is_the_bytes_requested_and_its_time_waits_for_it(monkeypatch):

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from knaplab import InvalidProblem, Problem, frontier, generate, solve
-from knaplab.instances import FAMILIES
-from knaplab.solvers import SOLVERS
+from knaplab.formats.examples import FAMILIES
+from knaplab.solvers.registry import SOLVERS
 from tests.support import brute_force, every_plan, plan_totals
 
 CASES = json.loads(Path(__file__).with_name("cases.json").read_text())

@@ -14,7 +14,7 @@ import knaplab
 SOLVE_ALL = """
 import pickle, sys
 import knaplab
-from knaplab.solvers.support.first_use import POLICY
+from knaplab.solvers.support.control import POLICY
 
 POLICY.plain_seconds, POLICY.on_compile = 1e9, lambda: sys.exit("It compiled.")
 found = [knaplab.solve(problem, solver) for problem, solver in pickle.load(sys.stdin.buffer)]
@@ -55,7 +55,7 @@ def test_small_problems_get_the_compiled_plan_without_compiling(uncached):
     command = [sys.executable, "-W", "error", "-c", SOLVE_ALL]
     printed = subprocess.check_output(command, input=pickle.dumps(jobs), env=uncached)
 
-    for solver in knaplab.solvers.SOLVERS:
+    for solver in knaplab.solvers.registry.SOLVERS:
         knaplab.solve(knaplab.generate("uncorrelated", 20, 99), solver)
     compiled = [knaplab.solve(*job) for job in jobs]
     assert pickle.loads(printed) == [(each.saved, each.status, each.bound) for each in compiled]
@@ -77,7 +77,7 @@ def test_a_terminal_is_told_of_compiling_once(uncached, call):
 
 
 def test_many_small_problems_are_worth_compiling_for_and_a_pipe_is_not_told(uncached, tmp_path):
-    code = "from knaplab.solvers.support.first_use import POLICY; POLICY.plain_seconds = 1e-9; "
+    code = "from knaplab.solvers.support.control import POLICY; POLICY.plain_seconds = 1e-9; "
     for calls in (1, 2):
         command = [sys.executable, "-c", code + "; ".join([GREEDY.format("solve", 3)] * calls)]
         assert subprocess.run(command, env=uncached, capture_output=True, check=True).stderr == b""

@@ -10,8 +10,8 @@ import pytest
 
 import knaplab
 from knaplab import InvalidPlan, InvalidProblem, Problem, solve
-from knaplab.solvers.functions.listing import definition, variable_for
-from knaplab.solvers.functions.naming import solver_infos
+from knaplab.solvers.function_source import definition, variable_for
+from knaplab.solvers.registry import solver_infos
 
 TINY = Problem([4, 2, 3], [10, 7, 8], 5)
 STEP = 2

@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 
 from knaplab import InvalidProblem, OutOfMemory, Problem, example, generate, solve
-from knaplab.solvers import SOLVERS
+from knaplab.solvers.registry import SOLVERS, TABLE
 from knaplab.solvers.support import needs
 from knaplab.solvers.support.control import Control, container_room
-from knaplab.solvers.table import TABLE
 from tests.support import hard_problem, plan_totals
 
 
@@ -148,7 +147,7 @@ def test_wrong_options_are_named(options, cause):
 
 INTERRUPTED = """
 import knaplab, signal, sys
-from knaplab.solvers.table import TABLE
+from knaplab.solvers.registry import TABLE
 from tests.support import hard_problem
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore".
 solver = sys.argv[1]
@@ -185,7 +184,7 @@ def test_every_process_makes_the_same_plan():
 def test_kernels_run_where_no_cache_can_be_written(monkeypatch):
     from numba.core import caching
 
-    from knaplab.solvers.support.compiled import kernel
+    from knaplab.solvers.support.kernels import kernel
 
     monkeypatch.setattr(caching._CacheLocator, "ensure_cache_path", _refuse)
     assert kernel(lambda number: number + 1)(1) == 2
@@ -198,9 +197,9 @@ def _refuse(self):
 def test_the_update_in_place_is_vectorised():
     import numba
 
-    from knaplab.solvers.support import window
+    from knaplab.solvers import hirschberg
 
-    slide, one = numba.njit(window.slide.py_func), np.ones(1, dtype=np.int64)
+    slide, one = numba.njit(hirschberg.slide.py_func), np.ones(1, dtype=np.int64)
     slide(np.zeros(2, dtype=np.int32), one, one, 1, np.zeros(3, dtype=np.int64), 1)
     assert re.search(r"smax\.v\d+i32", slide.inspect_llvm(slide.signatures[0]))
 

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from knaplab import Problem, example, generate, solve
-from knaplab.solvers.core.detours import Detours, _Allowance
+from knaplab.solvers.core.detours import Detours, _WorkBudget
 from knaplab.solvers.support import control
-from knaplab.solvers.support.instance import Instance
+from knaplab.solvers.support.integers import Instance
 from tests.solvers.test_limits import traced_peak
 from tests.support import brute_force, hard_problem, plan_totals
 
@@ -66,7 +66,7 @@ def test_each_way_keeps_a_plan_that_fits_and_a_true_bound(way, kinds, factor, sh
     detours = Detours(
         Instance(memory, runtime, budget), greedy, (int(memory[rate]), int(runtime[rate]))
     )
-    getattr(detours, way)(_Allowance(np.arange(len(memory)), 2**16, 80 * room, control.Control()))
+    getattr(detours, way)(_WorkBudget(np.arange(len(memory)), 2**16, 80 * room, control.Control()))
     best = brute_force(Problem(memory, runtime, budget))
     assert memory.dot(detours.plan) <= budget
     assert runtime.dot(detours.plan) == detours.runtime <= best <= detours.ceiling

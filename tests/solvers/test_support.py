@@ -9,13 +9,13 @@ import pytest
 
 import knaplab
 from knaplab import InvalidProblem, Problem, frontier, solve
-from knaplab.solvers import SOLVERS
 from knaplab.solvers.random_first import RandomFirst
-from knaplab.solvers.support import compiled
+from knaplab.solvers.registry import SOLVERS
+from knaplab.solvers.support import kernels
 from knaplab.solvers.support.child import Child
 
 KERNEL = """
-from knaplab.solvers.support.compiled import kernel
+from knaplab.solvers.support.kernels import kernel
 
 @kernel
 def double(number):
@@ -46,10 +46,10 @@ def test_a_full_disk_does_not_fail_a_kernel(monkeypatch):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(caching.IndexDataCacheFile, "save", full)
-    assert compiled.kernel(lambda number: number + 2)(1) == 3
+    assert kernels.kernel(lambda number: number + 2)(1) == 3
 
 
-@pytest.mark.parametrize("edited", ["core/layout.py", "support/states.py", "support/ratios.py"])
+@pytest.mark.parametrize("edited", ["core/counts.py", "support/states.py", "greedy.py"])
 def test_the_cache_key_covers_what_a_kernel_imports(tmp_path, edited):
     package, keys = Path(knaplab.__file__).parent, []
     for copy in (tmp_path / "before", tmp_path / "after"):
@@ -58,7 +58,7 @@ def test_the_cache_key_covers_what_a_kernel_imports(tmp_path, edited):
             target.parent.mkdir(parents=True, exist_ok=True)
             is_edited = copy.name == "after" and source == package / "solvers" / edited
             target.write_bytes(source.read_bytes() + (b"# edit" if is_edited else b""))
-        keys.append(compiled.fingerprint("knaplab.solvers.core.search", copy))
+        keys.append(kernels.fingerprint("knaplab.solvers.core.search", copy))
     assert keys[0] != keys[1]
 
 
@@ -112,7 +112,7 @@ def test_what_is_no_number_is_named(memory, runtime, budget, cause):
 
 def test_ctrl_c_does_not_reach_a_child_that_is_still_starting():
     default = signal.signal(signal.SIGINT, signal.default_int_handler)
-    child = Child("knaplab.profiling.worker", keep_output=True)
+    child = Child("knaplab.experiments.worker", keep_output=True)
     signal.signal(signal.SIGINT, default)
     child.send("no job")
     while (reply := child.receive(0.01)) is None:

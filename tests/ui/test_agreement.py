@@ -13,16 +13,15 @@ import numpy as np
 import pytest
 
 from knaplab import Outcome, Problem, Run, Status, formats, solve, ui
-from knaplab.display import sweep_charts, verdicts
-from knaplab.judgement import rules_out
-from knaplab.peak.graph.files import write_step
-from knaplab.peak.tabs.sizes import format_peak
-from knaplab.profiling import claims
-from knaplab.run import Best
+from knaplab.experiments import claims
+from knaplab.experiments.display import sweep_charts, verdicts
+from knaplab.experiments.run import Best, rules_out
+from knaplab.peak.graph.step import write_step
 from knaplab.ui.race.state import PRESETS
 from knaplab.ui.shared.browser import Download
+from knaplab.ui.shared.fields import format_peak
 from knaplab.units import format_seconds, format_share, format_size, parse_size
-from tests.peak.toy_steps import chain
+from tests.peak.graph.toy_steps import chain
 from tests.ui.test_states import check_figures, finish, parts
 
 TABLE = b"name,a,b,runtime\nqkv,512,4,10\nup,256,2,7\nnorm,384,3,8\n"

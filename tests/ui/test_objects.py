@@ -9,7 +9,7 @@ import pytest
 
 import knaplab
 from knaplab import InvalidProblem, Problem, formats, ui
-from knaplab.solvers.functions import files
+from knaplab.solvers import functions
 from tests.ui.test_agreement import download, page
 from tests.ui.test_states import check_figures, finish
 
@@ -142,7 +142,7 @@ def test_released_files_of_runs_open_on_the_tab_that_shows_them():
 def test_a_link_cannot_name_a_file_and_a_broken_one_is_left_out(tmp_path, monkeypatch):
     (tmp_path / "trap.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     (tmp_path / "unfinished.py").write_text("def mine(:")
-    monkeypatch.setenv(files.SERVED, json.dumps([f"{tmp_path}/unfinished.py:mine"]))
+    monkeypatch.setenv(functions.SERVED, json.dumps([f"{tmp_path}/unfinished.py:mine"]))
     board = ui.Dashboard()
     board._restore(f"tab=race&solvers={tmp_path}/trap.py:f")
     assert "This page has no solvers" in page(board)

@@ -9,12 +9,11 @@ from itertools import islice
 from typing import NamedTuple
 
 from knaplab.errors import InvalidProblem
-from knaplab.formats.draft import listing
-from knaplab.formats.limits import MAX_COLUMNS
+from knaplab.formats.files import MAX_COLUMNS
+from knaplab.formats.problems import listing
 from knaplab.formats.tables.measures import find_unit, is_unclear_size
 from knaplab.formats.tables.notation import is_number
-from knaplab.formats.tables.rows import SPACES, Row
-from knaplab.formats.tables.source import Choices, Table
+from knaplab.formats.tables.rows import SPACES, Choices, Row, Table
 
 NUMBER_WORDS = {
     "memory": ("memory", "size", "bytes", "weight", "mem"),

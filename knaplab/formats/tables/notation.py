@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from knaplab.decimals import INT64_MAX
 from knaplab.errors import InvalidProblem
-from knaplab.formats.draft import Draft
+from knaplab.formats.problems import Draft
 from knaplab.formats.tables.measures import Unit, find_unit, is_unclear_size
+from knaplab.units import INT64_MAX
 
 Numbers = NDArray[Any] | list[int | float]
 

@@ -2,15 +2,20 @@
 
 The `csv` module will not do. When lenient it lets a stray quote swallow whole rows, when strict it
 refuses a space after a quote, and either way it hides whether spaces were inside the quotes.
+
+Names in cells: keeping them from being taken for a formula, or for a row of totals.
+
+What the table reader is given: rows of text cells, whatever file they came from.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from knaplab.errors import InvalidProblem
-from knaplab.formats.limits import MAX_COLUMNS
-from knaplab.formats.text import line_breaks
+from knaplab.formats.files import MAX_COLUMNS, line_breaks
+from knaplab.formats.tables.measures import find_unit
 
 SPACES = " "
 # The comma is late because it also turns up inside the cells of the others.
@@ -89,3 +94,94 @@ def _split_quoted(
         f"Line {line}, column {len(cells) + 1}: a quote opens and is not closed at the cell's "
         "end: close it, or copy the file again if it was cut short."
     )
+
+
+_FORMULA = r"\s*+[-=+@\uff0d\uff1d\uff0b\uff20]|[\t\r]"
+# Not "sum" or "mean", which are also PyTorch operators.
+_TOTAL = (
+    r"\s*+(?:(?:grand |sub-? ?)?totals?|totale|totaal|total général|gesamt(?:summe|ergebnis)?|summe"
+    r"|итого|всего|合计|总计|合計|합계|average)(?:[\s:(]|\Z)"
+)
+_IS_TOTAL = re.compile(_TOTAL, re.IGNORECASE)
+_NEEDS_GUARD = re.compile(f"'*+(?:{_FORMULA}|{_TOTAL})", re.IGNORECASE)
+
+
+def guard(name: str) -> str:
+    """Put a spreadsheet's mark of plain text, an apostrophe, before a name that needs it."""
+    return f"'{name}" if _NEEDS_GUARD.match(name) else name
+
+
+def unguard(cell: str) -> str:
+    """Undo `guard`."""
+    return cell[1:] if cell.startswith("'") and _NEEDS_GUARD.match(cell) else cell
+
+
+def is_total(cell: str) -> bool:
+    return bool(_IS_TOTAL.match(cell))
+
+
+_CHOOSABLE = ("memory", "runtime", "name", "operator", "module")
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows, and what to call them.
+
+    Attributes
+    ----------
+    rows
+        Splits the file with one of ``delimiters``. Cells that are already apart ignore it.
+    place
+        What messages call a row's number.
+    text
+        The file, where the rows are lines of text.
+    """
+
+    rows: Callable[[str], Iterator[Row]]
+    delimiters: tuple[str, ...] = (",",)
+    place: str = "line"
+    text: str = ""
+    notes: Sequence[str] = ()
+    budget: object = None
+
+
+def delimited(text: str) -> Table:
+    return Table(lambda delimiter: split_rows(text, delimiter), DELIMITERS, text=text)
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The caller's own choice of columns by name, and of the units of bare numbers.
+
+    ``way`` is how the user makes such a choice, which errors point to.
+    """
+
+    columns: Mapping[str, str] = field(default_factory=dict)
+    units: Mapping[str, str] = field(default_factory=dict)
+    way: Literal["arguments", "menus", "none"] = "arguments"
+
+    def way_to_choose(self, role: str) -> str:
+        """Words that follow a piece of advice."""
+        return {
+            "arguments": f", or choose one with columns={{'{role}': ...}} or --{role}-column",
+            "menus": f", or choose one in the {role.title()} column menu",
+            "none": "",
+        }[self.way]
+
+    def __post_init__(self) -> None:
+        for option, keys in (("columns", _CHOOSABLE), ("units", _CHOOSABLE[:2])):
+            given = getattr(self, option)
+            if not isinstance(given, Mapping) or not all(
+                key in keys and isinstance(text, str) for key, text in given.items()
+            ):
+                raise InvalidProblem(
+                    f"{option} is {given!r:.80}: give a dict of text, with keys among "
+                    f"{', '.join(keys)}."
+                )
+        for role, text in self.units.items():
+            unit = find_unit(text)
+            if not unit or (unit.measures == "bytes") != (role == "memory"):
+                examples = "MB or MiB" if role == "memory" else "ms or GFLOPs"
+                raise InvalidProblem(
+                    f"The {role} unit is {text!r:.40}: give one such as {examples}."
+                )

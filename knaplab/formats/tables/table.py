@@ -10,14 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from knaplab.errors import InvalidProblem
-from knaplab.formats.draft import Draft, listing
-from knaplab.formats.limits import check_lines
+from knaplab.formats.files import check_lines
+from knaplab.formats.problems import Draft, listing
 from knaplab.formats.tables.header import NUMBER_WORDS, Header, find_header
-from knaplab.formats.tables.labels import is_total, unguard
 from knaplab.formats.tables.measures import find_unit
 from knaplab.formats.tables.notation import Column, is_number, parse_columns
-from knaplab.formats.tables.rows import SPACES, Row
-from knaplab.formats.tables.source import Choices, Table
+from knaplab.formats.tables.rows import SPACES, Choices, Row, Table, is_total, unguard
 
 _NAME_HEADINGS = (
     *("name", "item", "op name", "item name", "node", "node name", "layer", "op"),

@@ -1,14 +1,78 @@
-"""The sheets of an Excel workbook, as rows."""
+"""The sheets of an Excel workbook, as rows.
+
+A workbook's zip archive, which counts each part's XML elements before they are built.
+"""
 
 import io
 import warnings
-from typing import Any
+from contextlib import suppress
+from typing import IO, Any
+from xml.parsers import expat
+from zipfile import ZipFile
 
 from knaplab.errors import InvalidProblem
-from knaplab.formats.limits import MAX_ITEMS, MAX_JSON_VALUES, check_items, check_size
-from knaplab.formats.tables.archive import CountingArchive
-from knaplab.formats.tables.rows import Row
-from knaplab.formats.tables.source import Table
+from knaplab.formats.files import (
+    MAX_COLUMNS,
+    MAX_ITEMS,
+    MAX_JSON_VALUES,
+    MAX_WORKBOOK_ELEMENTS,
+    check_items,
+    check_size,
+)
+from knaplab.formats.tables.rows import Row, Table
+
+# openpyxl reads sheets and shared strings one of these at a time, and all other parts whole.
+_RECORDS = {"worksheet": "row", "sst": "si"}
+
+
+class CountingArchive(ZipFile):
+    """Parts that nobody opens, such as a pivot table's cache, are not counted."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file)
+        self._counted: set[str] = set()
+        self._elements = 0  # In all parts, outside their records.
+
+    def open(self, name: Any, *arguments: Any, **options: Any) -> IO[bytes]:
+        if name not in self._counted:
+            self._counted.add(name)
+            with super().open(name) as part, suppress(expat.ExpatError):  # Such as a picture.
+                self._count(part, name)
+        return super().open(name, *arguments, **options)
+
+    def _count(self, part: IO[bytes], name: str) -> None:
+        record: str | None = None
+        depth = inside = cells = 0  # Within the present record.
+
+        def start(tag: str, _: object) -> None:
+            nonlocal record, depth, inside, cells
+            if depth:
+                depth, inside, cells = depth + 1, inside + 1, cells + (depth == 1)
+            elif record is None:
+                record = _RECORDS.get(tag.rpartition(":")[2], "")
+            elif tag.rpartition(":")[2] == record:
+                depth, inside, cells = 1, 0, 0
+            else:
+                self._elements += 1
+            if cells > MAX_COLUMNS and record == "row":
+                raise InvalidProblem(
+                    f"A row of the workbook is over the limit of {MAX_COLUMNS:,} columns: copy the "
+                    "table to a new workbook, or save the sheet as CSV."
+                )
+            if self._elements > MAX_WORKBOOK_ELEMENTS or inside > MAX_WORKBOOK_ELEMENTS:
+                raise InvalidProblem(
+                    f"The workbook is over the limit of {MAX_WORKBOOK_ELEMENTS:,} styles, names "
+                    f"and other settings, in {name!r:.60}: save the sheet as CSV."
+                )
+
+        def end(_: str) -> None:
+            nonlocal depth
+            depth -= depth > 0
+
+        parser = expat.ParserCreate()
+        parser.StartElementHandler, parser.EndElementHandler = start, end
+        parser.ParseFile(part)
+
 
 _ROWS_ABOVE_ITEMS = 100
 
@@ -31,7 +95,7 @@ def sheets(data: bytes) -> dict[str, Table]:
             reader = ExcelReader(io.BytesIO(data), read_only=True, data_only=True, keep_links=False)
             reader.archive = archive
             reader.read()
-            cells = _Allowance()
+            cells = _CellBudget()
             found = {sheet.title: _rows(sheet, cells) for sheet in reader.wb.worksheets}
     except InvalidProblem:
         raise
@@ -46,7 +110,7 @@ def sheets(data: bytes) -> dict[str, Table]:
     return {name: _table(rows) for name, rows in found.items() if rows}
 
 
-class _Allowance:
+class _CellBudget:
     """Empty cells count too: a small file can stand for billions of them."""
 
     def __init__(self) -> None:
@@ -61,7 +125,7 @@ class _Allowance:
             )
 
 
-def _rows(sheet: Any, cells: _Allowance) -> list[Row]:
+def _rows(sheet: Any, cells: _CellBudget) -> list[Row]:
     sheet.reset_dimensions()  # Some programs write wrong ones.
     rows = []
     for number, values in enumerate(sheet.iter_rows(values_only=True), start=1):
@@ -77,7 +141,7 @@ def _rows(sheet: Any, cells: _Allowance) -> list[Row]:
 def _table(rows: list[Row]) -> Table:
     """A sheet does not store the empty cells at the end of a row."""
     width = max(len(row.cells) for row in rows)
-    _Allowance().spend(width * len(rows))
+    _CellBudget().spend(width * len(rows))
     return Table(
         lambda _: (row._replace(cells=row.cells + [""] * (width - len(row.cells))) for row in rows),
         place="row",

@@ -19,7 +19,6 @@ reading   that file, read and checked
 code      the result as plain PyTorch
 """
 
-from knaplab.peak.checkpoints.plan import CheckpointPlan
-from knaplab.peak.checkpoints.reading import read_plan
+from knaplab.peak.checkpoints.plan import CheckpointPlan, read_plan
 
 __all__ = ["CheckpointPlan", "read_plan"]

@@ -1,11 +1,138 @@
-"""What a device holds besides the step: weights, optimizer state, and a reserve."""
+"""The optimizers that are known by name, and the memory that one takes for a record.
 
+What a device holds besides the step: weights, optimizer state, and a reserve.
+"""
+
+from collections import Counter
 from typing import NamedTuple
 
-from knaplab.peak.checkpoints.memory import Loop
-from knaplab.peak.checkpoints.optimizers import Optimizer
-from knaplab.peak.checkpoints.record import Record
-from knaplab.units import format_size
+import numpy as np
+
+from knaplab.errors import InvalidProblem
+from knaplab.peak.checkpoints.simulation import Loop
+from knaplab.peak.checkpoints.trace import OUTSIDE, Trace
+from knaplab.units import Integers, Mask, format_size
+
+# bitsandbytes quantises no smaller tensor than the first, and pages none below the second.
+_LEAST_QUANTISED, LEAST_PAGED = 4096, 100_000
+_SCALE_BYTES = 4 / 256  # It keeps a float32 scale for each 256 quantised numbers.
+_FLOAT32 = 4
+PAGED = "Paged optimizer state is not counted, as on a GPU. On a CPU, bitsandbytes pages nothing."
+
+
+class Optimizer(NamedTuple):
+    """An optimizer's memory, in copies of the trainable parameters.
+
+    Attributes
+    ----------
+    state
+        The copies that it keeps.
+    together
+        The temporary copies in a step that updates all parameters at once, as on a GPU.
+    one_by_one
+        The temporary copies of a single parameter in a step that takes them in turn.
+    state_width
+        The bytes of each number of its state, where that is not the parameter's own. Such an
+        optimizer computes in float32.
+    is_batched
+        Whether it updates all parameters at once. None is PyTorch's default: only on a GPU.
+    is_paged
+        Whether the state of large tensors is kept in the host's memory.
+    measured_state
+        The bytes of its state for one model, where they were measured.
+    """
+
+    label: str
+    state: float
+    together: float
+    one_by_one: float
+    state_width: int | None = None
+    is_batched: bool | None = None
+    is_paged: bool = False
+    measured_state: int | None = None
+
+    def state_bytes(self, trace: Trace) -> int:
+        if self.measured_state is not None:
+            return self.measured_state
+        counts, widths = _trained(trace)
+        each = np.full(len(counts), self.state_width or widths, np.float64)
+        if self.state_width == 1:  # The Trainer keeps the state of embeddings in float32.
+            is_wide = (counts < _LEAST_QUANTISED) | _are_embeddings(trace)
+            each = np.where(is_wide, _FLOAT32, 1 + _SCALE_BYTES)
+        is_on_device = (counts < LEAST_PAGED) | (not self.is_paged)
+        return int(self.state * (counts * each)[is_on_device].sum())
+
+    def temporary_bytes(self, trace: Trace) -> int:
+        if trace.structure.device == "cuda" if self.is_batched is None else self.is_batched:
+            return int(self.together * trace.gradient_bytes)
+        counts, widths = _trained(trace)
+        if self.state_width:  # It also widens a narrower parameter and its gradient.
+            copies = self.one_by_one + 2 * (widths < _FLOAT32)
+            return int((copies * _FLOAT32 * counts).max(initial=0))
+        # The last temporary of one parameter is still alive while the next one's are made.
+        sizes = counts * widths
+        before = np.concatenate(([0], sizes[:-1])) * min(1, self.one_by_one)
+        return int((self.one_by_one * sizes + before).max(initial=0))
+
+
+def _trained(trace: Trace) -> tuple[Integers, Integers]:
+    """The numbers in each trained parameter, and the bytes of one."""
+    trains = trace.structure.resident_trains
+    widths = trace.structure.resident_width[trains]
+    return trace.sizes.resident[trains] // widths, widths
+
+
+def _are_embeddings(trace: Trace) -> Mask:
+    """A record knows an embedding by the size of the gradient that is made for it."""
+    structure, trains = trace.structure, trace.structure.resident_trains
+    is_made = np.array(structure.ops)[structure.born] == "embedding_dense_backward"
+    unmatched = Counter(trace.sizes.tensor[is_made].tolist())
+    sizes = trace.sizes.resident[trains].tolist()
+    found = np.zeros(len(sizes), np.bool_)
+    for number in np.argsort(structure.resident_block[trains] != OUTSIDE, kind="stable"):
+        found[number] = unmatched[sizes[number]] > 0
+        unmatched[sizes[number]] -= 1
+    return found
+
+
+# Of bitsandbytes. Its GPU kernels update in place, and the temporaries are those on a CPU.
+_IN_FIXED_WIDTH = {
+    "adamw-8bit": Optimizer("AdamW, 8-bit", 2, 0, 5.1, state_width=1),
+    "adamw-32bit": Optimizer("AdamW, 32-bit", 2, 0, 3.1, state_width=4),
+    "lion-8bit": Optimizer("Lion, 8-bit", 1, 0, 5.1, state_width=1),
+    "lion-32bit": Optimizer("Lion, 32-bit", 1, 0, 3.1, state_width=4),
+    "ademamix-8bit": Optimizer("AdEMAMix, 8-bit", 3, 0, 9.3, state_width=1),
+    "ademamix-32bit": Optimizer("AdEMAMix, 32-bit", 3, 0, 4.1, state_width=4),
+}
+OPTIMIZERS = {
+    "adamw": Optimizer("AdamW", 2, 1, 2),
+    "adamw-fused": Optimizer("AdamW, fused", 2, 0, 0),
+    "adam": Optimizer("Adam", 2, 1, 2),
+    # It keeps a row and a column for each matrix. This is for sides of 1,000 or more.
+    "adafactor": Optimizer("Adafactor", 0.002, 0, 3.1, state_width=4, is_batched=False),
+    "rmsprop": Optimizer("RMSprop", 1, 1, 1),
+    "rmsprop-8bit": Optimizer("RMSprop, 8-bit", 1, 0, 3.1, state_width=1),
+    "rmsprop-32bit": Optimizer("RMSprop, 32-bit", 1, 0, 3.1, state_width=4),
+    "adagrad": Optimizer("Adagrad", 1, 2, 1),
+    "sgd-momentum": Optimizer("SGD with momentum", 1, 0, 0),
+    "sgd": Optimizer("SGD", 0, 0, 0),
+    **_IN_FIXED_WIDTH,
+    **{
+        f"paged-{name}": each._replace(label=f"{each.label}, paged", is_paged=True)
+        for name, each in _IN_FIXED_WIDTH.items()
+    },
+}
+_SHORT_NAMES = {"ademamix": "ademamix-32bit", "rmsprop-bnb": "rmsprop-32bit"}
+
+
+def optimizer_named(name: str) -> Optimizer:
+    """Look up a name, in any letter case or in the Trainer's spelling, such as adamw_torch."""
+    key = name.strip().lower().replace("_", "-")
+    key = _SHORT_NAMES.get(key, key).replace("-torch", "").replace("-bnb", "")
+    if key not in OPTIMIZERS:
+        raise InvalidProblem(f"optimizer is {name!r:.60}: choose from {', '.join(OPTIMIZERS)}.")
+    return OPTIMIZERS[key]
+
 
 RESERVE_SHARE = 0.05  # For the allocator's fragmentation.
 CUDA_CONTEXT = 750 * 10**6  # For the context and the libraries' own memory.
@@ -51,18 +178,18 @@ class Device(NamedTuple):
 
 
 def device_for(
-    record: Record, memory: int, optimizer: Optimizer, loop: Loop, *, is_replicated: bool = False
+    trace: Trace, memory: int, optimizer: Optimizer, loop: Loop, *, is_replicated: bool = False
 ) -> Device:
-    gradients, shards = record.gradient_bytes, loop.shards
+    gradients, shards = trace.gradient_bytes, loop.shards
     is_alone = shards == 1 and not is_replicated
-    others = int(record.sizes.resident.sum()) - record.weight_bytes
+    others = int(trace.sizes.resident.sum()) - trace.weight_bytes
     return Device(
         memory,
-        weights=record.weight_bytes // shards,
-        optimizer_state=optimizer.state_bytes(record) // shards,
+        weights=trace.weight_bytes // shards,
+        optimizer_state=optimizer.state_bytes(trace) // shards,
         others=others + (gradients if is_replicated else 0),
-        update=(gradients + optimizer.temporary_bytes(record)) // shards,
-        reserve=reserve_of(memory, record.structure.device, is_alone=is_alone),
+        update=(gradients + optimizer.temporary_bytes(trace)) // shards,
+        reserve=reserve_of(memory, trace.structure.device, is_alone=is_alone),
     )
 
 

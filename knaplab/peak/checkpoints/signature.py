@@ -4,7 +4,7 @@ import math
 from enum import Enum
 from typing import NamedTuple
 
-from knaplab.peak.checkpoints.memory import Loop
+from knaplab.peak.checkpoints.simulation import Loop
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -13,16 +13,13 @@ from typing import Any
 import numpy as np
 
 from knaplab.errors import OutOfMemory
-from knaplab.peak.checkpoints import choosing
-from knaplab.peak.checkpoints.choices import Choice
+from knaplab.peak.checkpoints import selection
+from knaplab.peak.checkpoints.candidates import Candidates
+from knaplab.peak.checkpoints.choices import CannotSplit, Choice, Chunks, Splits, Splittable, Tiles
 from knaplab.peak.checkpoints.device import Device
-from knaplab.peak.checkpoints.limits import margin_of, plan_within
-from knaplab.peak.checkpoints.menus import Menu
 from knaplab.peak.checkpoints.plan import CheckpointPlan
-from knaplab.peak.checkpoints.planning import Planning
-from knaplab.peak.checkpoints.prices import step_time
-from knaplab.peak.checkpoints.record import Record
-from knaplab.peak.checkpoints.splits import CannotSplit, Chunks, Splits, Survey, Tiles
+from knaplab.peak.checkpoints.planner import Planner, margin_of, plan_within
+from knaplab.peak.checkpoints.trace import Trace, step_time
 from knaplab.units import format_size
 
 _CHUNK_COUNTS, _TILE_COUNTS = [2**n for n in range(2, 9)], (2, 4, 8, 16)
@@ -38,14 +35,14 @@ class Tiled:
     choice: Choice
 
 
-class Splitting:
+class SplitPlanner:
     """One step, whole and in pieces. ``survey`` and ``trace`` are called only when needed."""
 
     def __init__(
-        self, whole: Planning, survey: Callable[[], Survey], trace: Callable[[Splits], Record]
+        self, whole: Planner, survey: Callable[[], Splittable], trace: Callable[[Splits], Trace]
     ) -> None:
         self.whole, self._surveyed, self._trace = whole, survey, trace
-        self._plannings: dict[Splits, Planning | CannotSplit] = {WHOLE: whole}
+        self._planners: dict[Splits, Planner | CannotSplit] = {WHOLE: whole}
         self._notes: dict[str, str] = {}
 
     def plan(
@@ -62,7 +59,7 @@ class Splitting:
         room = limit.room if isinstance(limit, Device) else limit
         splits = self.chosen(room, chunks=True)
         try:
-            plan = plan_within(self.planning(splits), limit, [*notes, *self._notes.values()])
+            plan = plan_within(self.planner(splits), limit, [*notes, *self._notes.values()])
         except OutOfMemory as error:
             tried = splits.kinds()
             sentences = [str(error), *[f"That is with {tried}."] * bool(tried)]
@@ -72,8 +69,8 @@ class Splitting:
     def fits(self, room: int, chunks: bool | None) -> bool:
         """Whether `plan` is sure to succeed within a peak. This searches much less than that."""
         for splits in self._ladder(chunks):
-            planning = self.planning(splits)
-            if planning.peak_with_every_block <= margin_of(planning).peak_within(room):
+            planner = self.planner(splits)
+            if planner.peak_with_every_block <= margin_of(planner).peak_within(room):
                 return True
         return bool(self._need(self.nearest(chunks)) <= room)
 
@@ -100,9 +97,9 @@ class Splitting:
         """Some checkpoints' share of the FLOPs and their time, with those of the pieces."""
         if splits == WHOLE:
             return recompute, seconds
-        record, whole = self.planning(splits).record, self.whole.record
-        more = max(0, sum(record.sizes.flops.tolist()) - sum(whole.sizes.flops.tolist()))
-        flops = recompute * record.forward_flops + more
+        trace, whole = self.planner(splits).trace, self.whole.trace
+        more = max(0, sum(trace.sizes.flops.tolist()) - sum(whole.sizes.flops.tolist()))
+        flops = recompute * trace.forward_flops + more
         return flops / max(1, whole.forward_flops), seconds + self._price(splits)
 
     def kept(self, plan: CheckpointPlan) -> CheckpointPlan:
@@ -115,7 +112,7 @@ class Splitting:
             tries = Splits(chunks, tiles), Splits(None, tiles), WHOLE
             splits = next(each for each in tries if self._obstacle(each) is None)
         return replace(
-            self.planning(splits).kept(plan),
+            self.planner(splits).kept(plan),
             chunks=splits.chunks,
             tiles=splits.tiles,
             peak_without_checkpoints=self.whole.peak_without_checkpoints,
@@ -123,16 +120,16 @@ class Splitting:
 
     def need_of(self, plan: CheckpointPlan) -> int:
         """The least limit that leaves a plan its margin."""
-        return margin_of(self.planning(plan.splits)).limit_for(plan.peak)
+        return margin_of(self.planner(plan.splits)).limit_for(plan.peak)
 
     def _quickest_chunks(self, room: int) -> Splits | None:
         best, least = None, math.inf
         for splits in self._chunkings():
             if (price := self._price(splits)) >= least:  # Finer chunks cost more still.
                 break
-            planning = self.planning(splits)
-            choices = planning.choices_within(margin_of(planning).peak_within(room))
-            if choices is not None and (seconds := price + planning.seconds(choices)) < least:
+            planner = self.planner(splits)
+            choices = planner.choices_within(margin_of(planner).peak_within(room))
+            if choices is not None and (seconds := price + planner.seconds(choices)) < least:
                 best, least = splits, seconds
             if least == 0:
                 break
@@ -143,7 +140,7 @@ class Splitting:
         everywhere = next((each for each in self._tilings() if self._need(each) <= room), None)
         if everywhere is None:
             return None
-        aim = margin_of(self.planning(everywhere)).peak_within(room)
+        aim = margin_of(self.planner(everywhere)).peak_within(room)
         needed = everywhere._replace(tiles=self._needed_tiles(everywhere, aim))
         coarse = next((c for c in self._chunkings() if self._loss_peak(c) <= aim), everywhere)
         tries = (
@@ -154,12 +151,12 @@ class Splitting:
     def _needed_tiles(self, everywhere: Splits, aim: int) -> tuple[Tiles, ...]:
         """The knapsack again, with each call's choices offered both with tiles and without."""
         nowhere = everywhere._replace(tiles=())
-        without, within = self.planning(nowhere), self.planning(everywhere)
-        structure = without.record.structure
+        without, within = self.planner(nowhere), self.planner(everywhere)
+        structure = without.trace.structure
         blocks = [call.block for call in structure.calls]
-        extra = max(1, step_time(within.record) - step_time(without.record)) // len(blocks) + 1
+        extra = max(1, step_time(within.trace) - step_time(without.trace)) // len(blocks) + 1
         menus = [_joined(a, b, extra) for a, b in zip(without.menus, within.menus, strict=True)]
-        if (picks := choosing.choose(menus, blocks, aim)) is None:
+        if (picks := selection.choose(menus, blocks, aim)) is None:
             return everywhere.tiles
         chosen = {
             structure.blocks[block].path
@@ -200,7 +197,7 @@ class Splitting:
             yield splits
 
     @cached_property
-    def _survey(self) -> Survey:
+    def _survey(self) -> Splittable:
         return self._surveyed()
 
     @cached_property
@@ -215,17 +212,17 @@ class Splitting:
 
     def _obstacle(self, splits: Splits) -> str | None:
         """Why a step cannot be split in this way, or None if it was traced."""
-        if splits not in self._plannings:
+        if splits not in self._planners:
             try:
-                self._plannings[splits] = Planning(self._trace(splits), self.whole.loop)
+                self._planners[splits] = Planner(self._trace(splits), self.whole.loop)
             except CannotSplit as error:
-                self._plannings[splits] = error.with_traceback(None)
-        found = self._plannings[splits]
+                self._planners[splits] = error.with_traceback(None)
+        found = self._planners[splits]
         return str(found) if isinstance(found, CannotSplit) else None
 
-    def planning(self, splits: Splits) -> Planning:
+    def planner(self, splits: Splits) -> Planner:
         self._obstacle(splits)
-        if isinstance(found := self._plannings[splits], CannotSplit):
+        if isinstance(found := self._planners[splits], CannotSplit):
             raise found
         return found
 
@@ -233,20 +230,20 @@ class Splitting:
         """The least limit that it fits, or infinity."""
         if self._obstacle(splits) is not None:
             return math.inf
-        planning = self.planning(splits)
-        return margin_of(planning).limit_for(planning.lowest_peak)
+        planner = self.planner(splits)
+        return margin_of(planner).limit_for(planner.lowest_peak)
 
     def _usual_peak(self, splits: Splits) -> int:
-        return self.planning(splits).peak_with_every_block
+        return self.planner(splits).peak_with_every_block
 
     def _loss_peak(self, splits: Splits) -> int:
-        return self.planning(splits).peak_between_passes
+        return self.planner(splits).peak_between_passes
 
     def _price(self, splits: Splits) -> float:
         """The seconds that pieces add: their calls, their passes over weights, any recomputing."""
         if splits == WHOLE:
             return 0
-        return max(1, step_time(self.planning(splits).record) - step_time(self.whole.record)) / 1e9
+        return max(1, step_time(self.planner(splits).trace) - step_time(self.whole.trace)) / 1e9
 
     def _priced(self, plan: CheckpointPlan, splits: Splits) -> CheckpointPlan:
         recompute, seconds = self.cost(splits, plan.recompute, plan.seconds)
@@ -260,9 +257,9 @@ class Splitting:
         )
 
 
-def _joined(without: Menu, within: Menu, extra: int) -> Menu:
+def _joined(without: Candidates, within: Candidates, extra: int) -> Candidates:
     choices: list[Any] = [*without.choices, *map(Tiled, within.choices)]
-    return Menu(
+    return Candidates(
         choices,
         np.concatenate([without.time, within.time + extra]),
         np.concatenate([without.held, within.held]),

@@ -8,7 +8,7 @@ answer, routes, wording    the verdict, the changes that would fit, and both in 
 """
 
 from knaplab.peak.fit.answer import Answer
-from knaplab.peak.fit.finding import traced_model
+from knaplab.peak.fit.loading import traced_model
 from knaplab.peak.fit.models import Model, bundled_model, model_names
 from knaplab.peak.fit.question import Question
 

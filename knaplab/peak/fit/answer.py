@@ -7,21 +7,17 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from knaplab.errors import OutOfMemory
-from knaplab.peak.cards import CARDS
-from knaplab.peak.checkpoints.choices import Choice
-from knaplab.peak.checkpoints.device import Device, device_for
-from knaplab.peak.checkpoints.limits import margin_of
-from knaplab.peak.checkpoints.memory import Loop, Usage
-from knaplab.peak.checkpoints.optimizers import optimizer_named
+from knaplab.peak.catalogue import CARDS
+from knaplab.peak.checkpoints.choices import Choice, Splits
+from knaplab.peak.checkpoints.device import Device, device_for, optimizer_named
 from knaplab.peak.checkpoints.plan import CheckpointPlan
-from knaplab.peak.checkpoints.planning import Planning
-from knaplab.peak.checkpoints.splits import Splits
-from knaplab.peak.checkpoints.splitting import WHOLE, Splitting
+from knaplab.peak.checkpoints.planner import Planner, margin_of
+from knaplab.peak.checkpoints.simulation import Loop, Usage
+from knaplab.peak.checkpoints.splitting import WHOLE, SplitPlanner
 from knaplab.peak.fit import wording
 from knaplab.peak.fit.models import Model
-from knaplab.peak.fit.question import MOST_BATCH, Question
-from knaplab.peak.fit.routes import Route, routes_from
-from knaplab.peak.fit.variant import NOWHERE
+from knaplab.peak.fit.question import MOST_BATCH, NOWHERE, Question
+from knaplab.peak.fit.suggestions import Route, routes_from
 from knaplab.problem import summary_html, summary_text
 
 UPDATE = "optimizer's update"
@@ -35,9 +31,9 @@ class Answer:
         self.optimizer = optimizer_named(question.optimizer)
         any_device: Any = "T4" if question.is_old_card else 10**9
         step = replace(question, memory=any_device, optimizer="sgd", chunks=None)
-        self.splitting = _splitting(model, step)
-        whole = self.splitting.whole
-        self.bare = device_for(whole.record, question.memory, self.optimizer, whole.loop)
+        self.split_planner = _split_planner(model, step)
+        whole = self.split_planner.whole
+        self.bare = device_for(whole.trace, question.memory, self.optimizer, whole.loop)
 
     def but(self, **changes: Any) -> "Answer":
         """The answer with some dials turned."""
@@ -51,19 +47,19 @@ class Answer:
     @property
     def fits_freely(self) -> bool:
         """Whether it fits with no checkpoints."""
-        whole, room = self.splitting.whole, self.bare.room
+        whole, room = self.split_planner.whole, self.bare.room
         aim = margin_of(whole).peak_within(room)
         return self.bare.update <= room and whole.peak_without_checkpoints <= aim
 
     @cached_property
     def fits(self) -> bool:
         room = self.bare.room
-        return self.bare.update <= room and self.splitting.fits(room, self.question.chunks)
+        return self.bare.update <= room and self.split_planner.fits(room, self.question.chunks)
 
     @cached_property
     def splits(self) -> Splits:
         """The plan's chunks and tiles. If nothing fits, those that come nearest."""
-        step, chunks = self.splitting, self.question.chunks
+        step, chunks = self.split_planner, self.question.chunks
         return (
             step.chosen(self._room, chunks)
             if step.fits(self._room, chunks)
@@ -76,24 +72,24 @@ class Answer:
         return max(self.bare.room, self.bare.update)
 
     @property
-    def planning(self) -> Planning:
-        return self.splitting.planning(self.splits)
+    def planner(self) -> Planner:
+        return self.split_planner.planner(self.splits)
 
     @cached_property
     def _chosen(self) -> list[Choice]:
         """The quickest choices that fit, or else the ones with the lowest peak."""
-        within = self.planning.choices_within(margin_of(self.planning).peak_within(self._room))
-        return self.planning.lowest_choices if within is None else within
+        within = self.planner.choices_within(margin_of(self.planner).peak_within(self._room))
+        return self.planner.lowest_choices if within is None else within
 
     @cached_property
     def usage(self) -> Usage:
-        return self.planning.usage(self._chosen)
+        return self.planner.usage(self._chosen)
 
     @cached_property
     def device(self) -> Device:
         """What the device holds besides the step. Its reserve includes the plan's margin."""
         bare, peak = self.bare, self.usage.peak
-        with_margin = bare.tensor_bytes(margin_of(self.planning).limit_for(peak))
+        with_margin = bare.tensor_bytes(margin_of(self.planner).limit_for(peak))
         return bare._replace(reserve=bare.reserve + with_margin - bare.tensor_bytes(peak))
 
     @property
@@ -108,19 +104,19 @@ class Answer:
 
     @property
     def bytes_without_checkpoints(self) -> int:
-        return self.bare.tensor_bytes(self.splitting.whole.peak_without_checkpoints)
+        return self.bare.tensor_bytes(self.split_planner.whole.peak_without_checkpoints)
 
     @property
     def bytes_with_all_checkpoints(self) -> int:
         """With every block checkpointed. With ``chunks=True`` the loss is in chunks too."""
-        splits = self.splitting.finest_chunks if self.question.chunks else WHOLE
-        return self.bare.tensor_bytes(self.splitting.planning(splits).peak_with_every_block)
+        splits = self.split_planner.finest_chunks if self.question.chunks else WHOLE
+        return self.bare.tensor_bytes(self.split_planner.planner(splits).peak_with_every_block)
 
     @cached_property
     def _cost(self) -> tuple[float, float]:
-        planning, chosen = self.planning, self._chosen
-        return self.splitting.cost(
-            self.splits, planning.recompute(chosen), planning.seconds(chosen)
+        planner, chosen = self.planner, self._chosen
+        return self.split_planner.cost(
+            self.splits, planner.recompute(chosen), planner.seconds(chosen)
         )
 
     @property
@@ -141,7 +137,7 @@ class Answer:
     @property
     def gradient_bytes(self) -> int:
         """On one device."""
-        return self.splitting.whole.record.gradient_bytes // self.question.devices
+        return self.split_planner.whole.trace.gradient_bytes // self.question.devices
 
     @cached_property
     def parts(self) -> dict[str, int]:
@@ -167,7 +163,7 @@ class Answer:
         """The plan, for `knaplab.pytorch.apply`."""
         if not self.fits:
             raise OutOfMemory(self.sentence())
-        return replace(self.splitting.plan(self.bare, self.question.chunks), device=self.device)
+        return replace(self.split_planner.plan(self.bare, self.question.chunks), device=self.device)
 
     @cached_property
     def largest_batch(self) -> int:
@@ -220,10 +216,10 @@ class Answer:
 
 
 @lru_cache(maxsize=8)
-def _splitting(model: Model, question: Question) -> Splitting:
+def _split_planner(model: Model, question: Question) -> SplitPlanner:
     """Answers that differ only in the device or the optimizer share this."""
     step, loop = model.step(question), Loop(question.accumulate, question.devices)
-    return Splitting(Planning(step.record(WHOLE), loop), step.survey, step.record)
+    return SplitPlanner(Planner(step.trace(WHOLE), loop), step.survey, step.trace)
 
 
 def _largest(fits: Callable[[int], bool], numbers: range, usual: int) -> int:

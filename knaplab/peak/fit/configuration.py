@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from knaplab.errors import InvalidProblem
-from knaplab.formats.envelope import parse_json
-from knaplab.formats.text import decode
+from knaplab.formats.documents import parse_json
+from knaplab.formats.files import decode
 from knaplab.units import format_size
 
 Config = dict[str, Any]

@@ -10,10 +10,8 @@ from typing import Any, NamedTuple
 
 from knaplab.errors import InvalidProblem
 from knaplab.peak.fit.configuration import Config, check_sizes, quantization_of
-from knaplab.peak.fit.parts import Part
-from knaplab.peak.fit.question import MOST_TOKENS
-from knaplab.peak.fit.template import Template
-from knaplab.peak.fit.variant import Variant
+from knaplab.peak.fit.question import MOST_TOKENS, Variant
+from knaplab.peak.fit.template import Part, Template
 
 FOLDER = Path(__file__).with_name("templates")
 SLIDING, FULL = "sliding_attention", "full_attention"

@@ -5,15 +5,23 @@ from functools import cache
 
 from knaplab.errors import InvalidProblem
 from knaplab.peak.catalogue import MODELS
-from knaplab.peak.checkpoints.record import Record
-from knaplab.peak.checkpoints.splits import Splits
+from knaplab.peak.checkpoints.choices import Splits
+from knaplab.peak.checkpoints.trace import Trace
 from knaplab.peak.fit.configuration import Config, Quantization, parsed, quantization_of
 from knaplab.peak.fit.families import FAMILIES, UNTIED, Member, member_of
-from knaplab.peak.fit.question import FEWEST_TOKENS, Question
-from knaplab.peak.fit.template import Step, Template, shape_values
-from knaplab.peak.fit.variant import NO_MASK, NOWHERE, PADDED, WINDOW, Variant, unfused_on
+from knaplab.peak.fit.question import (
+    FEWEST_TOKENS,
+    NO_MASK,
+    NOWHERE,
+    PADDED,
+    WINDOW,
+    Question,
+    Variant,
+    unfused_on,
+)
+from knaplab.peak.fit.template import SizedTemplate, Template, shape_values
 
-Traced = tuple[Template, tuple[int, ...]]  # With the layers of a `Step`.
+Traced = tuple[Template, tuple[int, ...]]  # With the layers of a `SizedTemplate`.
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +109,7 @@ class Model:
         """Whether it can answer without a new trace."""
         return self._template(question) is not None
 
-    def step(self, question: Question) -> Step:
+    def step(self, question: Question) -> SizedTemplate:
         self.check(question)
         if (found := self._template(question)) is None:
             raise InvalidProblem(
@@ -109,11 +117,13 @@ class Model:
             )
         values = shape_values(question.batch, question.tokens, question.lora)
         values |= {"scales": (self.quantization(question) or Quantization()).scale_bytes}
-        return Step(*found, values | (self.member.widths if self.member else {}), self.title)
+        return SizedTemplate(
+            *found, values | (self.member.widths if self.member else {}), self.title
+        )
 
-    def record(self, question: Question) -> Record:
+    def trace(self, question: Question) -> Trace:
         """The step without chunks or tiles."""
-        return self.step(question).record(Splits())
+        return self.step(question).trace(Splits())
 
     def _template(self, question: Question) -> Traced | None:
         variant = self.variant(question)

@@ -4,12 +4,19 @@ import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from knaplab.peak.checkpoints.device import CUDA_CONTEXT, NCCL_BUFFERS, RESERVE_SHARE
-from knaplab.peak.checkpoints.optimizers import PAGED
+from knaplab.peak.checkpoints.device import CUDA_CONTEXT, NCCL_BUFFERS, PAGED, RESERVE_SHARE
 from knaplab.peak.fit.families import FAMILIES
-from knaplab.peak.fit.question import ALL_LINEAR, PRECISIONS
+from knaplab.peak.fit.question import (
+    ALL_LINEAR,
+    EVERYWHERE,
+    IF_GROUPED,
+    NO_MASK,
+    NOWHERE,
+    PADDED,
+    PRECISIONS,
+    WINDOW,
+)
 from knaplab.peak.fit.template import ROUTING
-from knaplab.peak.fit.variant import EVERYWHERE, IF_GROUPED, NO_MASK, NOWHERE, PADDED, WINDOW
 from knaplab.units import format_seconds, format_share, format_size, parse_size
 
 if TYPE_CHECKING:
@@ -72,7 +79,7 @@ def sentence(answer: "Answer", *, with_change: bool) -> str:
 
 
 def assumptions(answer: "Answer") -> list[str]:
-    question, model, record = answer.question, answer.model, answer.splitting.whole.record
+    question, model, trace = answer.question, answer.model, answer.split_planner.whole.trace
     lines = [
         f"{model.architecture} from transformers in eager mode, with its own loss, and its outputs "
         "kept until the step ends.",
@@ -101,14 +108,14 @@ def assumptions(answer: "Answer") -> list[str]:
             f"FSDP2 shards each block over {question.devices} devices, and gathers weights in "
             "their own precision. The batch and every figure are for one device."
         )
-    return [*lines, *record.notes, _reserve(answer)]
+    return [*lines, *trace.notes, _reserve(answer)]
 
 
 def _weights(answer: "Answer") -> Iterator[str]:
-    question, optimizer, record = answer.question, answer.optimizer, answer.splitting.whole.record
-    trained = record.parameters(trainable=True)
-    width = record.gradient_bytes // max(trained, 1)
-    state = optimizer.state_bytes(record) / max(trained, 1)
+    question, optimizer, trace = answer.question, answer.optimizer, answer.split_planner.whole.trace
+    trained = trace.parameters(trainable=True)
+    width = trace.gradient_bytes // max(trained, 1)
+    state = optimizer.state_bytes(trace) / max(trained, 1)
     yield (
         f"{trained:,} trained weights take {width} bytes each, {width} more for a gradient, "
         f"and {state:.2g} for the state of {optimizer.label}."
@@ -118,16 +125,16 @@ def _weights(answer: "Answer") -> Iterator[str]:
         targets = question.lora_targets.replace(ALL_LINEAR, "every linear layer").replace(",", ", ")
         dropout = f", with a dropout of {question.lora_dropout:g}" * (question.lora_dropout > 0)
         yield f"LoRA of rank {question.lora} is peft's, on {targets}{dropout}."
-    packed = int(record.sizes.resident[record.structure.resident_width == 1].sum())
+    packed = int(trace.sizes.resident[trace.structure.resident_width == 1].sum())
     if quantization := answer.model.quantization(question):
         yield (
             f"{2 * packed:,} frozen weights take 4 bits each, in bitsandbytes's format "
             f"{'with' if quantization.is_double else 'without'} double quantization."
             + " It quantizes only linear layers, and so no experts."
-            * (ROUTING in record.notes)
+            * (ROUTING in trace.notes)
         )
-    if frozen := record.parameters() - trained - packed:
-        each = (record.weight_bytes - record.gradient_bytes - packed) // frozen
+    if frozen := trace.parameters() - trained - packed:
+        each = (trace.weight_bytes - trace.gradient_bytes - packed) // frozen
         yield f"{frozen:,} frozen weights take {each} bytes each."
 
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from knaplab.peak.arrays import Ints, Mask
 from knaplab.peak.graph.liveness import lifetimes, memory_in_use, unfold
-from knaplab.peak.graph.step import Graph
-from knaplab.solvers.support.compiled import kernel
+from knaplab.peak.graph.step import StepArrays
+from knaplab.solvers.support.kernels import kernel
+from knaplab.units import Integers, Mask
 
 Floats = NDArray[np.float64]
 
@@ -16,7 +16,7 @@ DRAWS_PER_MOVE = 4
 _NEARBY = 12
 
 
-class Schedule(NamedTuple):
+class Moves(NamedTuple):
     """What each move of one round draws on.
 
     Attributes
@@ -59,7 +59,7 @@ class Score(NamedTuple):
 
 
 @kernel
-def score(graph: Graph, kept: Mask, limit: int) -> Score:
+def score(graph: StepArrays, kept: Mask, limit: int) -> Score:
     """Simulate a saved set."""
     saved, twice, order, turn = unfold(graph, kept)
     born, dies = lifetimes(graph, saved, order, turn)
@@ -82,7 +82,7 @@ def energy(of: Score, prices: Floats) -> float:
 
 
 @kernel
-def pick(graph: Graph, saved: Mask, state: bool, draw: float) -> int:
+def pick(graph: StepArrays, saved: Mask, state: bool, draw: float) -> int:
     """One of the free tensors that are saved (or are not), or -1 if there is none."""
     count = 0
     for tensor in range(len(saved)):
@@ -96,7 +96,9 @@ def pick(graph: Graph, saved: Mask, state: bool, draw: float) -> int:
 
 
 @kernel
-def assign(graph: Graph, twins: Ints, kept: Mask, tensor: int, keep: bool, reach: int) -> None:
+def assign(
+    graph: StepArrays, twins: Integers, kept: Mask, tensor: int, keep: bool, reach: int
+) -> None:
     """Keep or drop a tensor, with its earlier twins (bit 0 of ``reach``) and later ones (bit 1)."""
     for direction in range(2):
         twin = tensor
@@ -110,7 +112,7 @@ def assign(graph: Graph, twins: Ints, kept: Mask, tensor: int, keep: bool, reach
 
 
 @kernel
-def neighbour(graph: Graph, twins: Ints, saved: Mask, draws: Floats, alike: float) -> Mask:
+def neighbour(graph: StepArrays, twins: Integers, saved: Mask, draws: Floats, alike: float) -> Mask:
     """Change a saved set a little: in several layers with probability ``alike``, else in one."""
     kept = np.empty(len(saved), np.bool_)
     for tensor in range(len(saved)):
@@ -135,7 +137,7 @@ def neighbour(graph: Graph, twins: Ints, saved: Mask, draws: Floats, alike: floa
 
 @kernel
 def anneal(
-    graph: Graph, twins: Ints, start: Mask, best_yet: Mask, limit: int, schedule: Schedule
+    graph: StepArrays, twins: Integers, start: Mask, best_yet: Mask, limit: int, schedule: Moves
 ) -> tuple[Mask, Mask]:
     """Make the moves of a schedule. Return where they end, and the set of the best rank seen."""
     current, best = score(graph, start, limit), score(graph, best_yet, limit)

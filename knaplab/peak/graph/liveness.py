@@ -6,15 +6,15 @@ backward pass. A *moment* is a position in the order of the whole step.
 
 import numpy as np
 
-from knaplab.peak.arrays import Ints, Mask
-from knaplab.peak.graph.step import Graph
-from knaplab.solvers.support.compiled import kernel
+from knaplab.peak.graph.step import StepArrays
+from knaplab.solvers.support.kernels import kernel
+from knaplab.units import Integers, Mask
 
 NEVER = 2**62
 
 
 @kernel
-def deadlines(graph: Graph, kept: Mask) -> tuple[Ints, Ints]:
+def deadlines(graph: StepArrays, kept: Mask) -> tuple[Integers, Integers]:
     """For each operation and each tensor, the first backward operation that needs it.
 
     The need for a kept tensor stops there; any other passes on to what its producer reads.
@@ -34,7 +34,7 @@ def deadlines(graph: Graph, kept: Mask) -> tuple[Ints, Ints]:
 
 
 @kernel
-def forward_ops(graph: Graph, saved: Mask) -> Mask:
+def forward_ops(graph: StepArrays, saved: Mask) -> Mask:
     """The operations of the forward pass: a movable one joins it if a saved tensor needs it."""
     runs = np.zeros(len(graph.flops), np.bool_)
     needed = saved.copy()
@@ -51,7 +51,7 @@ def forward_ops(graph: Graph, saved: Mask) -> Mask:
 
 
 @kernel
-def schedule(in_forward: Mask, due: Ints) -> tuple[Ints, int]:
+def schedule(in_forward: Mask, due: Integers) -> tuple[Integers, int]:
     """The operation at each moment, and the moment at which the backward pass begins.
 
     As in PyTorch, an operation is recomputed once, just before the first backward operation that
@@ -78,7 +78,9 @@ def schedule(in_forward: Mask, due: Ints) -> tuple[Ints, int]:
 
 
 @kernel
-def lifetimes(graph: Graph, saved: Mask, order: Ints, turn: int) -> tuple[Ints, Ints]:
+def lifetimes(
+    graph: StepArrays, saved: Mask, order: Integers, turn: int
+) -> tuple[Integers, Integers]:
     """The first and last moment of each copy. One that is never allocated is born at -1.
 
     A pointwise result whose only reader fuses is never allocated: its inputs live on instead.
@@ -109,7 +111,7 @@ def lifetimes(graph: Graph, saved: Mask, order: Ints, turn: int) -> tuple[Ints, 
 
 
 @kernel
-def memory_in_use(graph: Graph, order: Ints, born: Ints, dies: Ints) -> Ints:
+def memory_in_use(graph: StepArrays, order: Integers, born: Integers, dies: Integers) -> Integers:
     """The bytes alive at each moment, with the running operation's workspace."""
     tensors = len(graph.size)
     used = np.zeros(len(order) + 1, np.int64)
@@ -126,7 +128,7 @@ def memory_in_use(graph: Graph, order: Ints, born: Ints, dies: Ints) -> Ints:
 
 
 @kernel
-def unfold(graph: Graph, kept: Mask) -> tuple[Mask, Mask, Ints, int]:
+def unfold(graph: StepArrays, kept: Mask) -> tuple[Mask, Mask, Integers, int]:
     """The tensors really saved, the operations run twice, and the `schedule`."""
     due, wanted = deadlines(graph, kept)
     saved = np.empty(len(kept), np.bool_)

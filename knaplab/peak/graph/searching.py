@@ -6,14 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from knaplab.errors import OutOfMemory
-from knaplab.peak.graph.annealing import DRAWS_PER_MOVE, Schedule, anneal
-from knaplab.peak.graph.plan import Plan, plan_of, simulate
+from knaplab.peak.graph.annealing import DRAWS_PER_MOVE, Moves, anneal
+from knaplab.peak.graph.saved_set import PeakPlan, cuts, plan_of, simulate, twins
 from knaplab.peak.graph.step import Step, mask
-from knaplab.peak.graph.structure import cuts, twins
-from knaplab.problem import Problem
-from knaplab.solvers import solve
+from knaplab.problem import Problem, whole_number
+from knaplab.solving import solve
 from knaplab.units import format_size, parse_size
-from knaplab.validation import whole_number
 
 MOVES = 60_000
 CURVE_POINTS, CURVE_MOVES = 36, 15_000
@@ -30,7 +28,7 @@ _BURST_OPS = 4_000_000  # Operations simulated in one call of the kernel: a tent
 _KNAPSACK_SHARES = (0.0, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 1.0)
 
 
-def search(step: Step, limit: float | str, *, moves: int = MOVES, seed: int = 0) -> Plan:
+def search(step: Step, limit: float | str, *, moves: int = MOVES, seed: int = 0) -> PeakPlan:
     """Find a plan whose simulated peak is within a limit, with as little recompute as it can.
 
     This is a heuristic, but it starts from PyTorch's plans where the step has them, and so never
@@ -57,7 +55,7 @@ def search(step: Step, limit: float | str, *, moves: int = MOVES, seed: int = 0)
 
 def curve(
     step: Step, *, points: int = CURVE_POINTS, moves: int = CURVE_MOVES, seed: int = 0
-) -> list[Plan]:
+) -> list[PeakPlan]:
     """Find plans from the lowest peak to no recompute. Along the list, recompute never rises.
 
     Parameters
@@ -70,16 +68,16 @@ def curve(
     return undominated(Search(step, moves, seed).sweep(whole_number(points, "points", 2, 10_000)))
 
 
-def undominated(plans: Iterable[Plan]) -> list[Plan]:
+def undominated(plans: Iterable[PeakPlan]) -> list[PeakPlan]:
     """Sort plans by peak, and keep those that recompute less than every plan before them."""
-    front: list[Plan] = []
+    front: list[PeakPlan] = []
     for plan in sorted(plans, key=lambda plan: (plan.peak, plan.flops, plan.rewritten)):
         if not front or (plan.flops, plan.rewritten) < (front[-1].flops, front[-1].rewritten):
             front.append(plan)
     return front
 
 
-def out_of_memory(limit: int, lowest: Plan, needed: int) -> OutOfMemory:
+def out_of_memory(limit: int, lowest: PeakPlan, needed: int) -> OutOfMemory:
     """Say what fills the lowest peak found, and the limit that it needs."""
     timeline = lowest.timeline()
     parts = ", ".join(
@@ -117,7 +115,7 @@ class Search:
         self.stock = {budget: simulate(step, saved) for budget, saved in step.stock.items()}
         self.starts = [self.fastest, *_starting_plans(step), *self.stock.values()]
 
-    def nearest(self, limit: int) -> Plan:
+    def nearest(self, limit: int) -> PeakPlan:
         """The cheapest plan found within the limit, or else the one with the lowest peak."""
         if self.fastest.peak <= limit:
             return self.fastest
@@ -129,12 +127,12 @@ class Search:
         lowest = self.lowest()
         return self._improve([lowest], limit) if lowest.peak <= limit else lowest
 
-    def lowest(self) -> Plan:
+    def lowest(self) -> PeakPlan:
         """The plan with the lowest peak found."""
         plan = self._improve(self.starts, 0)
         return self._improve([plan], plan.peak)
 
-    def sweep(self, points: int) -> Iterator[Plan]:
+    def sweep(self, points: int) -> Iterator[PeakPlan]:
         """Yield a plan for each of ``points`` limits.
 
         First come the two ends, then the peaks of PyTorch's best plans, so that the curve can be
@@ -150,7 +148,7 @@ class Search:
             tried[limit] = self._improve([*self.starts, *tried.values()], limit)
             yield tried[limit]
 
-    def _improve(self, starts: list[Plan], limit: int, attempt: int = 0) -> Plan:
+    def _improve(self, starts: list[PeakPlan], limit: int, attempt: int = 0) -> PeakPlan:
         """Anneal from the best start. Each round begins with whole layers and ends with tensors."""
         graph, best = self.step._graph, _best(starts, limit)
         burst = 1 + _BURST_OPS // len(self.step.ops)
@@ -159,12 +157,12 @@ class Search:
                 current = found = mask(best.saved, len(graph.size)) | graph.forced
                 for first in range(0, len(schedule.draws), burst):  # Ctrl-C is seen between bursts.
                     self._progress()
-                    moves = Schedule(*(column[first : first + burst] for column in schedule))
+                    moves = Moves(*(column[first : first + burst] for column in schedule))
                     current, found = anneal(graph, self.twins, current, found, limit, moves)
                 best = plan_of(self.step, found)
         return best
 
-    def _schedules(self, attempt: int, *, lowering: bool) -> Iterator[Schedule]:
+    def _schedules(self, attempt: int, *, lowering: bool) -> Iterator[Moves]:
         """The rounds, in units of a typical tensor. For ``lowering`` only the peak counts."""
         graph, moves = self.step._graph, self.moves // len(_ROUNDS)
         size = max(float(graph.size[graph.free].mean()), 1.0)
@@ -176,7 +174,7 @@ class Search:
                 write_price, hold_price * cost / size, excess_price * cost / size
             )
             hot, cold = (1000, 100) if lowering else heat
-            yield Schedule(
+            yield Moves(
                 draws=random.random((moves, DRAWS_PER_MOVE)),
                 alike=np.linspace(0.9, -0.3, moves),
                 prices=np.column_stack(prices),
@@ -184,11 +182,11 @@ class Search:
             )
 
 
-def _best(plans: Iterable[Plan], limit: int) -> Plan:
+def _best(plans: Iterable[PeakPlan], limit: int) -> PeakPlan:
     return min(plans, key=lambda plan: (max(plan.peak, limit), plan.flops, plan.rewritten))
 
 
-def _middle_of_largest_gap(tried: dict[int, Plan]) -> int:
+def _middle_of_largest_gap(tried: dict[int, PeakPlan]) -> int:
     def area(gap: tuple[int, int]) -> int:
         low, high = tried[gap[0]], tried[gap[1]]
         return (gap[1] - gap[0]) * (low.flops + low.rewritten - high.flops - high.rewritten)
@@ -197,7 +195,7 @@ def _middle_of_largest_gap(tried: dict[int, Plan]) -> int:
     return sum(max(itertools.pairwise(limits), key=area, default=(limits[0], limits[0]))) // 2
 
 
-def _starting_plans(step: Step) -> Iterator[Plan]:
+def _starting_plans(step: Step) -> Iterator[PeakPlan]:
     """Each cut at block boundaries, with the costly tensors that a knapsack adds to it."""
     graph = step._graph
     flops = graph.flops[graph.producer]

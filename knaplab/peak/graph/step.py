@@ -1,16 +1,27 @@
-"""One forward and backward pass, as plain arrays."""
+"""One forward and backward pass, as plain arrays.
 
+Training steps in our JSON, plain or compressed with gzip.
+
+The training steps of real models that ship with the package.
+"""
+
+import gzip
+import io
+import os
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import MISSING, dataclass, field, fields
+from functools import cache, cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from knaplab.errors import InvalidProblem
-from knaplab.peak.arrays import Ints, Mask
-from knaplab.units import format_runtime, format_size
-from knaplab.validation import (
+from knaplab.formats.documents import has_envelope, parse_json, seal, unseal
+from knaplab.formats.files import check_size, write_atomically
+from knaplab.formats.reader import naming, read_limited
+from knaplab.problem import (
     as_list,
     check_descriptions,
     index_column,
@@ -18,6 +29,7 @@ from knaplab.validation import (
     text_column,
     whole_number,
 )
+from knaplab.units import Integers, Mask, format_runtime, format_size
 
 OURS, STOCK, CHECKPOINT = "knaplab", "PyTorch's budgets", "Checkpoint of each block"
 
@@ -27,7 +39,7 @@ _TENSOR_SETS = ("outputs", "gradients", "never_recomputed", "never_saved")
 _OP_SETS = ("movable", "pointwise", "reductions")
 
 
-class Measurement(NamedTuple):
+class MeasuredPeak(NamedTuple):
     """The peak of a real run under `OURS`, `STOCK` or `CHECKPOINT`, and the FLOPs it recomputed."""
 
     planner: str
@@ -36,22 +48,22 @@ class Measurement(NamedTuple):
     flops: int
 
 
-class Graph(NamedTuple):
+class StepArrays(NamedTuple):
     """A step as the kernels read it. Operation ``i`` owns ``reads[read_start[i]:read_start[i+1]]``
     and writes the tensors from ``write_start[i]`` up to ``write_start[i+1]``."""
 
     first_backward: int
-    read_start: Ints
-    reads: Ints
-    write_start: Ints
-    workspace: Ints
-    flops: Ints
-    written: Ints
+    read_start: Integers
+    reads: Integers
+    write_start: Integers
+    workspace: Integers
+    flops: Integers
+    written: Integers
     movable: Mask
     pointwise: Mask
     fuses: Mask
-    producer: Ints
-    size: Ints
+    producer: Integers
+    size: Integers
     is_output: Mask
     forced: Mask
     free: Mask
@@ -110,7 +122,7 @@ class Step:
     reductions: Sequence[int] = ()
     parameter_bytes: int = 0
     stock: Mapping[float, Sequence[int]] = field(default_factory=dict)
-    measurements: Sequence[Measurement] = ()
+    measurements: Sequence[MeasuredPeak] = ()
     title: str = ""
     about: Mapping[str, str] = field(default_factory=dict)
 
@@ -131,13 +143,13 @@ class Step:
         return sum(self.size[tensor] for tensor in self.gradients)
 
     @cached_property
-    def _graph(self) -> Graph:
+    def _graph(self) -> StepArrays:
         """The arrays that the kernels read."""
         ops, tensors = len(self.ops), len(self.size)
         producer, size = np.array(self.producer, np.int64), np.array(self.size, np.int64)
         early = producer < self.first_backward
         forced = mask(self.never_recomputed, tensors) & early
-        return Graph(
+        return StepArrays(
             first_backward=self.first_backward,
             read_start=np.cumsum([0, *map(len, self.reads)], dtype=np.int64),
             reads=np.array([tensor for reads in self.reads for tensor in reads], np.int64),
@@ -215,12 +227,12 @@ def _counts(values: Any, name: str) -> tuple[int, ...]:
     return tuple(column.tolist())
 
 
-def _measurement(row: Any) -> Measurement:
+def _measurement(row: Any) -> MeasuredPeak:
     cells = as_list(row, "a measurement")
     if len(cells) != 4 or not all(isinstance(text, str) for text in cells[:2]):
         raise InvalidProblem(f"measurements holds {row!r:.60}: give planner, setting, peak, flops.")
     peak, flops = (whole_number(number, "a measurement's figure", 0) for number in cells[2:])
-    return Measurement(cells[0], cells[1], peak, flops)
+    return MeasuredPeak(cells[0], cells[1], peak, flops)
 
 
 def _check_lengths(step: Step) -> None:
@@ -244,3 +256,72 @@ def _check_order(step: Step) -> None:
                 f"reads[{op}] holds tensor {reads[-1]}, which is made later: "
                 "list the operations in the order that they run."
             )
+
+
+_GZIP_START = b"\x1f\x8b"
+
+
+def write_step(step: Step, path: str | os.PathLike[str]) -> None:
+    """Write a step to a name that ends in ".json", or in ".json.gz" to compress it."""
+    file = Path(path).expanduser()
+    if not file.name.lower().endswith((".json", ".json.gz")):
+        raise InvalidProblem(f"Cannot write {file.name!r}: end the name in .json or .json.gz.")
+    columns = {column.name: getattr(step, column.name) for column in fields(Step)}
+    data = seal("step", columns | {"stock": list(step.stock.items())})
+    write_atomically(file, gzip.compress(data, mtime=0) if file.suffix.lower() == ".gz" else data)
+
+
+def read_step(path: str | os.PathLike[str]) -> Step:
+    """Read a step that `write_step` or ``knaplab capture --step`` wrote."""
+    file = Path(path).expanduser()
+    with naming(file.name), file.open("rb") as stream:
+        return parse_step(read_limited(stream))
+
+
+def parse_step(data: bytes) -> Step:
+    """`read_step`, for a file's bytes."""
+    check_size(len(data))
+    try:
+        if data.startswith(_GZIP_START):
+            data = read_limited(gzip.GzipFile(fileobj=io.BytesIO(data)))
+            check_size(len(data))
+        text = data.decode("utf-8-sig")
+    except (OSError, EOFError, zlib.error, UnicodeDecodeError):
+        raise InvalidProblem("The file is damaged, or is not JSON: copy it again.") from None
+    if not has_envelope(document := parse_json(text)):
+        raise InvalidProblem("This is not a knaplab file: make a step with knaplab capture --step.")
+    kind, columns = unseal(document)
+    if kind != "step":
+        raise InvalidProblem(
+            f'The file is of the kind {kind[:40]!r}: give a "step", from knaplab capture --step.'
+        )
+    known = {column.name: column for column in fields(Step)}
+    if unknown := [name for name in columns if name not in known]:
+        raise InvalidProblem(f"A step has no field {unknown[0]!r:.60}: remove it.")
+    for name, column in known.items():
+        if name not in columns and column.default is column.default_factory is MISSING:
+            raise InvalidProblem(f'"{name}" is missing: capture the step again.')
+    try:
+        columns["stock"] = dict(columns.get("stock", ()))
+    except (TypeError, ValueError):
+        raise InvalidProblem('"stock" must be a list of [budget, saved tensors] pairs.') from None
+    return Step(**columns)
+
+
+_FOLDER = Path(__file__).with_name("steps")
+_SUFFIX = ".json.gz"
+
+
+def step_names() -> tuple[str, ...]:
+    """Return the names that `example_step` takes, in alphabetical order."""
+    return tuple(sorted(path.name.removesuffix(_SUFFIX) for path in _FOLDER.glob(f"*{_SUFFIX}")))
+
+
+@cache
+def example_step(name: str) -> Step:
+    """Return one training step of a real model, such as "llama3-8b": one of `step_names`."""
+    if name not in step_names():
+        raise InvalidProblem(
+            f"There is no example step {name!r:.60}: choose from {', '.join(step_names())}."
+        )
+    return read_step(_FOLDER / f"{name}{_SUFFIX}")

@@ -1,5 +1,10 @@
-"""Plan a trainer's step, at once or when training starts, and show each step to that plan."""
+"""Plan a trainer's step, at once or when training starts, and show each step to that plan.
 
+What the user is told: a plan beside the trainer's own checkpointing, or what would fit.
+"""
+
+import bisect
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -8,17 +13,62 @@ from torch import nn
 
 from knaplab.errors import InvalidProblem, OutOfMemory
 from knaplab.peak.checkpoints.plan import CheckpointPlan
-from knaplab.peak.checkpoints.splitting import Splitting
-from knaplab.pytorch.checkpoints import applying
-from knaplab.pytorch.checkpoints.blocks import Blocks
-from knaplab.pytorch.checkpoints.guard import Guard
-from knaplab.pytorch.checkpoints.request import Request, signed
-from knaplab.pytorch.checkpoints.signatures import with_choices
-from knaplab.pytorch.plain.state import State
-from knaplab.pytorch.private.tensors import tensors_in
-from knaplab.pytorch.trainers import largest, report, setup, tokens
-from knaplab.pytorch.trainers.largest import Largest
-from knaplab.pytorch.trainers.step import TrainerBatch, aside
+from knaplab.peak.checkpoints.planner import Planner
+from knaplab.peak.checkpoints.splitting import SplitPlanner
+from knaplab.pytorch.guard import Guard, applying
+from knaplab.pytorch.guard.request import Request, signed
+from knaplab.pytorch.private.eager import tensors_in
+from knaplab.pytorch.runtime.snapshot import Snapshot
+from knaplab.pytorch.trace.batch import Blocks
+from knaplab.pytorch.trace.signing import with_choices
+from knaplab.pytorch.trainers import largest_batch, setup, tokens
+from knaplab.pytorch.trainers.largest_batch import Largest, generates
+from knaplab.pytorch.trainers.trainer_step import TrainerBatch, aside
+from knaplab.units import format_share, format_size
+
+_MOST_SHAPES = 2
+
+
+def summary(trainer: Any, plan: CheckpointPlan, whole: Planner, largest: Largest) -> str:
+    shapes = [f"{name} {list(own)}" for name, own in (plan.step.shapes or {}).items()]
+    shapes = [each for each in shapes if "mask" not in each][:_MOST_SHAPES]
+    pieces = plan.splits.kinds()
+    theirs = _figures(whole.peak_with_every_block, whole.recompute(whole.every_block))
+    lines = [
+        f"knaplab planned {type(trainer).__name__}'s step for {largest.source}: "
+        f"{', '.join(shapes)}. Peaks are predicted.",
+        f"  This plan, within {format_size(plan.limit)}: {_figures(plan.peak, plan.recompute)}"
+        + f", with {pieces}" * bool(pieces),
+        f"  The trainer's own checkpointing of every block: {theirs}",
+    ]
+    if device := plan.device:
+        lines.append(f"  The device: {device.words(plan.peak)}")
+    if not largest.is_sure:
+        lines.append("  A later batch may be larger. It is planned when it comes, and may not fit.")
+    if generates(trainer):
+        lines.append("  Generation is no part of the step, and its memory is not counted.")
+    return "\n".join(lines)
+
+
+def _figures(peak: int, recompute: float) -> str:
+    return (
+        f"a peak of {format_size(peak)}, {format_share(recompute)} of the forward FLOPs recomputed"
+    )
+
+
+def smaller_batch(trainer: Any, size: int, fits: Callable[[int], bool]) -> str:
+    """The largest batch size below ``size`` that fits, and that keeps the effective batch."""
+    args = trainer.args
+    effective = args.per_device_train_batch_size * args.gradient_accumulation_steps
+    sizes = [fewer for fewer in range(size - 1, 0, -1) if effective % fewer == 0]
+    first = bisect.bisect_left(sizes, True, key=fits)
+    if first == len(sizes):
+        return "Even a batch size of 1 does not fit."
+    return (
+        f"It would fit with per_device_train_batch_size={sizes[first]} and "
+        f"gradient_accumulation_steps={effective // sizes[first]}, which keep the effective batch."
+    )
+
 
 _WRAPPED = ("compute_loss", "training_step")
 
@@ -61,13 +111,13 @@ class PendingPlan:
 
 def checkpoint_trainer(trainer: Any, batch: Any, options: Options) -> CheckpointPlan:
     setup.check_supported(trainer)
-    given = None if batch is None else largest.given(trainer, batch)
+    given = None if batch is None else largest_batch.given(trainer, batch)
     if options.peak is None and options.memory is None:
         options = options._replace(memory=setup.whole_memory(trainer))
-    steps = Steps(trainer, options)
-    unknown = "" if given else aside(trainer, partial(largest.why_unknown, trainer))
+    steps = TrainerHooks(trainer, options)
+    unknown = "" if given else aside(trainer, partial(largest_batch.why_unknown, trainer))
     if not unknown:
-        steps.largest = given or aside(trainer, partial(largest.from_rows, trainer))
+        steps.largest = given or aside(trainer, partial(largest_batch.from_rows, trainer))
     if not (reason := setup.later_change(trainer) or unknown):
         try:
             plan = steps.plan(is_training=False)
@@ -85,12 +135,12 @@ def checkpoint_trainer(trainer: Any, batch: Any, options: Options) -> Checkpoint
     return cast(CheckpointPlan, steps.pending)
 
 
-class Steps:
+class TrainerHooks:
     """Wraps a trainer's ``training_step`` and ``compute_loss``."""
 
     def __init__(self, trainer: Any, options: Options) -> None:
         self._trainer, self._options = trainer, options
-        earlier: Steps | None = vars(trainer).get(applying.ON_TRAINER)
+        earlier: TrainerHooks | None = vars(trainer).get(applying.ON_TRAINER)
         own = {name: vars(trainer)[name] for name in _WRAPPED if name in vars(trainer)}
         self._users: dict[str, Any] = earlier._users if earlier else own
         self._request = self._new_request()  # Bad options are refused now, in any case.
@@ -166,7 +216,9 @@ class Steps:
         trainer = self._trainer
         if self._guard or setup.later_change(trainer):  # The weights may be other ones now.
             self._request = self._new_request()
-        self.largest = self.largest or aside(trainer, partial(largest.from_first, trainer, inputs))
+        self.largest = self.largest or aside(
+            trainer, partial(largest_batch.from_first, trainer, inputs)
+        )
         plan = self.plan(is_training=True)
         if self.pending:
             self.pending.plan = plan
@@ -191,26 +243,26 @@ class Steps:
         request = replace(self._request, grows=not biggest.is_sure)
         self._with_mask, self._others = biggest.with_mask, setup.other_models(self._trainer, model)
 
-        def planned() -> tuple[CheckpointPlan, Splitting]:
+        def planned() -> tuple[CheckpointPlan, SplitPlanner]:
             if not is_training:
                 setup.dress(self._trainer, model)
             try:
                 return self._answer(request, biggest, biggest.size)
             except OutOfMemory as error:
                 fits = partial(self._fits, self._accumulating(request), biggest)
-                advice = report.smaller_batch(self._trainer, biggest.size, fits)
+                advice = smaller_batch(self._trainer, biggest.size, fits)
                 raise OutOfMemory(f"{error} {advice}") from None
 
         with applying.lifted(model):
-            plan, step = State(model.named_modules()).run(planned)
+            plan, step = Snapshot(model.named_modules()).run(planned)
         every = self._options.verify_every
         self._guard = applying.install(model, plan, request, every, replaces_quietly=True)
-        self.tell(report.summary(self._trainer, plan, step.whole, biggest))
+        self.tell(summary(self._trainer, plan, step.whole, biggest))
         return plan
 
     def _answer(
         self, request: Request, biggest: Largest, size: int
-    ) -> tuple[CheckpointPlan, Splitting]:
+    ) -> tuple[CheckpointPlan, SplitPlanner]:
         trainer, model, args = self._trainer, self._model, self._trainer.args
 
         def prepared() -> tuple[Any, Any]:
@@ -230,7 +282,7 @@ class Steps:
         plan = request.plan(step)
         batch = replace(batch, passes=max(batch.passes, *batch.calls))
         signature = with_choices(request.signature(model, batch), plan)
-        return signed(plan, signature, step.whole.record), step
+        return signed(plan, signature, step.whole.trace), step
 
     def _fits(self, request: Request, biggest: Largest, size: int) -> bool:
         try:

@@ -7,8 +7,8 @@ from torch import nn
 
 from knaplab.errors import InvalidProblem
 from knaplab.pytorch import stand_ins
-from knaplab.pytorch.huggingface.settings import quantisation_bytes
-from knaplab.pytorch.trainers.step import aside
+from knaplab.pytorch.huggingface import quantisation_bytes
+from knaplab.pytorch.trainers.trainer_step import aside
 
 _SPLITS = ("tp", "cp", "sp")
 _MOST_MODELS = 100  # A longer list is a data set.

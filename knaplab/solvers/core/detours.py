@@ -2,6 +2,19 @@
 
 Each time the search's work has grown fourfold, they get about as much work as it has had so far.
 So they cost a constant factor where none helps, and no clock decides which plan is returned.
+
+The grid, for states that have become dense in it, or for sizes that nearly lie on a coarse one.
+
+Tensors are multiples of large powers of two, give or take a few bytes. With sizes rounded *down*
+to such a grid every plan that fits still does, so its optimum is a bound, and is often a plan.
+
+Steepest ascent over single exchanges, which fills the last few bytes between similar sizes.
+
+Gomory's group relaxation: a bound from the sizes modulo a factor that most of them share.
+
+If all sizes but a few are multiples of 3, most totals cannot be reached, and the linear bound
+counts room that no plan can fill. Flips that are multiples are taken to be free and unlimited, and
+every combination of the others is tried for the residue that it reaches.
 """
 
 from functools import cache
@@ -9,10 +22,96 @@ from typing import NamedTuple
 
 import numpy as np
 
-from knaplab.solvers.core import coarse, halves, residues, swaps
-from knaplab.solvers.core.flips import Flips
+from knaplab.solvers import hirschberg
+from knaplab.solvers.core import halves
+from knaplab.solvers.core.halves import Flips
+from knaplab.solvers.dispatch import solve_open_items
+from knaplab.solvers.support import needs
 from knaplab.solvers.support.control import Control
-from knaplab.solvers.support.instance import Instance, Integers, Mask
+from knaplab.solvers.support.integers import Incumbent, Instance, Int64Problem, Integers, Mask
+
+
+class Grid:
+    """The coarsest grid on which the remainders of all the sizes total less than one cell."""
+
+    def __init__(self, instance: Instance) -> None:
+        memory, runtime, budget = instance
+        powers = (1 << bits for bits in range(budget.bit_length() - 1, 0, -1))
+        unit = next((unit for unit in powers if (memory % unit).sum() < unit), 1)
+        self._memory, self._runtime, self.cells = memory // unit, runtime.copy(), budget // unit
+        # Read-only, as a problem's columns are, so that one compilation serves.
+        self._memory.flags.writeable = self._runtime.flags.writeable = False
+        self.cell_updates = len(memory) * self.cells
+        self.bytes = 2 * (self.cells + 1) * needs.cell_type(runtime).itemsize
+
+    def solve(self, control: Control) -> tuple[Mask, int]:
+        """The best plan for the rounded sizes, and its runtime."""
+
+        def plan(instance: Instance) -> Incumbent:
+            return Incumbent(hirschberg.plan_of(instance, control))
+
+        return solve_open_items(Int64Problem(self._memory, self._runtime, self.cells), plan)[:2]
+
+
+_MOST_PAIRS = 250_000
+
+
+def climb(instance: Instance, plan: Mask, pairs: int) -> Mask:
+    """Add or exchange an item while that gains, looking at about ``pairs`` moves in all."""
+    # A last item of no size stands for "nothing", so that adding is an exchange too.
+    memory, runtime = np.append(instance.memory, 0), np.append(instance.runtime, 0)
+    plan, room = plan.copy(), instance.budget - int(instance.memory.dot(plan))
+    while True:
+        saved, others = (
+            np.flatnonzero(np.append(plan, True)),
+            np.flatnonzero(np.append(~plan, True)),
+        )
+        pairs -= len(saved) * len(others)
+        if pairs < 0 or len(saved) * len(others) > _MOST_PAIRS:
+            break
+        growth = memory[others] - memory[saved, None]
+        worth = np.where(growth <= room, runtime[others] - runtime[saved, None], 0)
+        out, into = np.unravel_index(worth.argmax(), worth.shape)
+        if worth[out, into] <= 0:
+            break
+        room -= int(growth[out, into])
+        plan ^= np.isin(np.arange(len(plan)), (saved[out], others[into]))
+    return plan
+
+
+_MOST_STEPS = 4000
+
+
+def bound(flips: Flips) -> int | None:
+    """A gain that no plan exceeds: the least that the commonest factors give."""
+    sizes = np.abs(flips.memory)
+    sizes = sizes[np.diff(sizes, prepend=0) != 0]
+    factors = np.gcd(np.gcd(sizes[2:], sizes[1:-1]), sizes[:-2])
+    shared, counts = np.unique(factors[factors > 1], return_counts=True)
+    commonest = shared[np.argsort(-counts, kind="stable")[:2]].tolist()
+    ceilings = [_bound_modulo(flips, factor) for factor in commonest]
+    return min((each for each in ceilings if each is not None), default=None)
+
+
+def _bound_modulo(flips: Flips, factor: int) -> int | None:
+    """A loss is the runtime given up against the linear bound, times the break item's size."""
+    odd = flips.memory % factor != 0
+    losses, steps = {0: 0}, int(odd.sum())
+    for memory, runtime in zip(
+        flips.memory[odd].tolist(), flips.runtime[odd].tolist(), strict=True
+    ):
+        steps += len(losses)
+        if steps > _MOST_STEPS:
+            return None
+        loss = memory * flips.cost - runtime * flips.size
+        for residue, before in list(losses.items()):
+            reached = (residue + memory) % factor
+            losses[reached] = min(losses.get(reached, before + loss), before + loss)
+    least = min(
+        loss + (flips.room - residue) % factor * flips.cost for residue, loss in losses.items()
+    )
+    return (flips.room * flips.cost - least) // flips.size
+
 
 # Work is counted in states. These are how many of the other ways' steps one state pays for.
 _CELLS_PER_STATE, _PAIRS_PER_STATE = 60, 4
@@ -21,7 +120,7 @@ _SHORTEST_LIST = 2**12
 _LONGEST_LIST = _WIDEST_BEAM = 2**22
 
 
-class _Allowance(NamedTuple):
+class _WorkBudget(NamedTuple):
     items: Integers
     work: int
     room: int
@@ -49,9 +148,9 @@ class Detours:
             ways += [self._bound_residues, self._fill_grid, self._search_beam, self._swap]
         for way in ways:
             if self.runtime < self.ceiling:
-                way(_Allowance(np.flatnonzero(is_open), work, room, control))
+                way(_WorkBudget(np.flatnonzero(is_open), work, room, control))
 
-    def _meet_halves(self, allowed: _Allowance) -> None:
+    def _meet_halves(self, allowed: _WorkBudget) -> None:
         with allowed.control.clock_stopped():
             _load_halves()
         length = min(max(allowed.work // 4, _SHORTEST_LIST), _LONGEST_LIST)
@@ -59,7 +158,7 @@ class Detours:
         items, flips = self._flips(allowed.items)
         self._take(items, halves.meet(flips, self._target(), max(2, length)))
 
-    def _search_beam(self, allowed: _Allowance) -> None:
+    def _search_beam(self, allowed: _WorkBudget) -> None:
         items, flips = self._flips(allowed.items)
         work = min(allowed.work, allowed.room // 8, _WIDEST_BEAM)
         self._take(items, halves.beam(flips, self._target(), work))
@@ -72,12 +171,12 @@ class Detours:
             self._offer_part(items, self._greedy[items] ^ found.chosen)
         self._lower_ceiling(found.ceiling)
 
-    def _bound_residues(self, allowed: _Allowance) -> None:
-        self._lower_ceiling(residues.bound(self._flips(allowed.items)[1]))
+    def _bound_residues(self, allowed: _WorkBudget) -> None:
+        self._lower_ceiling(bound(self._flips(allowed.items)[1]))
 
-    def _fill_grid(self, allowed: _Allowance) -> None:
+    def _fill_grid(self, allowed: _WorkBudget) -> None:
         items, part = allowed.items, self._part(allowed.items)
-        grid = coarse.Grid(part)
+        grid = Grid(part)
         is_affordable = grid.cell_updates <= _CELLS_PER_STATE * allowed.work
         if self._has_tried_grid or not is_affordable or grid.bytes > allowed.room:
             return
@@ -89,10 +188,10 @@ class Detours:
         if part.memory.dot(plan) <= part.budget:
             self._offer_part(items, plan)
 
-    def _swap(self, allowed: _Allowance) -> None:
+    def _swap(self, allowed: _WorkBudget) -> None:
         items = np.union1d(allowed.items, np.flatnonzero(self.plan != self._greedy))
         pairs = _PAIRS_PER_STATE * allowed.work
-        self._offer_part(items, swaps.climb(self._part(items), self.plan[items], pairs))
+        self._offer_part(items, climb(self._part(items), self.plan[items], pairs))
 
     def _flips(self, items: Integers) -> tuple[Integers, Flips]:
         """Some items as flips, and their order there."""
@@ -136,6 +235,6 @@ def _load_halves() -> None:
 
 @cache
 def _load_grid() -> None:
-    from knaplab.solvers.support.dispatch import ready
+    from knaplab.solvers.dispatch import ready
 
     ready("hirschberg", False)

@@ -2,16 +2,32 @@
 
 Two lists of L states cover L * L plans. The large flips come first, so that what is left soon
 cannot bring a state back to the budget, and it is pruned.
+
+What is still open once the bounds have fixed most items: flips of the greedy plan.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from knaplab.solvers.core.flips import Flips
 from knaplab.solvers.support import states
-from knaplab.solvers.support.compiled import kernel, product_at_least
-from knaplab.solvers.support.instance import Integers, Mask
+from knaplab.solvers.support.integers import Integers, Mask
+from knaplab.solvers.support.kernels import kernel, product_at_least
+
+
+class Flips(NamedTuple):
+    """Choose changes of memory that total at most ``room``, for the most runtime.
+
+    A flip drops a saved item, and then both of its numbers are negative, or adds another. They
+    come largest first. None trades at a better rate than the break item's ``cost`` for ``size``.
+    """
+
+    memory: Integers
+    runtime: Integers
+    room: int
+    size: int
+    cost: int
+
 
 _MOST_BUNDLES, _NARROWEST_BEAM = 160, 256
 _LINKS_PER_STATE = 8

@@ -2,45 +2,140 @@
 
 Invariant: if any plan beats the best so far, then one of the best such plans is a listed state
 plus flips of items that are still waiting on a side.
+
+A search lives in plain arrays, so that it can pause for the clock or for more memory.
+
+The next items to try on either side of the break, sorted and grouped only when reached.
 """
 
 from typing import Any
 
 import numpy as np
 
+from knaplab.solvers import greedy
 from knaplab.solvers.core import counts
-from knaplab.solvers.core.layout import (
-    FINISHED,
-    FIRST_LENGTH,
-    NEEDS_STATES,
-    NEEDS_TRAIL,
-    PAUSED,
-    SEARCH,
-    SIDE,
-    STEP,
-    WANTS_GUESS,
-)
-from knaplab.solvers.core.sides import (
-    is_dominated,
-    next_kind,
-    next_ratio,
-    take_bundle,
-    worth_flipping,
-)
-from knaplab.solvers.support import ratios
-from knaplab.solvers.support.compiled import kernel
-from knaplab.solvers.support.instance import Integers, Mask, Records
-from knaplab.solvers.support.ratios import ITEM
+from knaplab.solvers.greedy import ITEM
+from knaplab.solvers.support.integers import Integers, Mask, Records
+from knaplab.solvers.support.kernels import kernel, product_at_least
 from knaplab.solvers.support.states import (
     BURST,
+    CURSOR,
     STATE,
     WORD_BITS,
+    Ratio,
     close_word,
     decisions,
     forget,
     last_within,
     merge,
 )
+
+
+def _integers(names: str) -> list[tuple[str, type[np.int64]]]:
+    return [(name, np.int64) for name in names.split()]
+
+
+SEARCH = np.dtype(
+    _integers("budget split")  # The greedy plan saves the items before `split`,
+    + _integers("memory runtime")  # with these totals,
+    + _integers("break_memory break_runtime")  # and has no room for this one.
+    + _integers("best history best_steps partner")  # The best plan: a state, and one item or -1.
+    + _integers("merging")  # The sign of the side whose step is under way, or 0.
+    + CURSOR
+    + _integers("guessed")  # Whether the count bounds' prices have been tried for a plan.
+    + _integers("states steps trail")  # Lengths in use.
+    + _integers("turn work review")  # The side to take from; states visited; when to look wider.
+    + _integers("pause")  # The work at which to hand back to Python.
+)
+
+# Side 0 holds saved items that might be dropped, and side 1 the others, which might be added.
+SIDE = np.dtype(
+    _integers("sign depth")  # -1 or 1; the spans on its stack.
+    + _integers("start copies bundle")  # What is left of its current kind; the next bundle's size.
+    # A bound on the plans with at most `split` items (side 0), or with more (side 1).
+    + [(name, np.float64) for name in ("ceiling", "per_byte", "per_item")]
+)
+
+# A bundle of copies, and whether more of its kind are left.
+# It is fathomed if every state with it was dominated, or pruned by its bound.
+STEP = np.dtype(_integers("start copies memory runtime more fathomed"))
+
+FIRST_LENGTH = 2048  # Of the two lists of states, and of the trail.
+
+FINISHED, PAUSED, NEEDS_STATES, NEEDS_TRAIL, WANTS_GUESS = range(5)
+
+
+@kernel
+def worth_flipping(search: Any, sides: Records, sign: int, item: Any) -> bool:
+    """Whether, by the linear and the count bounds, a plan with this item flipped could be best."""
+    runtime = search.runtime + sign * item.runtime - search.best - 1
+    memory = search.memory + sign * item.memory - search.budget
+    if not product_at_least(runtime, search.break_memory, memory, search.break_runtime):
+        return False
+    for side in sides:
+        surplus = item.runtime - side.per_byte * item.memory - side.per_item
+        if side.ceiling + min(0.0, sign * surplus) >= search.best + 1:
+            return True
+    return False
+
+
+@kernel
+def next_kind(search: Any, sides: Records, side: Any, items: Records, spans: Integers) -> None:
+    """Move a side on to its nearest run of identical items that is worth flipping, if any."""
+    end = -side.sign
+    side.copies, side.bundle = 0, 1
+    while side.depth:
+        side.depth -= 1
+        top = greedy.slot(end, side.depth)
+        start = stop = spans[top, 0]
+        for item in items[start : spans[top, 1]]:
+            if worth_flipping(search, sides, side.sign, item):
+                greedy.swap(item, items[stop])
+                stop += 1
+        if start == stop:
+            continue
+        first, last = greedy.partition(items, start, stop)
+        better, worse = (start, first), (last, stop)
+        near, far = (better, worse) if side.sign > 0 else (worse, better)
+        side.depth = greedy.push(spans, end, side.depth, far[0], far[1])
+        if near[0] == near[1]:
+            side.start, side.copies = first, last - first
+            return
+        side.depth = greedy.push(spans, end, side.depth, first, last)
+        side.depth = greedy.push(spans, end, side.depth, near[0], near[1])
+
+
+@kernel
+def take_bundle(side: Any, items: Records, step: Any) -> None:
+    """Take 1, 2, 4, ... copies at a time: any number of them is a sum of these bundles."""
+    item = items[side.start]
+    step.start, step.copies = side.start, min(side.bundle, side.copies)
+    step.memory = side.sign * step.copies * item.memory
+    step.runtime = side.sign * step.copies * item.runtime
+    side.start += step.copies
+    side.copies -= step.copies
+    side.bundle *= 2
+
+
+@kernel
+def is_dominated(sign: int, item: Any, earlier: Records) -> bool:
+    """Whether a fathomed step on the same side was at least as good a change as this item.
+
+    A plan could then swap this item for that step, and every plan with that step has a match.
+    """
+    memory, runtime = sign * item.memory, sign * item.runtime
+    for step in earlier:
+        if step.fathomed == sign and step.memory <= memory and step.runtime >= runtime:
+            return True
+    return False
+
+
+@kernel
+def next_ratio(side: Any, items: Records) -> Ratio:
+    """The best rate at which a side still trades. An empty one gains nothing, or sheds nothing."""
+    if side.copies:
+        return items[side.start].memory, items[side.start].runtime
+    return (1, 0) if side.sign > 0 else (0, 1)
 
 
 @kernel
@@ -58,8 +153,8 @@ def begin(
 ) -> None:
     """Make the greedy plan the only state, and the best so far."""
     search = searches[0]
-    ratios.load(items, memory, runtime)
-    search.split, sides[0].depth, sides[1].depth = ratios.find_break(items, budget, spans)
+    greedy.load(items, memory, runtime)
+    search.split, sides[0].depth, sides[1].depth = greedy.find_break(items, budget, spans)
     for item in items[: search.split]:
         plan[item.index] = True
         search.memory += item.memory
@@ -207,7 +302,7 @@ def _review(search: Any, sides: Records, items: Records, spans: Integers, states
     """
     for side in sides:
         for depth in range(side.depth):
-            span = spans[ratios.slot(-side.sign, depth)]
+            span = spans[greedy.slot(-side.sign, depth)]
             for item in items[span[0] : span[1]]:
                 if _improves(search, states, side.sign * item.memory, side.sign * item.runtime):
                     search.best_steps, search.partner = search.steps, item.index

@@ -1,15 +1,20 @@
-"""The limits on one solve: its clock, its memory and its threads."""
+"""The limits on one solve: its clock, its memory and its threads.
+
+What this process does where a kernel has never been compiled. It loads no numba.
+"""
 
 import math
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from knaplab.errors import InvalidProblem, OutOfMemory
+from knaplab.problem import whole_number
 from knaplab.units import format_size, parse_size
-from knaplab.validation import whole_number
 
 Progress = Callable[[float | None], object]
 
@@ -138,3 +143,24 @@ def _read(path: Path) -> str:
         return path.read_text()
     except OSError:
         return ""
+
+
+@cache
+def say_compiling() -> None:
+    """Once, and only to a person: a script's standard error stays clean."""
+    if sys.stderr and (sys.stderr.isatty() or "ipykernel" in type(sys.stderr).__module__):
+        from tqdm import tqdm
+
+        notice = "knaplab: compiling a solver. This takes some seconds, and is kept for next time."
+        tqdm.write(notice, file=sys.stderr)
+
+
+@dataclass
+class Policy:
+    """After ``plain_seconds`` of solving small problems uncompiled, compiling is worth its cost."""
+
+    plain_seconds: float = 3.0
+    on_compile: Callable[[], object] = say_compiling
+
+
+POLICY = Policy()

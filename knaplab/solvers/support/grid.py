@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from knaplab.decimals import INT64_MAX
 from knaplab.solvers import greedy
 from knaplab.solvers.support import needs
-from knaplab.solvers.support.compiled import inlined
 from knaplab.solvers.support.control import Control
-from knaplab.solvers.support.instance import Answer, Instance, Mask
+from knaplab.solvers.support.integers import Incumbent, Instance, Mask
+from knaplab.solvers.support.kernels import inlined
+from knaplab.units import INT64_MAX
 
 Row = NDArray[Any]
 
@@ -29,7 +29,7 @@ def solve_on_grid(
     name: str,
     rows: int,
     algorithm: Callable[[Instance, Control], Mask],
-) -> Answer:
+) -> Incumbent:
     """Run an algorithm that keeps ``rows`` rows, on the exact grid or on ``control.cells``."""
     memory, runtime, budget = instance
     cells = min(budget, control.cells or budget)
@@ -45,12 +45,12 @@ def solve_on_grid(
     if needed > INT64_MAX:
         raise MemoryError
     if cells == budget:
-        return Answer(algorithm(instance, control))
+        return Incumbent(algorithm(instance, control))
     # Sizes round up, so whatever fits the grid fits the budget.
     wide = memory.astype(object) if budget * cells > INT64_MAX else memory
     coarse = Instance((-(-wide * cells // budget)).astype(np.int64), runtime, cells)
     reason = f"sizes were rounded up to a grid of {cells:,} cells"
-    return Answer(algorithm(coarse, control), greedy.linear_bound(instance), reason)
+    return Incumbent(algorithm(coarse, control), greedy.linear_bound(instance), reason)
 
 
 # Only inlined can the compiler see that an update in place is safe to vectorise.

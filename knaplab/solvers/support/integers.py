@@ -1,4 +1,7 @@
-"""From a problem's own numbers to int64, and from a plan back to a checked solution."""
+"""From a problem's own numbers to int64, and from a plan back to a checked solution.
+
+What every algorithm is given, and what it gives back.
+"""
 
 import math
 from fractions import Fraction
@@ -7,11 +10,36 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from knaplab.decimals import INT64_MAX
 from knaplab.errors import InvalidProblem
 from knaplab.problem import Problem, Solution, Status
-from knaplab.solvers.support.instance import Integers, Mask
-from knaplab.units import as_fraction
+from knaplab.units import INT64_MAX, as_fraction
+
+Integers = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+Records = NDArray[Any]
+
+
+class Instance(NamedTuple):
+    """A knapsack with a real choice in it.
+
+    Every number is positive, each item fits alone, not all fit together, and totals fit in int64.
+    """
+
+    memory: Integers
+    runtime: Integers
+    budget: int
+
+
+class Incumbent(NamedTuple):
+    """A plan, a runtime that no plan exceeds, and why the plan may fall short of that.
+
+    A bound of ``None`` says that the plan is proved best.
+    """
+
+    is_saved: Mask
+    bound: int | None = None
+    reason: str = ""
+
 
 ROUNDED = "the numbers have too many digits for 64 bits, and were rounded"
 

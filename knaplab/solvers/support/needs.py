@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from knaplab.decimals import INT64_MAX
 from knaplab.problem import Problem
 from knaplab.solvers.support import integers
-from knaplab.solvers.support.instance import Integers
+from knaplab.solvers.support.integers import Integers
+from knaplab.units import INT64_MAX
 
 TORCH_CELLS = 10_000  # PyTorch's two DPs make this many cells of each 1.0 of memory.
 
 
-class Shape(NamedTuple):
+class TableShape(NamedTuple):
     """The table that a problem makes.
 
     Our solvers first drop the items that need no decision. PyTorch's keep all, in float32 cells.
@@ -30,16 +30,16 @@ class Shape(NamedTuple):
         return (self.cells + 1) * self.cell_bytes
 
 
-def shape(problem: Problem, cells: int | None = None) -> Shape:
+def shape(problem: Problem, cells: int | None = None) -> TableShape:
     exact = integers.to_int64(problem, integers.budget_digits(problem), sizes_up=False)
     in_doubt = (exact.runtime > 0) & (exact.memory > 0) & (exact.memory <= exact.budget)
     memory, runtime = exact.memory[in_doubt], exact.runtime[in_doubt]
     torch_row = 4 * (torch_cells(problem, cells) + 1)
     if memory.sum() <= exact.budget:
-        return Shape(0, 0, 4, len(problem), torch_row)
+        return TableShape(0, 0, 4, len(problem), torch_row)
     finest = exact.budget // int(np.gcd.reduce(memory))
     width = cell_type(runtime // np.gcd.reduce(runtime)).itemsize
-    return Shape(len(memory), min(finest, cells or finest), width, len(problem), torch_row)
+    return TableShape(len(memory), min(finest, cells or finest), width, len(problem), torch_row)
 
 
 def exact_cells(problem: Problem) -> int:

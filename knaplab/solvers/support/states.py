@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from knaplab.solvers.support.compiled import kernel, product_at_least
-from knaplab.solvers.support.instance import Integers, Mask, Records
+from knaplab.solvers.support.integers import Integers, Mask, Records
+from knaplab.solvers.support.kernels import kernel, product_at_least
 
 STATE = np.dtype([("memory", np.int64), ("runtime", np.int64), ("history", np.int64)])
 # A merge's place in each of its two inputs and in its output, the most runtime seen, and the

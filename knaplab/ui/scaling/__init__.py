@@ -1,1 +1,242 @@
-"""The Scaling tab: sweeps, a map of winners, and the published claims."""
+"""The measurements that are shown: their charts, their tables and their files.
+
+The Scaling tab.
+"""
+
+from collections.abc import Iterable
+
+import ipywidgets as widgets
+from ipywidgets import HTML
+
+from knaplab.experiments.claims import CLAIMS, TIMING_RULE, finding_count
+from knaplab.experiments.display import markup, sweep_charts, verdicts
+from knaplab.experiments.display.style import Figure
+from knaplab.experiments.results import Results
+from knaplab.solvers.registry import Solver
+from knaplab.ui.scaling.state import USUAL_SOLVERS, Measurement, ScalingState
+from knaplab.ui.shared.browser import Chart
+from knaplab.ui.shared.controls import (
+    Menu,
+    Panel,
+    RunDownloads,
+    box,
+    button,
+    choice,
+    folded,
+    open_runs_button,
+    set_visible,
+    solver_picker,
+    text,
+)
+
+_CREDIT = (
+    "That solver, the window for short, is Jędrzej Maczan's (PyTorch pull request 160914). "
+    "Its four claims are measured here at 1/100 of the reported scale, and on PyTorch's own grid."
+)
+_VERDICTS = {True: "✓\u00a0holds", False: "✕\u00a0does\u00a0not\u00a0hold", None: "not decided"}
+
+
+class ScalingView(widgets.VBox):  # type: ignore[misc]
+    """The latest measurement is on top, beside the dials. Two sweeps get the same axes."""
+
+    def __init__(self, state: ScalingState) -> None:
+        self._state, self._drawn = state, list[object]([None])
+        self._claims = widgets.HTML()
+        self._time, self._memory, self._map = (Chart() for _ in range(3))
+        self._other_time, self._other_memory, self._other_map = (Chart() for _ in range(3))
+        self._save = RunDownloads(
+            state, lambda: ("scaling", state.results), lambda: _claims(state.shown.get("claims"))
+        )
+        self._lines, key = box("stack"), widgets.HTML(markup.paragraph(sweep_charts.KEY))
+        self._tables = {kind: widgets.HTML() for kind in ("sweep", "map", "claims", "runs")}
+        charts = {
+            "sweep": [self._lines, key],
+            "map": [self._map, self._other_map],
+            "claims": [self._claims],
+        }
+        self._sections = {
+            kind: box("stack", *charts.get(kind, []), table) for kind, table in self._tables.items()
+        }
+        super().__init__([*self._sections.values(), self._save])
+        self._together = [box("columns", self._time, self._memory)]
+        self._apart = [
+            box("columns", self._time, self._other_time),
+            box("columns", self._memory, self._other_memory),
+        ]
+        self.add_class("knap")
+
+    def draw(self) -> None:
+        state, shown = self._state, self._state.shown
+        progress: list[object] = [
+            (each, each.results, len(each.findings), each.is_running) for each in state.on_page()
+        ]
+        if progress == self._drawn:
+            return
+        self._drawn = progress
+        beside = {state.beside.kind: state.beside} if state.beside else {}
+        sweep, other = shown.get("sweep"), beside.get("sweep")
+        self._time.figure, self._memory.figure = _lines(sweep, other)
+        self._other_time.figure, self._other_memory.figure = (
+            _lines(other, sweep) if other else ({}, {})
+        )
+        self._lines.children = self._apart if other else self._together
+        self._map.figure = _map(shown.get("map"), "map" in beside)
+        self._other_map.figure = _map(beside["map"], True) if "map" in beside else {}
+        set_visible(self._other_map, "map" in beside)
+        self._claims.value = _claims(shown.get("claims"))
+        for kind, section in self._sections.items():
+            self._tables[kind].value = "".join(_table(m) for m in state.on_page() if m.kind == kind)
+            set_visible(section, kind in shown or (kind == "sweep" and not shown))
+            section.layout.order = str(-1 - list(shown).index(kind) if kind in shown else 0)
+        self._save.enable(bool(state.results))
+
+
+def _lines(sweep: Measurement | None, other: Measurement | None) -> tuple[Figure, Figure]:
+    runs, axis = (sweep.results, sweep.axis) if sweep else ((), "items")
+    setting, others = _title(sweep, other is not None), other.results if other else ()
+    time, memory = (sweep_charts.lines(runs, q, setting, axis, others) for q in ("time", "memory"))
+    return time, memory
+
+
+def _map(sizes: Measurement | None, is_compared: bool) -> Figure:
+    runs, solvers = (sizes.results, sizes.solvers) if sizes else ((), ())
+    return sweep_charts.winners(runs, solvers, _title(sizes, is_compared))
+
+
+def _title(measurement: Measurement | None, is_compared: bool) -> str:
+    if measurement is None:
+        return ""
+    number = f" ({measurement.kind} {measurement.number})" * is_compared
+    return measurement.setting + ", stopped early" * measurement.is_stopped + number
+
+
+def _table(measurement: Measurement) -> str:
+    runs = measurement.results
+    if not runs:
+        return ""
+    table = markup.table(*verdicts.table(runs, with_sizes=True))
+    folded = markup.folded(
+        f"Table of runs ({measurement})", table, is_open=measurement.kind == "runs"
+    )
+    return folded + verdicts.remarks_html(runs)
+
+
+def _claims(check: Measurement | None) -> str:
+    if check is None:
+        return ""
+    rows, findings = [], list(check.findings)
+    for claim, rule in CLAIMS.items():
+        own = [(f.setting, _VERDICTS[f.holds], f.evidence) for f in findings if f.claim == claim]
+        for place, cells in enumerate(own or [("", "not measured", "")]):
+            rows.append((*(("", "") if place else (claim, rule)), *cells))
+    count = f"{len(findings)} of its {finding_count()} measurements"
+    stopped = f"This check was stopped after {count}, so the table is not complete."
+    return (
+        markup.paragraph("The published claims for the sliding-window Hirschberg solver", "heading")
+        + markup.paragraph(stopped if check.is_stopped else "", "warning")
+        + markup.table(("Claim", "Holds if", "Setting", "Verdict", "Measured"), rows)
+        + markup.paragraph(f"{_CREDIT} {TIMING_RULE}")
+    )
+
+
+_ACTIVITIES = {"sweep": "Sweeping", "map": "Mapping", "claims": "Checking the claims"}
+
+
+class ScalingPanel(Panel):
+    """Measure how time and memory grow, who is fastest where, and the published claims.
+
+    Parameters
+    ----------
+    solvers
+        The names and functions to tick. Functions join the solvers that are on offer.
+    """
+
+    ABOUT = (
+        "Which solver should you use? Measure how time and memory grow on this machine, who is "
+        "fastest at each size, and whether the published claims hold."
+    )
+    NOTEBOOK = "03_scaling.ipynb"
+
+    def __init__(self, solvers: Solver | Iterable[Solver] | None = None) -> None:
+        super().__init__()
+        state = self.state = ScalingState(USUAL_SOLVERS if solvers is None else solvers)
+        dials = box(
+            "fields",
+            choice(state, "axis", "Sweep", "The size that grows; the other stays fixed"),
+            choice(state, "family", "Family", "The kind of problem"),
+            text(state, "items", "Items", "The most items; fixed in a sweep of the grid"),
+            text(state, "cells", "Grid cells", "The most cells; fixed in a sweep of the items"),
+            text(state, "ram_cap", "Solver RAM cap", "Memory that the solver itself may use"),
+            text(state, "time_limit", "Time limit (s)", "Seconds that each run may take"),
+        )
+        rare = (
+            text(state, "repeats", "Repeats", "Runs of each solver at each size of a sweep"),
+            text(state, "seed", "Seed", "The same seed gives the same problems"),
+        )
+        self._starts = [
+            button(state, "Run sweep", "Measure each size in turn", state.run_sweep, "primary"),
+            button(state, "Draw map", "Measure items against cells", state.draw_map),
+            button(
+                state,
+                "Check the published claims",
+                "Takes about a minute",
+                state.check_claims,
+                "small",
+            ),
+        ]
+        self._stop = button(state, "Stop", "End it and keep what was measured", state.stop)
+        self._status, self._view = HTML().add_class("knap-line"), ScalingView(state)
+        self._stale = HTML().add_class("knap-line")
+        hint = "Reopen any measurement since this page opened"
+        self._menus = {
+            kind: Menu(state, f"{kind.title()} shown", hint, state.show)
+            for kind in (*_ACTIVITIES, "runs")
+        }
+        hint = "Lay another sweep or map beside the one shown"
+        self._beside = Menu(state, "Compare with", hint, state.lay_beside)
+        sweep, draw, claims = self._starts
+        card = box(
+            "card",
+            box("row", sweep, draw, self._stop, claims, open_runs_button(state)),
+            self._status,
+            dials,
+            solver_picker(state, state.roster),
+            folded(state, ("repeats", "seed"), *rare),
+            *self._menus.values(),
+            self._beside,
+        )
+        self.show(state, self._draw, box("bench", card, box("stack", self._stale, self._view)))
+
+    @property
+    def results(self) -> Results:
+        """The runs of the measurements that are shown, as `knaplab.sweep` returns them."""
+        return self.state.results
+
+    def _draw(self) -> None:
+        state, shown = self.state, self.state.shown
+        for start in self._starts:
+            start.disabled = state.running
+        self._stop.disabled = not state.running or state.is_stopping
+        self._status.value = self._progress() if state.running else ""
+        listed = [(str(each), each) for each in reversed(state.measurements)]
+        for kind, menu in self._menus.items():
+            kept = [(label, each) for label, each in listed if each.kind == kind]
+            menu.offer(kept if len(kept) > 1 else [], shown.get(kind))
+        others = [
+            (label, each)
+            for label, each in listed
+            if each.kind in ("sweep", "map") and each is not shown[each.kind]
+        ]
+        self._beside.offer([("nothing", None), *others] if others else [], state.beside)
+        stale = " and ".join(f"{each.kind} {each.number}" for each in state.stale)
+        self._stale.value = markup.paragraph(
+            stale and f"The dials are not those of {stale} below.", "stale"
+        )
+        self._view.draw()
+
+    def _progress(self) -> str:
+        running = next((each for each in self.state.measurements if each.is_running), None)
+        if running is None:
+            return markup.progress("Working", None)
+        activity = "Stopping" if self.state.is_stopping else _ACTIVITIES[running.kind]
+        return markup.progress(activity, running.done or None)

@@ -7,16 +7,15 @@ from typing import Any
 
 from traitlets import Tuple, Unicode
 
-from knaplab.instances import FAMILIES
-from knaplab.profiling import claims
-from knaplab.profiling.experiments import sweep
-from knaplab.results import Results
-from knaplab.results.experiment import Experiment, sweep_setting, where_and_when
-from knaplab.run import Outcome
-from knaplab.solvers.functions.naming import Solver
+from knaplab.experiments import claims
+from knaplab.experiments.experiment import Experiment, sweep_setting, where_and_when
+from knaplab.experiments.racing import sweep
+from knaplab.experiments.results import Results
+from knaplab.experiments.run import Outcome
+from knaplab.formats.examples import FAMILIES
+from knaplab.solvers.registry import Solver
 from knaplab.ui.shared import fields
-from knaplab.ui.shared.roster import Roster
-from knaplab.ui.shared.state import State
+from knaplab.ui.shared.panel_state import PanelState, Roster
 from knaplab.units import format_seconds, format_size
 
 USUAL_SOLVERS = ("dp", "hirschberg", "ilp")
@@ -56,7 +55,7 @@ class Measurement:
         return f"{self.number}. {kind}" + (f": {words}" if words else "")
 
 
-class ScalingState(State):
+class ScalingState(PanelState):
     """``items`` and ``cells`` are the largest sizes. A sweep holds the other one at its value.
 
     Every measurement is kept. ``shown`` has one of each kind, the latest last. ``beside`` is one

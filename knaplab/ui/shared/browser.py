@@ -12,9 +12,9 @@ from anywidget import AnyWidget
 from traitlets import Any as AnyValue
 from traitlets import Bool, Int, Unicode
 
-from knaplab import display
+from knaplab.experiments import display
 from knaplab.formats import MAX_FILE_BYTES
-from knaplab.ui.shared.state import State
+from knaplab.ui.shared.panel_state import PanelState
 from knaplab.units import format_size
 
 _UNWATCHED_SECONDS = 1.5
@@ -86,7 +86,7 @@ class Stylesheet(_Scripted):
     _css = display.asset("style.css")
 
 
-class Header(_Scripted):
+class Masthead(_Scripted):
     _esm = _script("header.js")
 
 
@@ -120,7 +120,7 @@ class Download(_Scripted):
     disabled = Bool(False).tag(sync=True)
 
     def __init__(
-        self, state: State, label: str, hint: str, make: Callable[[], tuple[str, bytes]]
+        self, state: PanelState, label: str, hint: str, make: Callable[[], tuple[str, bytes]]
     ) -> None:
         super().__init__(label=label, hint=hint)
         self.make = make
@@ -143,7 +143,7 @@ class Upload(_Scripted):
 
     def __init__(
         self,
-        state: State,
+        state: PanelState,
         accept: Callable[[str, bytes], object],
         hint: str,
         label: str = "Upload a file",

@@ -1,20 +1,25 @@
-"""Labelled controls tied to a state's traits, and the boxes that lay them out."""
+"""Labelled controls tied to a state's traits, and the boxes that lay them out.
+
+Buttons that save a thing as CSV and as JSON, and runs as a report too.
+"""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
 import ipywidgets as widgets
 
-from knaplab.display import markup
+from knaplab import formats
 from knaplab.errors import INSTALL_TORCH
-from knaplab.solvers.functions.naming import has_torch
-from knaplab.solvers.table import SOLVERS, TORCH_SOLVERS
-from knaplab.ui.shared import lessons
-from knaplab.ui.shared.browser import Download, Stylesheet
-from knaplab.ui.shared.roster import Roster
-from knaplab.ui.shared.state import State
+from knaplab.experiments.display import markup
+from knaplab.experiments.report import report
+from knaplab.experiments.results import Results
+from knaplab.solvers.registry import SOLVERS, TORCH_SOLVERS, has_torch
+from knaplab.ui import lessons
+from knaplab.ui.shared.browser import Download, Stylesheet, Upload
+from knaplab.ui.shared.panel_state import PanelState, Roster
 
 Widget = Any
 
@@ -27,7 +32,7 @@ class Panel(widgets.VBox):  # type: ignore[misc]
     ABOUT: ClassVar[str]
     NOTEBOOK: ClassVar[str]
 
-    def show(self, state: State, draw: Callable[[], None], *children: Widget) -> None:
+    def show(self, state: PanelState, draw: Callable[[], None], *children: Widget) -> None:
         def redraw(_: object = None) -> None:
             with state.reporting():
                 draw()
@@ -61,7 +66,7 @@ def box(kind: str, *children: Widget) -> Widget:
     return make(children).add_class(f"knap-{kind}")
 
 
-def results(state: State, *children: Widget) -> Widget:
+def results(state: PanelState, *children: Widget) -> Widget:
     """What follows from the dials. It is hidden while one is wrong, but keeps its place."""
     shown = widgets.VBox(children).add_class("knap")
     note = widgets.HTML().add_class("knap-over")
@@ -86,7 +91,7 @@ def set_shown_in_place(widget: Widget, visible: bool) -> None:
     widget.layout.visibility = None if visible else "hidden"
 
 
-def folded(state: State, traits: Sequence[str], *children: Widget) -> Widget:
+def folded(state: PanelState, traits: Sequence[str], *children: Widget) -> Widget:
     """Rarely used dials. They unfold when a preset or a link turns one of ``traits``."""
     content = box("fields", *children)
     toggle = widgets.ToggleButton(description="More dials", tooltip="Show or hide the other dials")
@@ -95,7 +100,7 @@ def folded(state: State, traits: Sequence[str], *children: Widget) -> Widget:
     return box("stack", box("row", toggle.add_class("knap-small")), content)
 
 
-def tie(state: State, trait: str, widget: Widget) -> Widget:
+def tie(state: PanelState, trait: str, widget: Widget) -> Widget:
     """Keep a widget's value and a trait equal. Faults in what follows a change are shown."""
 
     def to_state(change: Any) -> None:
@@ -108,13 +113,13 @@ def tie(state: State, trait: str, widget: Widget) -> Widget:
     return widget
 
 
-def text(state: State, trait: str, label: str, hint: str) -> Widget:
+def text(state: PanelState, trait: str, label: str, hint: str) -> Widget:
     """Numbers are typed as text too, so that a wrong one gets a message and is not dropped."""
     field = widgets.Text(description=label, tooltip=hint, continuous_update=False)
     return tie(state, trait, field).add_class("knap-field")
 
 
-def tick(state: State, trait: str, label: str, hint: str) -> Widget:
+def tick(state: PanelState, trait: str, label: str, hint: str) -> Widget:
     return tie(state, trait, widgets.Checkbox(description=label, tooltip=hint, indent=False))
 
 
@@ -122,7 +127,7 @@ class Menu(widgets.Dropdown):  # type: ignore[misc]
     """A dropdown whose options can change. Only the user's own choice reaches ``choose``."""
 
     def __init__(
-        self, state: State, label: str, hint: str, choose: Callable[[Any], object]
+        self, state: PanelState, label: str, hint: str, choose: Callable[[Any], object]
     ) -> None:
         super().__init__(description=label, tooltip=hint)
         self.add_class("knap-field")
@@ -148,7 +153,7 @@ class Menu(widgets.Dropdown):  # type: ignore[misc]
         set_visible(self, bool(options))
 
 
-def choice(state: State, trait: str, label: str, hint: str) -> Menu:
+def choice(state: PanelState, trait: str, label: str, hint: str) -> Menu:
     """A menu of the state's `choices` for a dial."""
     menu = Menu(state, label, hint, lambda value: state.turn(**{trait: value}))
 
@@ -161,7 +166,7 @@ def choice(state: State, trait: str, label: str, hint: str) -> Menu:
 
 
 def button(
-    state: State, label: str, hint: str, act: Callable[[], object], kind: str = ""
+    state: PanelState, label: str, hint: str, act: Callable[[], object], kind: str = ""
 ) -> Widget:
     """``kind`` is "primary", "small" or nothing."""
 
@@ -181,7 +186,7 @@ class Dial(widgets.VBox):  # type: ignore[misc]
 
     def __init__(
         self,
-        state: State,
+        state: PanelState,
         trait: str,
         label: str,
         hint: str,
@@ -232,7 +237,7 @@ class Dial(widgets.VBox):  # type: ignore[misc]
         set_visible(self.field, value is None)
 
 
-def solver_picker(state: State, roster: Roster) -> Widget:
+def solver_picker(state: PanelState, roster: Roster) -> Widget:
     """A checkbox for each solver, tied to the state's ``solvers``."""
     boxes = {}
     for name, solver in roster.rows.items():
@@ -269,3 +274,56 @@ def solver_picker(state: State, roster: Roster) -> Widget:
     return box(
         "stack", widgets.HTML("<b>Solvers</b>"), ticks, widgets.HTML(markup.paragraph(absent))
     )
+
+
+def file_name(subject: str, ending: str) -> str:
+    """Such as "knaplab-llama-3-8b-plan.json"."""
+    return (
+        f"knaplab-{'-'.join(re.findall(r'[a-z0-9]+(?:[.][0-9]+)?', subject.lower()))[:80]}-{ending}"
+    )
+
+
+class Downloads(widgets.HBox):  # type: ignore[misc]
+    """``get`` returns words that tell this thing from others of its kind, and the thing."""
+
+    def __init__(self, state: PanelState, what: str, get: Callable[[], tuple[str, Any]]) -> None:
+        def file(ending: str) -> tuple[str, bytes]:
+            subject, thing = get()
+            return file_name(subject, f"{what.lower()}.{ending}"), formats.dumps(thing, ending)
+
+        hint = f"Download the {what.lower()} as"
+        super().__init__(
+            [
+                Download(state, f"{what} {e.upper()}", f"{hint} {e.upper()}", partial(file, e))
+                for e in ("csv", "json")
+            ]
+        )
+        self.add_class("knap-row")
+
+    def enable(self, enabled: bool) -> None:
+        for button in self.children:
+            button.disabled = not enabled
+
+
+class RunDownloads(Downloads):
+    """``preface`` gives HTML for the top of the report."""
+
+    def __init__(
+        self,
+        state: PanelState,
+        get: Callable[[], tuple[str, Results]],
+        preface: Callable[[], str] = str,
+    ) -> None:
+        super().__init__(state, "Runs", get)
+
+        def file() -> tuple[str, bytes]:
+            subject, runs = get()
+            return file_name(subject, "report.html"), report(runs, preface())
+
+        hint = "Download one page with the charts, the table and the code, which opens offline"
+        self.children += (Download(state, "Report", hint, file),)
+
+
+def open_runs_button(state: PanelState) -> Upload:
+    hint = "Reopen a Runs JSON from another day or machine, to lay it beside these"
+    return Upload(state, state.open_runs, hint, "Open runs")

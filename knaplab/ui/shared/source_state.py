@@ -7,19 +7,18 @@ from typing import Any
 from traitlets import Unicode
 
 from knaplab import formats
+from knaplab.experiments.runs_file import holds_runs
+from knaplab.formats.examples import example, example_names
 from knaplab.formats.reader import parse, table_layout
-from knaplab.formats.stored_runs import holds_runs
-from knaplab.formats.tables.source import Choices
-from knaplab.instances import example, example_names
+from knaplab.formats.tables.rows import Choices
 from knaplab.problem import Problem
 from knaplab.ui.shared import fields
-from knaplab.ui.shared.shelf import ROLES, File, Reading
-from knaplab.ui.shared.state import OWN, State
+from knaplab.ui.shared.panel_state import OWN, ROLES, File, PanelState, Reading
 
 _SHELVED = "file:"  # Before the label of a file on the shelf.
 
 
-class SourceState(State):
+class SourceState(PanelState):
     """Each source keeps the budget that was typed for it: one's bytes mean nothing to another.
 
     The source `OWN` is what was last given to this tab. If that is a file, it is on the shelf too.

@@ -1,1 +1,199 @@
-"""The How it works tab: the algorithms, one step at a time."""
+"""The "How it works" tab."""
+
+from functools import partial
+from typing import Any
+
+import ipywidgets as widgets
+
+from knaplab.experiments.display import markup, style
+from knaplab.ui.shared.browser import Chart
+from knaplab.ui.shared.controls import (
+    Downloads,
+    Menu,
+    Panel,
+    box,
+    button,
+    results,
+    set_visible,
+    text,
+    tie,
+)
+from knaplab.ui.walkthrough import charts
+from knaplab.ui.walkthrough.state import MOST_ITEMS, WalkthroughState
+
+_MOST_NAMES = 4
+_VIEWS = {
+    "pick": (
+        "1. Pick a plan",
+        "Saving an operation's output takes memory, and spares the runtime of computing it again. "
+        "Choose what to save within the budget.",
+    ),
+    "table": (
+        "2. The full table",
+        "Each cell is the better of two in the row above: without this item, or with it. "
+        "Walking back from the last cell finds the plan, so every row must be kept.",
+    ),
+    "window": (
+        "3. The sliding window",
+        "The same rows, with only two alive. That finds the best total, but not the plan.",
+    ),
+    "hirschberg": (
+        "4. Hirschberg's recursion",
+        "Slide a row over each half of the items, see how they best share the budget, and repeat "
+        "within each half. The plan comes back, for about twice the work.",
+    ),
+}
+
+
+class WalkthroughPanel(Panel):
+    """Step through the table, the sliding window and Hirschberg's recursion on a small problem."""
+
+    ABOUT = (
+        "Why does the table need so much memory, and how can two rows do its job? Pick a plan "
+        "yourself, then step through each algorithm on the same few items."
+    )
+    NOTEBOOK = "02_how_it_works.ipynb"
+
+    def __init__(self) -> None:
+        super().__init__()
+        state = self.state = WalkthroughState()
+        table = widgets.Textarea(
+            description="Items",
+            tooltip=f"Up to {MOST_ITEMS} lines of name, memory and runtime. Click away to apply",
+            rows=7,
+            continuous_update=False,
+        ).add_class("knap-field")
+        budget = text(
+            state, "budget", "RAM budget", "Cells of memory for the saved items, up to 40"
+        )
+        self._views = {
+            view: button(state, label, hint, partial(state.set_trait, "view", view))
+            for view, (label, hint) in _VIEWS.items()
+        }
+        self._picks = [
+            widgets.ToggleButton(tooltip="Save this operation, or recompute it")
+            for _ in range(MOST_ITEMS)
+        ]
+        for item, toggle in enumerate(self._picks):
+            toggle.observe(partial(self._toggled, item), "value")
+        self._play = button(
+            state, "Play", "Play or pause the steps", state.play_or_pause, "primary"
+        )
+        self._place = widgets.IntSlider(
+            description="Step slider", tooltip="Jump to a step", readout=False
+        )
+        self._place.observe(self._slid, "value")
+        self._drawing = False
+        self._place.add_class("knap-bare").layout.flex = "1"
+        self._player = box(
+            "row",
+            self._play,
+            button(state, "Back", "One step back", partial(state.step, -1)),
+            button(state, "Step", "One step on", partial(state.step, 1)),
+            self._place,
+        )
+        self._picker = box("row", *self._picks)
+        self._idea, self._caption, self._counter = (widgets.HTML() for _ in range(3))
+        self._caption.layout.min_height = "44px"
+        self._main, self._side = Chart(), Chart()
+        save = self._save = Downloads(state, "Problem", lambda: ("how it works", state.problem))
+        hint = "Replace the items with those of a file that was uploaded on another tab"
+        self._uploads = Menu(state, "Uploaded file", hint, self._use_upload)
+        card = box(
+            "card",
+            box("row", *self._views.values()),
+            box("stack", budget, save),
+            tie(state, "table", table),
+            self._uploads,
+            self._idea,
+        )
+        steps = box("columns", self._main, self._side)
+        shown = results(state, self._picker, self._player, self._caption, steps, self._counter)
+        self.show(state, self._draw, box("bench", card, shown))
+
+    def _use_upload(self, file: str) -> None:
+        try:
+            self.state.use_upload(file)
+        finally:
+            self._offer_uploads()
+
+    def _offer_uploads(self) -> None:
+        files = [(name[:60], name) for name in self.state.usable_uploads()]
+        self._uploads.offer([("choose one", ""), *files] if files else [], "")
+
+    def _toggled(self, item: int, change: Any) -> None:
+        if not self._drawing:
+            self.state.pick(item, change.new)
+
+    def _slid(self, change: Any) -> None:
+        if not self._drawing:
+            self.state.position = min(change.new, self.state.last)
+
+    def _draw(self) -> None:
+        """Setting a control makes it report a change, which is not the user's."""
+        self._drawing = True
+        try:
+            self._draw_view()
+        finally:
+            self._drawing = False
+
+    def _draw_view(self) -> None:
+        self._save.enable(not self.state.fault)
+        self._offer_uploads()
+        state, problem, view = self.state, self.state.problem, self.state.view
+        for name, tab in self._views.items():
+            (tab.add_class if name == view else tab.remove_class)("mod-active")
+        self._idea.value = markup.paragraph(_VIEWS[view][1])
+        set_visible(self._picker, view == "pick")
+        set_visible(self._player, view != "pick")
+        set_visible(self._side, view == "hirschberg")
+        if view == "pick":
+            self._draw_pick()
+            return
+        frame = state.frame
+        self._place.value = min(state.position, self._place.max)
+        self._place.max = state.last
+        self._place.value = state.position
+        self._play.description = "Pause" if state.playing else "Play"
+        self._caption.value = markup.paragraph(frame.caption, "lead")
+        if view == "hirschberg":
+            self._main.figure = charts.tree(problem, frame)
+            self._side.figure = charts.profiles(frame)
+        else:
+            solver = "dp" if view == "table" else "hirschberg"
+            self._main.figure = charts.rows(problem, frame, solver)
+        whole = state.frames["table"][-1]
+        most = max(each.alive for each in state.frames[view][: state.position + 1])
+        names = style.distinct_labels(problem.names or (), 14)
+        saved = ", ".join(names[item] for item in frame.saved[:_MOST_NAMES])
+        saved += f" and {len(frame.saved) - _MOST_NAMES} more" * (len(frame.saved) > _MOST_NAMES)
+        self._counter.value = markup.tiles(
+            [
+                ("Step", f"{state.position + 1} of {state.last + 1}", ""),
+                ("Cells alive", str(frame.alive), ""),
+                ("Most cells alive", str(most), f"the full table ends with {whole.alive}"),
+                (
+                    "Cells computed",
+                    str(frame.computed),
+                    f"the full table computes {whole.computed}",
+                ),
+                (
+                    "Optimum",
+                    "…" if frame.best is None else str(frame.best),
+                    saved and f"saving {saved}",
+                ),
+            ]
+        )
+
+    def _draw_pick(self) -> None:
+        state, problem = self.state, self.state.problem
+        names = style.distinct_labels(problem.names or (), 24)
+        for item, toggle in enumerate(self._picks):
+            set_visible(toggle, item < len(problem))
+            toggle.value = item in state.picked
+            if item < len(names):
+                costs = f"memory {problem.memory[item]}, runtime {problem.runtime[item]}"
+                toggle.description = f"{names[item]}: {costs}"
+        self._caption.value = markup.paragraph(state.judge_pick(), "lead")
+        self._main.figure = charts.knapsack(problem, sorted(state.picked))
+        self._counter.value = ""

@@ -2,8 +2,15 @@
 
 from collections.abc import Sequence
 
-from knaplab.display import style
-from knaplab.display.style import NEUTRAL, RECOMPUTED, SAVED, SOLVER_COLOURS, Figure, Part
+from knaplab.experiments.display import style
+from knaplab.experiments.display.style import (
+    NEUTRAL,
+    RECOMPUTED,
+    SAVED,
+    SOLVER_COLOURS,
+    Figure,
+    Part,
+)
 from knaplab.problem import Problem
 from knaplab.solvers.walkthrough import Frame
 

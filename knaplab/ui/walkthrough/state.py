@@ -10,15 +10,13 @@ from traitlets import Bool, Int, Unicode
 
 from knaplab.errors import InvalidProblem
 from knaplab.formats.reader import naming, parse
-from knaplab.formats.tables.labels import guard
-from knaplab.formats.tables.rows import join_rows
-from knaplab.formats.tables.source import Choices
+from knaplab.formats.tables.rows import Choices, guard, join_rows
 from knaplab.problem import Problem
 from knaplab.solvers import walkthrough
 from knaplab.solvers.support import integers
 from knaplab.solvers.walkthrough import Frame
 from knaplab.ui.shared import fields
-from knaplab.ui.shared.state import State
+from knaplab.ui.shared.panel_state import PanelState
 
 MOST_ITEMS, _MOST_CELLS = 12, 40
 _STEP_SECONDS = {"table": 0.25, "window": 0.9, "hirschberg": 1.2}
@@ -33,7 +31,7 @@ norm, 1, 1
 logits, 7, 14"""
 
 
-class WalkthroughState(State):
+class WalkthroughState(PanelState):
     """``view`` is "pick", or the name of an algorithm in ``frames``."""
 
     DIALS = ("table", "budget", "view")

@@ -1,0 +1,173 @@
+"""Several solvers on one problem, or over many sizes, with one worker for the whole call."""
+
+import signal
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import product
+from threading import Event, current_thread, main_thread
+from typing import Any
+
+from knaplab.errors import InvalidProblem
+from knaplab.experiments.monitor import OnSample
+from knaplab.experiments.results import Results
+from knaplab.experiments.run import Outcome, Run, rules_out
+from knaplab.experiments.supervisor import Supervisor
+from knaplab.formats.examples import MAX_ITEMS, generate
+from knaplab.problem import Problem, checked_problem, whole_number
+from knaplab.solvers.registry import SOLVERS, Solver, SolverInfo, solver_infos
+from knaplab.solvers.support.control import Control, checked_control
+
+OnUpdate = Callable[[Results], object]
+
+_SECONDS_BEFORE_PROGRESS = 3.0
+
+
+def race(
+    problem: Problem,
+    solvers: Solver | Iterable[Solver] = SOLVERS,
+    *,
+    ram_cap: float | str | None = None,
+    time_limit: float | None = 60,
+    cells: int | None = None,
+    threads: int = 1,
+    on_sample: OnSample | None = None,
+    on_update: OnUpdate | None = None,
+    cancel: Event | None = None,
+) -> Results:
+    """Measure solvers on one problem, one after another. The options are those of `measure`.
+
+    Ctrl-C, or ``cancel``, ends the race and returns what has finished.
+
+    Parameters
+    ----------
+    solvers
+        Names and functions, as for `solve`.
+    on_update
+        Called with the results so far whenever they change, in place of the progress bar.
+    """
+    problem, infos = checked_problem(problem), solver_infos(solvers)
+    control = checked_control(time_limit, ram_cap, cells, threads)
+    return _measure_all("race", [(problem, control)], 1, infos, on_sample, on_update, cancel)
+
+
+def sweep(
+    solvers: Solver | Iterable[Solver],
+    *,
+    items: int | Iterable[int] = (10, 30, 100, 300, 1000),
+    cells: int | Iterable[int] = 100_000,
+    repeats: int = 3,
+    family: str = "uncorrelated",
+    seed: int = 0,
+    ram_cap: float | str | None = None,
+    time_limit: float | None = 60,
+    on_update: OnUpdate | None = None,
+    cancel: Event | None = None,
+) -> Results:
+    """Measure solvers on a generated problem of each size. Other options are those of `race`.
+
+    A solver that fails is not run again at that size or with more items, nor one of the grid
+    solvers with more cells.
+
+    Parameters
+    ----------
+    items, cells
+        Every pair of these is a size. The budget is that many bytes, so a cell is one byte.
+    family, seed
+        As for `generate`.
+    """
+    infos, repeats = solver_infos(solvers), whole_number(repeats, "repeats", 1, 10_000)
+    sizes = list(product(_sizes(items, "items", MAX_ITEMS), _sizes(cells, "cells", 10**17)))
+    control = checked_control(time_limit, ram_cap, None, 1)
+    problems = (
+        (generate(family, count, budget, seed), replace(control, cells=budget))
+        for count, budget in sizes
+    )
+    turns = [info for info in infos for _ in range(repeats)]
+    return _measure_all("sweep", problems, len(sizes), turns, None, on_update, cancel)
+
+
+def _sizes(given: int | Iterable[int], field: str, most: int) -> list[int]:
+    listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    sizes = sorted({whole_number(size, field, 1, most) for size in listed})
+    if not sizes:
+        raise InvalidProblem(f"{field} is empty: give at least one size.")
+    return sizes
+
+
+def _measure_all(
+    kind: str,
+    problems: Iterable[tuple[Problem, Control]],
+    problem_count: int,
+    turns: Sequence[SolverInfo],
+    on_sample: OnSample | None,
+    on_update: OnUpdate | None,
+    cancel: Event | None,
+) -> Results:
+    """Give each problem to each of ``turns``. A run that is stopped ends the results."""
+    runs: list[Run] = []
+    update = on_update or (lambda _: None)
+    with (
+        _progress_bar(problem_count * len(turns), is_wanted=on_update is None) as bar,
+        Supervisor(cancel, experiment=kind, on_poll=lambda: bar.update(0)) as supervisor,
+        _ctrl_c_sets(supervisor.cancel),
+    ):
+        for info in turns:  # A function that cannot be sent should fail now, not halfway.
+            supervisor.pack(info)
+        failures: list[Run] = []
+        for problem, control in problems:
+            first = len(runs)
+            for info in turns:
+                if not any(
+                    rules_out(run, info.name, len(problem), problem.budget) for run in failures
+                ):
+                    bar.desc = f"{info.name}, {len(problem):,} items"
+                    runs.append(supervisor.measure(problem, info, control, on_sample))
+                    update(Results(runs))
+                    if runs[-1].outcome is Outcome.CANCELLED:
+                        break
+                    failures += [runs[-1]] if runs[-1].outcome is not Outcome.DONE else []
+                bar.update()
+            runs[first:] = supervisor.with_proofs(runs[first:])
+            update(Results(runs))
+            if runs[-1].outcome is Outcome.CANCELLED:
+                break
+    return Results(runs)
+
+
+def _progress_bar(total: int, *, is_wanted: bool) -> Any:
+    from tqdm import tqdm
+
+    # With no `disable` of ours, the environment's TQDM_DISABLE applies.
+    off: dict[str, Any] = {} if is_wanted and sys.stderr else {"disable": True}
+    return tqdm(
+        total=total,
+        bar_format="{desc} |{bar:20}| {n} of {total} runs, {elapsed}",
+        delay=_SECONDS_BEFORE_PROGRESS,
+        miniters=0,
+        mininterval=0.5,
+        leave=False,
+        **off,
+    )
+
+
+@contextmanager
+def _ctrl_c_sets(cancel: Event) -> Iterator[None]:
+    """An exception would take the finished runs with it. Only the main thread gets signals."""
+    if current_thread() is not main_thread():
+        yield
+        return
+    pressed = []
+
+    def stop(*_: object) -> None:
+        pressed.append(True)
+        cancel.set()
+
+    before = signal.signal(signal.SIGINT, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler if before is None else before)
+    if pressed:
+        print("\nInterrupted. The results keep the runs that had finished.", file=sys.stderr)

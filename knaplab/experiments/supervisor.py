@@ -1,0 +1,259 @@
+"""The measuring side: keep a worker, give it jobs, and turn how each ends into a `Run`."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from threading import Event
+
+from knaplab.errors import InvalidPlan, OutOfMemory
+from knaplab.experiments import messages, precompile
+from knaplab.experiments.messages import Finished, Job
+from knaplab.experiments.monitor import History, OnSample, Worker
+from knaplab.experiments.run import Best, Origin, Outcome, Run
+from knaplab.experiments.runs_file import environment
+from knaplab.experiments.transcript import users_traceback
+from knaplab.problem import Problem, Solution, Status, checked_problem
+from knaplab.solvers import function_source, functions
+from knaplab.solvers.registry import TABLE, TORCH_SOLVERS, Solver, SolverInfo, solver_info
+from knaplab.solvers.support import child, integers, needs
+from knaplab.solvers.support.control import Control, available_memory, checked_control
+from knaplab.units import format_seconds, format_size
+
+_LOADING_BYTES = 4 * 10**9  # What imports may reserve in a warm-up, beyond the cap.
+_COLD = "did not get through a warm-up on three items, so any importing or compiling was measured"
+
+
+def measure(
+    problem: Problem,
+    solver: Solver = "core",
+    *,
+    ram_cap: float | str | None = None,
+    time_limit: float | None = None,
+    cells: int | None = None,
+    threads: int = 1,
+    on_sample: OnSample | None = None,
+    cancel: Event | None = None,
+) -> Run:
+    """Run one solver in a worker process, and measure its time and its real memory.
+
+    The options are those of `solve`, but nothing is refused in advance: a solver that needs too
+    much really runs into the cap. With no cap, the machine's free memory is the cap.
+
+    Parameters
+    ----------
+    solver
+        A name or a function, as for `solve`. Here PyTorch's four names get the exact grid, as ours
+        do, unless ``cells`` says otherwise.
+    on_sample
+        Called with each sample as it is taken.
+    cancel
+        Set it, from any thread, to end the run.
+    """
+    problem, info = checked_problem(problem), solver_info(solver)
+    control = checked_control(time_limit, ram_cap, cells, threads)
+    if info.name in TORCH_SOLVERS and cells is None:
+        control.cells = needs.exact_cells(problem)
+    with Supervisor(cancel) as supervisor:
+        run = supervisor.measure(problem, info, control, on_sample)
+        return run if info.function is None else supervisor.with_proofs([run])[0]
+
+
+def solve_in_worker(problem: Problem, info: SolverInfo, control: Control) -> Solution:
+    """`solve` for a function under limits. Whatever keeps it from giving a plan is an error."""
+    with Supervisor() as supervisor:
+        (run,) = supervisor.with_proofs([supervisor.measure(problem, info, control)])
+    if run.printed:
+        print(run.printed)
+    if run.outcome is Outcome.DONE and run.solution:
+        return run.solution
+    errors = {Outcome.OUT_OF_MEMORY: OutOfMemory, Outcome.TIMED_OUT: TimeoutError}
+    raise errors.get(run.outcome, InvalidPlan)(f"{run.solver} {run.message}")
+
+
+class Supervisor:
+    """Owns one worker at a time, and keeps it between runs where that cannot skew them.
+
+    Without ``peaks_matter``, it keeps the worker even on a system where that hides memory.
+    """
+
+    def __init__(
+        self,
+        cancel: Event | None = None,
+        *,
+        experiment: str = "",
+        on_poll: Callable[[], object] = lambda: None,
+        hard_cap: bool = child.ON_LINUX,
+        peaks_matter: bool = True,
+    ) -> None:
+        self.cancel = cancel or Event()
+        date = datetime.now(UTC).isoformat(timespec="milliseconds")
+        self.origin = Origin(environment(), experiment, date)
+        self._on_poll, self._hard_cap = on_poll, hard_cap
+        self._is_worker_reused = hard_cap or not peaks_matter
+        self._worker: Worker | None = None
+        self._parcels: dict[SolverInfo, tuple[messages.Parcel, Origin]] = {}
+        self._warm: set[tuple[object, ...]] = set()  # In the present worker.
+        self._cold: set[tuple[object, ...]] = set()  # Those whose warm-up is not worth another try.
+
+    def __enter__(self) -> "Supervisor":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._dismiss()
+
+    def _dismiss(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._worker = None
+        self._warm.clear()
+
+    @property
+    def has_worker(self) -> bool:
+        return bool(self._worker and self._worker.is_running())
+
+    def _running_worker(self) -> Worker:
+        if not (self._worker and self.has_worker):
+            self._dismiss()
+            self._worker = Worker(self.cancel, self._on_poll)
+        return self._worker
+
+    def pack(self, info: SolverInfo) -> tuple[messages.Parcel | None, Origin]:
+        """Take a function as it is now, for all its runs here."""
+        if info.function is None:
+            return None, self.origin
+        if info not in self._parcels:
+            text = (
+                "" if info.name in TABLE else function_source.definition(info.function, info.name)
+            )
+            self._parcels[info] = messages.packed(info), replace(self.origin, definition=text)
+        return self._parcels[info]
+
+    def measure(
+        self,
+        problem: Problem,
+        solver: Solver,
+        control: Control,
+        on_sample: OnSample | None = None,
+        *,
+        keeps_state: bool = False,
+    ) -> Run:
+        """A function's plan has only the plainest bound until it has been through `with_proofs`.
+
+        It starts from the state in which it was packed, unless it ``keeps_state`` between runs.
+        """
+        info = solver_info(solver)
+        parcel, origin = self.pack(info)
+        # Totals that are too large are the caller's fault, not a crash of the worker.
+        integers.to_int64(problem, integers.budget_digits(problem), sizes_up=False)
+        cap = int(min(available_memory(), math.inf if control.ram_cap is None else control.ram_cap))
+        given = problem if parcel else Problem(problem.memory, problem.runtime, problem.budget)
+        job = Job(given, info.name, control, cap if self._hard_cap else None, parcel)
+        is_warm = parcel is None or self._warm_up(info, job, cap)
+        worker, history = self._running_worker(), History(on_sample)
+        try:
+            end = worker.run(job._replace(keeps_state=keeps_state), cap, history)
+        finally:
+            precompile.set_paused(False)
+        has_output = (parcel and history.samples) or end.outcome is Outcome.CRASHED
+        printed = worker.transcript.text() if has_output else ""
+        # Only on Linux can a worker give back its memory and reset its peak, and even there not
+        # after a failed allocation: what the heap then keeps would hide a later run's memory.
+        if not self._is_worker_reused or end.outcome is Outcome.OUT_OF_MEMORY:
+            self._dismiss()
+
+        peak = max([0, end.peak_bytes, *(sample.bytes for sample in history.samples)])
+        samples = history.close(end.seconds, peak, end.outcome is Outcome.DONE)
+        if end.outcome is Outcome.DONE and peak > cap:
+            # The hard cap counts new memory only, and not pages that were reserved before.
+            end = end._replace(outcome=Outcome.OUT_OF_MEMORY)
+        memory = runtime = solution = None
+        if end.plan is not None:
+            memory, runtime = integers.totals(problem, end.plan)
+            if end.proof:
+                solution = Solution(problem, info.name, end.plan, memory, runtime, *end.proof)
+            elif integers.fits(problem, end.plan):
+                solution = integers.unproved(problem, info.name, end.plan)
+        return Run(
+            problem,
+            info.name,
+            end.outcome,
+            seconds=end.seconds,
+            peak_bytes=peak,
+            samples=samples,
+            solution=solution,
+            memory=memory,
+            runtime_saved=runtime,
+            message=_message(job, info, end, cap, printed, is_warm),
+            ram_cap=control.ram_cap,
+            time_limit=control.time_limit,
+            cells=control.cells,
+            threads=control.threads if info.uses_threads else 1,
+            is_saved=end.plan,
+            printed=printed,
+            origin=origin,
+        )
+
+    def _warm_up(self, info: SolverInfo, job: Job, cap: int) -> bool:
+        """numba compiles anew for other types, so those are part of what is warm."""
+        problem, worker = job.problem, self._running_worker()
+        key = info, problem.memory.dtype, problem.runtime.dtype, type(problem.budget)
+        if key not in self._warm | self._cold:
+            room = min(available_memory(), cap + _LOADING_BYTES) if self._hard_cap else None
+            trial = job._replace(
+                problem=functions.miniature(problem), hard_cap=room, is_warm_up=True
+            )
+            (self._warm if worker.warm_up(trial, cap) else self._cold).add(key)
+        return key in self._warm
+
+    def with_proofs(self, runs: Sequence[Run]) -> list[Run]:
+        """Give the runs of one problem the best plan and bound known, asking `core` if need be."""
+        plans = [run.solution for run in runs if run.solution]
+        is_settled = any(plan.status is Status.OPTIMAL or plan.solver == "core" for plan in plans)
+        if not (is_settled or self.cancel.is_set() or all(run.memory is None for run in runs)):
+            reference = self.measure(runs[0].problem, "core", functions.proof_control())
+            plans += [reference.solution] if reference.solution else []
+        if not plans:
+            return list(runs)
+        proof = min(plans, key=lambda plan: (plan.status is not Status.OPTIMAL, plan.bound))
+        best = Best(max(plan.runtime_saved for plan in plans), proof.status is Status.OPTIMAL)
+        return [
+            replace(
+                run, solution=run.solution and integers.tightened(run.solution, proof), best=best
+            )
+            for run in runs
+        ]
+
+
+def _message(
+    job: Job, info: SolverInfo, end: Finished, cap: int, printed: str, is_warm: bool
+) -> str:
+    """Words that follow the solver's name, and then a function's traceback."""
+    problem, control, words = job.problem, job.control, [end.message]
+    if end.outcome is Outcome.OUT_OF_MEMORY:
+        words = [_shortage(problem, info, control, cap)]
+    elif end.outcome is Outcome.TIMED_OUT and not end.message:
+        words = [f"needs more than its time limit of {format_seconds(control.time_limit or 0)}"]
+    if job.parcel and end.plan is not None:
+        if not integers.fits(problem, end.plan):
+            words.append(functions.overspending(problem, end.plan))
+        cells = needs.torch_cells(problem)
+        if info.in_torch_form and control.cells is None and cells < needs.exact_cells(problem) - 1:
+            words.append(f"had torch.compile's scale, whose grid gives the budget {cells:,} cells")
+        words += [] if is_warm else [_COLD]
+    if printed and end.outcome is Outcome.DONE:
+        first, more, _ = printed.lstrip().partition("\n")
+        words.append(f"printed {first[:60]!r}" + (" and more" if more or first[60:] else ""))
+    where = users_traceback(end.stack, was_stopped=end.outcome is Outcome.TIMED_OUT)
+    return "; it ".join(filter(None, words)) + where
+
+
+def _shortage(problem: Problem, info: SolverInfo, control: Control, cap: int) -> str:
+    """Say what a grid solver needed. Its peak says little when an allocation is refused."""
+    limit = "its share of this machine's free memory"
+    if cap == control.ram_cap:
+        limit = f"its RAM cap of {format_size(cap)}"
+    needed = info.bytes_for(needs.shape(problem, control.cells)) or 0
+    if info.uses_grid and needed > cap:
+        return f"needs {format_size(needed)}, which is more than {limit}"
+    return f"needs more than {limit}"

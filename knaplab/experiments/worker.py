@@ -1,0 +1,205 @@
+"""The worker's side of a measurement: warm up, take the baseline, cap itself, solve."""
+
+import ctypes
+import dataclasses
+import faulthandler
+import gc
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from knaplab.errors import InvalidPlan
+from knaplab.experiments import precompile
+from knaplab.experiments.messages import (
+    TICK_SECONDS,
+    Compiling,
+    Finished,
+    Job,
+    Parcel,
+    Started,
+    Tick,
+)
+from knaplab.experiments.run import Outcome
+from knaplab.experiments.transcript import END_OF_JOB
+from knaplab.solvers.functions import FunctionCall, is_bits, miniature
+from knaplab.solvers.registry import TABLE
+from knaplab.solvers.support import child
+from knaplab.solvers.support.child import Send, serve
+from knaplab.solvers.support.control import POLICY
+
+# How allocation failures surface from torch, C++ and the threading module.
+_NO_MEMORY = ("allocate memory", "bad_alloc", "can't start new thread")
+_LOADERS = ("<frozen importlib", str(Path("numba", "core")))
+_PR_SET_PDEATHSIG = 1
+
+_compiled: set[str] = set()
+# Both by the function's pickle.
+_writes_bits: dict[bytes, bool] = {}
+_kept: dict[bytes, Callable[..., Any]] = {}
+
+
+def handle(job: Job, send: Send) -> Finished:
+    # A function may call our solvers, and its warm-up on three items must compile them.
+    POLICY.plain_seconds, POLICY.on_compile = 0, lambda: send(Compiling())
+    if job.parcel is None:
+        return _run_ours(job, send)
+    os.dup2(2, 1)  # The supervisor reads what a function prints.
+    try:
+        return (_warm_up if job.is_warm_up else _run_function)(job, job.parcel, send)
+    finally:
+        os.write(2, b"\n" + END_OF_JOB)
+
+
+def _start(send: Send) -> int:
+    """Take the baseline, and let the supervisor start its clock."""
+    precompile.set_paused(True)  # The supervisor resumes it, however this run ends.
+    baseline = child.take_baseline()
+    send(Started(time.monotonic(), baseline))
+    return baseline
+
+
+def _run_ours(job: Job, send: Send) -> Finished:
+    from knaplab.solvers import dispatch
+
+    reported = 0.0
+
+    def report(done: float | None) -> None:
+        nonlocal reported
+        if done is not None and time.monotonic() > reported + TICK_SECONDS:
+            reported = time.monotonic()
+            send(done)
+
+    control = dataclasses.replace(job.control, progress=report, supervised=True)
+    if job.solver not in _compiled:
+        dispatch.ready(job.solver, True)
+        _compiled.add(job.solver)
+        _set_loaded_objects_aside()
+    baseline = _start(send)
+    plan = proof = None
+    try:
+        with child.hard_cap(job.hard_cap):
+            began = time.perf_counter()
+            solution = dispatch.run(job.problem, job.solver, control)
+            plan, proof = solution.is_saved, (solution.status, solution.bound, solution.reason)
+            seconds = time.perf_counter() - began
+    except (MemoryError, RuntimeError) as error:
+        seconds = time.perf_counter() - began
+        if not _is_shortage(error):
+            raise
+        control.short_of_memory = True
+    peak = child.peak_bytes() - baseline
+
+    outcome = Outcome.DONE
+    if control.short_of_memory:
+        outcome = Outcome.OUT_OF_MEMORY
+    elif control.expired:
+        outcome = Outcome.TIMED_OUT
+        if TABLE[job.solver].uses_grid:  # What it returns then is the greedy plan, not its own.
+            plan = proof = None
+    return Finished(outcome, seconds, peak, plan, proof)
+
+
+def _run_function(job: Job, parcel: Parcel, send: Send) -> Finished:
+    try:  # Opened anew, so that what it kept from an earlier run cannot help this one.
+        function = parcel.opened()
+        if job.keeps_state:
+            function = _kept.setdefault(parcel.pickled, function)
+    except Exception as error:
+        message = f"could not be loaded in the worker process ({_headline(error)})"
+        return Finished(Outcome.CRASHED, 0.0, 0, message=message)
+    call, limit = FunctionCall(function, parcel.in_torch_form, job.problem, job.control.cells), None
+    if job.control.time_limit is not None:
+        limit = min(max(job.control.time_limit, 1e-6), 1e6)
+    with _stack_dumped(job.stack_file, limit) as start_alarm:
+        baseline = _start(send)
+        start_alarm()
+        try:
+            with child.hard_cap(job.hard_cap):
+                began = time.perf_counter()
+                returned = call()
+                seconds = time.perf_counter() - began
+        except BaseException as error:  # Even sys.exit() is the function's fault, and no order.
+            seconds = time.perf_counter() - began
+            return _raised(error, seconds, child.peak_bytes() - baseline)
+    peak = child.peak_bytes() - baseline
+    try:
+        plan = call.plan_in(returned, _writes_bits.get(parcel.pickled, False))
+    except InvalidPlan as fault:
+        return Finished(Outcome.CRASHED, seconds, peak, message=str(fault))
+    return Finished(
+        Outcome.TIMED_OUT if limit and seconds > limit else Outcome.DONE, seconds, peak, plan
+    )
+
+
+def _warm_up(job: Job, parcel: Parcel, send: Send) -> Finished:
+    """Call a function on three items, so that it imports and compiles before the clock starts."""
+    over, main = threading.Event(), threading.get_ident()
+
+    def tick() -> None:
+        while not over.wait(TICK_SECONDS):
+            frames = traceback.walk_stack(sys._current_frames()[main])
+            files = [frame.f_code.co_filename for frame, _ in frames]
+            send(Tick(any(loader in file for file in files for loader in _LOADERS)))
+
+    ticker = threading.Thread(target=tick, daemon=True)
+    with suppress(BaseException):  # Only the real problem's faults are reported.
+        call = FunctionCall(parcel.opened(), parcel.in_torch_form, miniature(job.problem), None)
+        send(Tick(is_loading=False))
+        ticker.start()
+        try:
+            with child.hard_cap(job.hard_cap):
+                _writes_bits[parcel.pickled] = is_bits(call(), 3)
+        finally:
+            over.set()
+            ticker.join()
+    _set_loaded_objects_aside()
+    return Finished(Outcome.DONE, 0.0, 0)
+
+
+def _set_loaded_objects_aside() -> None:
+    """Otherwise each collection, in a run or before it, walks through all of torch and numba."""
+    gc.collect()
+    gc.freeze()
+
+
+@contextmanager
+def _stack_dumped(path: str, limit: float | None) -> Iterator[Callable[[], None]]:
+    """Write the stack on a fatal signal, and ``limit`` seconds after the yielded alarm starts."""
+    with Path(path).open("w") as file:
+        faulthandler.enable(file)
+        try:
+            yield lambda: faulthandler.dump_traceback_later(limit, file=file) if limit else None
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+            faulthandler.disable()
+
+
+def _raised(error: BaseException, seconds: float, peak: int) -> Finished:
+    frames = traceback.walk_tb(error.__traceback__)
+    stack = tuple((frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames)
+    outcome = Outcome.OUT_OF_MEMORY if _is_shortage(error) else Outcome.CRASHED
+    return Finished(outcome, seconds, peak, message=f"raised {_headline(error)}", stack=stack)
+
+
+def _headline(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")[:2000]
+
+
+def _is_shortage(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError | OSError) and any(text in str(error) for text in _NO_MEMORY)
+    )
+
+
+if __name__ == "__main__":
+    threading.stack_size(2**19)  # The hard cap counts a thread's whole stack, used or not.
+    if child.ON_LINUX:  # Code that holds the GIL would keep `serve` from noticing an orphan.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    serve(handle)

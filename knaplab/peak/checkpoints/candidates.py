@@ -1,0 +1,181 @@
+"""The choices worth considering for each call of a block, with what each costs and holds.
+
+Calls nest: the first to run forward is the last to run backward. So each call has a *window*, its
+part of both passes, in which every earlier call adds only the bytes that it holds in between. A
+plan fits if, for each call, those bytes and the peak of its own window are within the limit.
+Memory is counted from the step with every block checkpointed.
+"""
+
+from collections import defaultdict
+from functools import lru_cache
+from itertools import compress
+from typing import NamedTuple
+
+import numpy as np
+
+from knaplab.peak.checkpoints.choices import CallTimes, Choice, Keep, Recompute
+from knaplab.peak.checkpoints.simulation import Loop, deaths_and_extras, simulate
+from knaplab.peak.checkpoints.timeline import amounts_of, timeline_of
+from knaplab.peak.checkpoints.trace import OUTSIDE, PRICES, Structure, Trace, kernel_times
+from knaplab.problem import Problem
+from knaplab.solving import frontier
+from knaplab.units import Integers
+
+_MOST_SUBSETS = 200
+
+
+class Candidates(NamedTuple):
+    """One call's choices. The first is no checkpoint, and the second a full one.
+
+    Attributes
+    ----------
+    time, held, window_peak
+        For each choice: the nanoseconds that it adds, the bytes that it adds to later windows,
+        and the most memory in its own window.
+    items
+        Each item's name, the bytes that saving it holds, and the nanoseconds that it spares.
+    is_complete
+        Whether, for any bytes held, a choice here is the quickest of all sets of items.
+    """
+
+    choices: list[Choice]
+    time: Integers
+    held: Integers
+    window_peak: Integers
+    items: list[tuple[str, int, int]]
+    is_complete: bool = True
+
+
+class _Window(NamedTuple):
+    """How a call's choices change its window, as intervals that each add or take away a value.
+
+    Row 0 is no checkpoint, and each further row an item. Column ``between`` stands for all the
+    points between the two passes. ``values`` are places in `amounts_of`.
+    """
+
+    timeline: Integers
+    between: int
+    rows: int
+    starts: Integers
+    stops: Integers
+    values: Integers
+    signs: Integers
+
+
+def candidates_of(trace: Trace, loop: Loop) -> list[Candidates]:
+    structure, prices = trace.structure, PRICES[trace.structure.device]
+    base = simulate(trace, everything(structure), loop).total
+    values, times, menus = amounts_of(trace), kernel_times(trace), []
+    spans = timeline_of(structure).spans
+    used = {call.block for call in structure.calls if call.replay >= 0}
+    for call, span, window in zip(structure.calls, spans, _windows(structure), strict=True):
+        level = base[window.timeline]
+        level[window.between] = 0
+        if not structure.blocks[call.block].can_checkpoint:
+            nothing = np.zeros(1, np.int64)
+            menus.append(Candidates([Keep()], nothing, nothing, level.max(keepdims=True), []))
+            continue
+        steps = np.zeros(window.rows * (len(level) + 1), np.int64)
+        amounts = window.signs * values[window.values]
+        np.add.at(steps, window.starts, amounts)
+        np.subtract.at(steps, window.stops, amounts)
+        changes = steps.cumsum().reshape(window.rows, -1)[:, :-1]
+        held = changes[1:, window.between].tolist()
+        spared = [int(times[item.operations].sum()) for item in span.items.values()]
+        repeated = slice(call.start, call.start + len(span.slots))
+        dispatches = int(structure.dispatches[repeated].sum())
+        call_times = CallTimes(
+            1 + int(times[repeated].sum()) + prices.dispatch * dispatches,
+            prices.policy * (dispatches + int(structure.dispatches[call.start : call.end].sum())),
+            tuple(zip(span.items, spared, strict=True)),
+        )
+        choices, time, subsets, is_complete = _worth_considering(call_times, tuple(held))
+        # Floats multiply far faster, and hold these sums of bytes exactly.
+        saving = (subsets @ changes[1:].astype(np.float64)).astype(np.int64)
+        profiles = np.vstack([changes[:1], saving])
+        items = list(zip(span.items, held, spared, strict=True))
+        window_peak = (profiles + level).max(axis=1)
+        if call.block not in used:
+            # Its saves may outlive the step, which no window shows, and its checkpoint is free.
+            window_peak[0] = simulate(trace, [Keep()] * len(structure.blocks), loop).peak
+        menus.append(
+            Candidates(choices, time, profiles[:, window.between], window_peak, items, is_complete)
+        )
+    return menus
+
+
+def everything(structure: Structure) -> list[Choice]:
+    """A full checkpoint of each block that can have one."""
+    return [Recompute() if block.can_checkpoint else Keep() for block in structure.blocks]
+
+
+@lru_cache(maxsize=256)
+def _worth_considering(
+    times: CallTimes, held: tuple[int, ...]
+) -> tuple[list[Choice], Integers, np.ndarray, bool]:
+    """No checkpoint, a full one, and the knapsack's answer for every budget.
+
+    With them come their prices, each checkpoint's items as 0 and 1, and whether none is missing.
+    """
+    curve = frontier(Problem(held, [time for _, time in times.spared], 0), max_points=_MOST_SUBSETS)
+    plans = [curve._points.plan(position) for position in range(len(curve))]
+    rows = [np.zeros(len(held), np.bool_), *(plan for plan in plans if plan.any())]
+    names = [name for name, _ in times.spared]
+    choices: list[Choice] = [Keep(), *(Recompute(tuple(compress(names, row))) for row in rows)]
+    prices = np.array([choice.price(times) for choice in choices], np.int64)
+    return choices, prices, np.array(rows, np.float64), curve.tolerance == 0
+
+
+@lru_cache(maxsize=32)
+def _windows(structure: Structure) -> list[_Window]:
+    timeline = timeline_of(structure)
+    spans, (dies, _) = timeline.spans, deaths_and_extras(timeline, everything(structure))
+    forward = [0, *(span.first for span in spans[1:]), timeline.backward_start]
+    backward = [timeline.backward_start]  # From the last call to the first.
+    for span, later in zip(spans[-2::-1], spans[:0:-1], strict=True):
+        begins = min(later.done, span.slots.start) if span.slots else later.done
+        backward.append(max(begins, backward[-1]))
+    backward = [timeline.count, *backward[::-1]]
+
+    # Until when anything could hold each tensor, by the call that would.
+    full = [Recompute().footprint(timeline, number) for number in range(len(spans))]
+    holders: defaultdict[int, dict[int, int]] = defaultdict(dict)
+    for number in (OUTSIDE, *range(len(spans))):
+        holds = timeline.saves(structure.saver == number)
+        for tensor, until in (holds if number == OUTSIDE else holds | full[number].holds).items():
+            holders[tensor][number] = until
+
+    windows = []
+    for number, (span, base) in enumerate(zip(spans, full, strict=True)):
+        rows: list[Choice] = [Keep(), *(Recompute((name,)) for name in span.items)]
+        intervals = []
+        for row, choice in enumerate(rows):
+            holds, extras = choice.footprint(timeline, number)
+            intervals += [(row, *extra, 1) for extra in extras - base.extras]
+            intervals += [(row, *extra, -1) for extra in base.extras - extras]
+            intervals += [(row, dies[t], until, t, 1) for t, until in holds.items()]
+            for tensor in (t for t, until in base.holds.items() if holds.get(t, 0) < until):
+                others = [until for holder, until in holders[tensor].items() if holder != number]
+                freed = max([timeline.dies[tensor], holds.get(tensor, 0), *others])
+                intervals.append((row, freed, dies[tensor], tensor, -1))
+        edges = *forward[number : number + 2], backward[number + 1], backward[number]
+        windows.append(_folded(np.array(intervals), len(rows), *edges))
+    return windows
+
+
+def _folded(
+    intervals: Integers, rows: int, first: int, leaves: int, returns: int, last: int
+) -> _Window:
+    """Fold the points from ``leaves`` to ``returns`` into one, erring towards more memory."""
+    row, start, stop, values, signs = intervals[intervals[:, 1] < intervals[:, 2]].T
+    between, width = leaves - first, leaves - first + 1 + last - returns
+
+    def local(at: Integers, rounds_up: np.ndarray) -> Integers:
+        inside = np.where(at >= returns, between + 1 + at - returns, between + rounds_up)
+        return np.where(at <= leaves, at - first, inside).clip(0, width)
+
+    starts, stops = local(start, signs < 0), local(stop, signs > 0)
+    timeline = np.concatenate([np.arange(first, leaves), [0], np.arange(returns, last)])
+    offset = row * (width + 1)
+    stops = np.maximum(starts, stops)
+    return _Window(timeline, between, rows, offset + starts, offset + stops, values, signs)

@@ -1,0 +1,158 @@
+"""From a name or a path to a model that can answer. Workers fetch it and trace it if they must.
+
+The worker that downloads a model's ``config.json``, and nothing else.
+"""
+
+import difflib
+import importlib.util
+import re
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+from knaplab.errors import INSTALL_TORCH, InvalidProblem, OutOfMemory
+from knaplab.peak.catalogue import MODELS
+from knaplab.peak.fit.configuration import MOST_BYTES
+from knaplab.peak.fit.models import Model, bundled_model, configured, model_names
+from knaplab.peak.fit.question import Question
+from knaplab.solvers.support.child import Child, serve
+from knaplab.units import format_size
+
+Progress = Callable[[float], object]
+
+TRACE_SECONDS, TRACE_BYTES = 300, 4 * 10**9
+_HUB_NAME = re.compile(r"(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+
+
+class Stopped(Exception):
+    """The caller ended a trace."""
+
+
+def traced_model(
+    model: Model | str,
+    question: Question,
+    *,
+    progress: Progress = lambda _: None,
+    cancel: Event | None = None,
+) -> Model:
+    """Return a model that can answer a question, tracing it in a worker process if it must.
+
+    Only a configuration is ever fetched, and no code from the Hub runs.
+
+    Parameters
+    ----------
+    model
+        A `Model`, a bundled name, the path of a ``config.json`` or its folder, or a Hub name.
+    """
+    model = fetched(found(model) if isinstance(model, str) else model, cancel)
+    if model.knows(question):
+        return model
+    if model.architecture:
+        model.check(replace(question, tokens=min(question.tokens, model.most_tokens or 2**20)))
+    needed = ["torch", "transformers", *["peft"] * (question.lora > 0)]
+    needed += ["bitsandbytes"] * (model.quantization(question) is not None)
+    if missing := [name for name in needed if not importlib.util.find_spec(name)]:
+        raise ImportError(
+            f"No bundled template covers {model.title} with these settings, and tracing it needs "
+            f"{' and '.join(missing)}: {INSTALL_TORCH}"
+        )
+    job = replace(model, traced={}), question
+    reply: Model = _asked("knaplab.pytorch.trace.template_jobs", job, progress, cancel)
+    known = model.traced if reply.only_tokens == model.only_tokens else {}
+    return replace(reply, traced=known | reply.traced)
+
+
+def found(name: str) -> Model:
+    path = Path(name).expanduser()
+    if name not in model_names() and (path.is_dir() or path.is_file() or path.suffix == ".json"):
+        with (path / "config.json" if path.is_dir() else path).open("rb") as file:
+            return configured(path.name or name, file.read(MOST_BYTES + 1))
+    return named(name)
+
+
+def named(name: str) -> Model:
+    """A bundled model by either of its names, or else one that has not been fetched yet."""
+    for own in model_names():
+        if name.lower() in (own, MODELS[own].hub_name.lower()):
+            return bundled_model(own)
+    if not _HUB_NAME.fullmatch(name) or ".." in name:
+        raise InvalidProblem(
+            f"{name!r:.80} is no Hugging Face name: give one such as 'Qwen/Qwen3-4B'.{_near(name)}"
+        )
+    return Model(name, name)
+
+
+def _near(name: str) -> str:
+    near = difflib.get_close_matches(name.lower(), model_names(), 4, 0.5)
+    return f" The nearest bundled names are {', '.join(near)}." if near else ""
+
+
+def fetched(model: Model, cancel: Event | None = None) -> Model:
+    if model.config:
+        return model
+    try:
+        return configured(model.name, _asked("knaplab.peak.fit.loading", model.name, cancel=cancel))
+    except InvalidProblem as error:
+        raise InvalidProblem(f"{error}{_near(model.name) * ('/' not in model.name)}") from None
+
+
+def _asked(
+    module: str, job: object, progress: Progress = lambda _: None, cancel: Event | None = None
+) -> Any:
+    """A worker's result. Before it, the worker may send its progress as floats."""
+    worker, deadline = Child(module), time.monotonic() + TRACE_SECONDS
+    try:
+        worker.send(job)
+        while True:
+            reply = worker.receive(0.05)
+            _check(reply, worker, deadline, cancel)
+            if isinstance(reply, float):
+                progress(reply)
+            elif reply is not None:
+                return reply
+    finally:
+        worker.close()
+
+
+def _check(reply: object, worker: Child, deadline: float, cancel: Event | None) -> None:
+    if cancel and cancel.is_set():
+        raise Stopped
+    if isinstance(reply, InvalidProblem):
+        raise reply
+    if isinstance(reply, MemoryError) or worker.resident_bytes() > TRACE_BYTES:
+        raise OutOfMemory(
+            f"Tracing took more than {format_size(TRACE_BYTES)}: check the configuration's sizes."
+        )
+    if isinstance(reply, Exception):
+        raise InvalidProblem(f"The model could not be traced: {str(reply)[:400]}")
+    if time.monotonic() > deadline:
+        raise InvalidProblem(
+            f"Tracing took more than {TRACE_SECONDS} s: check the configuration's sizes."
+        )
+
+
+def fetch(name: str) -> bytes | InvalidProblem:
+    from huggingface_hub import errors, hf_hub_download
+
+    instead = "or give its config.json"
+    try:
+        with Path(hf_hub_download(name, "config.json")).open("rb") as file:
+            return file.read(MOST_BYTES + 1)
+    except errors.GatedRepoError:
+        advice = f"is gated: accept its terms on the Hub and set HF_TOKEN, {instead}"
+    except errors.RepositoryNotFoundError:
+        advice = f"is unknown or private on the Hub: check the name or set HF_TOKEN, {instead}"
+    except errors.LocalEntryNotFoundError:
+        advice = f"could not be fetched: check the name and the connection to the Hub, {instead}"
+    except errors.EntryNotFoundError:
+        advice = "has no config.json on the Hub: name a model for transformers"
+    except (OSError, ValueError) as error:
+        advice = f"could not be fetched ({type(error).__name__}): try again, {instead}"
+    return InvalidProblem(f"The model {name!r} {advice}.")
+
+
+if __name__ == "__main__":
+    serve(lambda name, _: fetch(name))

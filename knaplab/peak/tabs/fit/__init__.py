@@ -1,1 +1,0 @@
-"""The "Will it fit?" tab: a model, a batch and a device."""

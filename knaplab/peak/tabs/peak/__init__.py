@@ -1,1 +1,0 @@
-"""The Peak tab: a compiled step under a limit on its peak."""

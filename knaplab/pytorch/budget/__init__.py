@@ -1,1 +1,0 @@
-"""`compile(budget=)`: our solvers inside PyTorch's own planner."""

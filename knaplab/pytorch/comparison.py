@@ -1,0 +1,179 @@
+"""Real steps under our plan and under the usual choices, side by side."""
+
+import html
+import statistics
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from knaplab.peak.checkpoints.plan import CheckpointPlan
+from knaplab.problem import whole_number
+from knaplab.pytorch import huggingface, stand_ins
+from knaplab.pytorch.guard import applying
+from knaplab.pytorch.guard.request import Request
+from knaplab.pytorch.measuring import device_of, measure_peak, seconds_of
+from knaplab.pytorch.runtime.patch import Patch, Turns, skip_caches
+from knaplab.pytorch.runtime.recompute import Checkpoint
+from knaplab.pytorch.trace.batch import Batch, Blocks
+from knaplab.pytorch.trace.tracing import patched
+from knaplab.units import format_seconds, format_share, format_size
+
+_HEAD = ("Plan", "Measured peak", "Predicted peak", "Fits", "Recompute", "Step time (range)")
+
+
+class MeasuredPlan(NamedTuple):
+    """One plan's measured peak and step times. They are None and empty if it ran out of memory."""
+
+    name: str
+    plan: CheckpointPlan
+    peak: int | None
+    times: tuple[float, ...]
+
+    @property
+    def seconds(self) -> float | None:
+        """The median of the times."""
+        return statistics.median(self.times) if self.times else None
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """No checkpoints, every block, every second block and our plan, in that order."""
+
+    rows: tuple[MeasuredPlan, ...]
+
+    def __iter__(self) -> Iterator[MeasuredPlan]:
+        return iter(self.rows)
+
+    def _cells(self) -> list[tuple[str, ...]]:
+        cells = [_HEAD, *map(_cells_of, self.rows)]
+        splits = ["; ".join(row.plan.splits.words().values()) for row in self.rows]
+        if not any(splits):
+            return cells
+        return [
+            (*row, more) for row, more in zip(cells, ["Chunks and tiles", *splits], strict=True)
+        ]
+
+    def __repr__(self) -> str:
+        widths = [max(map(len, column)) for column in zip(*self._cells(), strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in self._cells())
+
+    def _repr_html_(self) -> str:
+        tags = ["th", *["td"] * len(self.rows)]
+        rows = (
+            "".join(f"<{t}>{html.escape(c)}</{t}>" for c in row)
+            for t, row in zip(tags, self._cells(), strict=True)
+        )
+        return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+
+
+def _cells_of(row: MeasuredPlan) -> tuple[str, ...]:
+    predicted, recompute = format_size(row.plan.peak), format_share(row.plan.recompute)
+    if row.peak is None or row.seconds is None:
+        return row.name, "out of memory", predicted, "no", recompute, ""
+    median, low, high = map(format_seconds, (row.seconds, min(row.times), max(row.times)))
+    fits = "yes" if row.peak <= row.plan.limit else "no"
+    return (
+        row.name,
+        format_size(row.peak),
+        predicted,
+        fits,
+        recompute,
+        f"{median} ({low} to {high})",
+    )
+
+
+def compare(
+    model: nn.Module,
+    batch: Any,
+    *,
+    peak: float | str | None = None,
+    memory: float | str | None = None,
+    optimizer: torch.optim.Optimizer | str | None = None,
+    accumulate: bool = True,
+    blocks: Blocks | None = None,
+    loss: Callable[..., Tensor] | None = None,
+    chunks: bool | None = None,
+    passes: int = 1,
+    repeats: int = 5,
+) -> Comparison:
+    """Measure the plan that `checkpoint` would make, beside the usual choices.
+
+    This runs real training steps, without checkpoints too. The model, its gradients and any plan on
+    it stay as they were. The options are those of `checkpoint`.
+
+    Parameters
+    ----------
+    repeats
+        Timed steps under each plan. The plans take turns, so that noise falls on all alike.
+    """
+    model, given = applying.unwrapped(model), Batch.of(batch, loss, passes)
+    repeats = whole_number(repeats, "repeats", 1)
+    request = Request.of(model, peak, memory, optimizer, accumulate, blocks, loss, chunks)
+    with applying.lifted(model):
+        step = request.traced(model, given)
+        ours, planner = request.plan(step), step.whole
+    plans = {
+        "no checkpoints": planner.plan(planner.no_checkpoints, ours.limit),
+        "every block": planner.plan(planner.every_block, ours.limit),
+        "every second block": planner.plan(planner.every_second_block, ours.limit),
+        "our plan": ours,
+    }
+    return Comparison(measured(model, given, plans, repeats))
+
+
+def measured(
+    model: nn.Module, batch: Batch, plans: dict[str, CheckpointPlan], repeats: int
+) -> tuple[MeasuredPlan, ...]:
+    """Train on copies of the buffers, and restore the modes, gradients and random state."""
+    with ExitStack() as stack:
+        stack.enter_context(applying.lifted(model))
+        stack.enter_context(torch.enable_grad())
+        for parameter in model.parameters():
+            stack.callback(setattr, parameter, "grad", parameter.grad)
+        inputs = batch.args, batch.kwargs
+        return stand_ins.copied(model, inputs, lambda _: _rows(model, batch, plans, repeats))
+
+
+def _rows(
+    model: nn.Module, batch: Batch, plans: dict[str, CheckpointPlan], repeats: int
+) -> tuple[MeasuredPlan, ...]:
+    skip_caches(model)
+    huggingface.switch_own_checkpointing(huggingface.own_checkpointing(model.modules()), on=False)
+    if not model.training:
+        model.train()
+    device = device_of(stand_ins.tensors_of(model, (batch.args, batch.kwargs)))
+    peaks: dict[str, int] = {}
+    times: dict[str, list[float]] = {name: [] for name in plans}
+
+    def step() -> dict[str, Any]:
+        outputs, loss = batch.forward(model)
+        return {"outputs": outputs, "loss": loss}
+
+    for name, plan in plans.items():
+        with under(model, plan), suppress(torch.OutOfMemoryError):
+            peaks[name] = measure_peak(step, accumulate=plan.accumulate)
+    for name in [*peaks] * repeats:
+        model.zero_grad()
+        with under(model, plans[name]):
+            times[name].append(seconds_of(lambda: step()["loss"].backward(), device))
+    return tuple(
+        MeasuredPlan(name, plan, peaks.get(name), tuple(times[name]))
+        for name, plan in plans.items()
+    )
+
+
+@contextmanager
+def under(model: nn.Module, plan: CheckpointPlan) -> Iterator[None]:
+    """As in nearly all steps of a long run, the two passes are not compared."""
+    with ExitStack() as stack:
+        for patch in patched(model, plan.splits, warnings.warn, lambda *_: None):
+            stack.callback(patch.remove)
+        for block in (block for block in plan.blocks if block.checkpoint):
+            around = Checkpoint(block.path, block.saved, block.buffers, Turns(), verify_every=0)
+            stack.callback(Patch(model.get_submodule(block.path), around).remove)
+        yield

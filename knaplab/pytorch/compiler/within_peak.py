@@ -1,0 +1,271 @@
+"""`torch.compile` under a limit on the peak: plan by simulation, then prove it by a rehearsal."""
+
+import copy
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from tqdm import tqdm
+
+from knaplab.errors import InvalidProblem
+from knaplab.peak.graph.saved_set import PeakPlan
+from knaplab.peak.graph.searching import Search, out_of_memory
+from knaplab.pytorch.compiler.capturing import STOCK_BUDGETS
+from knaplab.pytorch.compiler.recording import Recording, Workspaces, flops, record
+from knaplab.pytorch.compiler.wrapper import Wrapper
+from knaplab.pytorch.measuring import device_of, keeping_random_state, loss_of, peak_of
+from knaplab.pytorch.private.dynamo import (
+    Backend,
+    NotOneGraph,
+    PlannedBackend,
+    compiling_for_a_peak,
+    one_graph,
+    recompile_limit,
+)
+from knaplab.pytorch.private.eager import tensors_in
+from knaplab.pytorch.private.partitioner import Chooser, JointGraph
+from knaplab.pytorch.private.shape_only import real_tensors
+from knaplab.units import format_size, parse_size
+
+# For scalars that no graph holds, such as a summed or scaled loss and its gradient: half for
+# those of the rehearsal, and half for the caller's.
+RESERVE = 4096
+# Shares of the limit that the first plan leaves free.
+FUSED_MARGIN = 0.10
+UNREHEARSED_MARGIN = 0.15
+_ATTEMPTS, _QUIET_SECONDS = 3, 3
+_USE_CHECKPOINT = "use kt.checkpoint, which needs no compiler and takes any shape"
+
+
+class WithinPeak(Wrapper):
+    """A model under a limit on its peak. The original is ``model``."""
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        peak: float | str,
+        backend: Backend,
+        options: dict[str, Any],
+    ) -> None:
+        super().__init__(model, peak, backend, options)
+        self._limit = int(parse_size(peak, "peak"))
+        if self._limit <= RESERVE:
+            raise InvalidProblem(f"peak is {peak!r}: give a size such as '6 GiB', not a share.")
+        if options.get("dynamic") or options.get("fullgraph") is False:
+            raise InvalidProblem(
+                "A peak holds for one graph and one shape, and each new shape gets a new plan: "
+                f"leave out dynamic=True and fullgraph=False, or {_USE_CHECKPOINT}."
+            )
+        self._backend = _RehearsingBackend(
+            backend, self._limit, **options | {"dynamic": False, "fullgraph": True}
+        )
+        # A tuple hides it from nn.Module, which would list the parameters twice.
+        self._compiled = (self._backend.compile(model),)
+        self._has_said: set[str] = set()
+
+    @property
+    def plans(self) -> list[PeakPlan]:
+        """One for each kind of training input so far."""
+        return list(self._backend.plans)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the model, planning first for new inputs. A call without gradients is eager."""
+        if not torch.is_grad_enabled():
+            return self.model(*args, **kwargs)
+        try:
+            with one_graph():
+                output = self._compiled[0](*args, **kwargs)
+        except NotOneGraph as error:
+            advice = "Remove the cause, which the error above locates"
+            if any(getattr(module, "gradient_checkpointing", False) for module in self.modules()):
+                advice = "Call gradient_checkpointing_disable() first, as the plan takes its place"
+            raise InvalidProblem(
+                f"This model's peak cannot be held: {error}. {advice}, or {_USE_CHECKPOINT}."
+            ) from error.__cause__
+        self._warn_of_the_loop()
+        return output
+
+    def _warn_of_the_loop(self) -> None:
+        held = sum(p.grad.nbytes for p in self.parameters() if p.grad is not None)
+        if held and (total := held + self._backend.largest_peak) > self._limit:
+            self._say_once(
+                "accumulation",
+                f"Gradients from an earlier batch take {format_size(held)}. While they accumulate, "
+                f"the peak is about {format_size(total)}, "
+                f"over the limit of {format_size(self._limit)}. "
+                f"Lower peak= by their size, or {_USE_CHECKPOINT}.",
+            )
+        if len(self._backend.plans) > recompile_limit():
+            self._say_once(
+                "shapes",
+                f"This model has met {len(self._backend.plans)} kinds of input, and each costs a "
+                f"search and a compilation. Pad the inputs to fewer shapes, or {_USE_CHECKPOINT}.",
+            )
+
+    def _say_once(self, topic: str, message: str) -> None:
+        if topic not in self._has_said:
+            self._has_said.add(topic)
+            warnings.warn(message, stacklevel=1)
+
+
+class _PeakChooser(Chooser):
+    """Plans one graph, again and again: for `target`, or at first for the limit less a margin."""
+
+    def __init__(
+        self, limit: int, *, fused: bool, replays: bool, progress: Callable[[str], object]
+    ) -> None:
+        self.limit, self.fused, self._replays, self._progress = limit, fused, replays, progress
+        self.target: int | None = None
+        self.chosen: list[tuple[Recording, PeakPlan]] = []
+        self.can_rehearse = True
+        self._workspaces = Workspaces()
+        self._stock: dict[float, list[str]] = {}
+
+    def choose_cut(self, graph: JointGraph, share: float) -> list[fx.Node]:
+        if self.chosen:
+            raise InvalidProblem(
+                "This model's peak cannot be held: PyTorch plans its nested regions one by one. "
+                f"Remove nested_compile_region, or {_USE_CHECKPOINT}."
+            )
+        self.can_rehearse = not (self._replays or any(map(_has_effects, graph.graph.nodes)))
+        margin = (FUSED_MARGIN * self.fused) if self.can_rehearse else UNREHEARSED_MARGIN
+        target = int((self.limit - RESERVE) * (1 - margin)) if self.target is None else self.target
+        recording = record(
+            graph, fused=self.fused, workspace=self._workspaces, stock=self._stock_cuts(graph)
+        )
+        plan = Search(recording.step, progress=lambda: self._progress("searching")).nearest(target)
+        # Under fusion the simulation can be high, so a near miss gets its rehearsal.
+        slack = 1 + margin if self.can_rehearse else 1 - margin
+        if plan.peak > (self.limit - RESERVE) * slack:
+            raise out_of_memory(self.limit, plan, math.ceil(plan.peak / (1 - margin)) + RESERVE)
+        self.target = target
+        self.chosen.append((recording, plan))
+        self._progress("compiling")
+        return recording.nodes_saved_by(plan)
+
+    def _stock_cuts(self, graph: JointGraph) -> dict[float, list[fx.Node]]:
+        """PyTorch is asked once. A later attempt has an equal graph, with the same names."""
+
+        def budgets() -> Iterator[float]:
+            for budget in STOCK_BUDGETS:
+                self._progress(f"asking PyTorch for its plan at a budget of {budget:g}")
+                yield budget
+
+        if not self._stock:
+            cuts = graph.stock_cuts(budgets(), flops)
+            self._stock = {budget: [node.name for node in cut] for budget, cut in cuts.items()}
+        nodes = {node.name: node for node in graph.graph.nodes}
+        return {
+            b: [nodes[name] for name in names if name in nodes] for b, names in self._stock.items()
+        }
+
+
+class _RehearsingBackend(PlannedBackend):
+    """Hands a compiled graph over only once a real pass of it has stayed within the limit."""
+
+    def __init__(self, backend: Backend, limit: int, **options: Any) -> None:
+        super().__init__(backend, None, **options)
+        self._limit, self._fused = limit, backend == "inductor"
+        graphs = (options.get("options") or {}).get("triton.cudagraphs")
+        self._has_cuda_graphs = bool(graphs) or options.get("mode") in (
+            "reduce-overhead",
+            "max-autotune",
+        )
+        self.plans: list[PeakPlan] = []
+        self.largest_peak = 0
+
+    def __call__(self, module: fx.GraphModule, inputs: list[Any], **_: Any) -> Any:
+        with tqdm(
+            desc="knaplab", bar_format="{desc} [{elapsed}]", delay=_QUIET_SECONDS, leave=False
+        ) as bar:
+
+            def progress(stage: str) -> None:
+                bar.set_description_str(f"knaplab: {stage}", refresh=False)
+                bar.update()
+
+            # The replay of a CUDA graph allocates nothing, so a rehearsal would see nothing.
+            replays = self._has_cuda_graphs and any(tensor.is_cuda for tensor in tensors_in(inputs))
+            chooser = _PeakChooser(
+                self._limit, fused=self._fused, replays=replays, progress=progress
+            )
+            return self._rehearsed(module, inputs, chooser, progress)
+
+    def _rehearsed(
+        self,
+        module: fx.GraphModule,
+        inputs: list[Any],
+        chooser: _PeakChooser,
+        progress: Callable[[str], None],
+    ) -> Any:
+        limit = self._limit
+        for attempt in range(1, _ATTEMPTS + 2):
+            chooser.chosen.clear()
+            with compiling_for_a_peak():
+                compiled = self.compile_graph(copy.deepcopy(module), inputs, chooser)
+            if not chooser.chosen:
+                _check_no_backward(module, inputs)
+                return compiled
+            ((recording, plan),) = chooser.chosen
+            if not chooser.can_rehearse:
+                needed = plan.peak
+                warnings.warn(
+                    "A step with collectives, side effects or CUDA graphs cannot be rehearsed, "
+                    f"so its peak is simulated, not measured: {format_size(plan.peak)}, "
+                    f"which leaves at least {UNREHEARSED_MARGIN:.0%} of the limit free.",
+                    stacklevel=2,
+                )
+                break
+            progress("rehearsing")
+            try:
+                needed = _rehearse(compiled, inputs, recording.mutated) + RESERVE // 2
+            except torch.OutOfMemoryError:  # The device has less room than the limit says.
+                needed = int(limit * (1 + UNREHEARSED_MARGIN))
+            if needed <= limit:
+                break
+            if plan.peak > (chooser.target or 0):
+                raise out_of_memory(limit, plan, needed)
+            # Aim lower by more than the miss, and in the end for the lowest peak there is.
+            chooser.target = int(0.97 * plan.peak * limit / needed) if attempt < _ATTEMPTS else 0
+        self.plans.append(plan)
+        self.largest_peak = max(self.largest_peak, needed)
+        return compiled
+
+
+def _has_effects(node: fx.Node) -> bool:
+    """Whether running a node is felt outside this process's tensors."""
+    return "c10d" in str(node.target) or "with_effects" in str(node.target)
+
+
+def _check_no_backward(module: fx.GraphModule, inputs: list[Any]) -> None:
+    """A graph may go unplanned only if it has no backward pass."""
+    values = (node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(list(values))):
+        raise InvalidProblem(
+            "This backend does not let knaplab choose what to save, so the peak cannot be held: "
+            "use 'inductor' or 'aot_eager', or kt.checkpoint."
+        )
+
+
+def _rehearse(compiled: Callable[..., Any], inputs: list[Any], mutated: list[fx.Node]) -> int:
+    """Measure a compiled graph on stand-ins, so that no gradient, buffer or hook notices."""
+    device = device_of(tensors_in(inputs))
+    written = {node.meta["val"].shape for node in mutated}
+
+    def stand_in(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        leaf = value.detach().clone() if value.shape in written else value.detach()
+        leaf.requires_grad_(value.requires_grad)
+        return leaf if value.is_leaf else leaf.clone()
+
+    def train(values: list[Any]) -> None:
+        outputs = compiled(*values)
+        loss_of(outputs).backward()
+
+    with real_tensors(), keeping_random_state(device), torch.enable_grad():
+        train([*map(stand_in, inputs)])  # A first run may tune kernels, with memory of its own.
+        values = [*map(stand_in, inputs)]
+        return peak_of(lambda: train(values), device)

@@ -1,1 +1,0 @@
-"""The graphs that `torch.compile` makes of a model, as knapsacks and as steps."""

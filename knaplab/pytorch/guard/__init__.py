@@ -1,0 +1,163 @@
+"""A plan on a model: the hooks and patches that run its checkpoints and show each step to it."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from knaplab.peak.checkpoints.choices import Chunks, Tiles
+from knaplab.peak.checkpoints.plan import BlockPlan, CheckpointPlan
+from knaplab.pytorch import huggingface
+from knaplab.pytorch.guard.checks import Checks
+from knaplab.pytorch.guard.replanning import Plans
+from knaplab.pytorch.private.eager import is_replica
+from knaplab.pytorch.runtime.logits import InChunks
+from knaplab.pytorch.runtime.patch import Patch, skip_caches
+from knaplab.pytorch.runtime.pieces import InTiles
+from knaplab.pytorch.runtime.recompute import Checkpoint
+
+
+class Guard:
+    """It holds no closures, so a copy of the model runs its own weights."""
+
+    # Without a __dict__, no snapshot of the model's attributes turns this back.
+    __slots__ = ("_arounds", "_hooks", "_patches", "_switched_off", "_verify_every", "checks")
+
+    def __init__(self, model: nn.Module, plans: Plans, verify_every: int) -> None:
+        self.checks, self._verify_every = Checks(model, plans), verify_every
+        self._switched_off: list[nn.Module] = []
+        self._arounds: dict[tuple[Any, ...], Any] = {}  # Each counts its own calls.
+        self._patches: dict[str, Patch] = {}
+        self._adopt(dict(model.named_modules()))
+        self._hooks = [
+            *skip_caches(model),
+            model.register_forward_pre_hook(self._before_forward, with_kwargs=True, prepend=True),
+            model.register_forward_hook(self._after_forward, always_call=True),
+        ]
+
+    def remove(self) -> None:
+        for patch in self._patches.values():
+            patch.remove()
+        for hook in self._hooks:
+            hook.remove()
+        huggingface.switch_own_checkpointing(self._switched_off, on=True)
+
+    def _adopt(self, modules: dict[str, nn.Module]) -> bool:
+        """Patch the blocks, and any that has taken another's place.
+
+        Turn the model's own checkpointing off, and return whether it was on.
+        """
+        for number, block in enumerate(self.checks.plan.blocks):
+            if self._patch(block.path, modules.get(block.path), partial(self._run_block, number)):
+                self._checkpoint_of(block)  # The compiler could not make one.
+        if chunks := self.checks.plan.chunks:
+            self._patch(chunks.head, modules.get(chunks.head), partial(self._run_head, chunks.head))
+        own = huggingface.own_checkpointing(modules.values())
+        self._switched_off += own
+        huggingface.switch_own_checkpointing(own, on=False)
+        return bool(own)
+
+    def _checkpoint_of(self, block: BlockPlan) -> Checkpoint:
+        key = block.path, block.saved, block.buffers
+        if key not in self._arounds:
+            self._arounds[key] = Checkpoint(*key, self.checks.turns, self._verify_every)
+        checkpoint: Checkpoint = self._arounds[key]
+        return checkpoint
+
+    def _pieces_of(self, split: Chunks | Tiles) -> Any:
+        if split not in self._arounds:
+            checks = self.checks
+            shared = checks.turns, self._verify_every, checks.warn_of_whole
+            self._arounds[split] = (
+                InTiles(*split, *shared)
+                if isinstance(split, Tiles)
+                else InChunks(checks.model, split.head, split.rows, *shared, checks.before_reading)
+            )
+        return self._arounds[split]
+
+    def _patch(self, path: str, module: nn.Module | None, around: Any) -> bool:
+        """Return whether the module is new."""
+        patch = self._patches.get(path)
+        if module is None or (patch and patch.module is module):
+            return False
+        if patch:
+            patch.remove()
+        self._patches[path] = Patch(module, around)
+        return True
+
+    def _patch_head(self, plan: CheckpointPlan) -> None:
+        """A plan that is made during a step may be the first with chunks."""
+        if plan.chunks and (path := plan.chunks.head) not in self._patches:
+            self._patch(path, self.checks.model.get_submodule(path), partial(self._run_head, path))
+
+    def _before_forward(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if not (torch.compiler.is_compiling() or is_replica(model)):
+            self._begin(model, args, kwargs)
+        elif torch.is_grad_enabled() and not self.checks.is_lifted:
+            _warn(self.checks, "compile" if torch.compiler.is_compiling() else "replica")
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _begin(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        with self.checks.beginning() as needs_checks:
+            if needs_checks:
+                modules = dict(model.named_modules())
+                if self._adopt(modules):
+                    self.checks.plans.say(huggingface.REPLACED, huggingface.REPLACED)
+                self.checks.before_forward(list(modules.values()), args, kwargs)
+                self._patch_head(self.checks.plan)
+
+    def _after_forward(self, model: nn.Module, _: Any, output: Any) -> None:
+        if not (torch.compiler.is_compiling() or is_replica(model)):
+            self.checks.after_forward(output)
+
+    def _run_block(
+        self, number: int, block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self.checks.is_lifted or not torch.is_grad_enabled() or self._is_in_head(number):
+            return forward(*args, **kwargs)
+        running = None
+        if torch.compiler.is_compiling():
+            _warn(self.checks, "compile")
+        elif not is_replica(block):
+            running = self.checks.before_block(number, block, args, kwargs)
+        plan = (running or self.checks).plan
+        choice = plan.blocks[number]
+        if not torch.compiler.is_compiling():
+            self._patch_head(plan)
+            for tiles in (each for each in plan.tiles if each.block == choice.path):
+                forward = partial(self._pieces_of(tiles), block, forward)
+        if choice.checkpoint:
+            output = self._checkpoint_of(choice)(block, forward, *args, **kwargs)
+        else:
+            output = forward(*args, **kwargs)
+        if running:  # The model's own output may be an object that hides its tensors.
+            running.graph.attach(output)
+        return output
+
+    def _is_in_head(self, number: int) -> bool:
+        plan = self.checks.plan
+        return plan.chunks is not None and plan.chunks.holds(plan.blocks[number].path)
+
+    def _run_head(
+        self, path: str, head: nn.Module, forward: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        plan = None if torch.compiler.is_compiling() else self.checks.plan_of_this_pass()
+        if plan and plan.chunks and plan.chunks.head == path:
+            return self._pieces_of(plan.chunks)(head, forward, *args, **kwargs)
+        return forward(*args, **kwargs)
+
+
+def guard_of(module: nn.Module) -> Guard | None:
+    """The guard that has patched a module, if any has."""
+    patch = vars(module).get("forward")
+    if not isinstance(patch, Patch) or patch.is_removed or not isinstance(patch.around, partial):
+        return None
+    owner = getattr(patch.around.func, "__self__", None)
+    return owner if isinstance(owner, Guard) else None
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _warn(checks: Checks, topic: str) -> None:
+    """The compiler calls this as it compiles each model, and leaves it out of its graph."""
+    checks.warn(topic)

@@ -1,1 +1,0 @@
-"""`compile(peak=)`: one graph, planned for its peak and then rehearsed."""

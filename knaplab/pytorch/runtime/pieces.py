@@ -1,0 +1,296 @@
+"""Work through a tensor's rows a piece at a time, in both passes. Chunks and tiles are pieces.
+
+Tiles: parts of a block that treat rows separately run a few rows at a time.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from knaplab.pytorch.runtime.block_inputs import Inputs, no_autocast_cache
+from knaplab.pytorch.runtime.patch import OwnHook, Patch, Turns
+from knaplab.pytorch.runtime.recompute import (
+    Schedule,
+    are_alike,
+    fingerprint,
+    recompute_error,
+    tolerance_of,
+)
+
+Aliases = Mapping[int, Tensor]  # By a weight's identity, the tensor to use in its place.
+OfRows = Callable[[Tensor, slice, Aliases], Tensor]  # Of a matrix of rows, and their place.
+
+DRAWS = "draws random numbers"
+HOOKED = "has a hook inside it, which would see only some of the rows"
+_WITNESSES = 256  # Elements of a first pass's result, to compare the second with.
+
+
+def obstacle_in(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> str:
+    """Why a call of a module cannot be made in pieces, as far as that shows beforehand."""
+    rows = args[0] if len(args) == 1 and not kwargs else None
+    if not (isinstance(rows, Tensor) and rows.is_floating_point() and rows.ndim > 1):
+        return "is not called with one tensor of rows"
+    for inner in list(module.modules())[1:]:
+        hooks = [*inner._forward_pre_hooks.values(), *inner._forward_hooks.values()]
+        hooks += [*inner._backward_pre_hooks.values(), *inner._backward_hooks.values()]
+        if hasattr(inner, "unshard") or not all(isinstance(hook, OwnHook) for hook in hooks):
+            return HOOKED
+    return ""
+
+
+@contextmanager
+def as_trained(weights: Sequence[Tensor]) -> Iterator[None]:
+    """Weights get gradients if they were trained in the forward pass, whatever came after it."""
+    with ExitStack() as stack:
+        for weight in (each for each in weights if not each.requires_grad):
+            stack.callback(weight.requires_grad_().requires_grad_, False)
+        yield
+
+
+class RowwiseCall:
+    """One call of a module that treats rows separately. It can be repeated on any of the rows.
+
+    ``owners`` are FSDP2's modules around it, which may free its weights before it is repeated.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        module: nn.Module,
+        forward: Callable[[Tensor], Tensor],
+        rows: Tensor,
+        turns: Turns,
+        owners: Sequence[Any] = (),
+    ) -> None:
+        self.path, self._forward, self._owners = path, forward, owners
+        self._turns, self._thread = turns, threading.current_thread()
+        self._device, self._ones = rows.device, (None,) * (rows.ndim - 2)
+        # The empty tensor shows whose autocast to replay, even if the module has no weights.
+        self.inputs = Inputs(module, (rows.detach().new_empty(0),), {}, ())
+        self.weights = [tensor for tensor in self.inputs.tensors() if tensor.requires_grad]
+        self._is_first = True
+
+    def first_pass(self, run: Callable[[], Tensor]) -> Tensor | None:
+        """None if it draws random numbers, which would differ from those of a whole call."""
+        generator = torch if self._device.type == "cpu" else torch.get_device_module(self._device)
+        device = () if generator is torch else (self._device,)
+        before = generator.get_rng_state(*device)
+        with no_autocast_cache():
+            result = run()
+        self._is_first = False
+        self.inputs.end_first_pass()
+        if torch.equal(generator.get_rng_state(*device), before):
+            return result
+        generator.set_rng_state(before, *device)
+        return None
+
+    def is_freed(self) -> bool:
+        tensors = self.inputs.tensors() if self._owners else []
+        return any(each.numel() and not each.untyped_storage().size() for each in tensors)
+
+    def gather(self) -> None:
+        for owner in self._owners:
+            if self.is_freed():
+                owner.unshard()
+
+    def __call__(self, rows: Tensor, _: slice, aliases: Aliases) -> Tensor:
+        is_recording = torch.is_grad_enabled()
+
+        def run(*_: Tensor) -> Tensor:
+            with torch.set_grad_enabled(is_recording):
+                return self._forward(rows[self._ones]).flatten(0, -2)
+
+        if self._is_first:
+            return run()
+        with self._turns.taken(self._thread):
+            values: Tensor = self.inputs.replay(run, aliases)
+        return values
+
+
+class Pieces:
+    """A function of each row and of some ``weights``, for ``size`` rows at a time."""
+
+    def __init__(
+        self, part: RowwiseCall, function: OfRows, weights: Sequence[Tensor], size: int
+    ) -> None:
+        self.part, self._function, self.weights, self._size = part, function, weights, size
+
+    def __call__(self, rows: Tensor, schedule: Schedule, after: Tensor | None = None) -> Tensor:
+        """The values. Only the rows are saved, and the backward pass also visits ``after``."""
+        saved = _Saved.apply(rows, *self.weights)
+        values: Tensor = _InPieces.apply(self, schedule, saved, after, rows, *self.weights)
+        return values
+
+    def values(self, rows: Tensor) -> Tensor:
+        """With no graph."""
+        self.part.gather()
+        with torch.no_grad():
+            matrix = rows.detach().reshape(-1, rows.shape[-1])
+            for span in self._spans(matrix):
+                piece = self._function(matrix[span], span, {})
+                if span.start == 0:
+                    values = piece.new_empty((*rows.shape[:-1], *piece.shape[1:]))
+                values.view(len(matrix), *piece.shape[1:])[span] = piece
+                del piece
+        return values
+
+    def gradients(
+        self, rows: Tensor, upstream: Callable[[slice, Tensor], Tensor]
+    ) -> list[Tensor | None]:
+        """Those of the rows and of each weight. ``upstream`` gives that of a piece's values."""
+        self.part.gather()
+        if changed := self.part.inputs.changed():
+            cause = f"its {changed[0]} was changed in place after the forward pass"
+            raise recompute_error(self.part.path, cause, "Change it after the backward pass.")
+        with torch.enable_grad():
+            matrix = rows.reshape(-1, rows.shape[-1])
+        spans = self._spans(matrix)
+        totals: list[Any] = [torch.empty_like(matrix) if rows.requires_grad else None]
+        totals += [None] * len(self.weights)
+        for span in spans:
+            found = self._piece_gradients(matrix, span, upstream)
+            while found:
+                place, gradient = found.popitem()
+                if place == 0:
+                    totals[0][span] = gradient
+                elif totals[place] is not None:
+                    totals[place] += gradient
+                else:  # A sum in 16 bits would lose digits with every piece.
+                    totals[place] = gradient.to(widened(gradient) if spans[1:] else gradient.dtype)
+                del gradient
+        return [totals[0].reshape(rows.shape) if rows.requires_grad else None, *totals[1:]]
+
+    def _piece_gradients(
+        self, matrix: Tensor, span: slice, upstream: Callable[[slice, Tensor], Tensor]
+    ) -> dict[int, Tensor]:
+        """By place among the rows and the weights. It stops at aliases, so no hook fires twice."""
+        is_differentiated = torch.is_grad_enabled()
+        with (
+            torch.autocast(matrix.device.type, enabled=False),
+            saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),  # Not an outer checkpoint's.
+            torch.enable_grad(),
+            as_trained(self.weights),
+        ):
+            rows, aliases = matrix[span], {id(each): each.view_as(each) for each in self.weights}
+            values = self._function(rows, span, aliases)
+            wanted = {n: t for n, t in enumerate((rows, *aliases.values())) if t.requires_grad}
+            if not values.requires_grad:
+                return {}
+            found = torch.autograd.grad(
+                values,
+                list(wanted.values()),
+                upstream(span, values.detach()),
+                create_graph=is_differentiated,
+                allow_unused=True,
+            )
+        return {n: each for n, each in zip(wanted, found, strict=True) if each is not None}
+
+    def _spans(self, matrix: Tensor) -> list[slice]:
+        return [slice(n, n + self._size) for n in range(0, max(1, len(matrix)), self._size)]
+
+
+def widened(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def row_by_row(gradient: Tensor, rows: Tensor) -> Tensor:
+    """The gradient of some rows' values, with one leading dimension."""
+    return gradient.reshape(rows.shape[:-1].numel(), *gradient.shape[rows.ndim - 1 :])
+
+
+class _Saved(torch.autograd.Function):
+    """Saves the rows before the pieces run, so a checkpoint's second pass can stop here."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, *_: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        return rows.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: Any) -> Any:
+        return (None,) * len(ctx.needs_input_grad)
+
+
+class _InPieces(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, pieces: Pieces, schedule: Schedule, saved: Tensor, _: Any, rows: Tensor, *__: Any
+    ) -> Tensor:
+        values = pieces.values(rows)
+        ctx.pieces, ctx.schedule, ctx.saver = pieces, schedule, saved.grad_fn
+        ctx.witnesses = values.view(-1)[:_WITNESSES].clone()
+        return values
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        (rows,) = ctx.saver.saved_tensors
+        gradient = row_by_row(gradient, rows)
+
+        def upstream(span: slice, values: Tensor) -> Tensor:
+            if span.start == 0 and ctx.schedule.is_due():
+                count = min(values.numel(), len(ctx.witnesses))
+                first, second = (fingerprint(t.flatten()[:count]) for t in (ctx.witnesses, values))
+                if not are_alike(first, second, tolerance_of([first, fingerprint(rows[..., :1])])):
+                    cause = "its second pass gave other values than the first"
+                    raise recompute_error(ctx.pieces.part.path, cause)
+                ctx.schedule.verified += 1
+            return gradient[span]
+
+        return None, None, None, None, *ctx.pieces.gradients(rows, upstream)
+
+
+def runs_plainly(module: nn.Module) -> bool:
+    """Without gradients, under the compiler, and in DataParallel's replicas."""
+    is_replica = getattr(module, "_is_replica", False)
+    return not torch.is_grad_enabled() or torch.compiler.is_compiling() or is_replica
+
+
+class InTiles:
+    """Runs some ``parts`` of one block in ``count`` tiles each, as the ``around`` of a `Patch`.
+
+    ``tell`` is given a sentence if a part has to run whole.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        parts: Sequence[str],
+        count: int,
+        turns: Turns,
+        verify_every: int,
+        tell: Callable[[str], object],
+    ) -> None:
+        self._path, self._count, self._turns, self._tell = path, count, turns, tell
+        self._schedules = {name: Schedule(verify_every) for name in parts}
+
+    def __call__(self, block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if runs_plainly(block):
+            return forward(*args, **kwargs)
+        with self._turns.taken(threading.current_thread()), ExitStack() as stack:
+            for name in self._schedules:
+                around = partial(self._run, name)
+                if name:
+                    stack.callback(Patch(block.get_submodule(name), around).remove)
+                else:
+                    forward = partial(around, block, forward)
+            return forward(*args, **kwargs)
+
+    def _run(self, name: str, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if runs_plainly(module):
+            return forward(*args, **kwargs)
+        path, obstacle = f"{self._path}.{name}".rstrip("."), obstacle_in(module, args, kwargs)
+        if not obstacle:
+            (rows,) = args
+            part = RowwiseCall(path, module, forward, rows, self._turns)
+            size = max(1, -(-rows.shape[:-1].numel() // self._count))
+            pieces = Pieces(part, part, part.weights, size)
+            if (values := part.first_pass(lambda: pieces(rows, self._schedules[name]))) is not None:
+                return values
+        self._tell(f"{path!r} runs without tiles, because it {obstacle or DRAWS}")
+        return forward(*args, **kwargs)

@@ -1,0 +1,290 @@
+"""The worker that makes templates for one configuration, and checks each against another trace.
+
+Trace a family's templates, with a prime for every width, and write its file.
+"""
+
+import dataclasses
+import itertools
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from knaplab.errors import InvalidProblem
+from knaplab.peak.checkpoints.choices import Chunks, Splits, Splittable, Tiles
+from knaplab.peak.checkpoints.planner import Planner
+from knaplab.peak.checkpoints.simulation import Loop
+from knaplab.peak.checkpoints.trace import Trace
+from knaplab.peak.fit.families import FAMILIES, FULL, SLIDING, UNTIED, WIDTHS, write_family
+from knaplab.peak.fit.loading import Progress
+from knaplab.peak.fit.models import Model, Traced
+from knaplab.peak.fit.question import (
+    ALL_LINEAR,
+    FEWEST_TOKENS,
+    MOST_TOKENS,
+    NO_MASK,
+    NOWHERE,
+    PADDED,
+    PRECISIONS,
+    PROJECTIONS,
+    WINDOW,
+    Question,
+    Variant,
+    unfused_on,
+)
+from knaplab.peak.fit.template import Template
+from knaplab.pytorch import building
+from knaplab.pytorch.building import Stack
+from knaplab.pytorch.trace.symbolic import NoFormula, Primes
+from knaplab.pytorch.trace.template_tracer import Shape, Tracer, primes_for, shape_from
+from knaplab.solvers.support.child import Send, serve
+
+# A template may be further above a trace than below: a batch of one has views in place of copies.
+_MOST_BELOW, _MOST_ABOVE = 0.005, 0.05
+
+
+def described(model: Model) -> Model:
+    """With what transformers makes of its configuration."""
+    config = building.config_of(model.config)
+    kind, text = building.class_of(config), config.get_text_config()
+    limits = (
+        getattr(text, f"max_{name}", 0) for name in ("position_embeddings", "target_positions")
+    )
+    most = min([MOST_TOKENS, *(each for each in limits if each and each > 0)])  # XLNet's is -1.
+    window = getattr(text, "sliding_window", None)
+    is_sliding = "sliding_attention" in (
+        getattr(text, "layer_types", None) or ["sliding_attention"]
+    )
+    heads = getattr(text, "num_attention_heads", 0)
+    return replace(
+        model,
+        architecture=kind.__name__,
+        most_tokens=0 if kind.main_input_name == "pixel_values" else most,
+        window=window if is_sliding and isinstance(window, int) else 0,
+        is_grouped=getattr(text, "num_key_value_heads", None) not in (None, heads),
+        has_images=bool(building.other_inputs(config)),
+        image_tokens=building.tokens_of_an_image(config),
+    )
+
+
+def with_templates(model: Model, question: Question, progress: Progress) -> Model:
+    """For a question, and as far as can be for the other cards and lengths that an answer tries.
+
+    The question's tokens may be a default above the model's most. If they are too few for its
+    images, the model is only described, so that the caller can choose more.
+    """
+    model = model if model.member else described(model)
+    question = replace(question, tokens=min(question.tokens, model.most_tokens or MOST_TOKENS))
+    if question.tokens < model.fewest_tokens(question):
+        return model
+    model.check(question)
+    progress(0.3)
+    model = _with_template(model, question, may_fix_tokens=True)
+    lengths = [model.window - 1, model.window] * (not model.only_tokens)
+    others: list[dict[str, Any]] = [
+        {"tokens": n} for n in lengths if model.fewest_tokens(question) <= n <= model.most_tokens
+    ]
+    if question.kernels == "cuda":
+        others.append({"memory": "L4" if question.is_old_card else "T4"})
+    for done, changes in enumerate(others):
+        progress(0.6 + 0.4 * done / len(others))
+        with suppress(InvalidProblem):
+            other = replace(question, **changes)
+            if not model.knows(other):
+                model = _with_template(model, other, may_fix_tokens=model.only_tokens > 0)
+    return model
+
+
+def _with_template(model: Model, question: Question, *, may_fix_tokens: bool) -> Model:
+    """Try the quickest and most general kind of template first."""
+    variant, only = model.variant(question), range(question.tokens, question.tokens + 1)
+    low = model.fewest_tokens(question)
+    edge, high = model.window or MOST_TOKENS + 1, model.most_tokens + 1
+    is_past = variant.mask == WINDOW or (variant.mask != NO_MASK and question.tokens >= edge)
+    general = range(max(low, edge), high) if is_past else range(low, min(high, edge))
+    causes = []
+    for is_short in (True, False):
+        for lengths in [general] * (len(general) > 1) + [only] * (
+            may_fix_tokens or len(general) <= 1
+        ):
+            is_only = lengths is only and model.most_tokens > 0
+            known = model.traced if question.tokens * is_only == model.only_tokens else {}
+            try:
+                traced = _traced(model, question, lengths, is_short)
+                found = replace(model, only_tokens=question.tokens * is_only)
+                return _checked(
+                    replace(found, traced=known | {variant: traced}), question, is_short
+                )
+            except InvalidProblem as error:
+                if not isinstance(error, NoFormula):
+                    raise
+                causes.append(str(error))
+            except Exception as error:  # The shortened model, or the shape, may be at fault.
+                causes.append(f"its step raises {error!r:.300}")
+    raise InvalidProblem(f"{model.title} cannot be estimated: {causes[-1]}. Use kt.checkpoint.")
+
+
+def _traced(model: Model, question: Question, lengths: range, is_short: bool) -> Traced:
+    variant, primes = (
+        model.variant(question),
+        primes_for(building.config_of(model.config).to_dict()),
+    )
+    shape, rank = shape_from(primes, lengths), primes.take("rank", 1, range(100, 999))
+    keep = (lambda stack: stack.samples) if is_short else None
+    tracer = Tracer(model.config, variant, rank * bool(question.lora), keep)
+    try:
+        survey = tracer.survey(variant, shape)
+    except InvalidProblem:
+        raise
+    except Exception as error:
+        survey = Splittable("", 0, f"its survey raises {error!r:.200}", {}, 0)
+    return tracer.template(
+        variant, shape, primes, survey
+    ), tracer.stack.layers if tracer.stack else ()
+
+
+def _checked(model: Model, question: Question, is_short: bool) -> Model:
+    """Compare with a trace of the question's own shape and rank, and of one more layer."""
+
+    def keep(stack: Stack) -> list[int]:
+        return sorted({*stack.samples, len(stack.layers) - 1})
+
+    variant, step = model.variant(question), model.step(question)
+    tracer = Tracer(model.config, variant, question.lora, keep if is_short else None)
+    short = (
+        step._replace(layers=tuple(step.layers[n] for n in keep(tracer.stack)))
+        if tracer.stack
+        else step
+    )
+    shape = Shape(question.batch, question.tokens)
+
+    def check(splits: Splits) -> None:
+        found = errors(short.trace(splits), tracer.trace(variant, shape, splits))
+        if not -_MOST_BELOW <= min(found) <= max(found) <= _MOST_ABOVE:
+            raise NoFormula("its sizes follow no formula in the batch's shape")
+
+    check(Splits())
+    with suppress(Exception):
+        check(some_splits(short.survey()))
+        return model
+    template = step.template
+    unsplit = replace(template, head="", tiled=[[] for _ in template.tiled], split=template.whole)
+    return replace(model, traced=model.traced | {variant: (unsplit, step.layers)})
+
+
+def some_splits(survey: Splittable, pieces: int = 3) -> Splits:
+    chunks = Chunks(survey.head, -(-survey.rows // pieces), pieces)
+    tiles = tuple(Tiles(*each, pieces) for each in survey.parts.items())
+    return Splits(chunks if survey.head and survey.rows > pieces else None, tiles)
+
+
+def errors(estimated: Trace, traced: Trace) -> list[float]:
+    """Relative ones: of the weights, and of the peaks with no checkpoints and with all."""
+
+    def figures(trace: Trace) -> tuple[int, ...]:
+        planner = Planner(trace, Loop())
+        return (
+            trace.weight_bytes,
+            planner.peak_without_checkpoints,
+            planner.peak_with_every_block,
+        )
+
+    return [
+        ours / theirs - 1 for ours, theirs in zip(figures(estimated), figures(traced), strict=True)
+    ]
+
+
+def _handle(job: tuple[Model, Question], send: Send) -> Model | InvalidProblem:
+    import huggingface_hub.constants
+
+    logging.disable(logging.WARNING)  # They are about kernels, and a trace runs none.
+    huggingface_hub.constants.HF_HUB_OFFLINE = True  # Some configurations name other models.
+    try:
+        return with_templates(*job, send)
+    except InvalidProblem as error:
+        return InvalidProblem(str(error))
+
+
+if __name__ == "__main__":
+    serve(_handle)
+
+
+_USUAL_TARGETS = (ALL_LINEAR, "q_proj,v_proj", ",".join(PROJECTIONS[:4]))
+# Kernels and 4-bit weights need multiples. The survey needs a real model's proportions.
+_UNITS = {"head": 8, "hidden": 2**12, "mlp": 2**13, "vocab": 2**16, "expert_mlp": 2**10}
+_WITH_ONE_HEAD = ("gemma", "gemma3_text")
+_TOKENS = range(FEWEST_TOKENS, 2**30)
+
+
+def regenerate(kind: str, progress: Progress) -> None:
+    templates, tunings = dict[Variant, Template](), list(_tunings(kind))
+    for done, tuning in enumerate(tunings):
+        progress(done / len(tunings))
+        for has_one_head in (False, True) if kind in _WITH_ONE_HEAD else (False,):
+            templates |= _templates(kind, tuning._replace(has_one_head=has_one_head))
+    default = building.config_of({"model_type": kind})
+    # A default of None stands for a value that follows from others.
+    derived = {each.name: None for each in dataclasses.fields(default) if each.default is None}
+    write_family(kind, {"head_dim": None} | default.to_dict() | derived, templates)
+
+
+def _tunings(kind: str) -> Iterator[Variant]:
+    """What is trained, and in which precision."""
+    has_widths = FAMILIES[kind].has_widths
+    for precision in PRECISIONS:
+        for is_tied in (False, True) if has_widths else (False,):
+            yield Variant("cuda", precision, is_tied=is_tied)
+        is_narrow = PRECISIONS[precision].frozen != "float32"
+        targets = _USUAL_TARGETS if has_widths and is_narrow else (ALL_LINEAR,)
+        quantized = (False, True) if has_widths and precision != "fp32" else (False,)
+        for lora in itertools.product(targets, (False, True), quantized):
+            if not (kind.endswith("moe") and lora[:2] == (ALL_LINEAR, True)):  # peft refuses that.
+                yield Variant("cuda", precision, *lora)
+
+
+def _templates(kind: str, tuning: Variant) -> dict[Variant, Template]:
+    """With each mask, and the attention of each card."""
+    family = FAMILIES[kind]
+    fields: dict[str, Any] = {"model_type": kind, "num_hidden_layers": 2, **family.traced}
+    if family.sliding > 1:
+        fields |= {"num_hidden_layers": 3, "layer_types": [SLIDING, SLIDING, FULL]}
+    defaults = building.config_of(fields).to_dict()
+    primes = primes_for({} if family.has_widths else defaults)
+    shape, rank = shape_from(primes, _TOKENS), primes.take("rank") if tuning.targets else 0
+    widths = _widths(primes, defaults, tuning) if family.has_widths else {}
+    tracer = Tracer(fields, tuning, rank, lambda stack: [*range(len(stack.layers))], widths)
+    survey, templates = tracer.survey(tuning, shape), {}
+    masks = [NO_MASK] * (not tuning.has_one_head) + [PADDED] * (kind != "vit")
+    for mask in masks + [WINDOW] * (family.sliding > 0):
+        if family.sliding:
+            tracer.config.sliding_window = FEWEST_TOKENS if mask == WINDOW else 2 * shape.tokens
+        cases = itertools.product((False, True), (False, family.has_widths))
+        kernels = {unfused_on(old, tuning.precision, mask, is_grouped=many) for old, many in cases}
+        for unfused in sorted(kernels) if family.is_fused else [NOWHERE]:
+            variant = tuning._replace(mask=mask, unfused=unfused)
+            templates[variant] = tracer.template(variant, shape, primes, survey)
+            if family.has_widths and tuning.targets:
+                _allow_tying(templates[variant])
+    return templates
+
+
+def _widths(primes: Primes, defaults: dict[str, Any], tuning: Variant) -> dict[str, int]:
+    order = sorted(WIDTHS, key=lambda key: WIDTHS[key] not in ("head", "chosen"))
+    widths = {
+        key: primes.take(WIDTHS[key], _UNITS.get(WIDTHS[key], 1))
+        for key in order
+        if key in defaults or key == "head_dim"
+    }
+    if tuning.has_one_head:
+        widths["num_key_value_heads"] = 1
+    heads = widths["num_key_value_heads"] * primes.take("groups")
+    return widths | {"num_attention_heads": heads, "tie_word_embeddings": tuning.is_tied}
+
+
+def _allow_tying(template: Template) -> None:
+    """A frozen head runs the same operators if it is tied, and only takes no memory of its own."""
+    for head in (template.whole[-1], template.split[-1]):
+        sizes = head.sizes["resident"]
+        last = max(n for n, (_, width, _) in enumerate(head.residents) if width)
+        sizes[last] = f"{sizes[last]}*{UNTIED}"

@@ -1,0 +1,192 @@
+"""Record a model's step, without data if it allows that. The model is left as it was.
+
+A step's traces, whole and in pieces, and how a plan's chunks and tiles are set on a model.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from knaplab.errors import InvalidProblem
+from knaplab.peak.checkpoints.choices import CannotSplit, Splits, Splittable
+from knaplab.peak.checkpoints.planner import Planner
+from knaplab.peak.checkpoints.simulation import Loop
+from knaplab.peak.checkpoints.splitting import SplitPlanner
+from knaplab.peak.checkpoints.trace import ESTIMATED, ON_DATA, Trace
+from knaplab.pytorch import stand_ins
+from knaplab.pytorch.costs import can_run_on_zeros, peak_on_zeros
+from knaplab.pytorch.measuring import device_of
+from knaplab.pytorch.private.eager import is_profiling
+from knaplab.pytorch.private.shape_only import NeedsData
+from knaplab.pytorch.runtime.logits import InChunks
+from knaplab.pytorch.runtime.patch import Patch, Turns
+from knaplab.pytorch.runtime.pieces import InTiles
+from knaplab.pytorch.trace.batch import Batch
+from knaplab.pytorch.trace.meta_ops import GpuKernels
+from knaplab.pytorch.trace.recorder import HIGH, LOW, Draws, Endless, Operation
+from knaplab.pytorch.trace.row_independence import Surveyor
+from knaplab.pytorch.trace.traced_pass import Prepare, TracedPass
+
+# On the CPU, a larger operator would take too long to run once.
+_MOST_BYTES, _MOST_FLOPS = 2**30, 10**11
+
+
+Workspaces = dict[Any, int | None]  # By operator and layouts: the peak of running it once.
+
+
+@stand_ins.deferred()
+def trace_step(
+    model: nn.Module,
+    batch: Batch,
+    paths: list[str],
+    *,
+    prepare: Prepare = lambda _: (),
+    workspaces: Workspaces | None = None,
+) -> Trace:
+    """Traces of one step can share their ``workspaces``. For ``prepare``, see `TracedPass`."""
+    done = traced_pass(model, batch, paths, prepare)
+    notes = [] if done.is_shape_only else [ON_DATA]
+    known = {} if workspaces is None else workspaces
+    can_run = _has_data(model, batch)
+    if not (can_run and _measure_workspaces(done.recorder.operations, done.home, known)):
+        notes.append(ESTIMATED)
+    return done.trace(notes)
+
+
+@stand_ins.deferred()
+def traced_pass(
+    model: nn.Module,
+    batch: Batch,
+    paths: list[str],
+    prepare: Prepare,
+    *,
+    as_gpu: GpuKernels | None = None,
+) -> TracedPass:
+    """Run a step without data, or on the batch's if the model reads it.
+
+    ``as_gpu`` gives a model that is not on a GPU the kernels of one.
+    """
+    tensors = stand_ins.tensors_of(model, (batch.args, batch.kwargs))
+    home = device_of(tensor for tensor in tensors if not tensor.is_meta)
+    watch = partial(TracedPass, model, batch, paths, home, prepare, as_gpu=as_gpu)
+    try:
+        return _largest(partial(watch, is_shape_only=True))
+    except CannotSplit:
+        raise
+    except Exception as error:
+        if not _has_data(model, batch) and isinstance(error, NeedsData):
+            raise InvalidProblem(
+                f"The model reads the values of a tensor (in {error}), "
+                "and on the meta device there are none. "
+                "Build it and its batch on a real device."
+            ) from None
+        if not _has_data(model, batch):
+            raise
+    # An error that was not about missing data comes again here, in its plainest form.
+    return _largest(partial(watch, is_shape_only=False))
+
+
+def _has_data(model: nn.Module, batch: Batch) -> bool:
+    return not any(each.is_meta for each in stand_ins.tensors_of(model, (batch.args, batch.kwargs)))
+
+
+def _largest(watch: Callable[[Draws], TracedPass]) -> TracedPass:
+    """Where chance decides what runs, the larger of the passes with high and with low draws."""
+    passes = []
+    for draws in (Draws(HIGH), Draws(LOW)):
+        try:
+            passes.append(watch(draws))
+        except (Endless, InvalidProblem):  # With every layer dropped, nothing may need a gradient.
+            if not draws.count:
+                raise
+        if not draws.count:
+            break
+    return max(
+        passes or [watch(Draws(None))],
+        key=lambda done: sum(tensor.size for tensor in done.recorder.tensors),
+    )
+
+
+def _measure_workspaces(
+    operations: list[Operation], device: torch.device, peaks: Workspaces
+) -> bool:
+    """Run each distinct operator once, on zeros. Return whether every one was run."""
+    if device.type == "cpu" and is_profiling():
+        return False
+    for operation in (each for each in operations if each.key and can_run_on_zeros(each.key[0])):
+        if operation.key not in peaks:
+            stand_ins.poll()
+            operator, args, kwargs, _ = operation.key
+            is_small = device.type == "cuda" or (
+                operation.moved <= _MOST_BYTES and operation.flops <= _MOST_FLOPS
+            )
+            peaks[operation.key] = (
+                peak_on_zeros(operator, args, dict(kwargs), device) if is_small else None
+            )
+        if (peak := peaks[operation.key]) is not None:
+            operation.workspace = max(0, peak - operation.made)
+    return all(peaks.get(operation.key, 0) is not None for operation in operations)
+
+
+def planner_for(model: nn.Module, batch: Batch, paths: list[str], loop: Loop) -> SplitPlanner:
+    """Any plan on the model must be lifted for as long as the result is used."""
+    workspaces: Workspaces = {}
+
+    def survey() -> Splittable:
+        surveyor = Surveyor(model, paths)
+        traced_pass(model, replace(batch, passes=1), paths, surveyor.attach)
+        return surveyor.survey()
+
+    def trace_split(splits: Splits) -> Trace:
+        prepare = preparing(model, paths, splits)
+        try:
+            return trace_step(model, batch, paths, prepare=prepare, workspaces=workspaces)
+        except CannotSplit as error:
+            cause = str(error)
+        except Exception as error:
+            cause = f"the step then raises {error!r:.200}"
+        raise CannotSplit(cause)
+
+    whole = Planner(trace_step(model, batch, paths, workspaces=workspaces), loop)
+    return SplitPlanner(whole, survey, trace_split)
+
+
+def preparing(model: nn.Module, paths: list[str], splits: Splits) -> Prepare:
+    """Sets chunks and tiles for a trace, which raises `CannotSplit` if one has to run whole."""
+
+    def prepare(_: object) -> list[str]:
+        patched(model, splits, _refuse, _refuse_reading)
+        return list(filter(splits.chunks.holds, paths)) if splits.chunks else []
+
+    return prepare
+
+
+def patched(
+    model: nn.Module,
+    splits: Splits,
+    tell: Callable[[str], object],
+    on_read: Callable[[str, int], object],
+) -> list[Patch]:
+    """Chunks and tiles whose passes are never compared. Checkpoints must be set after them."""
+    turns = Turns()
+    patches = [
+        Patch(model.get_submodule(tiles.block), InTiles(*tiles, turns, 0, tell))
+        for tiles in splits.tiles
+    ]
+    if chunks := splits.chunks:
+        around = InChunks(model, chunks.head, chunks.rows, turns, 0, tell, on_read)
+        patches.append(Patch(model.get_submodule(chunks.head), around))
+    return patches
+
+
+def _refuse(sentence: str) -> NoReturn:
+    raise CannotSplit(sentence)
+
+
+def _refuse_reading(operation: str, _: int) -> NoReturn:
+    advice = ". Give the labels, or your loss as loss=" if operation == "sum" else ""
+    raise CannotSplit(f"{operation.strip('_')} needs all of the logits at once{advice}")

@@ -1,0 +1,234 @@
+"""One row for each solver. Everything else asks this table, and never reads a solver's name.
+
+From what a caller gives as a solver, a name or a function, to a row like the table's.
+"""
+
+import importlib.util
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from knaplab.errors import INSTALL_TORCH, InvalidProblem
+from knaplab.solvers.support import needs
+from knaplab.solvers.support.needs import TableShape
+
+
+@dataclass(frozen=True, eq=False)
+class SolverInfo:
+    """What the rest of knaplab knows about a solver.
+
+    Attributes
+    ----------
+    name
+        What callers pass. For one of ours, also its module in this package.
+    label, method, colour
+        For pages and charts.
+    memory
+        The bytes that it needs: exact for a grid, and otherwise the least that it starts with.
+        It is None for a user's function.
+    uses_grid
+        Its time and memory grow with the cells, and it has no plan until it has finished.
+    keeps_table
+        Its memory grows with the items too.
+    function
+        For a solver that is not ours: the function, or "module:name" to import it when needed.
+    in_torch_form
+        The function takes ``(memory, runtime, max_memory)``, and not a `Problem`.
+    """
+
+    name: str
+    label: str
+    method: str
+    colour: str
+    memory: Callable[[TableShape], int] | None = None
+    uses_grid: bool = False
+    keeps_table: bool = False
+    uses_threads: bool = False
+    function: Callable[..., Any] | str | None = None
+    in_torch_form: bool = False
+
+    def bytes_for(self, shape: TableShape) -> int | None:
+        """`memory`, or 0 where our presolve leaves nothing to decide."""
+        if self.memory is None:
+            return None
+        return self.memory(shape) if shape.items or self.function else 0
+
+
+_UNCHANGED = "PyTorch's own function, called unchanged"
+# The lab's one use of PyTorch's private API: it races these with no planner installed.
+_PYTORCH = "torch._functorch._activation_checkpointing.knapsack"
+
+# The colours are Okabe and Ito's colour-blind safe set. PyTorch's take a shade of ours.
+_ROWS = (
+    SolverInfo(
+        "dp",
+        "Full table",
+        "The full table of items by cells, then a backtrack",
+        "#D55E00",
+        lambda shape: (shape.items + 1) * shape.row_bytes,
+        uses_grid=True,
+        keeps_table=True,
+    ),
+    SolverInfo(
+        "hirschberg",
+        "Sliding window + Hirschberg",
+        "Two sliding rows, with divide and conquer",
+        "#0072B2",
+        lambda shape: 2 * shape.row_bytes,
+        uses_grid=True,
+        uses_threads=True,
+    ),
+    SolverInfo(
+        "ilp",
+        "Integer programming",
+        "SciPy's integer programming solver",
+        "#CC79A7",
+        lambda shape: needs.ilp(shape.items),
+    ),
+    SolverInfo(
+        "greedy",
+        "Best ratio first",
+        "Best runtime per byte first: quick, but not exact",
+        "#E69F00",
+        lambda shape: needs.greedy(shape.items),
+    ),
+    SolverInfo(
+        "core",
+        "Expanding core",
+        "The default: exact to the byte, with no grid",
+        "#009E73",
+        lambda shape: needs.core(shape.items),
+    ),
+    SolverInfo(
+        "torch-dp",
+        "PyTorch's full table",
+        _UNCHANGED,
+        "#9C5B3C",
+        lambda shape: (shape.all_items + 1) * shape.torch_row_bytes,
+        uses_grid=True,
+        keeps_table=True,
+        function=f"{_PYTORCH}:dp_knapsack",
+        in_torch_form=True,
+    ),
+    SolverInfo(
+        "torch-hirschberg",
+        "PyTorch's Hirschberg",
+        _UNCHANGED,
+        "#56B4E9",
+        lambda shape: 5 * shape.torch_row_bytes,
+        uses_grid=True,
+        function=f"{_PYTORCH}:dp_knapsack_sliding_hirschberg",
+        in_torch_form=True,
+    ),
+    SolverInfo(
+        "torch-ilp",
+        "PyTorch's integer programming",
+        _UNCHANGED,
+        "#8E6BB8",
+        lambda shape: needs.ilp(shape.all_items),
+        function=f"{_PYTORCH}:ilp_knapsack",
+        in_torch_form=True,
+    ),
+    SolverInfo(
+        "torch-greedy",
+        "PyTorch's best ratio first",
+        _UNCHANGED,
+        "#A09A2C",
+        lambda shape: needs.greedy(shape.all_items),
+        function=f"{_PYTORCH}:greedy_knapsack",
+        in_torch_form=True,
+    ),
+)
+
+TABLE = {row.name: row for row in _ROWS}
+SOLVERS = tuple(row.name for row in _ROWS if not row.function)
+TORCH_SOLVERS = tuple(row.name for row in _ROWS if row.function)
+
+
+Solver = str | Callable[..., Any] | SolverInfo
+
+_FORMS = "a function of (problem), or of (memory, runtime, max_memory)"
+
+
+@cache
+def has_torch() -> bool:
+    return importlib.util.find_spec("torch") is not None
+
+
+def available_solvers() -> tuple[str, ...]:
+    """Ours, and PyTorch's if it is installed."""
+    return tuple(name for name, row in TABLE.items() if has_torch() or not row.function)
+
+
+def solver_info(solver: object) -> SolverInfo:
+    """Look up a name, or describe a function."""
+    if isinstance(solver, SolverInfo):
+        return solver
+    if isinstance(solver, str) and solver in TABLE:
+        if TABLE[solver].function and not has_torch():
+            raise ImportError(f"{solver} needs PyTorch: {INSTALL_TORCH}")
+        return TABLE[solver]
+    if not callable(solver):
+        raise InvalidProblem(
+            f"solver is {solver!r:.60}: choose from {', '.join(TABLE)}, or give {_FORMS}."
+        )
+    name = _own_name(solver)
+    in_torch_form = not _takes(solver, 1)
+    if in_torch_form and not _takes(solver, 3):
+        takes = ", ".join(inspect.signature(solver).parameters)
+        raise InvalidProblem(f"The solver {name} takes ({takes}): give {_FORMS}.")
+    return SolverInfo(
+        f"{name} (yours)" if name in TABLE else name,
+        "Your function",
+        (inspect.getdoc(solver) or "Your function").splitlines()[0],
+        colour="",
+        function=solver,
+        in_torch_form=in_torch_form,
+    )
+
+
+def solver_infos(solvers: Solver | Iterable[Solver]) -> tuple[SolverInfo, ...]:
+    """Describe one solver or several. A mapping names them, and equal names are numbered."""
+    if isinstance(solvers, Mapping):
+        solvers = [_renamed(solver_info(solver), name) for name, solver in solvers.items()]
+    given = [solvers] if isinstance(solvers, str) or not isinstance(solvers, Iterable) else solvers
+    found: dict[str, SolverInfo] = {}
+    for info in map(solver_info, given):
+        if info.name in found and info.name in TABLE:
+            raise InvalidProblem(f"solvers has {info.name} twice: give each solver once.")
+        name, number = info.name, 1
+        while name in found:
+            number += 1
+            name = f"{info.name} ({number})"
+        found[name] = info if number == 1 else replace(info, name=name)
+    if not found:
+        raise InvalidProblem("solvers is empty: give at least one name or function.")
+    return tuple(found.values())
+
+
+def _renamed(info: SolverInfo, name: object) -> SolverInfo:
+    if info.name in TABLE and name == info.name:
+        return info
+    if info.name in TABLE or name in TABLE or not isinstance(name, str) or not name or "," in name:
+        raise InvalidProblem(
+            f"solvers calls {info.name} {name!r:.60}: a built-in solver keeps its name, and a "
+            "function needs a new one, as text without commas."
+        )
+    return replace(info, name=name)
+
+
+def _own_name(function: Callable[..., Any]) -> str:
+    inner = getattr(function, "func", function)  # What a functools.partial calls.
+    return str(getattr(inner, "__name__", type(inner).__name__)).strip("<>")
+
+
+def _takes(function: Callable[..., Any], arguments: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(arguments))
+    except TypeError:
+        return False
+    except ValueError:  # Compiled code may have no signature.
+        return True
+    return True

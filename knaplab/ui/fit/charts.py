@@ -1,0 +1,162 @@
+"""What fills the device, memory through the step, what memory buys, and which batches fit."""
+
+import numpy as np
+
+from knaplab.experiments.display import style
+from knaplab.experiments.display.style import NEUTRAL, SAVED, Figure, Part
+from knaplab.peak.fit import Answer
+from knaplab.peak.fit.answer import UPDATE
+from knaplab.ui.fit.state import FREELY, NOT_AT_ALL, WITH_A_PLAN, Cost, FitSurvey
+from knaplab.ui.shared.memory_charts import (
+    KIND_COLOURS,
+    LEGEND_BELOW,
+    MARGIN,
+    stacked_device,
+    stacked_timeline,
+)
+from knaplab.units import format_seconds, format_share, format_size
+
+_KINDS = {
+    "gradients": "gradient",
+    "activations": "saved",
+    "temporaries": "temporary",
+    "FSDP2 buffers": "exchanged",
+}
+_UPDATE_SHARE = 0.1  # Of the timeline's width.
+_VERDICT_MARKS = {
+    FREELY: ("#009E73", "circle"),
+    WITH_A_PLAN: (SAVED, "diamond"),
+    NOT_AT_ALL: ("#D55E00", "x"),
+}
+_WAITING = "This follows when the dials rest."
+
+
+def device(answer: Answer) -> Figure:
+    sizes = answer.parts | {"reserve": answer.reserve}
+    parts = {name: (size, KIND_COLOURS[_KINDS.get(name, name)]) for name, size in sizes.items()}
+    return stacked_device("The device at its fullest (estimate)", parts, answer.question.memory)
+
+
+def timeline(answer: Answer) -> Figure:
+    """All of the device through both passes and the optimizer's update."""
+    usage, device, structure = answer.usage, answer.device, answer.planner.trace.structure
+    count = usage.timeline.count
+    moments = np.searchsorted(usage.timeline.of_operation, np.arange(count), "right") - 1
+    is_update = np.arange(int(count * (1 + _UPDATE_SHARE))) >= count
+    constant = {
+        "reserve": device.reserve,
+        "weights": device.weights,
+        "optimizer state": device.optimizer_state,
+        "other buffers": device.others,
+    }
+    kinds = {name: np.full(len(is_update), size) for name, size in constant.items()}
+    kinds |= {kind: np.pad(own, (0, is_update.sum())) for kind, own in usage.kinds.items()}
+    kinds["gradient"][is_update] = answer.gradient_bytes
+    kinds[UPDATE] = is_update * (device.update - answer.gradient_bytes)
+
+    def describe(point: int) -> str:
+        if is_update[point]:
+            return f"the {UPDATE}"
+        moment = moments[point]
+        return f"{structure.ops[moment]} in {structure.modules[moment] or 'the loss'}"
+
+    memory, name = answer.question.memory, answer.question.card or "device"
+    figure = stacked_timeline(
+        "The device through a step (estimate)",
+        {kind: own for kind, own in kinds.items() if own.any()},
+        usage.timeline.backward_start,
+        describe,
+        memory,
+        memory,
+        name,
+    )
+    mark = figure["data"][-1]
+    mark["text"] = [f"{format_size(mark['y'][0])} with the reserve"]
+    figure["layout"]["shapes"].append(style.rule("x", count, "update"))
+    return figure
+
+
+def tradeoff(answer: Answer, survey: FitSurvey) -> Figure:
+    title = "Added time against memory (estimate)"
+    if not survey.curve:
+        return style.empty(title, _WAITING, 380)
+
+    def points(name: str, rows: list[Cost], colour: str, symbol: str, size: int) -> Part:
+        return {
+            "name": name,
+            "x": [row.bytes for row in rows],
+            "y": [1000 * row.seconds for row in rows],
+            "text": [
+                f"{format_size(row.bytes)}, {format_seconds(row.seconds)} more a step, "
+                f"{format_share(row.recompute)} of the forward FLOPs"
+                for row in rows
+            ],
+            "mode": "lines+markers" if len(rows) > 1 else "markers",
+            "marker": {
+                "color": colour,
+                "symbol": symbol,
+                "size": size,
+                "line": {"width": 2, "color": colour},
+            },
+            "cliponaxis": False,
+            "hovertemplate": f"{name}: %{{text}}<extra></extra>",
+        }
+
+    traces = [points("planned", survey.curve, SAVED, "circle", 3)]
+    for (name, point), symbol in zip(survey.rivals.items(), ("square", "diamond"), strict=True):
+        traces.append(points(name, [point], "#D55E00", symbol, 9))
+    if answer.fits:
+        chosen = Cost(answer.bytes, answer.seconds, answer.recompute)
+        traces.append(points("this plan", [chosen], SAVED, "circle-open", 16))
+    usable = answer.question.memory - answer.reserve
+    return style.figure(
+        title,
+        traces,
+        style.size_axis(
+            "Tensors on the device", 1.08 * max(usable, answer.bytes_without_checkpoints), 5
+        ),
+        {"title": {"text": "Added to a step (ms)"}, "rangemode": "tozero"},
+        shapes=[style.rule("x", usable, "device, less the reserve")] if usable > 0 else [],
+        height=380,
+        margin=MARGIN,
+        legend=LEGEND_BELOW,
+    )
+
+
+def sizes(answer: Answer, survey: FitSurvey) -> Figure:
+    title = "Which batches fit (estimate)"
+    if not survey.verdicts:
+        return style.empty(title, _WAITING, 380)
+    batches, lengths = (sorted({size[side] for size in survey.verdicts}) for side in (0, 1))
+
+    def marks(name: str, shapes: list[tuple[int, int]], marker: Part) -> Part:
+        x, y = [batches.index(batch) for batch, _ in shapes], [lengths.index(n) for _, n in shapes]
+        return {
+            "name": name,
+            "x": x,
+            "y": y,
+            "mode": "markers",
+            "marker": marker,
+            "hoverinfo": "name",
+        }
+
+    traces = [
+        marks(
+            verdict,
+            [at for at, found in survey.verdicts.items() if found == verdict],
+            {"color": colour, "symbol": symbol, "size": 15},
+        )
+        for verdict, (colour, symbol) in _VERDICT_MARKS.items()
+    ]
+    ring = {"color": NEUTRAL, "symbol": "square-open", "size": 28, "line": {"width": 2}}
+    traces.append(marks("your dials", [(answer.question.batch, answer.question.tokens)], ring))
+    tokens = style.steps_axis("Tokens", lengths) | {"visible": bool(answer.model.most_tokens)}
+    return style.figure(
+        title,
+        traces,
+        style.steps_axis("Batch", batches),
+        tokens,
+        height=380,
+        margin=MARGIN,
+        legend=LEGEND_BELOW,
+    )

@@ -1,0 +1,192 @@
+"""The Peak tab."""
+
+import json
+
+import ipywidgets as widgets
+
+from knaplab.experiments.display import markup
+from knaplab.peak import Step
+from knaplab.peak.catalogue import MODELS
+from knaplab.peak.checkpoints.device import Device
+from knaplab.peak.graph.saved_set import PeakPlan
+from knaplab.ui.peak import charts
+from knaplab.ui.peak.state import OWN, PeakState
+from knaplab.ui.shared.browser import Chart, Upload
+from knaplab.ui.shared.controls import Dial, Panel, box, button, choice, results, set_visible, text
+from knaplab.ui.shared.fields import format_peak, has_unit
+from knaplab.units import format_share, format_size
+
+_PRECISIONS = {
+    "fp32": "float32",
+    "bf16": "16 bits (float32 weights and moments would take twice as much)",
+}
+_LIMIT_HINT = "The most that one forward and backward pass may allocate, such as 6 GiB"
+
+
+class PeakPanel(Panel):
+    """Drag a limit on a training step's peak. With no step, a bundled one."""
+
+    ABOUT = (
+        "For the lowest peaks, torch.compile can plan every tensor of a step. Drag a limit on the "
+        "peak, and compare the result with PyTorch's own budgets."
+    )
+    NOTEBOOK = "06_peak.ipynb"
+
+    def __init__(self, step: Step | None = None) -> None:
+        super().__init__()
+        state = self.state = PeakState(step)
+        self._dial = Dial(state, "limit_text", "Peak limit", _LIMIT_HINT, format_size)
+        self._stop = button(state, "Stop", "Keep the plans found so far", state.stop, "small")
+        self._resume = button(state, "Search on", "Finish the curve", state.search, "small")
+        self._status, self._figures, self._notes, self._snippet = (widgets.HTML() for _ in range(4))
+        self._verdict = widgets.HTML()
+        self._timeline, self._curve, self._alive, self._device = (Chart() for _ in range(4))
+        self._shown: tuple[object, ...] = ()
+        fields = box(
+            "fields",
+            choice(state, "source", "Training step", "A real model's step"),
+            choice(state, "optimizer_tensors", "Optimizer", "Its state and its update take memory"),
+            text(state, "device", "Device size", "A size such as 80 GB, or a card such as H100"),
+        )
+        hint = "Set the limit to what the parameters, the optimizer and the reserve leave free"
+        fit = button(state, "Fit the device", hint, state.fit_device, "small")
+        upload = Upload(state, state.upload, "A file from knaplab capture --step", "Upload a step")
+        actions = box("row", fit, upload, self._stop, self._resume, self._status)
+        self.show(
+            state,
+            self._draw,
+            box("card", fields, self._dial, actions),
+            results(
+                state,
+                box("stack", self._verdict, self._figures),
+                box("columns", self._timeline, self._curve),
+                self._notes,
+                box("columns", self._alive, box("stack", self._device, self._snippet)),
+            ),
+        )
+
+    @property
+    def limit(self) -> int:
+        """The chosen limit in bytes. Set it to a number or a size such as "6 GiB"."""
+        return self.state.limit
+
+    @limit.setter
+    def limit(self, limit: float | str) -> None:
+        self.state.move(limit)
+
+    def _draw(self) -> None:
+        state, survey = self.state, self.state.survey
+        # The slider's ends stay put while the search goes on.
+        low = min(plan.peak for plan in survey.searcher.starts) * 2 // 3
+        self._dial.point_at(state.limit, low, 1.01 * survey.searcher.fastest.peak + 1)
+        set_visible(self._stop, state.running)
+        set_visible(self._resume, not state.running and survey.progress < 1)
+        if state.running:
+            self._status.value = markup.progress(
+                "Stopping" if state.is_stopping else "Searching for plans", survey.progress
+            )
+        else:
+            stopped = f"Stopped with {survey.progress:.0%} of the curve searched."
+            self._status.value = markup.paragraph(stopped if survey.progress < 1 else "")
+        shown = (
+            survey,
+            len(survey.found),
+            state.limit,
+            state.capacity,
+            state.optimizer,
+            state.fault,
+        )
+        if shown != self._shown:
+            self._shown = shown
+            self._draw_plan(state.plan)
+
+    def _draw_plan(self, plan: PeakPlan) -> None:
+        state, survey, step, line = self.state, self.state.survey, plan.step, plan.timeline()
+        top = min(start.peak for start in survey.searcher.starts if not start.flops)
+        self._timeline.figure = charts.timeline(step, line, state.limit, top)
+        self._curve.figure = charts.tradeoff(survey.curve, survey.stock, survey.checkpoint, plan)
+        self._alive.figure = charts.alive(line)
+        gpu = state.gpu(state.capacity)
+        self._device.figure = charts.device(gpu, plan.peak)
+        self._verdict.value = markup.paragraph(self._objection(plan, gpu), "warning")
+        set_visible(self._verdict, bool(self._verdict.value))
+        self._figures.value = markup.tiles(self._headlines(plan, gpu))
+        self._notes.value = markup.paragraph(self._remarks(step, gpu))
+        backend = step.about.get("backend", "inductor")
+        call = f'kt.compile(model, peak="{state.limit} B", backend={json.dumps(backend)})'
+        fits = plan.peak <= state.limit
+        source = f"import knaplab.pytorch as kt\n\nstep = {call}"
+        self._snippet.value = markup.code(source if fits and not state.fault else "")
+
+    def _objection(self, plan: PeakPlan, gpu: Device) -> str:
+        """Why the plan cannot run as the dials ask, or nothing."""
+        typed, faults = self.state.limit_text.strip(), []
+        if plan.peak > self.state.limit:
+            so_far = " so far" * (self.state.survey.progress < 1)
+            faults.append(
+                f"No plan found fits in {typed if has_unit(typed) else f'{typed} B'}. This is the "
+                f"lowest{so_far}, at {format_peak(plan.peak)}; the gradients alone take "
+                f"{format_size(plan.step.gradient_bytes)}."
+            )
+        if gpu.update > gpu.room:
+            faults.append(
+                "It does not fit the device at any limit: the optimizer's update needs "
+                f"{gpu.words(0)}."
+            )
+        elif plan.peak > gpu.room:
+            faults.append(f"This plan does not fit the device: {gpu.words(plan.peak)}.")
+        return " ".join(faults)
+
+    def _headlines(self, plan: PeakPlan, gpu: Device) -> list[tuple[str, str, str]]:
+        survey, is_over = self.state.survey, plan.peak > self.state.limit
+        total = gpu.tensor_bytes(plan.peak) + gpu.reserve
+        spare = gpu.memory - total
+        if spare < 0:
+            room = f"{format_size(-spare)} too much"
+        else:
+            room = "with a plan over the limit" if is_over else f"{format_size(spare)} to spare"
+        saved = "over the limit" if is_over else f"{len(plan.saved):,} tensors saved"
+        tiles = [
+            ("Simulated peak", format_peak(plan.peak), saved),
+            ("Recomputed", format_share(plan.recompute), "of the forward FLOPs"),
+        ]
+        if survey.stock:
+            tiles.append(self._rival("PyTorch's best budget", [*survey.stock.values()]))
+        if survey.checkpoint:
+            tiles.append(self._rival("Block checkpoints", [survey.checkpoint]))
+        return [*tiles, ("On the device", format_size(total), room)]
+
+    def _rival(self, name: str, plans: list[PeakPlan]) -> tuple[str, str, str]:
+        fitting = [plan for plan in plans if plan.peak <= self.state.limit]
+        if not fitting:
+            return name, "does not fit", f"needs {format_peak(min(p.peak for p in plans))}"
+        best = min(fitting, key=lambda plan: (plan.flops, plan.peak))
+        remark, ours = f"at a peak of {format_peak(best.peak)}", self.state.plan
+        if best.flops == ours.flops and best.rewritten > ours.rewritten:
+            remark += f", but rewrites {format_size(best.rewritten - ours.rewritten)} more"
+        return name, format_share(best.recompute), remark
+
+    def _remarks(self, step: Step, gpu: Device) -> str:
+        notes = ["The search is a heuristic: a better plan may exist."]
+        entry = MODELS.get(self.state.source)
+        precision = _PRECISIONS[entry.precision] if entry else "the step's own precision"
+        notes.append(
+            "The device's total is for one GPU: parameters, optimizer state, the larger of the "
+            f"peak and the optimizer's update ({format_size(gpu.update)}), and a reserve for CUDA "
+            f"and fragmentation ({format_size(gpu.reserve)}). It assumes weights, gradients and "
+            f"optimizer state all in {precision}. Unlike “Will it fit?”, it leaves out the batch "
+            "and gradient accumulation, which would add up to "
+            f"{format_size(step.gradient_bytes)} to the peak."
+        )
+        if self.state.source != OWN:
+            notes.append(markup.CPU_GRAPH)
+        if step.stock:
+            notes.append(
+                "PyTorch's plans are shown with attention priced by its FLOPs, and with any "
+                "dropout masks kept."
+            )
+        if step.about.get("workspaces") == "not counted":
+            notes.append("This step was traced without data, so kernels' workspaces are left out.")
+        if inputs := step.about.get("inputs"):
+            notes.append(f"Inputs: {inputs}.")
+        return " ".join(notes)

@@ -1,0 +1,151 @@
+"""Memory through a training step, and recompute against the peak."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from knaplab.experiments.display import style
+from knaplab.experiments.display.style import NEUTRAL, SAVED, Figure, Part
+from knaplab.peak.checkpoints.device import Device
+from knaplab.peak.graph.saved_set import MemoryProfile, PeakPlan, any_layer
+from knaplab.peak.graph.step import CHECKPOINT, OURS, STOCK, Step
+from knaplab.ui.shared.fields import format_peak
+from knaplab.ui.shared.memory_charts import (
+    KIND_COLOURS,
+    LEGEND_BELOW,
+    MARGIN,
+    stacked_device,
+    stacked_timeline,
+)
+from knaplab.units import format_size
+
+_PLANNER_MARKS = {
+    OURS: (SAVED, "circle"),
+    STOCK: ("#D55E00", "square"),
+    CHECKPOINT: ("#009E73", "diamond"),
+}
+_MOST_BARS = 9
+_PEAK = "peak of the step"
+
+
+def timeline(step: Step, line: MemoryProfile, limit: int, top: int) -> Figure:
+    def describe(moment: int) -> str:
+        return step.describe(line.order[moment])
+
+    figure = stacked_timeline(
+        "Memory through the step (simulated)", line.memory, line.turn, describe, limit, top
+    )
+    mark = figure["data"][-1]
+    mark["text"] = [f"peak, {format_peak(mark['y'][0])}"]
+    return figure
+
+
+def tradeoff(
+    ours: Sequence[PeakPlan],
+    stock: dict[float, PeakPlan],
+    checkpoint: PeakPlan | None,
+    chosen: PeakPlan,
+) -> Figure:
+    """Simulated plans are hollow and measured runs are filled."""
+    step = chosen.step
+
+    def points(
+        planner: str, rows: Sequence[tuple[str, int, int]], *, measured: bool = False
+    ) -> Part:
+        colour, symbol = _PLANNER_MARKS.get(planner, (NEUTRAL, "cross"))
+        how = "measured" if measured else "simulated"
+        return {
+            "name": f"{style.plain(planner)}, {how}",
+            "x": [peak for _, peak, _ in rows],
+            "y": [flops / max(step.forward_flops, 1) for _, _, flops in rows],
+            "text": [f"{style.plain(setting)}: {format_peak(peak)}" for setting, peak, _ in rows],
+            "mode": "markers",
+            "marker": {"color": colour, "size": 7 if measured else 10, "line": {"width": 0}}
+            | (
+                {"symbol": symbol}
+                if measured
+                else {"symbol": f"{symbol}-open", "line": {"width": 1.5}}
+            ),
+            "cliponaxis": False,
+            "hovertemplate": f"%{{text}}, %{{y:.1%}} ({how})<extra></extra>",
+        }
+
+    curve = points(OURS, [(OURS, plan.peak, plan.flops) for plan in ours])
+    traces: list[Part] = [curve | {"mode": "lines", "line": {"color": SAVED, "shape": "hv"}}]
+    if stock:
+        traces.append(points(STOCK, [(f"budget {b:g}", p.peak, p.flops) for b, p in stock.items()]))
+    if checkpoint:
+        traces.append(points(CHECKPOINT, [(CHECKPOINT, checkpoint.peak, checkpoint.flops)]))
+    for planner in dict.fromkeys(run.planner for run in step.measurements):
+        runs = [run[1:] for run in step.measurements if run.planner == planner]
+        traces.append(points(planner, runs, measured=True))
+    here = points(OURS, [("this plan", chosen.peak, chosen.flops)])
+    here["marker"] |= {"size": 16, "line": {"width": 2.5}}
+    traces.append(here | {"name": "this plan"})
+    return style.figure(
+        "Recompute against peak",
+        traces,
+        style.size_axis("Peak", 1.04 * max(x for trace in traces for x in trace["x"])),
+        {"title": {"text": "Forward FLOPs recomputed"}, "tickformat": ".0%", "range": [0, 1.03]},
+        height=380,
+        margin=MARGIN,
+        legend=LEGEND_BELOW | {"font": {"size": 11}},
+    )
+
+
+def alive(line: MemoryProfile) -> Figure:
+    """What fills the peak, with the same tensor of every layer in one bar."""
+    sizes: Counter[tuple[str, str]] = Counter()
+    for block in line.alive:
+        operation, _, module = any_layer(block.source).rpartition(" in ")
+        short = ".".join(module.split(".")[-2:])
+        sizes[block.kind, f"{_short(operation)} in {short}" if operation else _short(module)] += (
+            block.size
+        )
+    rows = sizes.most_common(_MOST_BARS)
+    colours = [KIND_COLOURS[kind] for (kind, _), _ in rows]
+    names, values = [style.plain(name, 48) for (_, name), _ in rows], [size for _, size in rows]
+    texts = [f"{format_size(size)} {kind}" for (kind, _), size in rows]
+    if rest := sizes.total() - sum(values):
+        names, values = [*names, "all the rest"], [*values, rest]
+        colours, texts = [*colours, style.FAINT], [*texts, format_size(rest)]
+    bars = {"type": "bar", "orientation": "h", "x": values, "y": list(range(len(values)))}
+    return style.figure(
+        "Alive at the peak",
+        [
+            bars
+            | {"marker": {"color": colours}, "text": texts, "textposition": "outside"}
+            | {"hoverinfo": "skip", "cliponaxis": False}
+        ],
+        {"visible": False, "range": [0, 1.7 * max(values, default=1)]},
+        {"tickvals": bars["y"], "ticktext": names, "autorange": "reversed", "showgrid": False},
+        height=300,
+        margin=MARGIN | {"t": 36, "b": 8},
+    )
+
+
+def _short(operation: str) -> str:
+    return operation.removeprefix("_scaled_dot_product").replace("_for_cpu", "").strip("_")
+
+
+def device(gpu: Device, peak: int) -> Figure:
+    """The fullest moment of training, against the size of a device."""
+    parts = {
+        "parameters": (gpu.weights, NEUTRAL),
+        "optimizer state": (gpu.optimizer_state, KIND_COLOURS["optimizer state"]),
+    }
+    if gpu.update > peak:
+        parts["optimizer's update"] = gpu.update, KIND_COLOURS["gradient"]
+    else:
+        parts[_PEAK] = peak, SAVED
+    usable = gpu.memory - gpu.reserve
+    if 0 < usable < gpu.reserve:  # Drawn to scale, the reserve would leave the tensors a sliver.
+        title = f"On the device: {format_size(gpu.memory)}, less a reserve of "
+        figure = stacked_device(title + format_size(gpu.reserve), parts, usable)
+        figure["layout"]["shapes"] = [style.rule("x", usable, "usable")]
+    else:
+        parts["reserve"] = gpu.reserve, KIND_COLOURS["reserve"]
+        figure = stacked_device("On the device", parts, gpu.memory)
+    for bar in figure["data"]:
+        if bar["name"] == _PEAK:
+            bar["text"] = [format_peak(peak)]
+    return figure

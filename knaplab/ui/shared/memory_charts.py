@@ -1,0 +1,138 @@
+"""The charts that both of the planner's tabs draw."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from knaplab.experiments.display import style
+from knaplab.experiments.display.style import NEUTRAL, RECOMPUTED, SAVED, Figure, Part
+from knaplab.units import Integers, format_size
+
+KIND_COLOURS = {
+    "gradient": "#009E73",
+    "saved": SAVED,
+    "recomputed": RECOMPUTED,
+    "temporary": "#E69F00",
+    "exchanged": "#56B4E9",
+    "weights": NEUTRAL,
+    "optimizer state": "#CC79A7",
+    "other buffers": "#A9714B",
+    "optimizer's update": "#7048E8",
+    "reserve": "#D9CDB8",  # Opaque, so that its label can be read in either theme.
+}
+# These charts have long legends, which wrap on a narrow page.
+LEGEND_BELOW = {"orientation": "h", "x": 0, "y": 0, "yref": "container", "yanchor": "bottom"}
+_KINDS_LEGEND = LEGEND_BELOW | {"traceorder": "normal", "xref": "container", "font": {"size": 11}}
+MARGIN = {"l": 8, "r": 16, "t": 52, "b": 48}
+_ALARM = "#D55E00"
+_MOST_MOMENTS = 400
+_THINNEST_SEEN = 0.002  # Of a chart's height: about half a pixel.
+
+
+def stacked_timeline(
+    title: str,
+    kinds: Mapping[str, Integers],
+    turn: int,
+    describe: Callable[[int], str],
+    limit: int,
+    top: int,
+    limit_name: str = "limit",
+) -> Figure:
+    """Stack each kind of memory. A long step is thinned to the fullest moment of each stretch."""
+    total = np.sum(list(kinds.values()), axis=0)
+    width = -(-len(total) // _MOST_MOMENTS)
+    stretches = np.pad(total, (0, -len(total) % width)).reshape(-1, width)
+    moments = (stretches.argmax(axis=1) + width * np.arange(len(stretches))).tolist()
+    traces: list[Part] = [
+        {
+            "name": kind,
+            "x": moments,
+            "y": memory[moments].tolist(),
+            "stackgroup": "memory",
+            "mode": "none",
+            "line": {"shape": "hvh"},
+            "fillcolor": KIND_COLOURS[kind],
+            "showlegend": bool(memory.max() >= _THINNEST_SEEN * total.max()),
+            "hoverinfo": "skip",
+        }
+        for kind, memory in kinds.items()
+    ]
+    traces.append(
+        {
+            "name": "total",
+            "x": moments,
+            "y": total[moments].tolist(),
+            "text": [style.plain(describe(moment)) for moment in moments],
+            "mode": "none",
+            "showlegend": False,
+            "hovertemplate": "%{y:.3s}B during %{text}<extra></extra>",
+        }
+    )
+    traces.append(_peak_mark(int(total.argmax()), int(total.max()), len(total)))
+    top = max(top, int(total.max()))
+    shapes = [style.rule("x", turn, "backward pass begins")]
+    if 0 < limit <= 2 * top:
+        top = max(top, limit)
+        shapes.append(_limit_rule("y", limit, limit_name))
+    return style.figure(
+        title,
+        traces,
+        {"title": {"text": "Operations run"}, "range": [0, len(total) - 1], "showgrid": False},
+        style.size_axis("Memory", 1.18 * top),
+        shapes=shapes,
+        hovermode="x",
+        height=380,
+        margin=MARGIN,
+        legend=_KINDS_LEGEND,
+    )
+
+
+def stacked_device(title: str, parts: Mapping[str, tuple[int, str]], capacity: int) -> Figure:
+    """Each part's bytes and colour, end to end against the size of a device."""
+    traces = [
+        {
+            "name": name,
+            "type": "bar",
+            "orientation": "h",
+            "x": [size],
+            "y": [0],
+            "marker": {"color": colour},
+            "text": [format_size(size)],
+            "textposition": "inside",
+            "hovertemplate": f"{name}: %{{text}}<extra></extra>",
+        }
+        for name, (size, colour) in parts.items()
+        if size
+    ]
+    return style.figure(
+        title,
+        traces,
+        style.size_axis("Memory", 1.12 * max(capacity, sum(size for size, _ in parts.values()))),
+        {"visible": False, "range": [-0.8, 0.8]},
+        shapes=[_limit_rule("x", capacity, "device")],
+        barmode="stack",
+        height=220,
+        margin=MARGIN,
+        legend=_KINDS_LEGEND,
+    )
+
+
+def _limit_rule(axis: str, limit: int, name: str) -> Part:
+    """In front, because memory that passes a limit would cover it."""
+    rule = style.rule(axis, limit, f"{name}, {format_size(limit)}")
+    return rule | {"layer": "above", "line": rule["line"] | {"color": _ALARM, "width": 2}}
+
+
+def _peak_mark(at: int, size: int, length: int) -> Part:
+    """Point out the top of a timeline, where a limit's line may run close by."""
+    return {
+        "x": [at],
+        "y": [size],
+        "mode": "markers+text",
+        "text": [f"peak, {format_size(size)}"],
+        "textposition": "top left" if at > 0.6 * length else "top right",
+        "marker": {"symbol": "triangle-down", "size": 10, "color": _ALARM},
+        "cliponaxis": False,
+        "showlegend": False,
+        "hoverinfo": "skip",
+    }

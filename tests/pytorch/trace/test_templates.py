@@ -1,0 +1,271 @@
+"""Estimates against real training, and models that are not bundled."""
+
+import http.server
+import json
+import random
+import subprocess
+import sys
+import threading
+
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+
+import knaplab.pytorch as kt
+from knaplab import InvalidProblem, OutOfMemory
+from knaplab.bench.fit_suite import (
+    OPTIONS,
+    SMALL,
+    real_error,
+    real_model,
+    really_used,
+    some_member,
+    template_errors,
+    traced_here,
+)
+from knaplab.cli import main
+from knaplab.peak.checkpoints.plan import read_plan
+from knaplab.peak.fit import Answer, Question, loading, traced_model
+from knaplab.peak.fit.families import FAMILIES
+from knaplab.peak.fit.models import configured
+from knaplab.pytorch import building
+from knaplab.pytorch.trace import template_tracer
+
+NARROW = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "vocab_size": 500}
+LLAVA = {
+    "model_type": "llava",
+    "image_token_index": 499,
+    "text_config": NARROW | {"model_type": "llama", "num_hidden_layers": 3},
+    "vision_config": NARROW
+    | {
+        "model_type": "clip_vision_model",
+        "num_hidden_layers": 2,
+        "image_size": 64,
+        "patch_size": 8,
+    },
+}
+EXPERTS = NARROW | {"model_type": "qwen3_moe", "num_hidden_layers": 3, "num_key_value_heads": 2}
+EXPERTS |= {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+
+
+@pytest.mark.parametrize(
+    ("config", "dials"),
+    [
+        (SMALL["Llama"], {"precision": "mixed"}),
+        (SMALL["GPT-2"], {"precision": "fp32"}),
+        (SMALL["BERT"], {"precision": "fp32", "lora": 4}),
+        (SMALL["ViT"], {}),
+        (EXPERTS, {"precision": "fp32", "lora": 4, "chunks": True}),
+        *((SMALL["Llama"], OPTIONS[name]) for name in ("QLoRA", "Padded", "Chunks and tiles")),
+    ],
+    ids=lambda each: each.get("model_type") or " ".join(each),
+)
+def test_the_estimate_is_what_real_steps_take(config, dials):
+    asked = Question("1 TB", 3, 100, kernels="cpu", **dials)
+    assert abs(real_error(config, asked, traced_here(config, asked))) < 0.03
+
+
+@pytest.mark.parametrize(("precision", "is_warned"), [("mixed", True), ("fp32", False)])
+def test_an_answer_for_a_cpu_says_that_16_bits_can_take_more(precision, is_warned):
+    asked = Question("1 GB", 1, 100, precision, kernels="cpu")
+    said = " ".join(Answer(traced_here(SMALL["ViT"], asked), asked).assumptions())
+    assert ("a step can take more" in said) == is_warned
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_a_template_is_a_fresh_trace_of_another_member(kind):
+    errors = template_errors(*some_member(kind, random.Random(kind)))
+    # A model of one layer frees some tensors sooner than a template's first layer does.
+    assert -0.005 < min(errors) <= max(errors) < 0.02
+
+
+def test_a_bundled_plan_applies_to_the_real_model():
+    config = SMALL["Llama"] | {"max_position_embeddings": 8192}
+    asked = Question("1.1 GB", 4, 4096, lora=8, quantize="4bit", chunks=True)
+    plan = Answer(configured("small", json.dumps(config).encode()), asked).plan()
+    assert kt.apply(real_model(config, asked), plan).recompute > 0
+
+
+def test_a_plan_for_whisper_applies_to_the_loaded_model(tmp_path):
+    config = {"model_type": "whisper", "d_model": 48, "encoder_layers": 2, "decoder_layers": 2}
+    asked = Question("1 GB", 1, 32, "fp32", kernels="cpu")
+    (built := real_model(config, asked)).save_pretrained(tmp_path)
+    loaded = type(built).from_pretrained(tmp_path)
+    plan = kt.apply(loaded, Answer(traced_here(config, asked), asked).plan())
+    assert plan.model.gradient_bytes == sum(each.nbytes for each in loaded.parameters())
+
+
+def test_only_a_few_layers_of_a_deep_model_are_traced(monkeypatch):
+    depths, watched = [], template_tracer.traced_pass
+
+    def counting(model, batch, paths, *args, **kwargs):
+        depths.append(len(paths))
+        return watched(model, batch, paths, *args, **kwargs)
+
+    config = NARROW | {"model_type": "phi3", "num_hidden_layers": 9, "pad_token_id": 0}
+    asked = Question("1 GB", 2, 77, "fp32", kernels="cpu")
+    with monkeypatch.context() as patched:
+        patched.setattr(template_tracer, "watched", counting)
+        model = traced_here(config, asked)
+    assert max(depths) == 3
+    other = Answer(model, asked).but(batch=5, tokens=1000).question
+    assert template_errors(model, other) == pytest.approx([0] * 6, abs=1e-3)
+
+
+def test_images_are_counted():
+    asked = Question("1 GB", 3, 200, "fp32", kernels="cpu", images=2)
+    answer = Answer(model := traced_here(LLAVA, asked), asked)
+    real, ids = real_model(LLAVA, asked), torch.ones(3, 200, dtype=torch.long)
+    ids[:, :128] = 499
+    batch = {"input_ids": ids, "labels": ids, "pixel_values": torch.zeros(6, 3, 64, 64)}
+    peak = kt.checkpoint(real, batch, peak="1 GB").peak
+    assert answer.planner.peak_without_checkpoints == pytest.approx(peak, rel=0.03)
+    assert "2 images each" in answer.snippet()
+    assert not model.knows(Question("1 GB", 3, 200, "fp32", kernels="cpu", images=1))
+    with pytest.raises(InvalidProblem, match=r"takes 64 of a sequence's tokens: give at least 129"):
+        answer.but(tokens=128)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("qwen2_vl", "pixel_values"), ("qwen2_audio", "input_features")]
+)
+def test_a_model_with_inputs_that_are_not_supplied_is_refused(kind, name):
+    with pytest.raises(InvalidProblem, match=f"also takes {name}"):
+        traced_here({"model_type": kind}, Question("1 TB"))
+
+
+def test_a_model_with_no_longest_sequence_still_has_tokens():
+    asked = Question("1 TB", 1, 100, kernels="cpu")
+    answer = Answer(traced_here({"model_type": "xlnet", "n_layer": 2}, asked), asked)
+    scores = 16 * 10_000**2 * 2
+    assert answer.but(tokens=10_000).bytes_without_checkpoints > answer.bytes + 2 * scores
+
+
+def test_a_target_that_names_no_layer_is_refused():
+    with pytest.raises(InvalidProblem, match="'w_proj' names no layer"):
+        traced_here(SMALL["Llama"], Question("1 GB", lora=4, lora_targets="q_proj,w_proj"))
+
+
+@pytest.mark.slow
+def test_a_downloaded_plan_really_trains_within_its_limit(tmp_path, capsys):
+    config = SMALL["Llama"] | {
+        "auto_map": {"AutoConfig": "theirs.Config"},
+        "attn_implementation": "their/kernel",
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = "--memory 40MB --batch 4 --tokens 200 --precision fp32 --device cpu"
+    flags += f" --json -o {tmp_path}/plan.json"
+    assert main(["fit", str(tmp_path), *flags.split()]) == 0
+    answer, asked = json.loads(capsys.readouterr().out), Question("40 MB", 4, 200, "fp32")
+    used = really_used(SMALL["Llama"], asked, lambda model: kt.apply(model, tmp_path / "plan.json"))
+    plan = read_plan(tmp_path / "plan.json")
+    assert used <= 40e6 - plan.device.reserve < 0.9 * really_used(SMALL["Llama"], asked)
+    assert answer["bytes"] == pytest.approx(used, rel=0.03)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """A stand-in for the Hub, which keeps the paths that were asked for."""
+    asked, body = [], json.dumps(SMALL["Llama"]).encode()
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            error = {"gated": "GatedRepo", "unknown": "RepoNotFound"}.get(self.path.split("/")[2])
+            error = "RepoNotFound" if "someone" not in self.path else error
+            self.send_response(403 if error == "GatedRepo" else 404 if error else 200)
+            headers = (
+                {"X-Error-Code": error} if error else {"ETag": '"1"', "X-Repo-Commit": "0" * 40}
+            )
+            for header in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        yield asked
+        server.shutdown()
+
+
+def test_only_a_configuration_is_fetched_and_a_family_needs_no_torch(hub):
+    code = "import sys; sys.modules['torch'] = None; from knaplab.cli import main; sys.exit(main())"
+    assert b"It fits" in subprocess.check_output(
+        [sys.executable, "-c", code, "fit", "someone/open"]
+    )
+    assert {path for path in hub if "someone" in path} == {"/someone/open/resolve/main/config.json"}
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("someone/gated", "is gated"), ("someone/unknown", "unknown or private")]
+)
+def test_a_model_that_cannot_be_fetched_says_why(hub, name, message):
+    with pytest.raises(InvalidProblem, match=f"{message}.*give its config.json"):
+        traced_model(name, Question("1 GB"))
+
+
+def test_a_mistyped_name_lists_the_near_ones(hub):
+    with pytest.raises(InvalidProblem, match=r"nearest bundled names are llama3-8b, llama3\.1-8b"):
+        traced_model("lama3-8b", Question("1 GB"))
+
+
+def test_an_unknown_type_is_refused_without_running_its_code():
+    with pytest.raises(InvalidProblem, match="never runs a model's own code"):
+        building.config_of({"model_type": "theirs", "auto_map": {"AutoConfig": "theirs.Config"}})
+
+
+@pytest.mark.parametrize(
+    ("limit", "error"), [("TRACE_SECONDS", InvalidProblem), ("TRACE_BYTES", OutOfMemory)]
+)
+def test_a_trace_has_limits(monkeypatch, limit, error):
+    monkeypatch.setattr(loading, limit, 0)
+    with pytest.raises(error, match="Tracing took more than 0"):
+        traced_model("gpt2", Question("1 GB", kernels="cpu"))
+
+
+DEEP = NARROW | {"model_type": "llama", "num_hidden_layers": 12}
+LATE_LAYERS_KEPT = {
+    "load_in_4bit": True,
+    "bnb_4bit_compute_dtype": "bfloat16",
+    "llm_int8_skip_modules": ["lm_head", *(f"model.layers.{n}.mlp" for n in (4, 6, 7, 8, 10))],
+}
+
+
+@pytest.mark.parametrize(
+    ("fields", "dials"),
+    [
+        ({"quantization_config": LATE_LAYERS_KEPT}, {}),
+        ({}, {"lora_targets": "layers.1.mlp.up_proj,layers.7.mlp.up_proj"}),
+    ],
+    ids=["unquantized", "LoRA"],
+)
+@pytest.mark.slow
+def test_a_setting_that_names_some_layers_counts_for_just_those(fields, dials):
+    asked = Question("L4", 2, 100, lora=4, kernels="cuda", **dials)
+    model = traced_here(DEEP | fields, asked)
+    assert template_errors(model, asked) == pytest.approx([0] * 6, abs=0.005)
+
+
+def test_a_configuration_that_asks_for_eager_attention_gets_it():
+    asked = Question("L4", 2, 2000)
+    fused, eager = (
+        Answer(traced_here(DEEP | fields, asked), asked).bytes_without_checkpoints
+        for fields in ({}, {"attn_implementation": "eager"})
+    )
+    scores = 2 * 4 * 2000**2
+    assert eager - fused > 12 * 4 * scores
+
+
+@pytest.mark.slow
+def test_the_most_tokens_are_found_when_images_take_more_than_the_default(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(LLAVA))
+    options = ["--memory", "20 GB", "--device", "cpu", "--images", "17", "--json"]
+    assert main(["fit", str(tmp_path), *options, "--tokens", "max"]) == 0
+    assert json.loads(capsys.readouterr().out)["question"]["tokens"] == 2048
