@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from knaplab.errors import InvalidPlan, InvalidProblem, OutOfMemory
+from knaplab.errors import InvalidPlan, InvalidProblem, OutOfMemory, PlanWarning
 from knaplab.experiments.check_report import CheckReport
 from knaplab.experiments.checking import check
 from knaplab.experiments.racing import race, sweep
@@ -17,6 +17,7 @@ from knaplab.solving import frontier, solve
 if TYPE_CHECKING:
     from knaplab.solvers.frontier import Frontier
 
+__version__ = "0.2.0"
 __all__ = [
     "CheckReport",
     "Frontier",
@@ -24,6 +25,7 @@ __all__ = [
     "InvalidProblem",
     "OutOfMemory",
     "Outcome",
+    "PlanWarning",
     "Problem",
     "Results",
     "Run",

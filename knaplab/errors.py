@@ -15,3 +15,7 @@ class InvalidPlan(ValueError):
 
 class OutOfMemory(MemoryError):
     """Work that cannot fit. The message says what is needed and what would fit."""
+
+
+class PlanWarning(UserWarning):
+    """A plan was changed, is not proved the best, or may not keep its limit."""
