@@ -10,12 +10,12 @@ import pytest
 
 import knaplab
 from knaplab import InvalidProblem, OutOfMemory
-from knaplab.bench.fit_suite import RUNS
 from knaplab.cli import main
 from knaplab.peak.catalogue import CARDS
 from knaplab.peak.checkpoints.plan import read_plan
 from knaplab.peak.fit import Answer, Question, bundled_model, model_names
 from knaplab.peak.fit.families import FOLDER
+from knaplab.peak.fit.published import RUNS
 
 PUBLISHED_PARAMETERS = {
     "llama3.2-1b": 1_235_814_400,

@@ -15,7 +15,13 @@ import torch
 
 import knaplab.pytorch as kt
 from knaplab import InvalidProblem, OutOfMemory
-from knaplab.bench.fit_suite import (
+from knaplab.cli import main
+from knaplab.peak.checkpoints.plan import read_plan
+from knaplab.peak.fit import Answer, Question, loading, traced_model
+from knaplab.peak.fit.families import FAMILIES
+from knaplab.peak.fit.models import configured
+from knaplab.pytorch import building
+from knaplab.pytorch.fit_accuracy import (
     OPTIONS,
     SMALL,
     real_error,
@@ -25,12 +31,6 @@ from knaplab.bench.fit_suite import (
     template_errors,
     traced_here,
 )
-from knaplab.cli import main
-from knaplab.peak.checkpoints.plan import read_plan
-from knaplab.peak.fit import Answer, Question, loading, traced_model
-from knaplab.peak.fit.families import FAMILIES
-from knaplab.peak.fit.models import configured
-from knaplab.pytorch import building
 from knaplab.pytorch.trace import template_tracer
 
 NARROW = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "vocab_size": 500}
@@ -107,7 +107,7 @@ def test_only_a_few_layers_of_a_deep_model_are_traced(monkeypatch):
     config = NARROW | {"model_type": "phi3", "num_hidden_layers": 9, "pad_token_id": 0}
     asked = Question("1 GB", 2, 77, "fp32", kernels="cpu")
     with monkeypatch.context() as patched:
-        patched.setattr(template_tracer, "watched", counting)
+        patched.setattr(template_tracer, "traced_pass", counting)
         model = traced_here(config, asked)
     assert max(depths) == 3
     other = Answer(model, asked).but(batch=5, tokens=1000).question
