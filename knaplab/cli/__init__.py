@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import Any, NoReturn
 
+from knaplab import __version__
 from knaplab.cli import bench, capture, check, fit, serve, solve
 
 EXAMPLES = """examples:
@@ -31,6 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         description="A lab for PyTorch's activation-memory planner.",
         epilog=EXAMPLES,
     )
+    parser.add_argument("--version", action="version", version=f"knaplab {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
     serve.register(parser, commands)
     for module in (fit, solve, check, capture, bench):

@@ -49,7 +49,7 @@ def _run(options: argparse.Namespace) -> int:
             raise ValueError(f"There is no suite {name!r}: choose from {', '.join(_SUITES)}.")
     os.environ["OMP_NUM_THREADS"] = "1"  # One thread each, set before torch loads.
     from knaplab.bench import Report
-    from knaplab.experiments.runs_file import environment
+    from knaplab.experiments.run import environment
 
     print("; ".join(f"{key} {value}" for key, value in environment().items()))
     report = Report()

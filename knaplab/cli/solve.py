@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from knaplab.errors import InvalidProblem
-from knaplab.formats import loads, read, write
+from knaplab.formats import MAX_FILE_BYTES, loads, read, write
 from knaplab.formats.problems import solution_fields
-from knaplab.formats.reader import read_limited
 from knaplab.formats.writer import format_of
 from knaplab.problem import Problem, Solution, Status
 from knaplab.solvers import functions
@@ -114,7 +113,7 @@ def _read(options: argparse.Namespace) -> Problem:
     if options.file == "-":
         if sys.stdin is None:
             raise InvalidProblem("Standard input is closed: name a file.")
-        return loads(read_limited(sys.stdin.buffer), name="standard input", **choices)
+        return loads(sys.stdin.buffer.read(MAX_FILE_BYTES + 1), name="standard input", **choices)
     try:
         return read(options.file, **choices)
     except OSError as error:

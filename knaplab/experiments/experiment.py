@@ -15,8 +15,8 @@ from knaplab.errors import InvalidProblem
 from knaplab.experiments.display import plan_charts, race_charts, sweep_charts, verdicts
 from knaplab.experiments.display.style import Figure
 from knaplab.experiments.run import Origin, Outcome, Run
-from knaplab.experiments.runs_file import Outline
 from knaplab.formats.examples import FAMILIES, example, example_names, generate
+from knaplab.formats.problems import Outline
 from knaplab.problem import Problem, Solution
 from knaplab.solvers.function_source import variable_for
 from knaplab.solvers.registry import TABLE

@@ -10,8 +10,7 @@ from knaplab.experiments import display
 from knaplab.experiments.display import markup, sweep_charts, verdicts
 from knaplab.experiments.display.style import Figure
 from knaplab.experiments.experiment import RUNS_FILE, Experiment, experiments, repeating_code, when
-from knaplab.experiments.run import Run
-from knaplab.experiments.runs_file import environment
+from knaplab.experiments.run import Run, environment
 
 # The browser itself then refuses every request, whatever a name in the data may hold.
 _POLICY = (

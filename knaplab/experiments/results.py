@@ -1,7 +1,4 @@
-"""What `race`, `sweep` and `read_runs` return.
-
-`write`, which adds reports to what the formats can hold, and `read_runs`.
-"""
+"""`Results`, which `race` and `sweep` return, and the public `write` and `read_runs`."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -22,9 +19,7 @@ from knaplab.experiments.experiment import (
 from knaplab.experiments.report import report
 from knaplab.experiments.run import Run
 from knaplab.experiments.runs_file import parse_runs, runs_table
-from knaplab.formats.files import check_size, write_atomically
-from knaplab.formats.reader import naming, read_limited
-from knaplab.formats.writer import Writable
+from knaplab.formats.files import naming, read_bytes, write_atomically
 
 if TYPE_CHECKING:
     import pandas
@@ -124,7 +119,7 @@ class Results(Sequence[Run]):
 
 
 def _overlaid(parts: Sequence[Experiment]) -> Experiment:
-    """Numbering the solvers keeps two machines' runs out of one median."""
+    """Join experiments for one chart. Solvers are numbered, so that their medians stay apart."""
     whole = Experiment(
         [
             replace(run, solver=f"{run.solver} [{number}]")
@@ -136,7 +131,7 @@ def _overlaid(parts: Sequence[Experiment]) -> Experiment:
     return whole
 
 
-def write(thing: Writable, path: str | os.PathLike[str]) -> None:
+def write(thing: object, path: str | os.PathLike[str]) -> None:
     """Write a problem, a solution, or runs. A failure leaves an older file whole.
 
     Parameters
@@ -148,7 +143,7 @@ def write(thing: Writable, path: str | os.PathLike[str]) -> None:
         A name that ends in ".json" or ".csv", or for a report on runs in ".html". JSON keeps
         everything. A problem's CSV keeps its items, but not its budget or description.
     """
-    file = Path(path).expanduser()
+    file = Path(path)
     if file.suffix.lower() not in (".html", ".htm"):
         formats.write(thing, path)
         return
@@ -169,7 +164,5 @@ def read_runs(path: str | os.PathLike[str]) -> Results:
     InvalidProblem
         If it holds no runs, is damaged, or has totals that do not follow from its plans.
     """
-    file = Path(path).expanduser()
-    with naming(file.name), file.open("rb") as stream:
-        check_size(file.stat().st_size)
-        return Results(parse_runs(read_limited(stream)))
+    with naming(Path(path).name):
+        return Results(parse_runs(read_bytes(path)))

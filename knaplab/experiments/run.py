@@ -1,19 +1,28 @@
-"""What one measured solve leaves behind.
+"""A measured solve (`Run`), the machine that it ran on, and how its plan is judged.
 
-The one judgement of a run, which every sentence, table, chart and file reads.
+Every sentence, table, chart and file takes its verdict from `judge`, so that they all agree.
 """
 
+import os
+import platform
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import StrEnum
+from functools import cache
+from importlib import metadata
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 from knaplab.problem import Problem, ReadOnlyDict, Solution, Status
 from knaplab.solvers.registry import TABLE
 from knaplab.units import format_seconds, format_share, format_size
+
+_PACKAGES = ("knaplab", "numpy", "numba", "scipy", "torch")
 
 
 class Outcome(StrEnum):
@@ -64,6 +73,43 @@ class Origin:
     experiment: str = ""
     date: str = ""
     definition: str = ""
+
+
+@cache
+def environment() -> Mapping[str, str]:
+    """Describe this installation and machine, without importing the packages or naming the host."""
+    facts = {
+        **{package: _version(package) for package in _PACKAGES},
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.release()} {platform.machine()}",
+        "processor": _processor(),
+        "cores": str(_cores()),
+        "ram_bytes": str(psutil.virtual_memory().total),
+    }
+    return ReadOnlyDict(facts)
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _processor() -> str:
+    # On Linux, platform.processor() gives no more than the architecture.
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text(errors="replace").splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def _cores() -> int:
+    """The logical cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,123 +1,56 @@
-"""Runs back from their JSON. It is only data, and its totals are checked against its plans.
+"""Runs as JSON and CSV, and back from JSON.
 
-The versions and hardware that a measurement depends on.
-
-The problem of a run whose file does not hold the items.
-
-Measured runs as records, with what it takes to show and to repeat them.
+A file is only data: nothing in it is executed, and its totals are checked against its plans.
 """
 
 import math
-import os
-import platform
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import fields, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from enum import StrEnum
-from functools import cache
-from importlib import metadata
-from pathlib import Path
 from types import NoneType
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
-import psutil
 
 from knaplab.errors import InvalidProblem
-from knaplab.experiments.run import Best, Judgement, Origin, Outcome, Run, Sample, Standing, judge
-from knaplab.formats.documents import parse_json, unseal
-from knaplab.formats.files import MAX_ITEMS, decode
-from knaplab.formats.problems import parse_problem, problem_fields
-from knaplab.formats.reader import naming
+from knaplab.experiments.run import (
+    Best,
+    Judgement,
+    Origin,
+    Outcome,
+    Run,
+    Sample,
+    Standing,
+    environment,
+    judge,
+)
+from knaplab.formats.documents import dump_document, load_document
+from knaplab.formats.files import MAX_ITEMS, naming
+from knaplab.formats.problems import Outline, parse_problem, problem_fields
+from knaplab.formats.writer import ENCODERS, csv_bytes
 from knaplab.problem import Problem, ReadOnlyDict, Solution, Status
 from knaplab.solvers.support import integers
-from knaplab.units import format_size
-
-_PACKAGES = ("knaplab", "numpy", "numba", "scipy", "torch")
-
-
-@cache
-def environment() -> Mapping[str, str]:
-    """Describe this installation and machine, without importing the packages or naming the host."""
-    facts = {
-        **{package: _version(package) for package in _PACKAGES},
-        "python": platform.python_version(),
-        "system": f"{platform.system()} {platform.release()} {platform.machine()}",
-        "processor": _processor(),
-        "cores": str(_cores()),
-        "ram_bytes": str(psutil.virtual_memory().total),
-    }
-    return ReadOnlyDict(facts)
-
-
-def _version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "not installed"
-
-
-def _processor() -> str:
-    # On Linux, platform.processor() gives no more than the architecture.
-    with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text(errors="replace").splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
-
-
-def _cores() -> int:
-    """The logical cores that this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-NO_ITEMS = (
-    "This problem comes from a file of runs that does not hold its items: "
-    "read or generate the problem itself."
-)
-
-
-class Outline(Problem):
-    """It has a length, a budget and a description. Its ``memory`` and ``runtime`` are None."""
-
-    _items: int
-
-    def __init__(
-        self, items: int, budget: float, title: str, runtime_unit: str, about: dict[str, str]
-    ) -> None:
-        vars(self).update(dict.fromkeys(field.name for field in fields(Problem)), random=())
-        vars(self).update(_items=items, budget=budget, title=title, runtime_unit=runtime_unit)
-        vars(self).update(about=ReadOnlyDict(about))
-
-    @property
-    def _exact_memory(self) -> NoReturn:
-        raise InvalidProblem(NO_ITEMS)
-
-    _exact_runtime = _exact_memory
-
-    def __len__(self) -> int:
-        return self._items
-
-    def _arguments(self) -> dict[str, Any]:
-        return super()._arguments() | {"memory": self._items}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Outline, (len(self), self.budget, self.title, self.runtime_unit, dict(self.about))
-
-    def _summary(self) -> dict[str, str]:
-        items = f"{len(self):,}, not in the file"
-        return {"title": self.title, "items": items, "budget": format_size(self.budget)}
-
 
 _RESULTS = ("seconds", "peak_bytes", "memory", "runtime_saved", "message")
 _SETTINGS = ("ram_cap", "time_limit", "cells", "threads")
+_WORDS = {str: "text", int: "a number, zero or more", list: "a list", dict: "an object"}
+_NUMBER, _LARGEST = (int, float), 1e300
+
+_Member = TypeVar("_Member", bound=StrEnum)
 
 
-def runs_fields(runs: Sequence[Run]) -> dict[str, Any]:
-    """Return runs as JSON holds them. Each problem's items stand once, in "problems"."""
+def _encode(runs: list[Run], format: str) -> bytes:
+    if format == "json":
+        return dump_document("runs", _runs_fields(runs))
+    return csv_bytes(runs_table(runs))
+
+
+ENCODERS[Run] = _encode
+
+
+def _runs_fields(runs: Sequence[Run]) -> dict[str, Any]:
+    """Return runs as JSON holds them. Each problem's items appear once, in "problems"."""
     runs = _with_machines(runs)
     machine, kept = runs[0].origin.machine, _problems_to_keep(runs)
     records = []
@@ -161,7 +94,7 @@ def _with_machines(runs: Sequence[Run]) -> list[Run]:
 
 
 def _problems_to_keep(runs: Sequence[Run]) -> dict[Problem, int]:
-    """The smallest first, for as long as the file stays within what the reader takes."""
+    """Number the problems whose items are written: the smallest, up to the reader's limit."""
     whole = dict.fromkeys(run.problem for run in runs if not isinstance(run.problem, Outline))
     kept: dict[Problem, int] = {}
     items = 0
@@ -205,31 +138,18 @@ def _run_record(judgement: Judgement) -> dict[str, Any]:
     }
 
 
-Choice = TypeVar("Choice", bound=StrEnum)
-
-_NUMBER, _LARGEST = (int, float), 1e300
-_WORDS = {str: "text", int: "a number, zero or more", list: "a list", dict: "an object"}
-
-
 def holds_runs(data: bytes) -> bool:
-    """Whether a file begins as those of runs do, which is quick to see."""
+    """Whether a file holds runs, judged from its first bytes without parsing it."""
     return bool(re.search(rb'"kind"\s*:\s*"runs"', data[:200]))
 
 
 def parse_runs(data: bytes) -> list[Run]:
-    """Read the runs of any version. The first kept neither items nor plans."""
-    text = decode(data)[0]
-    if not text.lstrip().startswith("{"):
-        raise InvalidProblem(
-            "This is not JSON. Runs reopen from their JSON, not a CSV or a report."
-        )
-    kind, document = unseal(parse_json(text))
-    if kind != "runs":
-        raise InvalidProblem(f"The file holds a {kind[:40]!r}, not runs: open it as a problem.")
+    """Read runs from a file's bytes. Where it lacks a problem's items, that is an `Outline`."""
+    document = load_document(data, "runs")
     machine = _texts(document, "environment")
     problems = [
         _whole_problem(_checked(each, "problems", dict))
-        for each in _field(document, "problems", list, NoneType) or []
+        for each in _field(document, "problems", list)
     ]
     runs = []
     for number, record in enumerate(_field(document, "runs", list), start=1):
@@ -246,10 +166,8 @@ def _whole_problem(fields: dict[str, Any]) -> Problem:
 
 
 def _run(record: dict[str, Any], problems: list[Problem], machine: ReadOnlyDict) -> Run:
-    problem, solver = (
-        _problem(_field(record, "problem", dict), problems),
-        _field(record, "solver", str),
-    )
+    problem = _problem(_field(record, "problem", dict), problems)
+    solver = _field(record, "solver", str)
     memory = _field(record, "memory", *_NUMBER, NoneType)
     runtime = status = bound = is_saved = solution = None
     if memory is not None:
@@ -269,7 +187,7 @@ def _run(record: dict[str, Any], problems: list[Problem], machine: ReadOnlyDict)
         if (*integers.totals(problem, is_saved), fits) != (memory, runtime, status is not None):
             raise InvalidProblem("Its totals are not those of its plan: the file was changed.")
         if status and memory is not None and runtime is not None and bound is not None:
-            reason = _field(record, "reason", str, NoneType) or ""
+            reason = _field(record, "reason", str)
             solution = Solution(problem, solver, is_saved, memory, runtime, status, bound, reason)
     return Run(
         problem,
@@ -287,11 +205,11 @@ def _run(record: dict[str, Any], problems: list[Problem], machine: ReadOnlyDict)
         cells=_field(record, "cells", int, NoneType),
         threads=_field(record, "threads", int),
         is_saved=is_saved,
-        printed=_field(record, "printed", str, NoneType) or "",
+        printed=_field(record, "printed", str),
         status=status,
         bound=bound,
         best=_best(_field(record, "best", list, NoneType)),
-        origin=_origin(_field(record, "origin", dict, NoneType), problem, machine),
+        origin=_origin(_field(record, "origin", dict), machine),
     )
 
 
@@ -308,10 +226,7 @@ def _problem(record: dict[str, Any], problems: list[Problem]) -> Problem:
     return problems[index]
 
 
-def _origin(record: dict[str, Any] | None, problem: Problem, machine: ReadOnlyDict) -> Origin:
-    if record is None:  # The Scaling tab used to name the experiment in the problem's description.
-        label = re.match(r"\d+\. (sweep|map|claims)", problem.about.get("experiment", ""))
-        return Origin(machine, label[1].replace("map", "sweep") if label else "")
+def _origin(record: dict[str, Any], machine: ReadOnlyDict) -> Origin:
     own = machine if record.get("machine") is None else _texts(record, "machine")
     return Origin(own, *(_field(record, key, str) for key in ("experiment", "date", "definition")))
 
@@ -331,7 +246,7 @@ def _sample(sample: Any) -> Sample:
     return Sample(seconds, size, _checked(sample[2], "samples", *_NUMBER, NoneType))
 
 
-def _member(record: dict[str, Any], key: str, choices: type[Choice]) -> Choice:
+def _member(record: dict[str, Any], key: str, choices: type[_Member]) -> _Member:
     if record.get(key) not in list(choices):
         raise InvalidProblem(f'"{key}" is {record.get(key)!r:.60}: give {" or ".join(choices)}.')
     return choices(record[key])

@@ -10,8 +10,7 @@ from knaplab.errors import InvalidPlan, OutOfMemory
 from knaplab.experiments import messages, precompile
 from knaplab.experiments.messages import Finished, Job
 from knaplab.experiments.monitor import History, OnSample, Worker
-from knaplab.experiments.run import Best, Origin, Outcome, Run
-from knaplab.experiments.runs_file import environment
+from knaplab.experiments.run import Best, Origin, Outcome, Run, environment
 from knaplab.experiments.transcript import users_traceback
 from knaplab.problem import Problem, Solution, Status, checked_problem
 from knaplab.solvers import function_source, functions

@@ -1,44 +1,59 @@
-"""The JSON around everything that we write (format, version, kind), and safe parsing."""
+"""Our JSON files: the one place that writes them, opens them and upgrades old ones.
+
+Each is an object with "format", "version" and "kind", followed by the fields of its kind.
+"""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from knaplab.errors import InvalidProblem
-from knaplab.formats.files import MAX_JSON_DEPTH, MAX_JSON_VALUES, check_size
+from knaplab.formats.files import MAX_JSON_DEPTH, MAX_JSON_VALUES, check_size, decode
 
 FORMAT = "knaplab"
-# The newest version of each kind of file that has more than one.
-VERSIONS = {"checkpoint plan": 3}
+# The current version of each kind of file, and what opens it.
+KINDS = {
+    "problem": (1, "knaplab.read"),
+    "problems": (1, "knaplab.read"),
+    "solution": (1, "knaplab.read"),
+    "runs": (1, "knaplab.read_runs, or Open runs"),
+    "step": (1, "knaplab.peak.read_step, or the Peak tab"),
+    "checkpoint plan": (3, "knaplab.pytorch.apply"),
+}
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _SLICE = 2**20
 
 
-def seal(kind: str, fields: Mapping[str, Any], version: int = 1) -> bytes:
-    """Write fields under the envelope, one to a line so that files compare well."""
-    document = {"format": FORMAT, "version": version, "kind": kind, **fields}
+def dump_document(kind: str, fields: Mapping[str, Any]) -> bytes:
+    """Return a file in its kind's current version, one field to a line so that diffs are short."""
+    document = {"format": FORMAT, "version": KINDS[kind][0], "kind": kind, **fields}
     encode = json.JSONEncoder(allow_nan=False, default=_plain_number).encode
     lines = (f" {encode(key)}: {encode(value)}" for key, value in document.items())
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
 
-def has_envelope(document: Any) -> bool:
-    """Whether a document claims a format. A table may have a column called "format", too."""
-    return isinstance(document, dict) and isinstance(document.get("format"), str)
+def load_document(data: bytes, kind: str) -> dict[str, Any]:
+    """Return the fields of a file that must be of one kind, upgraded to the current version."""
+    check_size(len(data))
+    text = decode(data)[0]
+    if not text.lstrip().startswith(("{", "[")):
+        raise InvalidProblem(f"This is not JSON: give a JSON file of the kind {kind!r}.")
+    return fields_of(parse_json(text), kind)
 
 
-def unseal(document: Any) -> tuple[str, dict[str, Any]]:
-    """Check a parsed document's envelope, and return its kind and its other fields."""
+def fields_of(document: Any, *kinds: str) -> dict[str, Any]:
+    """`load_document`, for JSON that is already parsed and may be of any of some kinds."""
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise InvalidProblem(
-            f'This JSON is not a knaplab file: one is an object with "format": "{FORMAT}", '
-            '"version": 1, "kind": "problem", and the lists "memory" and "runtime".'
+            f'This JSON is not a knaplab file: give an object with "format": "{FORMAT}", '
+            f'"version": {KINDS[kinds[0]][0]} and "kind": "{kinds[0]}", beside its own fields.'
         )
     version, kind = document.get("version"), document.get("kind")
-    newest = VERSIONS.get(str(kind), 1)
+    newest, opener = KINDS.get(str(kind), (1, ""))
     if type(version) is not int or version < 1:
         raise InvalidProblem(f'"version" is {version!r:.60}: give a whole number, now {newest}.')
     if version > newest:
@@ -46,9 +61,31 @@ def unseal(document: Any) -> tuple[str, dict[str, Any]]:
             f"The file is in version {version!r:.20} of the format, which is newer than this "
             f"knaplab reads (up to {newest}): upgrade knaplab."
         )
-    if not isinstance(kind, str):
-        raise InvalidProblem(f'"kind" is {kind!r:.60}: give text, such as "problem".')
-    return kind, {k: v for k, v in document.items() if k not in ("format", "version", "kind")}
+    if kind not in kinds:
+        advice = f"open it with {opener}" if opener else 'correct its "kind"'
+        raise InvalidProblem(f"The file is of the kind {kind!r:.40}, not {kinds[0]!r}: {advice}.")
+    fields = {k: v for k, v in document.items() if k not in ("format", "version", "kind")}
+    return _upgraded(kind, fields)
+
+
+def _upgraded(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """Add the fields that older files lack. Each kind's own reader then checks all of them."""
+    if kind == "checkpoint plan":  # Version 2 added the signature, and version 3 the others.
+        return {"signature": None, "chunks": None, "tiles": []} | fields
+    if kind == "runs" and isinstance(runs := fields.get("runs"), list):
+        runs = [_upgraded_run(run) if isinstance(run, dict) else run for run in runs]
+        return {"problems": []} | fields | {"runs": runs}
+    return fields
+
+
+def _upgraded_run(run: dict[str, Any]) -> dict[str, Any]:
+    """Early runs have no origin. The Scaling tab named their experiment in the problem instead."""
+    try:
+        label = re.findall(r"^\d+\. (sweep|map|claims)", run["problem"]["about"]["experiment"])[0]
+    except (LookupError, TypeError):
+        label = ""
+    origin = {"experiment": label.replace("map", "sweep"), "date": "", "definition": ""}
+    return {"printed": "", "reason": "", "origin": origin} | run
 
 
 def parse_json(text: str) -> Any:

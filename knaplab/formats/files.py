@@ -1,20 +1,19 @@
-"""Bytes into text, in the encodings that editors and spreadsheets save.
-
-How much a file may hold. Past these, it is refused before the costly work starts.
-
-Writes that replace a file whole or not at all.
-"""
+"""Files as bytes and text: the limits on their size, decoding, and atomic writes."""
 
 import errno
+import logging
 import os
 import re
 import secrets
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
 from knaplab.errors import InvalidProblem
 
+# A file past one of these is refused before the costly work starts.
 MAX_FILE_BYTES = 256 * 2**20
 MAX_ITEMS = 2_000_000
 MAX_COLUMNS = 16_384
@@ -23,6 +22,35 @@ MAX_JSON_DEPTH = 32
 MAX_JSON_VALUES = 16_000_000
 
 _FILLED_LINE = re.compile(r"\S[^\r\n]*")
+_ENCODINGS = ["utf-8", "windows-1252"]  # For a file without a byte-order mark.
+_AS_CSV = "save the sheet as CSV"
+_NOT_TEXT = {
+    b"\xd0\xcf\x11\xe0": f"an old or encrypted Excel workbook: {_AS_CSV} or .xlsx",
+    b"\x1f\x8b": "a gzip archive: unpack it",
+    b"\x28\xb5\x2f\xfd": "a Zstandard archive: unpack it",
+    b"\xfd7zXZ": "an xz archive: unpack it",
+    b"%PDF-": "a PDF: save the table as CSV",
+    b"PAR1\x15": "a Parquet table: save it as CSV",
+    b"<?xml": f"XML: {_AS_CSV}",
+}
+
+# `decode` words its own errors, so keep the library's warning off standard error.
+logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Put a file's name before the message of any `InvalidProblem` that is raised inside."""
+    try:
+        yield
+    except InvalidProblem as error:
+        raise InvalidProblem(f"{name}: {error}" if name else str(error)) from None
+
+
+def read_bytes(path: str | os.PathLike[str]) -> bytes:
+    """Read a file, but no more of it than `check_size` needs to refuse it."""
+    with Path(path).expanduser().open("rb") as stream:
+        return stream.read(MAX_FILE_BYTES + 1)
 
 
 def check_size(size: int) -> None:
@@ -49,55 +77,26 @@ def check_lines(text: str, *, spare: int) -> None:
         check_items(lines - spare)
 
 
-_AS_CSV = "save the sheet as CSV"
-_NOT_TEXT = {
-    b"\xd0\xcf\x11\xe0": f"an old or encrypted Excel workbook: {_AS_CSV} or .xlsx",
-    b"\x1f\x8b": "a gzip archive: unpack it",
-    b"\x28\xb5\x2f\xfd": "a Zstandard archive: unpack it",
-    b"\xfd7zXZ": "an xz archive: unpack it",
-    b"%PDF-": "a PDF: save the table as CSV",
-    b"PAR1\x15": "a Parquet table: save it as CSV",
-    b"<?xml": f"XML: {_AS_CSV}",
-}
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-_PLAIN = re.compile(r"[ -~\t\r\n]")
-
-
 def decode(data: bytes) -> tuple[str, list[str]]:
     """Return a file's text, and a note if its encoding had to be assumed."""
+    from bs4 import UnicodeDammit
+
     for magic, what in _NOT_TEXT.items():
         if data.startswith(magic):
             raise InvalidProblem(f"This is {what}.")
-    from charset_normalizer import from_bytes
-
-    # Its own ranking is made for prose, and takes some UTF-8 tables for Windows-1252. So it only
-    # lists the readings. Ours are mostly digits and delimiters, so the plainest is the right one.
-    readings = from_bytes(
-        data,
-        cp_isolation=_ENCODINGS,
-        threshold=99,
-        language_threshold=2,
-        preemptive_behaviour=False,
-    )
-    best = max(readings, key=lambda r: (_plainness(str(r)), r.encoding != "cp1252"), default=None)
-    text, is_assumed = str(best or ""), best is not None and best.encoding == "cp1252"
-    if (
-        (data and best is None)
-        or not _plainness(text)
-        or (is_assumed and re.search("^ï»¿|\0", text))
-    ):
+    decoded = UnicodeDammit(data, user_encodings=_ENCODINGS)
+    text, encoding = decoded.unicode_markup or "", decoded.original_encoding
+    # The library never fails: it guesses another encoding, or replaces bytes. Refuse both.
+    allowed = [mark] if (mark := decoded.detector.sniffed_encoding) else _ENCODINGS
+    is_guessed = encoding not in allowed or decoded.contains_replacement_characters
+    # Binary files, and UTF-16 without a byte-order mark, show as zeros. A later cell may hold one.
+    if text and (is_guessed or "\0" in (text if encoding == "windows-1252" else text[:20])):
         raise InvalidProblem(
             "This is not a text file that we read, or it is damaged or cut short: "
             "save it as UTF-8 CSV or JSON."
         )
     note = "Read as Windows-1252: if names look wrong, save the file as UTF-8."
-    return text.lstrip("\ufeff"), [note] * is_assumed
-
-
-def _plainness(text: str) -> float:
-    """The share of its two ends that is printable ASCII."""
-    ends = (text[:1000] + text[-1000:]).replace("\ufeff", "")
-    return len(_PLAIN.findall(ends)) / len(ends) if ends else 1
+    return text.lstrip("\ufeff"), [note] if encoding == "windows-1252" else []
 
 
 def line_breaks(text: str) -> int:
@@ -107,7 +106,7 @@ def line_breaks(text: str) -> int:
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     """Write beside the target, then rename over it. Links and permissions are kept."""
-    target = Path(os.path.realpath(path))
+    target = Path(os.path.realpath(Path(path).expanduser()))
     draft = target.with_name(f".knaplab-{secrets.token_hex(8)}.tmp")
     try:
         # A rename needs only the folder's permission. For root, access() is always true.
@@ -123,7 +122,7 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
             os.fsync(file.fileno())
         draft.replace(target)
     except OSError as error:
-        # The caller has never heard of the draft, so name their file.
+        # Name the caller's file, not the temporary one.
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
         if draft.exists():

@@ -1,17 +1,25 @@
-"""Problems and plans in our own JSON.
+"""Problems as files hold them: the drafts that parsers return, and the fields of our JSON."""
 
-What each format hands to the reader.
-"""
-
+import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from knaplab.errors import InvalidProblem
-from knaplab.formats.documents import unseal
+from knaplab.formats.documents import fields_of
 from knaplab.formats.tables.rows import Table
-from knaplab.problem import Problem, Solution
+from knaplab.problem import Problem, ReadOnlyDict, Solution
+from knaplab.units import format_size
+
+PROBLEM_FIELDS = (
+    *("title", "about", "budget", "full_memory", "knapsack_used_up_to", "runtime_unit"),
+    *("memory", "runtime", "names", "ops", "modules", "random"),
+)
+_NO_ITEMS = (
+    "This problem comes from a file of runs that does not hold its items: "
+    "read or generate the problem itself."
+)
 
 
 @dataclass
@@ -38,6 +46,40 @@ class Entry(NamedTuple):
     table: Table | None = None
 
 
+class Outline(Problem):
+    """The problem of a run whose file lacks the items: ``memory`` and ``runtime`` are None."""
+
+    _items: int
+
+    def __init__(
+        self, items: int, budget: float, title: str, runtime_unit: str, about: dict[str, str]
+    ) -> None:
+        vars(self).update(
+            dict.fromkeys(each.name for each in dataclasses.fields(Problem)), random=()
+        )
+        vars(self).update(_items=items, budget=budget, title=title, runtime_unit=runtime_unit)
+        vars(self).update(about=ReadOnlyDict(about))
+
+    @property
+    def _exact_memory(self) -> NoReturn:
+        raise InvalidProblem(_NO_ITEMS)
+
+    _exact_runtime = _exact_memory
+
+    def __len__(self) -> int:
+        return self._items
+
+    def _arguments(self) -> dict[str, Any]:
+        return super()._arguments() | {"memory": self._items}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Outline, (len(self), self.budget, self.title, self.runtime_unit, dict(self.about))
+
+    def _summary(self) -> dict[str, str]:
+        items = f"{len(self):,}, not in the file"
+        return {"title": self.title, "items": items, "budget": format_size(self.budget)}
+
+
 def listing(names: Sequence[str], most: int = 6) -> str:
     """Quote the first few of some names, for a message."""
     shown = ", ".join(f"{name[:60]!r}" for name in names[:most])
@@ -54,15 +96,11 @@ def distinct(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(taken)
 
 
-_PROBLEM_FIELDS = (
-    *("title", "about", "budget", "full_memory", "knapsack_used_up_to", "runtime_unit"),
-    *("memory", "runtime", "names", "ops", "modules", "random"),
-)
-
-
 def problem_fields(problem: Problem) -> dict[str, Any]:
     """Return everything about a problem, as JSON holds it."""
-    return {name: getattr(problem, name) for name in _PROBLEM_FIELDS} | {
+    if isinstance(problem, Outline):
+        raise InvalidProblem(_NO_ITEMS)
+    return {name: getattr(problem, name) for name in PROBLEM_FIELDS} | {
         "about": dict(problem.about),
         "memory": problem.memory.tolist(),
         "runtime": problem.runtime.tolist(),
@@ -85,27 +123,17 @@ def solution_fields(solution: Solution) -> dict[str, Any]:
 
 
 def find_problems(document: Any) -> list[Entry]:
-    """Return the problems in a parsed file. A plan holds the one that it solves."""
-    kind, fields = unseal(document)
-    if kind == "problem":
-        return [_instance(fields, "")]
-    if kind in ("solution", "checkpoint plan"):
-        return [_instance(fields.get("problem"), "")]
-    if kind == "runs":
-        raise InvalidProblem(
-            "The file is of the kind 'runs', not a problem: use knaplab.read_runs, or Open runs."
-        )
-    if kind != "problems":
-        raise InvalidProblem(
-            f'The file is of the kind {kind[:40]!r}: give a "problem", "problems" or "solution".'
-        )
+    """Return the problems in a parsed file of ours. A plan holds the one that it solves."""
+    fields = fields_of(document, "problem", "problems", "solution", "checkpoint plan")
+    if document["kind"] != "problems":
+        return [_entry(fields if document["kind"] == "problem" else fields.get("problem"), "")]
     problems = fields.get("problems")
     if not isinstance(problems, list) or not problems:
         raise InvalidProblem('"problems" is missing or empty: give a list of problems.')
-    return [_instance(each, f"problem {number}") for number, each in enumerate(problems, start=1)]
+    return [_entry(each, f"problem {number}") for number, each in enumerate(problems, start=1)]
 
 
-def _instance(fields: Any, fallback: str) -> Entry:
+def _entry(fields: Any, fallback: str) -> Entry:
     if not isinstance(fields, dict):
         raise InvalidProblem(
             f'A problem is {fields!r:.60}: give an object with "memory" and "runtime".'
@@ -116,9 +144,9 @@ def _instance(fields: Any, fallback: str) -> Entry:
 
 
 def parse_problem(fields: dict[str, Any]) -> Draft:
-    if unknown := [key for key in fields if key not in _PROBLEM_FIELDS]:
+    if unknown := [key for key in fields if key not in PROBLEM_FIELDS]:
         raise InvalidProblem(
-            f"A problem has no field {listing(unknown)}: use {', '.join(_PROBLEM_FIELDS)}."
+            f"A problem has no field {listing(unknown)}: use {', '.join(PROBLEM_FIELDS)}."
         )
     for key in ("memory", "runtime"):
         if not isinstance(fields.get(key), list):

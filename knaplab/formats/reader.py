@@ -2,17 +2,15 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
-from io import BufferedIOBase
 from pathlib import Path
-from typing import BinaryIO
 
 from knaplab.errors import InvalidProblem
 from knaplab.formats.benchmarks import find_benchmarks
-from knaplab.formats.documents import has_envelope, parse_json
-from knaplab.formats.files import MAX_FILE_BYTES, check_items, check_size, decode
+from knaplab.formats.documents import parse_json
+from knaplab.formats.files import check_items, check_size, decode, naming, read_bytes
 from knaplab.formats.problems import Entry, distinct, find_problems, listing
 from knaplab.formats.tables import workbook
 from knaplab.formats.tables.exports import as_one_document, json_table, printed_table
@@ -60,18 +58,8 @@ def read(
     InvalidProblem
         If the file is wrong, ambiguous or over a limit. The message says where, and how to fix it.
     """
-    file = Path(path).expanduser()
-    with naming(file.name), file.open("rb") as stream:
-        check_size(file.stat().st_size)
-        data = read_limited(stream)
-    return loads(
-        data, name=file.name, budget=budget, instance=instance, columns=columns, units=units
-    )
-
-
-def read_limited(stream: BinaryIO | BufferedIOBase) -> bytes:
-    """Read a stream, but no more of it than shows that it is over the limit."""
-    return stream.read(MAX_FILE_BYTES + 1)
+    data, name = read_bytes(path), Path(path).name
+    return loads(data, name=name, budget=budget, instance=instance, columns=columns, units=units)
 
 
 def loads(
@@ -167,7 +155,8 @@ def _find_instances(data: bytes, title: str, choices: Choices) -> tuple[list[Ent
         document = parse_json(as_one_document(text))
         if is_artifact(document):
             return [Entry("", lambda: parse_artifact(document, title))], notes
-        if has_envelope(document):
+        # A table may have a column called "format" too, but that is a list or an object.
+        if isinstance(document, dict) and isinstance(document.get("format"), str):
             return find_problems(document), notes
         return [entry(json_table(document, choices))], notes
     if _JSON_AFTER_A_LINE.match(text):
@@ -200,12 +189,3 @@ def _pick(instances: list[Entry], wanted: str | int | None) -> Entry:
         f"The file holds {len(names):,} problems{missing}: pick one with instance= or --instance, "
         f"by position from 1 or by name ({listing(names)})."
     )
-
-
-@contextmanager
-def naming(name: str) -> Iterator[None]:
-    """Put a file's name before the message of a fault in it."""
-    try:
-        yield
-    except InvalidProblem as error:
-        raise InvalidProblem(f"{name}: {error}" if name else str(error)) from None

@@ -1,35 +1,27 @@
-"""Problems, plans and runs out, as JSON or CSV."""
+"""The one writer: problems, solutions, runs and checkpoint plans, as JSON or CSV."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from knaplab.errors import InvalidProblem
-from knaplab.experiments.run import Run
-from knaplab.experiments.runs_file import NO_ITEMS, Outline, runs_fields, runs_table
-from knaplab.formats.documents import seal
+from knaplab.formats.documents import dump_document
 from knaplab.formats.files import write_atomically
 from knaplab.formats.problems import problem_fields, solution_fields
 from knaplab.formats.tables.header import parse_heading
 from knaplab.formats.tables.rows import guard, join_rows
 from knaplab.problem import Problem, Solution
 
-
-@runtime_checkable
-class Sealable(Protocol):
-    """Something of the planner's that knows its own JSON."""
-
-    def _sealed(self) -> bytes: ...
+# How to write a list of one class as "json" or "csv". Runs and checkpoint plans are defined in
+# layers above this one, so the modules that know their files add them here.
+ENCODERS: dict[type, Callable[[list[Any], str], bytes]] = {}
 
 
-Writable = Sealable | Problem | Solution | Run | Sequence[Problem] | Sequence[Run]
-
-
-def write(thing: Writable, path: str | os.PathLike[str]) -> None:
+def write(thing: object, path: str | os.PathLike[str]) -> None:
     """Write JSON or CSV, as `knaplab.write` does. A failure leaves an older file whole."""
-    write_atomically(Path(path).expanduser(), dumps(thing, format_of(path)))
+    write_atomically(path, dumps(thing, format_of(path)))
 
 
 def format_of(path: str | os.PathLike[str]) -> str:
@@ -43,69 +35,64 @@ def format_of(path: str | os.PathLike[str]) -> str:
     return suffix[1:]
 
 
-def dumps(thing: Writable, format: str = "json") -> bytes:
+def dumps(thing: object, format: str = "json") -> bytes:
     """Return the bytes that `write` would put in a "json" or "csv" file."""
     if format not in ("json", "csv"):
         raise InvalidProblem(f"format is {format!r:.60}: give 'json' or 'csv'.")
-    as_json = format == "json"
-    if isinstance(thing, Sealable):
-        if not as_json:
-            raise InvalidProblem("A checkpoint plan has no CSV form: end the name in .json.")
-        return thing._sealed()
-    if isinstance(thing, Outline):
-        raise InvalidProblem(NO_ITEMS)
     if isinstance(thing, Problem):
-        return seal("problem", problem_fields(thing)) if as_json else _csv(_items_table(thing))
+        fields = problem_fields(thing)
+        return dump_document("problem", fields) if format == "json" else csv_bytes(_items(fields))
     if isinstance(thing, Solution):
-        if as_json:
-            problem = problem_fields(thing.problem)
-            return seal("solution", solution_fields(thing) | {"problem": problem})
+        fields = problem_fields(thing.problem)
+        if format == "json":
+            return dump_document("solution", solution_fields(thing) | {"problem": fields})
         plan = ("saved" if saved else "recomputed" for saved in thing.is_saved.tolist())
-        return _csv(_items_table(thing.problem) | {"plan": plan})
+        return csv_bytes(_items(fields) | {"plan": plan})
 
-    things: list[Any] = list(thing) if isinstance(thing, Iterable) else [thing]
+    things = list(thing) if isinstance(thing, Iterable) else [thing]
     if not things:
         raise InvalidProblem("There is nothing to write: give at least one run or problem.")
-    if all(isinstance(each, Run) for each in things):
-        return seal("runs", runs_fields(things)) if as_json else _csv(runs_table(things))
-    if not all(isinstance(each, Problem) for each in things):
-        raise InvalidProblem(
-            f"Cannot write {_brief(thing)}: give a problem, a solution, a run, "
-            "or a list of runs or of problems."
-        )
-    if as_json:
-        return seal("problems", {"problems": [problem_fields(each) for each in things]})
-    if len(things) > 1:
-        raise InvalidProblem(f"A CSV file holds one problem, not {len(things)}: write JSON.")
-    return dumps(things[0], format)
+    for kind, encode in {Problem: _encode_problems, **ENCODERS}.items():
+        if all(isinstance(each, kind) for each in things):
+            return encode(things, format)
+    brief = f"a {type(thing).__name__}" if "\n" in repr(thing) else f"{thing!r:.60}"
+    raise InvalidProblem(
+        f"Cannot write {brief}: give a problem, a solution, a plan, runs, or a list of problems."
+    )
 
 
-def _brief(thing: object) -> str:
-    return f"a {type(thing).__name__}" if "\n" in repr(thing) else f"{thing!r:.60}"
+def _encode_problems(problems: list[Any], format: str) -> bytes:
+    if format == "json":
+        return dump_document("problems", {"problems": [*map(problem_fields, problems)]})
+    if len(problems) > 1:
+        raise InvalidProblem(f"A CSV file holds one problem, not {len(problems)}: write JSON.")
+    return dumps(problems[0], format)
 
 
-def _items_table(problem: Problem) -> dict[str, Iterable[Any]]:
-    unit, random = problem.runtime_unit, set(problem.random)
-    items, runtime = range(len(problem)), f"runtime ({unit})"
+def _items(fields: dict[str, Any]) -> dict[str, Iterable[Any]]:
+    """The CSV columns for a problem's fields."""
+    unit, random = fields["runtime_unit"], set(fields["random"])
+    items, runtime = range(len(fields["memory"])), f"runtime ({unit})"
     if not unit or parse_heading(runtime).words != ("runtime",):
         runtime = "runtime"
     columns = {
         "index": items,
-        "name": problem.names,
-        "operator": problem.ops,
-        "module": problem.modules,
-        "memory": problem.memory.tolist(),
-        runtime: problem.runtime.tolist(),
+        "name": fields["names"],
+        "operator": fields["ops"],
+        "module": fields["modules"],
+        "memory": fields["memory"],
+        runtime: fields["runtime"],
         "random": ["yes" if item in random else "no" for item in items] if random else None,
     }
     return {heading: cells for heading, cells in columns.items() if cells is not None}
 
 
-def _csv(columns: Mapping[str, Iterable[Any]]) -> bytes:
+def csv_bytes(columns: Mapping[str, Iterable[Any]]) -> bytes:
+    """Return a CSV file with these columns, in which no cell runs as a formula."""
     rows = zip(*(map(_cell, cells) for cells in columns.values()), strict=True)
     text = join_rows(chain([list(map(guard, columns))], rows))
     try:
-        # Excel takes a file without the mark for the system's old code page.
+        # Excel takes a file without a byte-order mark to be in the system's code page.
         return text.encode("ascii" if text.isascii() else "utf-8-sig")
     except UnicodeEncodeError as error:
         raise InvalidProblem(

@@ -194,7 +194,7 @@ def test_no_value_in_a_file_gives_a_raw_error(raced, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("runs.csv", "not JSON"), ("problem.json", "not runs")]
+    ("name", "cause"), [("runs.csv", "not JSON"), ("problem.json", "not 'runs'")]
 )
 def test_other_files_are_named(name, cause):
     with pytest.raises(InvalidProblem, match=f"{name}: .*{cause}"):

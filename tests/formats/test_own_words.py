@@ -82,6 +82,13 @@ def test_names_are_kept(heading):
 @pytest.mark.parametrize("rows", [1, 2, 60])
 def test_short_tables_are_read_in_the_encoding_that_they_have(name, rows):
     table = "Name;Size (MB);Time (µs)\n" + f"{name};616;9\n" * rows
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"):
         data = table.encode(encoding, "replace")
         assert decode(data)[0] == data.decode(encoding)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("title", ["", "\n", "Größe\n", "归一化" * 10 + "\n"])
+def test_utf_16_without_a_byte_order_mark_is_refused(encoding, title):
+    with pytest.raises(InvalidProblem, match="save it as UTF-8"):
+        loads(f"{title}memory,runtime\n1,2\n".encode(encoding), budget=1)

@@ -133,7 +133,7 @@ def test_brackets_inside_text_are_not_nesting():
 
 def test_importing_and_describing_the_environment_load_nothing_heavy():
     script = (
-        "import sys, knaplab.experiments.runs_file as e; found = e.environment();"
+        "import sys, knaplab.experiments.run as e; found = e.environment();"
         "assert not {'numba', 'scipy', 'torch'} & set(sys.modules);"
         "import numpy; assert found['numpy'] == numpy.__version__ and int(found['cores']) > 0"
     )

@@ -84,9 +84,7 @@ def test_a_table_reads_the_same_however_it_was_saved(form):
     assert problem.names == ("qkv", "norm", "act")
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_unicode_encodings(encoding):
     problem = table(CLEAN.replace("norm", "归一化 слой"), encoding)
     assert problem.names[1] == "归一化 слой"

@@ -1,6 +1,6 @@
-"""A choice of checkpoints for one model: as an object, as a file, and as plain code.
+"""A checkpoint plan for one model, and its JSON file.
 
-Read a plan's file, and refuse one that would fail later or be applied in part.
+Reading refuses a plan that would fail later, or that could be applied only in part.
 """
 
 import itertools
@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from knaplab.errors import InvalidProblem
-from knaplab.formats.documents import parse_json, seal, unseal
-from knaplab.formats.files import decode
-from knaplab.formats.problems import problem_fields
-from knaplab.formats.reader import naming, read_limited
+from knaplab.formats.documents import dump_document, load_document
+from knaplab.formats.files import naming, read_bytes
+from knaplab.formats.problems import PROBLEM_FIELDS, problem_fields
+from knaplab.formats.writer import ENCODERS
 from knaplab.peak.checkpoints.choices import Chunks, Splits, Tiles
 from knaplab.peak.checkpoints.device import Device
 from knaplab.peak.checkpoints.export import Names, source_of
@@ -28,7 +28,6 @@ from knaplab.problem import Problem, Status, summary_html, summary_text
 from knaplab.units import format_seconds, format_share, format_size
 
 KIND = "checkpoint plan"
-SINCE = {"signature": 2, "chunks": 3, "tiles": 3}  # The version of the file that added a field.
 
 
 class BlockPlan(NamedTuple):
@@ -39,7 +38,7 @@ class BlockPlan(NamedTuple):
     saved
         The operations whose results its checkpoint saves, each as "module:operator".
     buffers
-        The tensors of its own that it writes to.
+        The block's own tensors that its forward pass writes to.
     shapes
         The largest shape of each tensor that it was planned to be called with.
     """
@@ -52,7 +51,7 @@ class BlockPlan(NamedTuple):
 
 
 class Identity(NamedTuple):
-    """What tells one model from another, whatever the values of its weights."""
+    """Identifies a model's architecture and size, whatever the values of its weights."""
 
     digest: str
     parameters: int
@@ -134,13 +133,6 @@ class CheckpointPlan:
         )
         return source_of(heading, groups, self.splits)
 
-    def _sealed(self) -> bytes:
-        document = {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
-        # The lowest version that holds the plan, as more releases read that.
-        version = 3 if any(self.splits) else 2 if self.signature else 1
-        later = [name for name, since in SINCE.items() if since > version]
-        return seal(KIND, {k: v for k, v in document.items() if k not in later}, version)
-
     def _summary(self) -> dict[str, str]:
         checkpointed = [block for block in self.blocks if block.checkpoint]
         selective = sum(bool(block.saved) for block in checkpointed)
@@ -167,6 +159,19 @@ class CheckpointPlan:
         return summary_html("CheckpointPlan", self._summary())
 
 
+def _encode(plans: list[CheckpointPlan], format: str) -> bytes:
+    if format != "json":
+        raise InvalidProblem("A checkpoint plan has no CSV form: end the name in .json.")
+    if len(plans) > 1:
+        raise InvalidProblem(f"A file holds one checkpoint plan, not {len(plans)}: write each.")
+    return dump_document(
+        KIND, {f.name: _plain(getattr(plans[0], f.name)) for f in fields(plans[0])}
+    )
+
+
+ENCODERS[CheckpointPlan] = _encode
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, Problem):
         return problem_fields(value)
@@ -175,24 +180,17 @@ def _plain(value: Any) -> Any:
     return [*map(_plain, value)] if isinstance(value, tuple) else value
 
 
-_RECORDS = (CheckpointPlan, BlockPlan, Identity, Device, StepSignature, Loop, Chunks, Tiles)
-_PROBLEM_FIELDS = set(problem_fields(Problem([], [], 0)))
-
-
 def read_plan(path: str | os.PathLike[str]) -> CheckpointPlan:
     """Read a plan that `knaplab.write` or ``knaplab fit`` wrote."""
-    file = Path(path).expanduser()
-    with naming(file.name), file.open("rb") as stream:
-        kind, document = unseal(parse_json(decode(read_limited(stream))[0]))
-        if kind != KIND:
-            raise InvalidProblem(f'The file is of the kind {kind[:40]!r}: give a "{KIND}".')
-        plan: CheckpointPlan = _typed({"tiles": []} | document, CheckpointPlan, "the plan")
+    with naming(Path(path).name):
+        document = load_document(read_bytes(path), KIND)
+        plan: CheckpointPlan = _typed(document, CheckpointPlan, "the plan")
         check_plan(plan)
         return plan
 
 
 def check_plan(plan: CheckpointPlan) -> None:
-    """Refuse what no model could make right."""
+    """Refuse a plan that is invalid whatever model it is applied to."""
     loop = plan.step.loop
     sizes = {"peak": plan.peak, "limit": plan.limit, "shards": plan.shards, "passes": loop.passes}
     if plan.chunks:
@@ -241,7 +239,7 @@ def _overlap(paths: Sequence[str]) -> bool:
 
 
 def _typed(value: Any, kind: Any, name: str) -> Any:
-    """Check parsed JSON against an annotation, and build what that names."""
+    """Check parsed JSON against a type annotation, and build a value of that type."""
     origin, inner = typing.get_origin(kind), typing.get_args(kind)
     if origin is types.UnionType:
         return None if value is None else _typed(value, inner[0], name)
@@ -249,9 +247,9 @@ def _typed(value: Any, kind: Any, name: str) -> Any:
         return tuple(_typed(each, inner[0], name) for each in value)
     if origin is dict and isinstance(value, dict):
         return {key: _typed(each, inner[1], name) for key, each in value.items()}
-    if kind is Problem and isinstance(value, Mapping) and set(value) == _PROBLEM_FIELDS:
+    if kind is Problem and isinstance(value, Mapping) and set(value) == set(PROBLEM_FIELDS):
         return Problem(**value)
-    if kind in _RECORDS and isinstance(value, dict):
+    if (kind is CheckpointPlan or hasattr(kind, "_fields")) and isinstance(value, dict):
         hints = typing.get_type_hints(kind)
         if unknown := sorted(value.keys() - hints.keys()):
             raise InvalidProblem(

@@ -1,9 +1,4 @@
-"""One forward and backward pass, as plain arrays.
-
-Training steps in our JSON, plain or compressed with gzip.
-
-The training steps of real models that ship with the package.
-"""
+"""A compiled training step as plain arrays, its JSON file, and the bundled examples."""
 
 import gzip
 import io
@@ -18,9 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from knaplab.errors import InvalidProblem
-from knaplab.formats.documents import has_envelope, parse_json, seal, unseal
-from knaplab.formats.files import check_size, write_atomically
-from knaplab.formats.reader import naming, read_limited
+from knaplab.formats.documents import dump_document, load_document
+from knaplab.formats.files import MAX_FILE_BYTES, naming, read_bytes, write_atomically
 from knaplab.problem import (
     as_list,
     check_descriptions,
@@ -33,8 +27,9 @@ from knaplab.units import Integers, Mask, format_runtime, format_size
 
 OURS, STOCK, CHECKPOINT = "knaplab", "PyTorch's budgets", "Checkpoint of each block"
 
+_EXAMPLES, _SUFFIX = Path(__file__).with_name("steps"), ".json.gz"
+_GZIP_START = b"\x1f\x8b"
 _LARGEST_TOTAL = 2**60
-
 _TENSOR_SETS = ("outputs", "gradients", "never_recomputed", "never_saved")
 _OP_SETS = ("movable", "pointwise", "reductions")
 
@@ -258,43 +253,30 @@ def _check_order(step: Step) -> None:
             )
 
 
-_GZIP_START = b"\x1f\x8b"
-
-
 def write_step(step: Step, path: str | os.PathLike[str]) -> None:
     """Write a step to a name that ends in ".json", or in ".json.gz" to compress it."""
-    file = Path(path).expanduser()
+    file = Path(path)
     if not file.name.lower().endswith((".json", ".json.gz")):
         raise InvalidProblem(f"Cannot write {file.name!r}: end the name in .json or .json.gz.")
     columns = {column.name: getattr(step, column.name) for column in fields(Step)}
-    data = seal("step", columns | {"stock": list(step.stock.items())})
+    data = dump_document("step", columns | {"stock": list(step.stock.items())})
     write_atomically(file, gzip.compress(data, mtime=0) if file.suffix.lower() == ".gz" else data)
 
 
 def read_step(path: str | os.PathLike[str]) -> Step:
     """Read a step that `write_step` or ``knaplab capture --step`` wrote."""
-    file = Path(path).expanduser()
-    with naming(file.name), file.open("rb") as stream:
-        return parse_step(read_limited(stream))
+    with naming(Path(path).name):
+        return parse_step(read_bytes(path))
 
 
 def parse_step(data: bytes) -> Step:
     """`read_step`, for a file's bytes."""
-    check_size(len(data))
-    try:
-        if data.startswith(_GZIP_START):
-            data = read_limited(gzip.GzipFile(fileobj=io.BytesIO(data)))
-            check_size(len(data))
-        text = data.decode("utf-8-sig")
-    except (OSError, EOFError, zlib.error, UnicodeDecodeError):
-        raise InvalidProblem("The file is damaged, or is not JSON: copy it again.") from None
-    if not has_envelope(document := parse_json(text)):
-        raise InvalidProblem("This is not a knaplab file: make a step with knaplab capture --step.")
-    kind, columns = unseal(document)
-    if kind != "step":
-        raise InvalidProblem(
-            f'The file is of the kind {kind[:40]!r}: give a "step", from knaplab capture --step.'
-        )
+    if data.startswith(_GZIP_START):
+        try:
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_FILE_BYTES + 1)
+        except (OSError, EOFError, zlib.error):
+            raise InvalidProblem("The file is damaged or cut short: copy it again.") from None
+    columns = load_document(data, "step")
     known = {column.name: column for column in fields(Step)}
     if unknown := [name for name in columns if name not in known]:
         raise InvalidProblem(f"A step has no field {unknown[0]!r:.60}: remove it.")
@@ -308,13 +290,9 @@ def parse_step(data: bytes) -> Step:
     return Step(**columns)
 
 
-_FOLDER = Path(__file__).with_name("steps")
-_SUFFIX = ".json.gz"
-
-
 def step_names() -> tuple[str, ...]:
     """Return the names that `example_step` takes, in alphabetical order."""
-    return tuple(sorted(path.name.removesuffix(_SUFFIX) for path in _FOLDER.glob(f"*{_SUFFIX}")))
+    return tuple(sorted(path.name.removesuffix(_SUFFIX) for path in _EXAMPLES.glob(f"*{_SUFFIX}")))
 
 
 @cache
@@ -324,4 +302,4 @@ def example_step(name: str) -> Step:
         raise InvalidProblem(
             f"There is no example step {name!r:.60}: choose from {', '.join(step_names())}."
         )
-    return read_step(_FOLDER / f"{name}{_SUFFIX}")
+    return read_step(_EXAMPLES / f"{name}{_SUFFIX}")

@@ -8,7 +8,7 @@ from typing import Any
 
 from traitlets import Int, Unicode
 
-from knaplab.formats.reader import naming
+from knaplab.formats.files import naming
 from knaplab.peak import Step
 from knaplab.peak.checkpoints.device import OPTIMIZERS, Device, Optimizer, reserve_of
 from knaplab.peak.graph.saved_set import PeakPlan, checkpoint_blocks

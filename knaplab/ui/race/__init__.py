@@ -13,8 +13,8 @@ from ipywidgets import HTML
 from knaplab.experiments.display import markup, plan_charts, race_charts, style, verdicts
 from knaplab.experiments.experiment import Experiment
 from knaplab.experiments.results import Results
-from knaplab.experiments.runs_file import Outline
 from knaplab.formats.examples import FAMILIES
+from knaplab.formats.problems import Outline
 from knaplab.problem import Problem, Solution, checked_problem
 from knaplab.solvers.registry import SOLVERS, Solver
 from knaplab.ui.race.state import PRESETS, Race, RaceState

@@ -17,8 +17,8 @@ from knaplab.experiments.display import verdicts
 from knaplab.experiments.experiment import Experiment, where_and_when
 from knaplab.experiments.results import Results
 from knaplab.experiments.run import Run, Sample
-from knaplab.experiments.runs_file import Outline
 from knaplab.formats.examples import FAMILIES, example, generate
+from knaplab.formats.problems import Outline
 from knaplab.problem import Problem
 from knaplab.solvers.registry import SOLVERS, Solver
 from knaplab.solvers.support import needs

@@ -18,7 +18,7 @@ from traitlets import Bool, HasTraits, Int, Unicode
 from knaplab.errors import InvalidProblem
 from knaplab.experiments.experiment import Experiment, experiments
 from knaplab.experiments.runs_file import parse_runs
-from knaplab.formats.reader import naming
+from knaplab.formats.files import naming
 from knaplab.formats.tables.table import Layout
 from knaplab.problem import Problem
 from knaplab.solvers.functions import following_edits

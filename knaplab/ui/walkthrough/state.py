@@ -9,7 +9,8 @@ import numpy as np
 from traitlets import Bool, Int, Unicode
 
 from knaplab.errors import InvalidProblem
-from knaplab.formats.reader import naming, parse
+from knaplab.formats.files import naming
+from knaplab.formats.reader import parse
 from knaplab.formats.tables.rows import Choices, guard, join_rows
 from knaplab.problem import Problem
 from knaplab.solvers import walkthrough

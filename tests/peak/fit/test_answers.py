@@ -218,7 +218,8 @@ def test_a_stored_plan_opens_whole(tmp_path):
     assert (plan.title, len(plan.blocks), plan.device.memory) == ("GPT-2", 12, 4 * 10**9)
     knaplab.write(plan, tmp_path / "again.json")
     stored, again = (json.loads(path.read_text()) for path in (SAMPLE, tmp_path / "again.json"))
-    assert {key: again[key] for key in stored} == stored
+    assert again == stored | {"version": 3, "signature": None, "chunks": None, "tiles": []}
+    assert read_plan(tmp_path / "again.json") == plan
     compile(plan.code(), "plan", "exec")
 
 

@@ -103,7 +103,7 @@ def test_the_text_the_file_the_code_and_the_comparison_are_one_plan(tmp_path):
     assert loss in repr(comparison).splitlines()[-1]
 
     knaplab.write(kt.checkpoint(model, batch, peak="min"), file)
-    assert json.loads(file.read_text())["version"] == 2
+    assert json.loads(file.read_text())["version"] == 3
 
 
 def test_the_stored_version_3_opens():
