@@ -3,6 +3,7 @@
 import warnings
 from typing import TYPE_CHECKING
 
+from knaplab.errors import PlanWarning
 from knaplab.problem import Problem, Solution, checked_problem, whole_number
 from knaplab.solvers.registry import Solver, solver_info
 from knaplab.solvers.support.control import MACHINE_MEMORY, Progress, checked_control
@@ -67,6 +68,7 @@ def solve(
         warnings.warn(
             f"This plan is not proved the best, because {solution.reason}. The gap is at most "
             f"{format_share(solution.gap)}. Pass ram_cap= to choose the limit yourself.",
+            PlanWarning,
             stacklevel=2,
         )
     return solution

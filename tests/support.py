@@ -66,3 +66,8 @@ def is_gone(process):
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def call(expression, send):
+    """A handler for a `Child`, which must be able to import it."""
+    return eval(expression, {"send": send})

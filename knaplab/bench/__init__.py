@@ -1,6 +1,6 @@
-"""Timing, checking and printing, as every suite does them.
+"""`knaplab bench`: our solvers and planners beside their peers, with every answer checked.
 
-Our solvers beside their peers, in one run, with every answer checked.
+This module has what all suites share: timing, checking and printing.
 """
 
 import statistics

@@ -16,9 +16,9 @@ from knaplab.bench.dashboard_suite import drag
 from knaplab.peak.fit import Answer, Question, bundled_model
 from knaplab.peak.fit.configuration import Config
 from knaplab.peak.fit.families import FAMILIES, FOLDER
-from knaplab.peak.fit.published import RUNS
 from knaplab.pytorch.fit_accuracy import (
     OPTIONS,
+    PUBLISHED_RUNS,
     SMALL,
     real_error,
     really_used,
@@ -26,7 +26,7 @@ from knaplab.pytorch.fit_accuracy import (
     template_errors,
     traced_here,
 )
-from knaplab.solvers.support.child import Child, serve
+from knaplab.solvers.support.child import Child, ChildLimits
 from knaplab.units import format_seconds, format_size
 
 _SHAPES = ((1, 250), (3, 100), (6, 40))
@@ -52,8 +52,10 @@ def fit(report: Report) -> None:
 
 
 def _against_gpus(report: Report) -> None:
-    estimates = [run.estimate() for run in RUNS]
-    errors = [estimate / run.bytes - 1 for run, estimate in zip(RUNS, estimates, strict=True)]
+    estimates = [run.estimate() for run in PUBLISHED_RUNS]
+    errors = [
+        estimate / run.bytes - 1 for run, estimate in zip(PUBLISHED_RUNS, estimates, strict=True)
+    ]
     rows = [
         [
             f"{run.model}, {run.method}",
@@ -63,7 +65,7 @@ def _against_gpus(report: Report) -> None:
             f"{error:+.1%}",
             run.commit,
         ]
-        for run, estimate, error in zip(RUNS, estimates, errors, strict=True)
+        for run, estimate, error in zip(PUBLISHED_RUNS, estimates, errors, strict=True)
     ]
     head = ("Run", "GPUs x batch", "Published GB", "Estimated GB", "Error", "Commit")
     report.table("Every block checkpointed, against runs of fms-acceleration on A100s", head, rows)
@@ -119,10 +121,10 @@ def _against_two_ranks(report: Report) -> None:
         for (batch, tokens), accumulate in itertools.product(_SHAPES, (True, False))
     ]
     with tempfile.TemporaryDirectory() as folder:
-        ranks = [Child(__name__) for _ in range(2)]
+        ranks = [Child(_as_a_rank) for _ in range(2)]
         for rank, child in enumerate(ranks):
             child.send((rank, folder, questions))
-        for used in [child.receive(None) for child in ranks]:
+        for used in [child.wait(ChildLimits()) for child in ranks]:
             errors += [
                 Answer(model, asked).bytes / real - 1
                 for asked, real in zip(questions, used, strict=True)
@@ -132,9 +134,10 @@ def _against_two_ranks(report: Report) -> None:
     )
 
 
-def _as_a_rank(rank: int, folder: str, questions: list[Question]) -> list[int]:
+def _as_a_rank(job: tuple[int, str, list[Question]], send: object) -> list[int]:
     from torch.distributed.fsdp import fully_shard
 
+    rank, folder, questions = job
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
 
@@ -171,7 +174,3 @@ async def _dial() -> list[float]:
         return timed(work, 0)[0]
 
     return [move(tokens) for tokens in range(2500, 5000, 100)]
-
-
-if __name__ == "__main__":
-    serve(lambda job, send: _as_a_rank(*job))

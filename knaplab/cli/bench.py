@@ -7,19 +7,22 @@ from typing import Any
 
 # A suite's module, and what it measures.
 _SUITES = {
-    "startup": ("core_suites", "import, compilation and cache load"),
+    "startup": ("solver_suites", "import, compilation and cache load"),
     "grid": ("solver_suites", "dp and hirschberg beside PyTorch's"),
     "models": ("solver_suites", "core and frontier on the real models"),
     "audit": ("solver_suites", "how often each solver is over budget or short"),
-    "scale": ("core_suites", "a million items"),
-    "ratios": ("core_suites", "problems in which many items share one ratio"),
-    "public": ("core_suites", "public files, beside milp and OR-Tools (needs KNAPLAB_BENCHMARKS)"),
-    "hard": ("core_suites", "Jooken's instances (needs KNAPLAB_BENCHMARKS)"),
+    "scale": ("solver_suites", "a million items"),
+    "ratios": ("solver_suites", "problems in which many items share one ratio"),
+    "public": (
+        "public_suites",
+        "public files, beside milp and OR-Tools (needs KNAPLAB_BENCHMARKS)",
+    ),
+    "hard": ("public_suites", "Jooken's instances (needs KNAPLAB_BENCHMARKS)"),
     "dashboard": ("dashboard_suite", "the first chart and a budget drag"),
     "published": ("solver_suites", "2,000 items at 3.8e8 cells: minutes, and 3 GB"),
     "checkpoints": ("checkpoint_suites", "kt.checkpoint on twelve architectures: minutes"),
     "steptime": ("checkpoint_suites", "its step times, beside the usual checkpoints: minutes"),
-    "chunks": ("chunk_suite", "chunks and tiles on four language models: 40 minutes"),
+    "chunks": ("checkpoint_suites", "chunks and tiles on four language models: 40 minutes"),
     "trainer": (
         "trainer_suite",
         "our plan beside SFTTrainer's own (needs TRL): 12 minutes",

@@ -8,8 +8,8 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from knaplab.experiments.messages import packed
 from knaplab.solvers import functions
+from knaplab.solvers.function_source import pickled_function
 from knaplab.solvers.registry import solver_info
 
 
@@ -68,7 +68,7 @@ def _check_free(host: str, port: int | None) -> None:
 def _dashboard(options: argparse.Namespace) -> int:
     _check_free(options.host, options.port)
     for target in options.functions:  # A fault is easier to see here than on the page.
-        packed(solver_info(functions.load(target)))
+        pickled_function(solver_info(functions.load(target)))
     targets = (":".join(map(str, functions.split_target(target))) for target in options.functions)
     os.environ[functions.SERVED] = json.dumps(list(dict.fromkeys(targets)))
     from knaplab.ui.server import serve

@@ -1,33 +1,45 @@
-"""One worker process, watched from outside: its memory, its clock and its output."""
+"""One worker process, watched from outside: its memory, its clock, its output and its stack."""
 
 import math
+import os
+import re
+import tempfile
+import threading
 import time
-from collections.abc import Callable
+import traceback
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from threading import Event
+from functools import partial
+from pathlib import Path
+from typing import IO
 
-from knaplab.experiments.messages import TICK_SECONDS, Compiling, Finished, Job, Started, Tick
+from knaplab.experiments import worker
 from knaplab.experiments.run import Outcome, Sample
-from knaplab.experiments.transcript import StackFile, Transcript
-from knaplab.solvers.support.child import START_SECONDS, Child, ChildEnded, peak_bytes
+from knaplab.experiments.worker import END_OF_JOB, Finished, Job, StackFrame, Started, Tick
+from knaplab.solvers import functions
+from knaplab.solvers.support import child
+from knaplab.solvers.support.child import START_SECONDS, Child, ChildLimits
 from knaplab.solvers.support.control import POLICY
 
 OnSample = Callable[[Sample], object]
 
-_POLL_SECONDS = 0.005
 _MAX_SAMPLES = 1000
 _GRACE_SECONDS = 0.5  # For a solver that stops itself to hand over its plan.
 _SLACK_BYTES = 4 * 2**20  # Code pages are resident too, and the hard cap does not count them.
 _WARM_UP_SLACK_BYTES = 64 * 2**20
 _SILENT_SECONDS = 10  # Loading a large library holds the GIL for a while, and so stops the ticks.
+_FIRST_LINES, _LAST_LINES, _LINE_BYTES, _MOST_FRAMES = 30, 10, 500, 20
+_DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
 class Worker:
-    """``on_poll`` is called many times a second for as long as anything is awaited."""
+    """A worker process. ``on_poll`` is called many times a second while a job is awaited."""
 
-    def __init__(self, cancel: Event, on_poll: Callable[[], object]) -> None:
+    def __init__(self, cancel: threading.Event, on_poll: Callable[[], object]) -> None:
         self._cancel, self._on_poll = cancel, on_poll
-        self._child = Child("knaplab.experiments.worker", keep_output=True)
+        self._child = Child(worker.handle, keep_output=True)
         self._stack = StackFile()
         self.transcript = Transcript(self._child.output)
         self.is_running = self._child.is_running
@@ -37,99 +49,100 @@ class Worker:
         with suppress(OSError):
             self._stack.remove()
 
-    def _send(self, job: Job) -> None:
-        self.transcript.clear()
-        self._child.send(job._replace(stack_file=self._stack.path))
+    def _ask(self, job: Job, limits: ChildLimits, watch: child.Watcher) -> Finished:
+        def poll(message: object, size: int) -> None:
+            self._on_poll()
+            if isinstance(message, worker.Compiling):
+                POLICY.on_compile()
+            watch(message, size)
 
-    def _receive(self) -> object:
-        self._on_poll()
-        reply = self._child.receive(_POLL_SECONDS)
-        if isinstance(reply, Compiling):
-            POLICY.on_compile()
-        return reply
+        self.transcript.clear()
+        if not self._cancel.is_set():
+            self._child.send(job._replace(stack_file=self._stack.path))
+        finished: Finished = self._child.wait(limits, poll)
+        return finished
 
     def warm_up(self, job: Job, cap: int) -> bool:
-        """Say whether a function got through three items. If it did not, the worker is ended.
+        """Return whether a function got through three items. If not, the worker is ended.
 
         Importing and compiling take what they need. Its own code gets a few seconds, and its cap.
         """
-        self._send(job)
+        limits = ChildLimits(time.monotonic() + START_SECONDS, cancel=self._cancel)
         seconds_left = min(max(job.control.time_limit or math.inf, 1), 5)
-        bytes_left, size, is_loading = cap + _WARM_UP_SLACK_BYTES, 0, True
-        deadline = time.monotonic() + START_SECONDS
-        while min(seconds_left, deadline - time.monotonic()) > 0:
-            reply = self._receive()
-            if isinstance(reply, Finished):
-                self.transcript.text()
-                return True
-            grown = self._child.resident_bytes() - size
-            if isinstance(reply, Tick):
-                deadline, is_loading = time.monotonic() + _SILENT_SECONDS, reply.is_loading
-                if size and not is_loading:
-                    seconds_left, bytes_left = seconds_left - TICK_SECONDS, bytes_left - grown
-                size, grown = size + grown, 0
-            is_too_large = grown > bytes_left and not is_loading
-            if is_too_large or isinstance(reply, Exception) or self._cancel.is_set():
-                break
-        self._child.close()
-        return False
+        bytes_left, last_size = cap + _WARM_UP_SLACK_BYTES, 0
+
+        def charge(message: object, size: int) -> None:
+            nonlocal seconds_left, bytes_left, last_size
+            if isinstance(message, Tick):
+                if last_size and not message.is_loading:
+                    seconds_left -= worker.TICK_SECONDS
+                    bytes_left -= size - last_size
+                last_size = size
+                limits.deadline = time.monotonic() + _SILENT_SECONDS if seconds_left > 0 else 0
+                limits.cap = math.inf if message.is_loading else size + bytes_left
+
+        try:
+            self._ask(job, limits, charge)
+        except child.ChildFailed:
+            self._child.close()
+            return False
+        self.transcript.text()  # Waits for its output to end, which keeps that out of the next job.
+        return True
 
     def run(self, job: Job, cap: int, history: "History") -> Finished:
-        """Sample until the worker reports, or until it has to be ended."""
-        child = self._child
-        if not self._cancel.is_set():
-            self._send(job)
-        start: Started | None = None
-        progress: float | None = None
-        seconds, peak, outcome, message = 0.0, 0, None, ""
+        """Sample the worker's memory until it finishes. If it passes a limit, it is ended."""
+        limits = ChildLimits(time.monotonic() + START_SECONDS, cancel=self._cancel)
         limit = math.inf if job.control.time_limit is None else job.control.time_limit
-        start_by = time.monotonic() + START_SECONDS
-        while outcome is None:
-            reply = self._receive()
-            if isinstance(reply, Finished):
-                return reply
-            if isinstance(reply, Started):
-                start = reply
-                history.add(Sample(0.0, 0, None))
-                continue
-            if isinstance(reply, float):
-                progress = reply
-            used = 0
-            if start:
-                seconds = time.monotonic() - start.clock
-                used = child.resident_bytes() - start.baseline
-                peak = max(peak, used)
-            # A function does not stop itself, so it is ended once it is known where it was.
-            is_late = seconds > limit and bool(job.parcel and self._stack.frames())
-            if self._cancel.is_set():  # First, as on Windows Ctrl-C can end a starting worker.
-                outcome, message = Outcome.CANCELLED, "was stopped"
-            elif isinstance(reply, MemoryError) or used > cap + _SLACK_BYTES:
-                outcome = Outcome.OUT_OF_MEMORY
-            elif isinstance(reply, ChildEnded) and seconds <= limit:
-                outcome, message = Outcome.CRASHED, _obituary(child.exit_status())
-            elif isinstance(reply, RuntimeError):
-                outcome, message = Outcome.CRASHED, f"raised {reply}"
-            elif is_late or seconds > limit + _GRACE_SECONDS:
-                outcome = Outcome.TIMED_OUT
+        start: Started | None = None
+        latest, peak = Sample(0.0, 0, None), 0
+
+        def sample(message: object, size: int) -> None:
+            nonlocal start, latest, peak
+            if isinstance(message, Started):
+                start = message
+                limits.deadline = start.clock + limit + _GRACE_SECONDS
+                limits.cap = start.baseline + cap + _SLACK_BYTES
+                history.add(latest)
             elif start:
-                history.add(Sample(seconds, max(0, used), progress))
-            elif time.monotonic() > start_by:
-                outcome = Outcome.TIMED_OUT
-                message = f"did not start: its worker was still loading after {START_SECONDS} s"
+                progress = message if isinstance(message, float) else latest.progress
+                latest = Sample(
+                    time.monotonic() - start.clock, max(0, size - start.baseline), progress
+                )
+                peak = max(peak, latest.bytes)
+                history.add(latest)
+                # A function does not stop itself, so it is ended once its stack is written.
+                if latest.seconds > limit and job.function and self._stack.frames():
+                    limits.deadline = 0
+
+        try:
+            return self._ask(job, limits, sample)
+        except child.Stopped:
+            outcome, message = Outcome.CANCELLED, "was stopped"
+        except child.OverCap:
+            outcome, message = Outcome.OUT_OF_MEMORY, ""
+        except child.Overdue:
+            stuck = f"did not start: its worker was still loading after {START_SECONDS} s"
+            outcome, message = Outcome.TIMED_OUT, "" if start else stuck
+        except child.ChildEnded:
+            outcome, message = Outcome.TIMED_OUT, ""
+            if latest.seconds <= limit:
+                outcome, message = Outcome.CRASHED, _crash_message(self._child.exit_status())
+        except child.ChildFailed as failure:
+            outcome, message = Outcome.CRASHED, f"raised {failure}"
         if start:
-            peak = max(peak, peak_bytes(child.pid) - start.baseline)
-        child.close()
-        stack = self._stack.frames() if job.parcel and start else ()
-        return Finished(outcome, seconds, peak, message=message, stack=stack)
+            peak = max(peak, child.peak_bytes(self._child.pid) - start.baseline)
+        self._child.close()
+        stack = self._stack.frames() if job.function and start else ()
+        return Finished(outcome, latest.seconds, peak, message=message, stack=stack)
 
 
-def _obituary(status: int) -> str:
+def _crash_message(status: int) -> str:
     how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
     return f"crashed: its worker process {how}"
 
 
 class History:
-    """A bounded record of samples: when it is full, every other one goes and the pace halves."""
+    """A bounded list of samples. When it is full, every other one goes and the rate halves."""
 
     def __init__(self, on_sample: OnSample | None) -> None:
         self.samples: list[Sample] = []
@@ -147,10 +160,78 @@ class History:
             self._on_sample(sample)
 
     def close(self, seconds: float, peak: int, complete: bool) -> tuple[Sample, ...]:
-        """End on the worker's own figures, which also cover a run too short to be sampled."""
+        """Add the worker's own final figures, which also cover a run too short to be sampled."""
         if not self.samples:
             return ()
         last = Sample(seconds, peak, 1.0 if complete else self.samples[-1].progress)
         if self._on_sample:
             self._on_sample(last)
         return (*(sample for sample in self.samples if sample.seconds < seconds), last)
+
+
+class Transcript:
+    """Reads a worker's output as it comes, and keeps its first and last lines."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._job_ended, self._is_closed = threading.Event(), False
+        self.clear()
+        threading.Thread(target=self._read, args=(stream,), daemon=True).start()
+
+    def clear(self) -> None:
+        self._first, self._last = list[bytes](), deque[bytes](maxlen=_LAST_LINES)
+        self._lines = 0
+        self._job_ended.clear()
+
+    def _read(self, stream: IO[bytes]) -> None:
+        with stream:
+            for line in iter(partial(stream.readline, _LINE_BYTES), b""):
+                if line == END_OF_JOB:
+                    self._job_ended.set()
+                else:
+                    self._lines += 1
+                    (self._first if self._lines <= _FIRST_LINES else self._last).append(line)
+        self._is_closed = True
+        self._job_ended.set()
+
+    def text(self) -> str:
+        """The output since `clear`. Call it once the job or the worker has ended."""
+        if not self._is_closed:
+            self._job_ended.wait(2)  # A process that the function started may hold the pipe open.
+        missing = self._lines - _FIRST_LINES - _LAST_LINES
+        gap = [f"[{missing:,} lines left out]\n".encode()] if missing > 0 else []
+        return b"".join([*self._first, *gap, *self._last]).decode(errors="replace").rstrip()
+
+
+class StackFile:
+    """The file for the worker's `faulthandler`, which works even inside compiled code."""
+
+    def __init__(self) -> None:
+        descriptor, self.path = tempfile.mkstemp(prefix="knaplab-stack-")
+        os.close(descriptor)
+        self.remove = weakref.finalize(self, Path(self.path).unlink, missing_ok=True)
+
+    def frames(self) -> tuple[StackFrame, ...]:
+        """The main thread's stack, outermost first, or nothing until it is all there."""
+        main = Path(self.path).read_text(errors="replace").rpartition("most recent call first")[2]
+        if f" in {child.serve.__name__}\n" not in main and "\n  ...\n" not in main:
+            return ()
+        found = _DUMPED_FRAME.findall(main)
+        return tuple((file, int(line), name) for file, line, name in reversed(found))
+
+
+def users_traceback(stack: Sequence[StackFrame], *, was_stopped: bool) -> str:
+    """Format the user's frames. This is done here, as a worker lacks a notebook's source."""
+    ours = [n for n, (file, *_) in enumerate(stack) if file == functions.__file__]
+    is_whole = any(Path(file).parent == Path(__file__).parent for file, *_ in stack)
+    theirs = stack[ours[0] + 1 :] if ours else () if is_whole else stack
+    # Folders are left out: a run is sent to other people.
+    frames = [
+        (Path(file).name, line, name, traceback.FrameSummary(file, line, name).line or "")
+        for file, line, name in theirs[-_MOST_FRAMES:]
+    ]
+    lines = "".join(traceback.format_list(frames)).rstrip()
+    return (
+        f"\nTraceback{' of where it was stopped' * was_stopped} (most recent call last):\n{lines}"
+        if lines
+        else ""
+    )

@@ -7,13 +7,12 @@ from datetime import UTC, datetime
 from threading import Event
 
 from knaplab.errors import InvalidPlan, OutOfMemory
-from knaplab.experiments import messages, precompile
-from knaplab.experiments.messages import Finished, Job
-from knaplab.experiments.monitor import History, OnSample, Worker
+from knaplab.experiments.monitor import History, OnSample, Worker, users_traceback
 from knaplab.experiments.run import Best, Origin, Outcome, Run, environment
-from knaplab.experiments.transcript import users_traceback
+from knaplab.experiments.worker import Finished, Job
 from knaplab.problem import Problem, Solution, Status, checked_problem
-from knaplab.solvers import function_source, functions
+from knaplab.solvers import functions
+from knaplab.solvers.function_source import PickledFunction, definition, pickled_function
 from knaplab.solvers.registry import TABLE, TORCH_SOLVERS, Solver, SolverInfo, solver_info
 from knaplab.solvers.support import child, integers, needs
 from knaplab.solvers.support.control import Control, available_memory, checked_control
@@ -91,7 +90,7 @@ class Supervisor:
         self._on_poll, self._hard_cap = on_poll, hard_cap
         self._is_worker_reused = hard_cap or not peaks_matter
         self._worker: Worker | None = None
-        self._parcels: dict[SolverInfo, tuple[messages.Parcel, Origin]] = {}
+        self._functions: dict[SolverInfo, tuple[PickledFunction, Origin]] = {}
         self._warm: set[tuple[object, ...]] = set()  # In the present worker.
         self._cold: set[tuple[object, ...]] = set()  # Those whose warm-up is not worth another try.
 
@@ -117,16 +116,14 @@ class Supervisor:
             self._worker = Worker(self.cancel, self._on_poll)
         return self._worker
 
-    def pack(self, info: SolverInfo) -> tuple[messages.Parcel | None, Origin]:
+    def pack(self, info: SolverInfo) -> tuple[PickledFunction | None, Origin]:
         """Take a function as it is now, for all its runs here."""
         if info.function is None:
             return None, self.origin
-        if info not in self._parcels:
-            text = (
-                "" if info.name in TABLE else function_source.definition(info.function, info.name)
-            )
-            self._parcels[info] = messages.packed(info), replace(self.origin, definition=text)
-        return self._parcels[info]
+        if info not in self._functions:
+            text = "" if info.name in TABLE else definition(info.function, info.name)
+            self._functions[info] = pickled_function(info), replace(self.origin, definition=text)
+        return self._functions[info]
 
     def measure(
         self,
@@ -142,19 +139,19 @@ class Supervisor:
         It starts from the state in which it was packed, unless it ``keeps_state`` between runs.
         """
         info = solver_info(solver)
-        parcel, origin = self.pack(info)
+        function, origin = self.pack(info)
         # Totals that are too large are the caller's fault, not a crash of the worker.
         integers.to_int64(problem, integers.budget_digits(problem), sizes_up=False)
         cap = int(min(available_memory(), math.inf if control.ram_cap is None else control.ram_cap))
-        given = problem if parcel else Problem(problem.memory, problem.runtime, problem.budget)
-        job = Job(given, info.name, control, cap if self._hard_cap else None, parcel)
-        is_warm = parcel is None or self._warm_up(info, job, cap)
+        given = problem if function else Problem(problem.memory, problem.runtime, problem.budget)
+        job = Job(given, info.name, control, cap if self._hard_cap else None, function)
+        is_warm = function is None or self._warm_up(info, job, cap)
         worker, history = self._running_worker(), History(on_sample)
         try:
             end = worker.run(job._replace(keeps_state=keeps_state), cap, history)
         finally:
-            precompile.set_paused(False)
-        has_output = (parcel and history.samples) or end.outcome is Outcome.CRASHED
+            child.pause_background(False)
+        has_output = (function and history.samples) or end.outcome is Outcome.CRASHED
         printed = worker.transcript.text() if has_output else ""
         # Only on Linux can a worker give back its memory and reset its peak, and even there not
         # after a failed allocation: what the heap then keeps would hide a later run's memory.
@@ -233,7 +230,7 @@ def _message(
         words = [_shortage(problem, info, control, cap)]
     elif end.outcome is Outcome.TIMED_OUT and not end.message:
         words = [f"needs more than its time limit of {format_seconds(control.time_limit or 0)}"]
-    if job.parcel and end.plan is not None:
+    if job.function and end.plan is not None:
         if not integers.fits(problem, end.plan):
             words.append(functions.overspending(problem, end.plan))
         cells = needs.torch_cells(problem)

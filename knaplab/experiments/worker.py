@@ -1,4 +1,7 @@
-"""The worker's side of a measurement: warm up, take the baseline, cap itself, solve."""
+"""The worker process of a measurement: warm up, take the memory baseline, cap itself, and solve.
+
+The classes here are its messages. Progress is sent as a bare float.
+"""
 
 import ctypes
 import dataclasses
@@ -12,57 +15,104 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from knaplab.errors import InvalidPlan
-from knaplab.experiments import precompile
-from knaplab.experiments.messages import (
-    TICK_SECONDS,
-    Compiling,
-    Finished,
-    Job,
-    Parcel,
-    Started,
-    Tick,
-)
 from knaplab.experiments.run import Outcome
-from knaplab.experiments.transcript import END_OF_JOB
+from knaplab.problem import Problem, Status
+from knaplab.solvers.function_source import PickledFunction
 from knaplab.solvers.functions import FunctionCall, is_bits, miniature
 from knaplab.solvers.registry import TABLE
 from knaplab.solvers.support import child
-from knaplab.solvers.support.child import Send, serve
-from knaplab.solvers.support.control import POLICY
+from knaplab.solvers.support.child import Send
+from knaplab.solvers.support.control import POLICY, Control
+from knaplab.units import Mask
 
+StackFrame = tuple[str, int, str]  # A file, a line and a function.
+
+TICK_SECONDS = 0.02
+END_OF_JOB = b"\x1eknaplab: end of job\n"
 # How allocation failures surface from torch, C++ and the threading module.
 _NO_MEMORY = ("allocate memory", "bad_alloc", "can't start new thread")
 _LOADERS = ("<frozen importlib", str(Path("numba", "core")))
 _PR_SET_PDEATHSIG = 1
 
-_compiled: set[str] = set()
-# Both by the function's pickle.
+# Both are keyed by the function's pickle.
 _writes_bits: dict[bytes, bool] = {}
 _kept: dict[bytes, Callable[..., Any]] = {}
 
 
+class Job(NamedTuple):
+    """One solve. A solver that is not built in comes as ``function``."""
+
+    problem: Problem
+    solver: str
+    control: Control
+    hard_cap: int | None
+    function: PickledFunction | None = None
+    stack_file: str = ""  # Where its stack is written if it hangs or dies.
+    is_warm_up: bool = False
+    keeps_state: bool = False  # Reuse the function object from the last such job.
+
+
+class Tick(NamedTuple):
+    """The heartbeat of a warm-up. ``is_loading`` means that it is importing or compiling."""
+
+    is_loading: bool
+
+
+class Compiling(NamedTuple):
+    """A kernel was not in numba's cache, and is being compiled."""
+
+
+class Started(NamedTuple):
+    clock: float
+    baseline: int
+
+
+class Finished(NamedTuple):
+    """How a job ended. ``proof`` is a built-in solver's status, bound and reason."""
+
+    outcome: Outcome
+    seconds: float
+    peak_bytes: int
+    plan: Mask | None = None
+    proof: tuple[Status, int | float, str] | None = None
+    message: str = ""
+    stack: tuple[StackFrame, ...] = ()
+
+
 def handle(job: Job, send: Send) -> Finished:
+    threading.stack_size(2**19)  # The hard cap counts a thread's whole stack, used or not.
+    if child.ON_LINUX:  # Code that holds the GIL would keep an orphan from noticing and exiting.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # A function may call our solvers, and its warm-up on three items must compile them.
     POLICY.plain_seconds, POLICY.on_compile = 0, lambda: send(Compiling())
-    if job.parcel is None:
+    if job.function is None:
         return _run_ours(job, send)
     os.dup2(2, 1)  # The supervisor reads what a function prints.
     try:
-        return (_warm_up if job.is_warm_up else _run_function)(job, job.parcel, send)
+        return (_warm_up if job.is_warm_up else _run_function)(job, job.function, send)
     finally:
         os.write(2, b"\n" + END_OF_JOB)
 
 
 def _start(send: Send) -> int:
     """Take the baseline, and let the supervisor start its clock."""
-    precompile.set_paused(True)  # The supervisor resumes it, however this run ends.
+    child.pause_background(True)  # The supervisor resumes it, however this run ends.
     baseline = child.take_baseline()
     send(Started(time.monotonic(), baseline))
     return baseline
+
+
+@cache
+def _load_once(solver: str) -> None:
+    from knaplab.solvers import dispatch
+
+    dispatch.ready(solver, True)
+    _set_loaded_objects_aside()
 
 
 def _run_ours(job: Job, send: Send) -> Finished:
@@ -77,10 +127,7 @@ def _run_ours(job: Job, send: Send) -> Finished:
             send(done)
 
     control = dataclasses.replace(job.control, progress=report, supervised=True)
-    if job.solver not in _compiled:
-        dispatch.ready(job.solver, True)
-        _compiled.add(job.solver)
-        _set_loaded_objects_aside()
+    _load_once(job.solver)
     baseline = _start(send)
     plan = proof = None
     try:
@@ -106,15 +153,15 @@ def _run_ours(job: Job, send: Send) -> Finished:
     return Finished(outcome, seconds, peak, plan, proof)
 
 
-def _run_function(job: Job, parcel: Parcel, send: Send) -> Finished:
-    try:  # Opened anew, so that what it kept from an earlier run cannot help this one.
-        function = parcel.opened()
+def _run_function(job: Job, sent: PickledFunction, send: Send) -> Finished:
+    try:  # Unpickled each time, so that a cache from an earlier run cannot help this one.
+        function = sent.load()
         if job.keeps_state:
-            function = _kept.setdefault(parcel.pickled, function)
+            function = _kept.setdefault(sent.pickled, function)
     except Exception as error:
         message = f"could not be loaded in the worker process ({_headline(error)})"
         return Finished(Outcome.CRASHED, 0.0, 0, message=message)
-    call, limit = FunctionCall(function, parcel.in_torch_form, job.problem, job.control.cells), None
+    call, limit = FunctionCall(function, sent.in_torch_form, job.problem, job.control.cells), None
     if job.control.time_limit is not None:
         limit = min(max(job.control.time_limit, 1e-6), 1e6)
     with _stack_dumped(job.stack_file, limit) as start_alarm:
@@ -125,12 +172,12 @@ def _run_function(job: Job, parcel: Parcel, send: Send) -> Finished:
                 began = time.perf_counter()
                 returned = call()
                 seconds = time.perf_counter() - began
-        except BaseException as error:  # Even sys.exit() is the function's fault, and no order.
+        except BaseException as error:  # Even sys.exit() is only a failure of the function.
             seconds = time.perf_counter() - began
             return _raised(error, seconds, child.peak_bytes() - baseline)
     peak = child.peak_bytes() - baseline
     try:
-        plan = call.plan_in(returned, _writes_bits.get(parcel.pickled, False))
+        plan = call.plan_in(returned, _writes_bits.get(sent.pickled, False))
     except InvalidPlan as fault:
         return Finished(Outcome.CRASHED, seconds, peak, message=str(fault))
     return Finished(
@@ -138,7 +185,7 @@ def _run_function(job: Job, parcel: Parcel, send: Send) -> Finished:
     )
 
 
-def _warm_up(job: Job, parcel: Parcel, send: Send) -> Finished:
+def _warm_up(job: Job, sent: PickledFunction, send: Send) -> Finished:
     """Call a function on three items, so that it imports and compiles before the clock starts."""
     over, main = threading.Event(), threading.get_ident()
 
@@ -150,12 +197,12 @@ def _warm_up(job: Job, parcel: Parcel, send: Send) -> Finished:
 
     ticker = threading.Thread(target=tick, daemon=True)
     with suppress(BaseException):  # Only the real problem's faults are reported.
-        call = FunctionCall(parcel.opened(), parcel.in_torch_form, miniature(job.problem), None)
+        call = FunctionCall(sent.load(), sent.in_torch_form, miniature(job.problem), None)
         send(Tick(is_loading=False))
         ticker.start()
         try:
             with child.hard_cap(job.hard_cap):
-                _writes_bits[parcel.pickled] = is_bits(call(), 3)
+                _writes_bits[sent.pickled] = is_bits(call(), 3)
         finally:
             over.set()
             ticker.join()
@@ -164,7 +211,7 @@ def _warm_up(job: Job, parcel: Parcel, send: Send) -> Finished:
 
 
 def _set_loaded_objects_aside() -> None:
-    """Otherwise each collection, in a run or before it, walks through all of torch and numba."""
+    """Freeze what is loaded, or each garbage collection would walk all of torch and numba."""
     gc.collect()
     gc.freeze()
 
@@ -196,10 +243,3 @@ def _is_shortage(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (
         isinstance(error, RuntimeError | OSError) and any(text in str(error) for text in _NO_MEMORY)
     )
-
-
-if __name__ == "__main__":
-    threading.stack_size(2**19)  # The hard cap counts a thread's whole stack, used or not.
-    if child.ON_LINUX:  # Code that holds the GIL would keep `serve` from noticing an orphan.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    serve(handle)

@@ -1,10 +1,13 @@
-"""How far the estimates of `knaplab fit` are from real training on the CPU and from new traces."""
+"""How far the estimates of `knaplab fit` are from published GPU runs, CPU training and new traces.
+
+The tests and `knaplab bench fit` both use these.
+"""
 
 import json
 import random
 import tempfile
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -36,16 +39,66 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "fp16": {"precision": "fp16", "lora": 8},
 }
 _GLOO_TRIES = 7  # gloo frees its buffers on another thread, so the peak varies.
+_CONFIGS = {
+    "Mistral 7B": MODELS["mistral-7b"].config | {"vocab_size": 32_000, "sliding_window": 4096},
+    "Llama-3 8B": MODELS["llama3-8b"].config,
+}
+_LORA = {"lora": 16, "lora_targets": "q_proj,k_proj,v_proj,o_proj", "lora_dropout": 0.1}
+_AUTOCAST = {"precision": "bf16-autocast"}
+_QLORA = _LORA | _AUTOCAST | {"quantize": "4bit"}
+_LIGER = _AUTOCAST | {"chunks": True}
+
+
+class Published(NamedTuple):
+    """A published peak: `max_memory_allocated` on an A100 80 GB.
+
+    The figures are from scripts/benchmarks/refs of foundation-model-stack/fms-acceleration, at
+    ``commit``. Every run is the Hugging Face Trainer's, on 4,096 packed tokens, with flash-attn
+    and a checkpoint of every block.
+    """
+
+    model: str
+    method: str
+    devices: int
+    batch: int
+    settings: dict[str, Any]
+    commit: str
+    bytes: int
+
+    def estimate(self) -> int:
+        model = configured(self.model, json.dumps(_CONFIGS[self.model]).encode())
+        question = Question(
+            "A100-80GB", self.batch, 4096, accumulate=False, devices=self.devices, **self.settings
+        )
+        return Answer(model, question).bytes_with_all_checkpoints
+
+
+# The settings are model-labelled from that project's files.
+PUBLISHED_RUNS = (
+    Published("Mistral 7B", "every weight", 1, 4, {}, "24bdadb", 72_434_837_504),
+    Published("Mistral 7B", "every weight", 2, 2, {}, "24bdadb", 36_225_939_968),
+    Published("Mistral 7B", "LoRA", 1, 4, _LORA, "24bdadb", 26_704_571_904),
+    Published("Mistral 7B", "LoRA", 2, 4, _LORA, "24bdadb", 21_959_827_968),
+    Published("Mistral 7B", "LoRA, autocast", 1, 4, _LORA | _AUTOCAST, "4e81c64", 25_681_144_320),
+    Published(
+        "Mistral 7B", "LoRA, float16", 1, 4, _LORA | {"lora_dropout": 0}, "f1895b7", 26_108_963_328
+    ),
+    Published("Mistral 7B", "QLoRA", 1, 4, _QLORA, "24bdadb", 16_373_838_336),
+    Published("Mistral 7B", "QLoRA", 2, 4, _QLORA, "24bdadb", 15_970_067_968),
+    Published("Llama-3 8B", "every weight, Liger", 1, 4, _LIGER, "733992a", 80_318_097_408),
+    Published("Llama-3 8B", "LoRA, Liger", 1, 4, _LORA | _LIGER, "733992a", 24_905_936_896),
+    Published("Llama-3 8B", "QLoRA, Liger", 1, 4, _QLORA | _LIGER, "733992a", 14_411_297_792),
+)
 
 
 def traced_here(config: Config, asked: Question) -> Model:
-    """As the worker would trace it."""
+    """As `traced_model`, but in this process."""
     model = configured("small", json.dumps(config).encode())
     return template_jobs.with_templates(model, asked, lambda _: None)
 
 
 def real_model(config: Config, asked: Question) -> Any:
-    """With weights, and loaded by transformers itself if it is quantized."""
+    """Build the model with weights. A quantized one is loaded by transformers itself."""
     import peft
     import transformers
 
@@ -73,7 +126,7 @@ def real_model(config: Config, asked: Question) -> Any:
 
 
 def really_used(config: Config, asked: Question, prepare: Callable[[Any], object] = id) -> int:
-    """The most that all tensors take in real AdamW steps on the CPU, once its state exists."""
+    """The peak of all tensors in real AdamW steps on the CPU, once the optimizer has state."""
     model, dtype = real_model(config, asked), building.weights_dtype(asked.precision, asked.lora)
     batch = building.batch_for(model.config, dtype, asked.batch, asked.tokens, padded=asked.padded)
     autocast = getattr(torch, PRECISIONS[asked.precision].autocast, None)
@@ -100,7 +153,7 @@ def really_used(config: Config, asked: Question, prepare: Callable[[Any], object
 
 
 def real_error(config: Config, asked: Question, model: Model) -> float:
-    """With ``chunks=True`` it trains under the plan for a device that is only just large enough."""
+    """The estimate's relative error. With ``chunks=True`` the device is only just large enough."""
     answer = Answer(model, asked)
     if asked.chunks:
         least = answer.but(memory=1000)
@@ -109,7 +162,7 @@ def real_error(config: Config, asked: Question, model: Model) -> float:
 
 
 def some_member(kind: str, chance: random.Random) -> tuple[Model, Question]:
-    """A model of a bundled family and a question, at random, that its templates cover."""
+    """A random model of a bundled family, and a random question that its templates cover."""
     pick, family = chance.choice, FAMILIES[kind]
     config = {"model_type": kind, "num_hidden_layers": pick([1, 4, 7]), **family.traced}
     if family.has_widths:
@@ -142,7 +195,7 @@ def some_member(kind: str, chance: random.Random) -> tuple[Model, Question]:
 
 
 def template_errors(model: Model, asked: Question) -> list[float]:
-    """Against fresh traces of the whole model, without chunks and tiles and with them."""
+    """The errors against new traces of the whole model, without chunks and tiles and with them."""
     variant, step, shape = model.variant(asked), model.step(asked), Shape(asked.batch, asked.tokens)
     tracer = Tracer(model.config, variant, asked.lora)
     return [

@@ -1,17 +1,27 @@
-"""Source text that defines a user's function again, with the imports and helpers that it uses."""
+"""A user's function, exported: as a pickle for a worker, or as source text for a report."""
 
 import ast
+import functools
 import inspect
+import io
 import keyword
+import marshal
+import pickle
 import re
 import site
 import sys
 import sysconfig
 import textwrap
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
+
+from knaplab.errors import InvalidProblem
+from knaplab.solvers import functions
+from knaplab.solvers.registry import SolverInfo
 
 _LIBRARIES = (
     sysconfig.get_path("stdlib"),
@@ -20,6 +30,7 @@ _LIBRARIES = (
     str(Path(__file__).parents[2]),
 )
 _LONGEST_CONSTANT = 200
+_CACHED = type(functools.cache(len))
 
 
 def is_library(module: str | None) -> bool:
@@ -31,14 +42,14 @@ def is_library(module: str | None) -> bool:
 
 
 def variable_for(solver: str) -> str:
-    """Such as "greedy_yours" for "greedy (yours)"."""
+    """A Python name for a solver, such as "greedy_yours" for "greedy (yours)"."""
     name = "_".join(re.findall(r"\w+", solver))
     is_free = name.isidentifier() and not keyword.iskeyword(name)
     return name if is_free and name not in ("knaplab", "problem") else f"solver_{name}"
 
 
 def definition(function: Any, solver: str) -> str:
-    """Code that binds `variable_for` the solver. What cannot be listed is marked to fill in."""
+    """Source that defines a function again, with its imports and helpers, as `variable_for`."""
     name, parts = variable_for(solver), dict[str, str]()
     inner, result = function.func if isinstance(function, partial) else function, ""
     own = getattr(inner, "__name__", "")
@@ -121,7 +132,7 @@ def _source(value: Any) -> tuple[str, ast.FunctionDef | ast.Lambda] | None:
 
 
 def _lambda_tree(function: Any) -> ast.Lambda:
-    """A line may have several lambdas. This one's body ends where its instructions do."""
+    """Find a lambda's syntax tree. A line may have several, so match where its body ends."""
     places = (each for each in function.__code__.co_positions() if None not in each)
     end = max((line, column) for _, line, _, column in places)
     nodes = ast.walk(ast.parse("".join(inspect.findsource(function)[0])))
@@ -134,7 +145,7 @@ def _lambda_tree(function: Any) -> ast.Lambda:
 
 
 def _fill_defaults(tree: ast.FunctionDef | ast.Lambda, function: Any) -> bool:
-    """A default such as ``k=k`` came from a variable that may have changed, so write its value."""
+    """Replace defaults such as ``k=k`` by their values, as the variable may have changed."""
     arguments = tree.args
     nodes = [
         n for each in [*arguments.defaults, *arguments.kw_defaults] if each for n in ast.walk(each)
@@ -166,3 +177,58 @@ def _names_used(function: Any, tree: ast.AST) -> dict[str, Any]:
     local |= {node.id for node in names if isinstance(node.ctx, ast.Store)}
     local |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     return {node.id: known[node.id] for node in names if node.id in known and node.id not in local}
+
+
+class PickledFunction(NamedTuple):
+    """A pickled function, and where to find the modules that it imports."""
+
+    pickled: bytes
+    in_torch_form: bool
+    search_path: list[str]
+
+    def load(self) -> Callable[..., Any]:
+        sys.path[:] = self.search_path
+        return functions.loaded(pickle.loads(self.pickled))
+
+
+def pickled_function(info: SolverInfo) -> PickledFunction:
+    """Pickle a solver function. The user's module goes by value, as its file may have changed."""
+    import cloudpickle
+
+    inner = getattr(info.function, "func", info.function)  # What a functools.partial calls.
+    home = getattr(inner, "__module__", None)
+    if home in sys.modules and not is_library(home):
+        cloudpickle.register_pickle_by_value(sys.modules[home])
+        try:
+            with suppress(Exception):  # Such as a ctypes library: the worker can still import it.
+                return _pickle(info)
+        finally:
+            cloudpickle.unregister_pickle_by_value(sys.modules[home])
+    try:
+        return _pickle(info)
+    except Exception as error:
+        raise InvalidProblem(
+            f"{info.name} cannot be sent to a worker process ({error}). Create that object inside "
+            "the function, or define the function in a file that can be imported."
+        ) from None
+
+
+def _pickle(info: SolverInfo) -> PickledFunction:
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, thing: Any) -> Any:
+            if isinstance(thing, CodeType):  # cloudpickle drops the file, which tracebacks need.
+                return marshal.loads, (marshal.dumps(thing),)
+            # A cached function pickles as its name, which means nothing in the worker.
+            if isinstance(thing, _CACHED) and not is_library(thing.__module__):
+                return _cached, (thing.__wrapped__, thing.cache_parameters())
+            return super().reducer_override(thing)
+
+    stream = io.BytesIO()
+    Pickler(stream).dump(info.function)
+    return PickledFunction(stream.getvalue(), info.in_torch_form, list(sys.path))
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(parameters["maxsize"], parameters["typed"])(function)

@@ -7,7 +7,8 @@ import shutil
 import sys
 from pathlib import Path
 
-from knaplab.experiments import precompile
+from knaplab.solvers.support.child import in_background
+from knaplab.ui.warming import compile_all
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 
@@ -45,5 +46,5 @@ def open_lab(target: Path | None, host: str, port: int | None, open_browser: boo
         "--LabApp.default_url=/lab/tree/01_race.ipynb",
     ]
     arguments += [] if port is None else [f"--ServerApp.port={port}", "--ServerApp.port_retries=0"]
-    with precompile.in_background("knaplab.ui.warming"):
+    with in_background(compile_all):
         LabApp.launch_instance(arguments + ([] if open_browser else ["--no-browser"]))

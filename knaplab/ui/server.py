@@ -21,8 +21,9 @@ from tornado.ioloop import IOLoop
 from traitlets.config import Config
 from voila.app import Voila
 
-from knaplab.experiments import precompile
+from knaplab.solvers.support.child import in_background
 from knaplab.ui import lessons
+from knaplab.ui.warming import compile_all
 
 _RELOAD_SECONDS = 3  # From a page leaving to its request for the same page.
 _RECONNECT_SECONDS = 60  # For a page to load, or for a dropped connection to come back.
@@ -183,7 +184,7 @@ def serve(host: str, port: int | None, token: str | None, open_browser: bool) ->
         print(f"Open the dashboard with ?token={config.Voila.token}", file=sys.stderr, flush=True)
     server = _Server.instance(config=config)
     server.initialize([str(lessons.folder() / "dashboard.ipynb")])
-    with precompile.in_background("knaplab.ui.warming"):
+    with in_background(compile_all):
         server.start()
 
 

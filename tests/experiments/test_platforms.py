@@ -1,8 +1,10 @@
 """Stand-ins on Linux for what Windows, macOS and sandboxed containers do differently."""
 
 import os
+import runpy
 import subprocess
 import sys
+import time
 from functools import partial
 from types import SimpleNamespace
 
@@ -10,7 +12,7 @@ import psutil
 import pytest
 
 from knaplab import check, generate, measure
-from knaplab.experiments import checking, monitor, precompile, supervisor
+from knaplab.experiments import checking, monitor, supervisor
 from knaplab.experiments.check_cases import KINDS
 from knaplab.solvers.support import child
 from knaplab.solvers.support.control import Control
@@ -60,13 +62,12 @@ def test_a_worker_that_never_starts_ends_in_a_time_limit(tmp_path, monkeypatch):
 
 
 def test_no_thread_of_a_child_reads_descriptor_zero(tmp_path, monkeypatch):
-    code = "import os; from knaplab.solvers.support.child import serve; "
-    code += "serve(lambda *_: os.readlink('/proc/self/fd/0'))"
+    code = "import os\ndef handle(*_): return os.readlink('/proc/self/fd/0')"
     (tmp_path / "asks.py").write_text(code)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    worker = child.Child("asks")
+    worker = child.Child(runpy.run_path(tmp_path / "asks.py", run_name="asks")["handle"])
     worker.send("which?")
-    assert worker.receive(60) == os.devnull
+    assert worker.wait(child.ChildLimits(time.monotonic() + 60)) == os.devnull
     worker.close()
 
 
@@ -90,7 +91,7 @@ def test_macos_counts_compressed_pages(monkeypatch):
 def test_background_compiling_pauses_for_a_measurement(monkeypatch):
     with subprocess.Popen(["sleep", "600"]) as sleeper:
         process, states = psutil.Process(sleeper.pid), []
-        monkeypatch.setenv(precompile._VARIABLE, f"{process.pid} {process.create_time()}")
+        monkeypatch.setenv(child._BACKGROUND, f"{process.pid} {process.create_time()}")
         try:
             problem = generate("uncorrelated", 2000)
             measure(problem, "hirschberg", on_sample=lambda _: states.append(process.status()))

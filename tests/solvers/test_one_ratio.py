@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from knaplab import Problem, example, generate, solve
+from knaplab import PlanWarning, Problem, example, generate, solve
 from knaplab.solvers.core.detours import Detours, _WorkBudget
 from knaplab.solvers.support import control
 from knaplab.solvers.support.integers import Instance
@@ -87,7 +87,7 @@ def test_a_run_that_is_cut_short_is_never_worse_than_greedy():
 def test_with_no_cap_it_takes_half_of_the_free_memory_and_warns(monkeypatch):
     solve(hard_problem(), ram_cap="50 MB")
     monkeypatch.setattr(control, "available_memory", lambda: 100 * 10**6)
-    with pytest.warns(UserWarning, match="share of this machine's free memory.*ram_cap="):
+    with pytest.warns(PlanWarning, match="share of this machine's free memory.*ram_cap="):
         assert traced_peak(lambda: solve(hard_problem())) < 100e6
 
 

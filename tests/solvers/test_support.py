@@ -1,5 +1,4 @@
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +11,6 @@ from knaplab import InvalidProblem, Problem, frontier, solve
 from knaplab.solvers.random_first import RandomFirst
 from knaplab.solvers.registry import SOLVERS
 from knaplab.solvers.support import kernels
-from knaplab.solvers.support.child import Child
 
 KERNEL = """
 from knaplab.solvers.support.kernels import kernel
@@ -108,14 +106,3 @@ def test_a_size_lost_in_rounding_does_not_cost_the_large_item(solver):
 def test_what_is_no_number_is_named(memory, runtime, budget, cause):
     with pytest.raises(InvalidProblem, match=cause):
         Problem(memory, runtime, budget)
-
-
-def test_ctrl_c_does_not_reach_a_child_that_is_still_starting():
-    default = signal.signal(signal.SIGINT, signal.default_int_handler)
-    child = Child("knaplab.experiments.worker", keep_output=True)
-    signal.signal(signal.SIGINT, default)
-    child.send("no job")
-    while (reply := child.receive(0.01)) is None:
-        os.kill(child.pid, signal.SIGINT)
-    child.close()
-    assert (type(reply), child.output.read()) == (RuntimeError, b"")

@@ -1,13 +1,16 @@
-"""From a name or a path to a model that can answer. Workers fetch it and trace it if they must.
+"""From a name or a path to a `Model` that can answer a question.
 
-The worker that downloads a model's ``config.json``, and nothing else.
+Downloading a ``config.json`` and tracing a model each happen in a child process, under limits.
+This is the one module of `knaplab.peak` that imports `knaplab.pytorch`, and only in that child.
 """
 
 import difflib
 import importlib.util
+import logging
 import re
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from threading import Event
@@ -18,24 +21,18 @@ from knaplab.peak.catalogue import MODELS
 from knaplab.peak.fit.configuration import MOST_BYTES
 from knaplab.peak.fit.models import Model, bundled_model, configured, model_names
 from knaplab.peak.fit.question import Question
-from knaplab.solvers.support.child import Child, serve
+from knaplab.solvers.support import child
 from knaplab.units import format_size
-
-Progress = Callable[[float], object]
 
 TRACE_SECONDS, TRACE_BYTES = 300, 4 * 10**9
 _HUB_NAME = re.compile(r"(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
-
-
-class Stopped(Exception):
-    """The caller ended a trace."""
 
 
 def traced_model(
     model: Model | str,
     question: Question,
     *,
-    progress: Progress = lambda _: None,
+    progress: Callable[[float], object] = lambda _: None,
     cancel: Event | None = None,
 ) -> Model:
     """Return a model that can answer a question, tracing it in a worker process if it must.
@@ -47,7 +44,7 @@ def traced_model(
     model
         A `Model`, a bundled name, the path of a ``config.json`` or its folder, or a Hub name.
     """
-    model = fetched(found(model) if isinstance(model, str) else model, cancel)
+    model = fetched(_by_path_or_name(model) if isinstance(model, str) else model, cancel)
     if model.knows(question):
         return model
     if model.architecture:
@@ -60,12 +57,12 @@ def traced_model(
             f"{' and '.join(missing)}: {INSTALL_TORCH}"
         )
     job = replace(model, traced={}), question
-    reply: Model = _asked("knaplab.pytorch.trace.template_jobs", job, progress, cancel)
+    reply: Model = _in_child(_trace, job, cancel, lambda done, _: done is None or progress(done))
     known = model.traced if reply.only_tokens == model.only_tokens else {}
     return replace(reply, traced=known | reply.traced)
 
 
-def found(name: str) -> Model:
+def _by_path_or_name(name: str) -> Model:
     path = Path(name).expanduser()
     if name not in model_names() and (path.is_dir() or path.is_file() or path.suffix == ".json"):
         with (path / "config.json" if path.is_dir() else path).open("rb") as file:
@@ -91,50 +88,54 @@ def _near(name: str) -> str:
 
 
 def fetched(model: Model, cancel: Event | None = None) -> Model:
+    """The model with its configuration, downloaded if it has none yet."""
     if model.config:
         return model
     try:
-        return configured(model.name, _asked("knaplab.peak.fit.loading", model.name, cancel=cancel))
+        return configured(model.name, _in_child(_download_config, model.name, cancel))
     except InvalidProblem as error:
         raise InvalidProblem(f"{error}{_near(model.name) * ('/' not in model.name)}") from None
 
 
-def _asked(
-    module: str, job: object, progress: Progress = lambda _: None, cancel: Event | None = None
+def _in_child(
+    handler: child.Handler,
+    job: object,
+    cancel: Event | None,
+    watch: child.Watcher = lambda *_: None,
 ) -> Any:
-    """A worker's result. Before it, the worker may send its progress as floats."""
-    worker, deadline = Child(module), time.monotonic() + TRACE_SECONDS
+    limits = child.ChildLimits(time.monotonic() + TRACE_SECONDS, TRACE_BYTES, cancel)
+    advice = "check the configuration's sizes"
     try:
-        worker.send(job)
-        while True:
-            reply = worker.receive(0.05)
-            _check(reply, worker, deadline, cancel)
-            if isinstance(reply, float):
-                progress(reply)
-            elif reply is not None:
-                return reply
-    finally:
-        worker.close()
+        with closing(child.Child(handler)) as process:
+            process.send(job)
+            answer = process.wait(limits, watch)
+    except child.Stopped:
+        raise
+    except child.OverCap:
+        raise OutOfMemory(f"Tracing took more than {format_size(TRACE_BYTES)}: {advice}.") from None
+    except child.Overdue:
+        raise InvalidProblem(f"Tracing took more than {TRACE_SECONDS} s: {advice}.") from None
+    except child.ChildFailed as failure:
+        raise InvalidProblem(f"The model could not be traced: {str(failure)[:400]}") from None
+    if isinstance(answer, InvalidProblem):
+        raise answer
+    return answer
 
 
-def _check(reply: object, worker: Child, deadline: float, cancel: Event | None) -> None:
-    if cancel and cancel.is_set():
-        raise Stopped
-    if isinstance(reply, InvalidProblem):
-        raise reply
-    if isinstance(reply, MemoryError) or worker.resident_bytes() > TRACE_BYTES:
-        raise OutOfMemory(
-            f"Tracing took more than {format_size(TRACE_BYTES)}: check the configuration's sizes."
-        )
-    if isinstance(reply, Exception):
-        raise InvalidProblem(f"The model could not be traced: {str(reply)[:400]}")
-    if time.monotonic() > deadline:
-        raise InvalidProblem(
-            f"Tracing took more than {TRACE_SECONDS} s: check the configuration's sizes."
-        )
+def _trace(job: tuple[Model, Question], send: child.Send) -> Model | InvalidProblem:
+    import huggingface_hub.constants
+
+    from knaplab.pytorch.trace.template_jobs import with_templates
+
+    logging.disable(logging.WARNING)  # They are about kernels, and a trace runs none.
+    huggingface_hub.constants.HF_HUB_OFFLINE = True  # Some configurations name other models.
+    try:
+        return with_templates(*job, send)
+    except InvalidProblem as error:
+        return InvalidProblem(str(error))
 
 
-def fetch(name: str) -> bytes | InvalidProblem:
+def _download_config(name: str, send: child.Send) -> bytes | InvalidProblem:
     from huggingface_hub import errors, hf_hub_download
 
     instead = "or give its config.json"
@@ -152,7 +153,3 @@ def fetch(name: str) -> bytes | InvalidProblem:
     except (OSError, ValueError) as error:
         advice = f"could not be fetched ({type(error).__name__}): try again, {instead}"
     return InvalidProblem(f"The model {name!r} {advice}.")
-
-
-if __name__ == "__main__":
-    serve(lambda name, _: fetch(name))

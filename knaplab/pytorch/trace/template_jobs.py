@@ -1,12 +1,12 @@
-"""The worker that makes templates for one configuration, and checks each against another trace.
+"""Make the templates of `knaplab fit`: traces whose sizes are formulas.
 
-Trace a family's templates, with a prime for every width, and write its file.
+`with_templates` traces one configuration, and checks each template against a second trace.
+`regenerate` traces a bundled family, with a prime for every width, and writes its file.
 """
 
 import dataclasses
 import itertools
-import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,6 @@ from knaplab.peak.checkpoints.planner import Planner
 from knaplab.peak.checkpoints.simulation import Loop
 from knaplab.peak.checkpoints.trace import Trace
 from knaplab.peak.fit.families import FAMILIES, FULL, SLIDING, UNTIED, WIDTHS, write_family
-from knaplab.peak.fit.loading import Progress
 from knaplab.peak.fit.models import Model, Traced
 from knaplab.peak.fit.question import (
     ALL_LINEAR,
@@ -38,14 +37,20 @@ from knaplab.pytorch import building
 from knaplab.pytorch.building import Stack
 from knaplab.pytorch.trace.symbolic import NoFormula, Primes
 from knaplab.pytorch.trace.template_tracer import Shape, Tracer, primes_for, shape_from
-from knaplab.solvers.support.child import Send, serve
+
+Progress = Callable[[float], object]
 
 # A template may be further above a trace than below: a batch of one has views in place of copies.
 _MOST_BELOW, _MOST_ABOVE = 0.005, 0.05
+_USUAL_TARGETS = (ALL_LINEAR, "q_proj,v_proj", ",".join(PROJECTIONS[:4]))
+# Kernels and 4-bit weights need multiples. The survey needs a real model's proportions.
+_UNITS = {"head": 8, "hidden": 2**12, "mlp": 2**13, "vocab": 2**16, "expert_mlp": 2**10}
+_WITH_ONE_HEAD = ("gemma", "gemma3_text")
+_TOKENS = range(FEWEST_TOKENS, 2**30)
 
 
 def described(model: Model) -> Model:
-    """With what transformers makes of its configuration."""
+    """Return the model with the class, token limit and window that transformers gives it."""
     config = building.config_of(model.config)
     kind, text = building.class_of(config), config.get_text_config()
     limits = (
@@ -69,10 +74,10 @@ def described(model: Model) -> Model:
 
 
 def with_templates(model: Model, question: Question, progress: Progress) -> Model:
-    """For a question, and as far as can be for the other cards and lengths that an answer tries.
+    """Add templates for a question, and if possible for the cards and lengths that an answer tries.
 
-    The question's tokens may be a default above the model's most. If they are too few for its
-    images, the model is only described, so that the caller can choose more.
+    The question's tokens may be a default above the model's limit. If they are too few for its
+    images, the model is only `described`, so that the caller can choose more.
     """
     model = model if model.member else described(model)
     question = replace(question, tokens=min(question.tokens, model.most_tokens or MOST_TOKENS))
@@ -97,17 +102,18 @@ def with_templates(model: Model, question: Question, progress: Progress) -> Mode
 
 
 def _with_template(model: Model, question: Question, *, may_fix_tokens: bool) -> Model:
-    """Try the quickest and most general kind of template first."""
+    """Add one template. The quickest and most general kind is tried first."""
     variant, only = model.variant(question), range(question.tokens, question.tokens + 1)
     low = model.fewest_tokens(question)
     edge, high = model.window or MOST_TOKENS + 1, model.most_tokens + 1
     is_past = variant.mask == WINDOW or (variant.mask != NO_MASK and question.tokens >= edge)
     general = range(max(low, edge), high) if is_past else range(low, min(high, edge))
     causes = []
+    ranges = [general] if len(general) > 1 else []
+    if may_fix_tokens or not ranges:
+        ranges.append(only)
     for is_short in (True, False):
-        for lengths in [general] * (len(general) > 1) + [only] * (
-            may_fix_tokens or len(general) <= 1
-        ):
+        for lengths in ranges:
             is_only = lengths is only and model.most_tokens > 0
             known = model.traced if question.tokens * is_only == model.only_tokens else {}
             try:
@@ -126,10 +132,8 @@ def _with_template(model: Model, question: Question, *, may_fix_tokens: bool) ->
 
 
 def _traced(model: Model, question: Question, lengths: range, is_short: bool) -> Traced:
-    variant, primes = (
-        model.variant(question),
-        primes_for(building.config_of(model.config).to_dict()),
-    )
+    variant = model.variant(question)
+    primes = primes_for(building.config_of(model.config).to_dict())
     shape, rank = shape_from(primes, lengths), primes.take("rank", 1, range(100, 999))
     keep = (lambda stack: stack.samples) if is_short else None
     tracer = Tracer(model.config, variant, rank * bool(question.lora), keep)
@@ -139,13 +143,12 @@ def _traced(model: Model, question: Question, lengths: range, is_short: bool) ->
         raise
     except Exception as error:
         survey = Splittable("", 0, f"its survey raises {error!r:.200}", {}, 0)
-    return tracer.template(
-        variant, shape, primes, survey
-    ), tracer.stack.layers if tracer.stack else ()
+    template = tracer.template(variant, shape, primes, survey)
+    return template, tracer.stack.layers if tracer.stack else ()
 
 
 def _checked(model: Model, question: Question, is_short: bool) -> Model:
-    """Compare with a trace of the question's own shape and rank, and of one more layer."""
+    """Check a template against a trace at the question's shape and rank, with one more layer."""
 
     def keep(stack: Stack) -> list[int]:
         return sorted({*stack.samples, len(stack.layers) - 1})
@@ -180,7 +183,7 @@ def some_splits(survey: Splittable, pieces: int = 3) -> Splits:
 
 
 def errors(estimated: Trace, traced: Trace) -> list[float]:
-    """Relative ones: of the weights, and of the peaks with no checkpoints and with all."""
+    """The relative errors of the weights, and of the peaks with no checkpoints and with all."""
 
     def figures(trace: Trace) -> tuple[int, ...]:
         planner = Planner(trace, Loop())
@@ -193,28 +196,6 @@ def errors(estimated: Trace, traced: Trace) -> list[float]:
     return [
         ours / theirs - 1 for ours, theirs in zip(figures(estimated), figures(traced), strict=True)
     ]
-
-
-def _handle(job: tuple[Model, Question], send: Send) -> Model | InvalidProblem:
-    import huggingface_hub.constants
-
-    logging.disable(logging.WARNING)  # They are about kernels, and a trace runs none.
-    huggingface_hub.constants.HF_HUB_OFFLINE = True  # Some configurations name other models.
-    try:
-        return with_templates(*job, send)
-    except InvalidProblem as error:
-        return InvalidProblem(str(error))
-
-
-if __name__ == "__main__":
-    serve(_handle)
-
-
-_USUAL_TARGETS = (ALL_LINEAR, "q_proj,v_proj", ",".join(PROJECTIONS[:4]))
-# Kernels and 4-bit weights need multiples. The survey needs a real model's proportions.
-_UNITS = {"head": 8, "hidden": 2**12, "mlp": 2**13, "vocab": 2**16, "expert_mlp": 2**10}
-_WITH_ONE_HEAD = ("gemma", "gemma3_text")
-_TOKENS = range(FEWEST_TOKENS, 2**30)
 
 
 def regenerate(kind: str, progress: Progress) -> None:
@@ -230,7 +211,7 @@ def regenerate(kind: str, progress: Progress) -> None:
 
 
 def _tunings(kind: str) -> Iterator[Variant]:
-    """What is trained, and in which precision."""
+    """Every bundled combination of what is trained, and in which precision."""
     has_widths = FAMILIES[kind].has_widths
     for precision in PRECISIONS:
         for is_tied in (False, True) if has_widths else (False,):
@@ -244,7 +225,7 @@ def _tunings(kind: str) -> Iterator[Variant]:
 
 
 def _templates(kind: str, tuning: Variant) -> dict[Variant, Template]:
-    """With each mask, and the attention of each card."""
+    """A template for each attention mask, and for each card's attention kernel."""
     family = FAMILIES[kind]
     fields: dict[str, Any] = {"model_type": kind, "num_hidden_layers": 2, **family.traced}
     if family.sliding > 1:
@@ -283,7 +264,7 @@ def _widths(primes: Primes, defaults: dict[str, Any], tuning: Variant) -> dict[s
 
 
 def _allow_tying(template: Template) -> None:
-    """A frozen head runs the same operators if it is tied, and only takes no memory of its own."""
+    """Serve a tied head too. When frozen it runs the same operators, and only takes no memory."""
     for head in (template.whole[-1], template.split[-1]):
         sizes = head.sizes["resident"]
         last = max(n for n, (_, width, _) in enumerate(head.residents) if width)

@@ -1,11 +1,11 @@
-"""A child process that answers pickled jobs, and ends when its parent does.
+"""Child processes: start one, wait for its answers under limits, and measure or cap its memory.
 
-A process's resident memory: reading its peak, and capping it.
+A child answers pickled jobs with a handler function, and ends when its parent does.
 """
 
-import contextlib
 import ctypes
 import gc
+import math
 import os
 import pickle
 import platform
@@ -14,56 +14,95 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
 import psutil
 
 Send = Callable[[object], None]
+Handler = Callable[[Any, Send], object]
+Watcher = Callable[[Any, int], object]
 
+ON_LINUX = sys.platform == "linux"
 START_SECONDS = 300  # For a child to load, and to compile on a first run.
+_POLL_SECONDS = 0.005
+_BACKGROUND = "KNAPLAB_COMPILING"  # Tells a server's descendants which process to pause.
 
 
-class ChildEnded(Exception):
-    """The child's output closed: it exited, or it was killed."""
+class ChildFailed(Exception):
+    """A wait ended with no answer. This class itself means that the handler raised."""
+
+
+class ChildEnded(ChildFailed):
+    """The child exited, or was killed."""
+
+
+class OverCap(ChildFailed):
+    """The child passed the memory cap, or an allocation failed in it."""
+
+
+class Overdue(ChildFailed):
+    """The deadline passed."""
+
+
+class Stopped(ChildFailed):
+    """The caller cancelled the wait."""
+
+
+@dataclass
+class ChildLimits:
+    """When to give up a wait: a `time.monotonic` deadline, resident bytes, or an event."""
+
+    deadline: float = math.inf
+    cap: float = math.inf
+    cancel: threading.Event | None = None
+
+
+class _Hello(NamedTuple):
+    """A child's first message. In a Windows virtual environment, `Popen` knows only a launcher."""
+
+    pid: int
+
+
+class _Returned(NamedTuple):
+    value: Any
 
 
 class Child:
-    """Runs ``python -m module``, which calls `serve`.
+    """A process that calls ``handler(job, send)`` for each job. It must be a top-level function.
 
     With ``keep_output``, its standard error goes to ``output``, which the caller must read.
     """
 
-    def __init__(self, module: str, *, keep_output: bool = False) -> None:
+    def __init__(self, handler: Handler, *, keep_output: bool = False) -> None:
         root = Path(__file__).parents[3]
         paths = [str(root), *filter(None, [os.environ.get("PYTHONPATH")])]
         environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
-        # What it prints must not wait in a buffer, to be lost when it is ended.
+        # Buffered output would be lost when the child is killed.
         environment |= {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
         if root.name != "site-packages":
             environment["PYTHONPATH"] = os.pathsep.join(paths)
-        # -P: a file in the user's folder must not stand in for a module.
         with _ctrl_c_blocked():
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module],
+                _command(serve, handler),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE if keep_output else None,
                 env=environment,
             )
         self.output = cast(IO[bytes], self._process.stderr)
-        self.pid = self._process.pid
+        self.pid, self._parent = self._process.pid, os.getpid()
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self.close = weakref.finalize(self, _end, self._process, self._jobs, os.getpid())
-        self._parent = os.getpid()
-        # Threads do the piping, so that a large job or a slow start never blocks a Stop.
+        self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.close = weakref.finalize(self, _end, self._process, self._jobs, self._parent)
+        # Threads do the piping, so that a large job or a slow start never blocks a cancel.
         _start(_write_all, self._jobs, self._process.stdin)
-        _start(_read_all, self._process.stdout, partial(_accept, weakref.ref(self), self._replies))
+        _start(_read_all, self._process.stdout, self._messages.put)
 
     def is_running(self) -> bool:
         return self._parent == os.getpid() and self._process.poll() is None
@@ -74,65 +113,65 @@ class Child:
     def send(self, job: object) -> None:
         self._jobs.put(job)
 
-    def receive(self, seconds: float | None) -> Any:
-        """The next reply, `ChildEnded` once there can be no more, or None after the wait."""
-        try:
-            return self._replies.get(timeout=seconds)
-        except queue.Empty:
-            return None
+    def wait(self, limits: ChildLimits, watch: Watcher = lambda *_: None) -> Any:
+        """Return the handler's answer to the next job, or raise `ChildFailed`.
 
-    def resident_bytes(self) -> int:
-        return resident_bytes(self.pid)
+        ``watch`` is called every few milliseconds with what the handler has sent meanwhile, or
+        None, and the child's resident bytes. It may change ``limits``. After a failure the child
+        may still be running, so that it can be inspected: the caller must close it.
+        """
+        while True:
+            message = failure = None
+            with suppress(queue.Empty):
+                message = self._messages.get(timeout=_POLL_SECONDS)
+            if isinstance(message, _Returned):
+                return message.value
+            if isinstance(message, _Hello):
+                self.pid, message = message.pid, None
+            elif isinstance(message, ChildFailed):
+                failure, message = message, None
+            watch(message, size := resident_bytes(self.pid))
+            # Cancelling comes first, as on Windows Ctrl-C can also kill a child that is starting.
+            if limits.cancel and limits.cancel.is_set():
+                raise Stopped
+            if size > limits.cap:
+                raise OverCap
+            if failure:
+                raise failure
+            if time.monotonic() > limits.deadline:
+                raise Overdue
 
 
-@contextlib.contextmanager
+def _command(function: Callable[..., object], *arguments: Callable[..., object]) -> list[str]:
+    """The command line that calls a top-level function on other top-level functions."""
+    imports = [f"from {each.__module__} import {each.__name__}" for each in (function, *arguments)]
+    call = f"{function.__name__}({', '.join(each.__name__ for each in arguments)})"
+    # -P: a file in the user's folder must not shadow a module.
+    return [sys.executable, "-P", "-c", "; ".join([*imports, call])]
+
+
+@contextmanager
 def _ctrl_c_blocked() -> Iterator[None]:
-    """A child inherits this, which covers its imports, until `serve` ignores Ctrl-C itself."""
-    with contextlib.ExitStack() as restoring:
+    """Block Ctrl-C. A child inherits that during its imports, until `serve` ignores the signal."""
+    with ExitStack() as restoring:
         if sys.platform != "win32":
             before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
             restoring.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
         yield
 
 
-def resident_bytes(pid: int) -> int:
-    """A process's memory now, or 0 once it is gone."""
-    if platform.system() == "Darwin":
-        # Its resident size leaves out compressed pages. The footprint in rusage_info_v0 has them.
-        usage = (ctypes.c_uint64 * 12)()
-        if ctypes.CDLL(None).proc_pid_rusage(pid, 0, usage) == 0:
-            return int(usage[9])
-    try:
-        return int(psutil.Process(pid).memory_info().rss)
-    except psutil.Error:
-        return 0
-
-
-class _Hello(NamedTuple):
-    """A child's first reply. In a Windows virtual environment, `Popen` knows only its launcher."""
-
-    pid: int
-
-
-def _accept(owner: "weakref.ref[Child]", replies: "queue.SimpleQueue[Any]", reply: object) -> None:
-    if not isinstance(reply, _Hello):
-        replies.put(reply)
-    elif child := owner():
-        child.pid = reply.pid
-
-
-def serve(handle: Callable[[Any, Send], object]) -> None:
-    """In the child: reply to each job with what ``handle`` returns or raises."""
+def serve(handler: Handler) -> None:
+    """The child's main loop: answer each job with what ``handler`` returns or raises."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C ends.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
     sending = threading.Lock()
 
-    def send(reply: object) -> None:
+    def send(message: object) -> None:
         with sending:
             try:
-                replies.write(pickle.dumps(reply))
+                replies.write(pickle.dumps(message))
                 replies.flush()
             except OSError:
                 os._exit(0)
@@ -149,11 +188,11 @@ def serve(handle: Callable[[Any, Send], object]) -> None:
     _start(_read_all, requests, accept)
     while True:
         try:
-            reply = handle(jobs.get(), send)
+            reply: object = _Returned(handler(jobs.get(), send))
         except MemoryError:
-            reply = MemoryError()
+            reply = OverCap()
         except Exception as error:
-            reply = RuntimeError(f"{type(error).__name__}: {error}")
+            reply = ChildFailed(f"{type(error).__name__}: {error}")
         send(reply)
 
 
@@ -162,14 +201,14 @@ def _start(target: Callable[..., None], *arguments: object) -> None:
 
 
 def _read_all(stream: IO[bytes], accept: Send) -> None:
-    with stream, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+    with stream, suppress(EOFError, OSError, pickle.UnpicklingError):
         while True:
             accept(pickle.load(stream))
     accept(ChildEnded("its process ended"))
 
 
 def _write_all(jobs: "queue.SimpleQueue[Any]", stream: IO[bytes]) -> None:
-    with contextlib.suppress(OSError), stream:
+    with suppress(OSError), stream:
         while (job := jobs.get()) is not None:
             pickle.dump(job, stream)
             stream.flush()
@@ -178,22 +217,61 @@ def _write_all(jobs: "queue.SimpleQueue[Any]", stream: IO[bytes]) -> None:
 def _end(process: "subprocess.Popen[bytes]", jobs: "queue.SimpleQueue[Any]", parent: int) -> None:
     if os.getpid() == parent:  # A forked copy of the parent does not own the child.
         family = []
-        with contextlib.suppress(psutil.Error):
+        with suppress(psutil.Error):
             if process.poll() is None:
                 family = psutil.Process(process.pid).children(recursive=True)
-        jobs.put(None)  # Only now: the child exits on this, and its own would be orphans.
-        for member in family:  # What it started, and the real child where it is a launcher.
-            with contextlib.suppress(psutil.Error):
+        jobs.put(None)  # The child exits on this, so its own children are listed first.
+        for member in family:  # Its own children, including the real one behind a launcher.
+            with suppress(psutil.Error):
                 member.kill()
         process.kill()
         process.wait()
 
 
-ON_LINUX = sys.platform == "linux"
+@contextmanager
+def in_background(work: Callable[[], object]) -> Iterator[None]:
+    """Run a top-level function in a process of low priority, which measurements can pause.
+
+    A server fills numba's cache this way while it waits for its first user.
+    """
+    quiet = subprocess.DEVNULL
+    process = psutil.Popen(_command(work), stdin=quiet, stdout=quiet, stderr=quiet)
+    with suppress(psutil.Error):
+        process.nice(getattr(psutil, "IDLE_PRIORITY_CLASS", 19))
+        os.environ[_BACKGROUND] = f"{process.pid} {process.create_time()}"
+    try:
+        yield
+    finally:
+        os.environ.pop(_BACKGROUND, None)
+        with suppress(psutil.Error):
+            process.kill()
+        process.wait()
+
+
+def pause_background(paused: bool) -> None:
+    """Suspend or resume the process of `in_background`, if it is still running."""
+    with suppress(KeyError, ValueError, psutil.Error):
+        pid, born = os.environ[_BACKGROUND].split()
+        process = psutil.Process(int(pid))
+        if process.create_time() == float(born):  # Its id may have been reused.
+            (process.suspend if paused else process.resume)()
+
+
+def resident_bytes(pid: int) -> int:
+    """A process's memory now, or 0 once it is gone."""
+    if platform.system() == "Darwin":
+        # Its resident size leaves out compressed pages. The footprint in rusage_info_v0 has them.
+        usage = (ctypes.c_uint64 * 12)()
+        if ctypes.CDLL(None).proc_pid_rusage(pid, 0, usage) == 0:
+            return int(usage[9])
+    try:
+        return int(psutil.Process(pid).memory_info().rss)
+    except psutil.Error:
+        return 0
 
 
 def take_baseline() -> int:
-    """Return freed memory to the system, where it cannot hide a later run's, and reset the peak."""
+    """Reset the peak, and return it. Free heap is released first, or it would hide later use."""
     gc.collect()
     if ON_LINUX:
         with suppress(AttributeError):  # Only glibc has it.

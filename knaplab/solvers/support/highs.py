@@ -1,7 +1,7 @@
-"""One call of `scipy.optimize.milp`, in a child process that can be ended.
+"""One call of `scipy.optimize.milp`, in a child process that is kept for the next call.
 
-HiGHS cannot be interrupted, overruns its time limit while presolving, knows no memory limit and
-prints to the standard output. A child process solves all four. It is kept for the next call.
+HiGHS cannot be interrupted, overruns its time limit while presolving, has no memory limit and
+prints to the standard output. A child process solves all four.
 """
 
 import math
@@ -13,11 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from knaplab.errors import OutOfMemory
-from knaplab.solvers.support.child import START_SECONDS, Child, serve
+from knaplab.solvers.support import child
+from knaplab.solvers.support.child import Child, ChildLimits
 from knaplab.solvers.support.control import Control
 from knaplab.units import format_size
 
 Floats = NDArray[np.floating[Any]]
+Program = tuple[Floats, list[Floats], list[float], float, int | None]
 Result = tuple[Floats | None, float]
 
 _GRACE_SECONDS = 0.5
@@ -33,51 +35,54 @@ def maximise(
     nodes: int | None = None,
 ) -> Result:
     """Choose 0 or 1 of each item. Return the choice, if one was found, and HiGHS's bound."""
-    job = (gains, rows, limits, seconds, nodes)
+    program = gains, rows, limits, seconds, nodes
     if control.supervised:
-        return _call_milp(job)
-    child: Child | None = vars(_local).pop("child", None)
+        return call_milp(program)
+    process: Child | None = vars(_local).pop("process", None)
     try:
-        if child is None or not child.is_running():
-            child = Child(__name__)
-            # A first call loads SciPy, which counts against neither the clock nor the cap.
-            with control.clock_stopped():
-                child.send((np.ones(1), [np.ones(1)], [1.0], math.inf, None))
-                if child.receive(START_SECONDS) is None:
-                    raise RuntimeError(
-                        f"ilp failed: its process did not start in {START_SECONDS} s."
-                    )
-        result = _await(child, job, control)
+        if process is None or not process.is_running():
+            process = Child(call_milp)
+            with control.clock_stopped():  # Loading SciPy counts against neither limit.
+                _load_scipy(process)
+        result = _answer(process, program, control)
     except BaseException:
-        if child:
-            child.close()
+        if process:
+            process.close()
         raise
-    _local.child = child
+    _local.process = process
     return result
 
 
-def _await(child: Child, job: tuple[Any, ...], control: Control) -> Result:
-    baseline, room = child.resident_bytes(), control.room()
-    child.send(job)
-    while (reply := child.receive(0.02)) is None:
-        control.may_continue()
-        if time.monotonic() > control.deadline + _GRACE_SECONDS:
-            child.close()
-            return None, math.inf
-        if child.resident_bytes() - baseline > room:
-            reply = MemoryError()
-            break
-    if isinstance(reply, MemoryError):
-        raise OutOfMemory(f"ilp needs more than {format_size(room)}. Use the solver 'core'.")
-    if isinstance(reply, Exception):
-        raise RuntimeError(f"ilp failed: {reply}")
-    return reply[0], reply[1]
+def _load_scipy(process: Child) -> None:
+    process.send((np.ones(1), [np.ones(1)], [1.0], math.inf, None))
+    try:
+        process.wait(ChildLimits(time.monotonic() + child.START_SECONDS))
+    except child.ChildFailed as failure:
+        raise RuntimeError(f"ilp failed: its process did not start ({failure!r}).") from None
 
 
-def _call_milp(job: tuple[Any, ...]) -> Result:
+def _answer(process: Child, program: Program, control: Control) -> Result:
+    room = control.room()
+    cap = child.resident_bytes(process.pid) + room
+    process.send(program)
+    try:
+        limits = ChildLimits(control.deadline + _GRACE_SECONDS, cap)
+        result: Result = process.wait(limits, lambda *_: control.may_continue())
+    except child.Overdue:
+        process.close()
+        return None, math.inf
+    except child.OverCap:
+        advice = "Use the solver 'core'."
+        raise OutOfMemory(f"ilp needs more than {format_size(room)}. {advice}") from None
+    except child.ChildFailed as failure:
+        raise RuntimeError(f"ilp failed: {failure}") from None
+    return result
+
+
+def call_milp(program: Program, send: object = None) -> Result:
     from scipy.optimize import Bounds, LinearConstraint, milp
 
-    gains, rows, limits, seconds, nodes = job
+    gains, rows, limits, seconds, nodes = program
     result = milp(
         -gains,
         integrality=1,
@@ -89,7 +94,3 @@ def _call_milp(job: tuple[Any, ...]) -> Result:
     if "memory" in result.message.lower():
         raise MemoryError
     return result.x, math.inf if result.mip_dual_bound is None else -result.mip_dual_bound
-
-
-if __name__ == "__main__":
-    serve(lambda job, send: _call_milp(job))

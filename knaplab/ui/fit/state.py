@@ -22,6 +22,7 @@ from knaplab.peak.checkpoints.splitting import WHOLE
 from knaplab.peak.fit import Answer, Model, Question, loading, models, question
 from knaplab.peak.fit.question import MOST_BATCH
 from knaplab.peak.fit.suggestions import Route
+from knaplab.solvers.support.child import Stopped
 from knaplab.ui.shared import fields
 from knaplab.ui.shared.fields import read_card
 from knaplab.ui.shared.panel_state import OWN, PanelState
@@ -308,7 +309,7 @@ class FitState(PanelState):
         self.traced, self.tracing = 0.0, self.models[key].title
 
         def work() -> None:
-            with suppress(loading.Stopped):
+            with suppress(Stopped):
                 model = self.models[key] = loading.fetched(self.models[key], self.cancel)
                 progress = partial(setattr, self, "traced")
                 self.models[key] = fit.traced_model(

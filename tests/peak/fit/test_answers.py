@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 from pathlib import Path
-from statistics import median
 
 import pytest
 
@@ -15,7 +14,6 @@ from knaplab.peak.catalogue import CARDS
 from knaplab.peak.checkpoints.plan import read_plan
 from knaplab.peak.fit import Answer, Question, bundled_model, model_names
 from knaplab.peak.fit.families import FOLDER
-from knaplab.peak.fit.published import RUNS
 
 PUBLISHED_PARAMETERS = {
     "llama3.2-1b": 1_235_814_400,
@@ -56,12 +54,6 @@ def test_each_bundled_model_has_its_size_and_a_verdict_that_follows_from_its_fig
 
 def test_the_templates_are_small():
     assert sum(path.stat().st_size for path in FOLDER.iterdir()) < 4e6
-
-
-def test_published_runs_on_gpus():
-    errors = [abs(run.estimate() / run.bytes - 1) for run in RUNS]
-    assert median(errors) < 0.03
-    assert max(errors) < 0.1
 
 
 def test_the_published_measurement():

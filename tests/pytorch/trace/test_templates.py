@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import threading
+from statistics import median
 
 import pytest
 
@@ -23,6 +24,7 @@ from knaplab.peak.fit.models import configured
 from knaplab.pytorch import building
 from knaplab.pytorch.fit_accuracy import (
     OPTIONS,
+    PUBLISHED_RUNS,
     SMALL,
     real_error,
     real_model,
@@ -214,6 +216,12 @@ def test_a_model_that_cannot_be_fetched_says_why(hub, name, message):
 def test_a_mistyped_name_lists_the_near_ones(hub):
     with pytest.raises(InvalidProblem, match=r"nearest bundled names are llama3-8b, llama3\.1-8b"):
         traced_model("lama3-8b", Question("1 GB"))
+
+
+def test_published_runs_on_gpus():
+    errors = [abs(run.estimate() / run.bytes - 1) for run in PUBLISHED_RUNS]
+    assert median(errors) < 0.03
+    assert max(errors) < 0.1
 
 
 def test_an_unknown_type_is_refused_without_running_its_code():

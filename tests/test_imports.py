@@ -1,0 +1,36 @@
+"""What `lint-imports` cannot see: modules that are named in strings, and the tests' imports."""
+
+import ast
+import re
+import tomllib
+from pathlib import Path
+
+import grimp
+
+ROOT = Path(__file__).parents[1]
+# A whole string such as "knaplab.ui:RacePanel", or an import in a script's text.
+NAMED = re.compile(r"\A(knaplab(?:\.\w+)+)[.:]?\w*\Z|\b(?:from|import) (knaplab(?:\.\w+)+)")
+
+
+def test_modules_named_in_strings_exist_and_obey_the_contracts():
+    graph = grimp.build_graph("knaplab", cache_dir=None)
+    for path in (ROOT / "knaplab").rglob("*.py"):
+        importer = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                for name in map("".join, NAMED.findall(node.value)):
+                    assert name in graph.modules, f"{importer} names {name}"
+                    graph.add_import(importer=importer, imported=name)
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    for contract in settings["tool"]["importlinter"]["contracts"]:
+        layers = [
+            grimp.Layer(*re.split(" [|:] ", layer), independent=":" not in layer)
+            for layer in contract["layers"]
+        ]
+        assert not graph.find_illegal_dependencies_for_layers(layers, {"knaplab"})
+
+
+def test_only_the_tests_of_bench_import_it():
+    uses = re.compile(r"^\s*(from|import) knaplab(\.| import )bench\b", re.MULTILINE)
+    users = [path for path in (ROOT / "tests").rglob("*.py") if uses.search(path.read_text())]
+    assert {path.parent.name for path in users} <= {"bench"}
