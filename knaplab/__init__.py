@@ -1,10 +1,7 @@
 """Choose which activations to save and which to recompute, and see what the choice costs."""
 
-from typing import TYPE_CHECKING, Any
-
 from knaplab.errors import InvalidPlan, InvalidProblem, OutOfMemory, PlanWarning
-from knaplab.experiments.check_report import CheckReport
-from knaplab.experiments.checking import check
+from knaplab.experiments.checking import CheckReport, check
 from knaplab.experiments.racing import race, sweep
 from knaplab.experiments.results import Results, read_runs, write
 from knaplab.experiments.run import Outcome, Run
@@ -12,10 +9,8 @@ from knaplab.experiments.supervisor import measure
 from knaplab.formats import read
 from knaplab.formats.examples import example, example_names, generate
 from knaplab.problem import Problem, Solution, Status
+from knaplab.solvers.frontier import Frontier
 from knaplab.solving import frontier, solve
-
-if TYPE_CHECKING:
-    from knaplab.solvers.frontier import Frontier
 
 __version__ = "0.2.0"
 __all__ = [
@@ -44,12 +39,3 @@ __all__ = [
     "sweep",
     "write",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    """`Frontier` needs numba, so it is imported only when it is asked for."""
-    if name != "Frontier":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from knaplab.solvers.frontier import Frontier
-
-    return Frontier

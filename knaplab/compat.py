@@ -13,6 +13,7 @@ import numpy as np
 from knaplab.problem import Problem
 from knaplab.solvers.support.integers import Integers, Mask, budget_digits, totals
 from knaplab.solvers.support.kernels import kernel
+from knaplab.solvers.support.needs import TORCH_CELLS
 from knaplab.solving import solve
 from knaplab.units import as_fraction
 
@@ -20,7 +21,6 @@ __all__ = ["dp_knapsack", "dp_knapsack_sliding_hirschberg", "greedy_knapsack", "
 
 Result = tuple[float, list[int], list[int]]
 
-_CELLS_PER_UNIT = 10_000
 _ROWS = 4  # A part of this many items is solved with a table: no more rows than halving it takes.
 
 
@@ -71,9 +71,9 @@ def _result(problem: Problem, is_saved: Mask, *, backwards: bool = False) -> Res
 
 def _on_grid(problem: Problem) -> tuple[Integers, Integers, int]:
     """Sizes and the budget in cells, and runtimes as integers. A useless item has 0 of both."""
-    budget = math.floor(as_fraction(problem.budget) * _CELLS_PER_UNIT)
+    budget = math.floor(as_fraction(problem.budget) * TORCH_CELLS)
     sizes, scale = problem._exact_memory
-    cells = -(-sizes.astype(object) * _CELLS_PER_UNIT // scale)
+    cells = -(-sizes.astype(object) * TORCH_CELLS // scale)
     costs = problem._exact_runtime.digits.astype(object)
     is_useful = (cells <= budget) & (costs > 0)
     cells, costs = cells * is_useful, costs * is_useful
@@ -91,7 +91,7 @@ def _by_table(cells: Integers, costs: Integers, budget: int) -> Mask:
 
 
 def _by_halves(cells: Integers, costs: Integers, budget: int) -> Mask:
-    """Halve the items where the table's own walk back would, so that ties fall the same way."""
+    """Hirschberg's recursion, split where the table's backtrack passes, so that ties agree."""
     if len(cells) <= _ROWS or cells.sum() <= budget:
         return _by_table(cells, costs, budget)
     middle = len(cells) // 2

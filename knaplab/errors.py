@@ -1,4 +1,4 @@
-"""The errors that callers are meant to catch, and advice that several messages share."""
+"""The errors and the warning that callers may catch, and advice that several messages share."""
 
 INSTALL_TORCH = (
     'run `make torch` in a clone of knaplab, or: pip install "torch>=2.13" transformers peft'

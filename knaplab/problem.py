@@ -1,7 +1,4 @@
-"""A knapsack of activations, and a plan for it.
-
-Checks that turn what a caller passed into a problem's read-only columns.
-"""
+"""`Problem` and `Solution`, and the checks that turn a caller's input into read-only columns."""
 
 import html
 import math
@@ -118,7 +115,7 @@ def as_list(values: Any, field: str) -> list[Any]:
 
 
 def _widened(values: Any) -> NDArray[np.float64]:
-    """Whole values stay exact. The others go through text, so that float32's 0.1 stays 0.1."""
+    """Convert to float64. Fractions go through text, so that float32's 0.1 stays 0.1."""
     wide: NDArray[np.float64] = values.astype(np.float64)
     if values.itemsize == 8:
         return wide
@@ -162,7 +159,7 @@ def _where(field: str, index: int, names: Names) -> str:
 
 
 class ReadOnlyDict(dict[str, str]):
-    """Unlike a `types.MappingProxyType`, it can be copied and pickled."""
+    """An immutable dict that, unlike `types.MappingProxyType`, can be copied and pickled."""
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("This mapping is read-only: change a copy made with dict().")
@@ -189,7 +186,7 @@ class Problem:
     names, ops, modules
         Each item's name, operator and module path.
     random
-        Indices of random operations, which a training run must not redraw. This is a mark:
+        Indices of random operations, which a training run must not redraw. It is only a label:
         `solve` treats them like any item, and `knaplab.pytorch` always saves them.
     full_memory
         The bytes that PyTorch's ``activation_memory_budget=1`` stands for.
@@ -267,9 +264,7 @@ class Problem:
 
     def with_budget(self, budget: float | str) -> "Problem":
         """Return the same items under another budget: a number, "2 GiB" or "30%"."""
-        other = object.__new__(Problem)
-        vars(other).update(vars(self), budget=self._parse_budget(budget))
-        return other
+        return self._described(budget=self._parse_budget(budget))
 
     def _parse_budget(self, budget: float | str) -> int | float:
         if not (isinstance(budget, str) and "%" in budget):
@@ -281,12 +276,12 @@ class Problem:
         exact = as_fraction(parse_size(budget, "budget", whole=Fraction(1))) * whole
         if sizes.scale == 1:
             return math.floor(exact)
-        # Up, or the nearest float could leave "100%" a hair short of all the items.
+        # Round up, or "100%" could fall just short of all the items.
         nearest = float(exact)
         return nearest if as_fraction(nearest) >= exact else math.nextafter(nearest, math.inf)
 
     def _described(self, **descriptions: Any) -> "Problem":
-        """The same problem with another ``title`` or ``about``."""
+        """A copy with some fields replaced, unchecked. They must not affect the items."""
         other = object.__new__(Problem)
         vars(other).update(vars(self), **descriptions)
         return other

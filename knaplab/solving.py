@@ -1,16 +1,14 @@
 """`solve` and `frontier`: check the options, and hand the problem to a solver."""
 
 import warnings
-from typing import TYPE_CHECKING
 
 from knaplab.errors import PlanWarning
+from knaplab.experiments.supervisor import solve_in_worker
 from knaplab.problem import Problem, Solution, checked_problem, whole_number
+from knaplab.solvers.frontier import Frontier, build_frontier
 from knaplab.solvers.registry import Solver, solver_info
 from knaplab.solvers.support.control import MACHINE_MEMORY, Progress, checked_control
 from knaplab.units import format_share
-
-if TYPE_CHECKING:
-    from knaplab.solvers.frontier import Frontier
 
 
 def solve(
@@ -37,7 +35,7 @@ def solve(
         with a true bound. For `dp` and `hirschberg` that is the greedy plan.
     ram_cap
         Memory that the solver itself may use. `core` stops there with its best plan so far. With
-        no cap it stops, with a warning, at half of the machine's free memory.
+        no cap it stops, with a `PlanWarning`, at half of the machine's free memory.
     cells
         The most cells in the grid of `dp` and `hirschberg`. The default is the exact grid.
     threads
@@ -56,10 +54,8 @@ def solve(
     control = checked_control(time_limit, ram_cap, cells, threads)
     control.progress = progress
     if info.function is not None and (control.time_limit, control.ram_cap) != (None, None):
-        from knaplab.experiments.supervisor import solve_in_worker
-
         return solve_in_worker(problem, info, control)
-    from knaplab.solvers import dispatch
+    from knaplab.solvers import dispatch  # It loads numba.
 
     if info.function is not None:
         return dispatch.run_function(problem, info, control)
@@ -74,13 +70,10 @@ def solve(
     return solution
 
 
-def frontier(problem: Problem, *, max_points: int = 1_000_000) -> "Frontier":
+def frontier(problem: Problem, *, max_points: int = 1_000_000) -> Frontier:
     """Find the best plan for every budget at once. The problem's own budget plays no part.
 
     A curve of more than ``max_points``, or one that would take more than seconds, is thinned:
     its ``tolerance`` then says how much runtime a point may be missing.
     """
-    checked_problem(problem)
-    from knaplab.solvers.frontier import trace
-
-    return trace(problem, whole_number(max_points, "max_points", 4))
+    return build_frontier(checked_problem(problem), whole_number(max_points, "max_points", 4))

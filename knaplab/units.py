@@ -1,9 +1,4 @@
-"""Sizes, times and counts as people write them.
-
-Columns of numbers as exact integers: see `as_fraction` for what a float stands for.
-
-The types of the arrays that both planners keep.
-"""
+"""Numbers: parsing and formatting sizes and times, and holding columns as exact integers."""
 
 import math
 import numbers
@@ -17,6 +12,11 @@ from numpy.typing import NDArray
 
 from knaplab.errors import InvalidProblem
 
+Integers = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+INT64_MAX = 2**63 - 1
+_FLOAT_DIGITS = 15  # No two decimals this short share a float.
 BYTE_UNITS = {
     **dict.fromkeys(("b", "byte", "bytes"), 1),
     **{f"{prefix}b": 1000**power for power, prefix in enumerate("kmgtp", start=1)},
@@ -58,7 +58,7 @@ def as_array(values: Any) -> NDArray[Any]:
 
 
 def is_number(value: object) -> bool:
-    """NumPy counts a duration as an integer, and Python a truth value. Neither is one here."""
+    """Whether it is a real number. A bool or a NumPy duration is not, though both are integers."""
     return isinstance(value, numbers.Real | Decimal) and not isinstance(
         value, bool | np.timedelta64
     )
@@ -139,10 +139,6 @@ def format_share(share: float) -> str:
     return f"{100 * share:,.0f}%" if share >= 0.0995 else f"{100 * share:.2g}%"
 
 
-INT64_MAX = 2**63 - 1
-_FLOAT_DIGITS = 15  # No two decimals this short share a float.
-
-
 class Decimals(NamedTuple):
     """Value ``i`` is exactly ``digits[i] / scale``.
 
@@ -188,7 +184,3 @@ def _float_digits(values: NDArray[np.float64]) -> tuple[NDArray[Any], int]:
         while scale % denominator:
             scale *= 10
     return np.array([top * (scale // bottom) for top, bottom in ratios], dtype=object), scale
-
-
-Integers = NDArray[np.int64]
-Mask = NDArray[np.bool_]

@@ -159,7 +159,7 @@ def _extra(row: MeasuredPlan, eager: MeasuredPlan) -> list[float]:
 
 
 def overhead(report: Report, models: dict[str, Sizes], rounds: int) -> None:
-    """Noise in a long step hides 1%, so the fixed part is timed on tiny tensors."""
+    """What the run-time checks add to a step. Noise hides 1%, so they are timed on tiny tensors."""
     rows, shares = [], []
     for name, sizes in counting(models.items(), "overhead"):
         stock, ours, verified = _times(name, sizes, rounds)

@@ -44,7 +44,7 @@ def dashboard(report: Report) -> None:
 
 
 async def drag() -> list[float]:
-    """Each move includes drawing the figures, and turning them into JSON as a kernel does."""
+    """Time moves of the budget, each with its figures and their JSON, as a kernel sends them."""
     from knaplab.ui.shared.browser import Chart
     from knaplab.ui.tradeoff import TradeoffPanel
 

@@ -158,7 +158,7 @@ def _against_fresh_traces(report: Report) -> None:
 
 
 async def _dial() -> list[float]:
-    """As for a drag: the answer, its figures, and their JSON. Every move needs a plan."""
+    """Time moves of the tokens dial: the answer, its figures and their JSON."""
     from knaplab.ui.fit import FitPanel
 
     panel = FitPanel()

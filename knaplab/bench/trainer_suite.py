@@ -30,7 +30,7 @@ _CPU = torch.device("cpu")
 
 
 def trainer(report: Report) -> None:
-    """In float32, as few CPUs have quick bfloat16 kernels. All else is SFTTrainer's default."""
+    """Run in float32, as few CPUs have quick bfloat16 kernels. All else is TRL's default."""
     if not importlib.util.find_spec("trl"):
         report.skip("the trainer", "pip install trl")
         return

@@ -1,1 +1,1 @@
-"""Solvers measured in a worker process: single runs, sweeps, and the published claims."""
+"""Solvers measured in a worker process: runs, races, sweeps and checks, and their display."""

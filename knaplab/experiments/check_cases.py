@@ -1,7 +1,4 @@
-"""Seeded problems of the kinds that break knapsack code. Few items show a fault soonest.
-
-Simpler problems to try in a failing one's place.
-"""
+"""The problems for `check`: seeded kinds that break knapsack code, and ways to shrink them."""
 
 import math
 import random
@@ -14,6 +11,7 @@ from knaplab.units import as_fraction, as_number
 
 Numbers = list[int] | list[float]
 Case = tuple[Numbers, Numbers, float]
+Column = list[Fraction]
 
 # Items in a problem, and how many problems of each kind have that many.
 _COUNTS = {1: 6, 2: 12, 3: 16, 4: 16, 5: 10, 6: 6, 8: 3, 12: 1}
@@ -116,11 +114,8 @@ _MAKERS: dict[str, Callable[[random.Random, int], Case]] = {
 KINDS = (*list(_MAKERS)[:6], "empty", *list(_MAKERS)[6:])
 
 
-Column = list[Fraction]
-
-
 def simpler(problem: Problem) -> Iterator[Problem]:
-    """Fewer items first, then smaller numbers. No item is brought to 0, which is another kind."""
+    """Yield fewer items first, then smaller numbers. None becomes 0, which is another kind."""
     memory, runtime = (
         list(map(as_fraction, c.tolist())) for c in (problem.memory, problem.runtime)
     )

@@ -1,7 +1,9 @@
-"""Give a solver each problem in a worker, judge its plan against all plans, shrink a failure."""
+"""`check`: test a solver against brute force on small problems, shrink a failure, and report it."""
 
 import math
+import sys
 from collections.abc import Collection
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -9,12 +11,14 @@ import numpy as np
 
 from knaplab.errors import InvalidProblem
 from knaplab.experiments.check_cases import KINDS, cases, simpler
-from knaplab.experiments.check_report import CheckReport, checking_code, reproducing_code
+from knaplab.experiments.display import markup, verdicts
+from knaplab.experiments.experiment import problem_code
 from knaplab.experiments.run import Outcome, Run
 from knaplab.experiments.supervisor import Supervisor
 from knaplab.problem import Problem, Solution, whole_number
 from knaplab.solvers import functions
-from knaplab.solvers.registry import Solver, SolverInfo, solver_info
+from knaplab.solvers.function_source import variable_for
+from knaplab.solvers.registry import TABLE, Solver, SolverInfo, solver_info
 from knaplab.solvers.support import integers, needs
 from knaplab.solvers.support.control import Control, checked_control
 from knaplab.units import as_fraction, format_share, parse_size
@@ -26,10 +30,111 @@ _STATEFUL = (
 _MOST_SHRINKS = 2000
 _MOST_RESTARTS = 3  # While shrinking. Each costs a new worker, and a hang its whole time limit.
 _FLOAT_DIGITS = 10**12  # Shares of a whole cannot tell sizes apart much more finely than this.
+_OPTIONAL = {
+    "zeros": "Sizes, runtimes and budgets may be 0.",
+    "empty": "A problem may have no items.",
+    "huge": "Real sizes and runtimes pass 32 bits, and a float cannot hold all their digits.",
+    "decimals": "A float stands for the decimal that it prints as, so 0.1 and 0.2 fit in 0.3.",
+    "tiny": "A float stands for the decimal that it prints as, however small.",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class CheckReport:
+    """What `check` found. It is true if the solver passed.
+
+    Attributes
+    ----------
+    tried
+        The problems that it was given, up to and including one that it failed.
+    gap, skipped
+        The gap that it was allowed, and the kinds of problem that were left out.
+    reason, kind
+        What is wrong, and the kind of problem that first showed it.
+    counterexample
+        The failing problem, shrunk.
+    run, best
+        The solver's run on that problem, and the plan that it should have matched.
+    code
+        Python source that fails in the same way.
+    """
+
+    solver: str
+    tried: int
+    gap: float = 0
+    skipped: tuple[str, ...] = ()
+    kind: str = ""
+    reason: str = ""
+    counterexample: Problem | None = None
+    run: Run | None = None
+    best: Solution | None = None
+    code: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return self.counterexample is None
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def _headline(self) -> str:
+        if not self.passed:
+            return f"Failed: {self.reason.splitlines()[0].rstrip('.')}."
+        quality = f"within {format_share(self.gap)} of the best" if self.gap else "a best"
+        without = f" Skipped: {', '.join(self.skipped)}." if self.skipped else ""
+        plan = f"a plan {quality}" if self.gap else f"{quality} plan"
+        return f"Passed: {self.solver} found {plan} for all {self.tried:,} small problems.{without}"
+
+    def _details(self) -> str:
+        """The traceback, and what the solver printed."""
+        printed = f"It printed:\n{self.run.printed}" if self.run and self.run.printed else ""
+        return "\n\n".join(filter(None, [self.reason.partition("\n")[2], printed]))
+
+    def _context(self) -> str:
+        assert self.counterexample is not None
+        words = (
+            f"Problem {self.tried:,}, of the kind {self.kind!r}, showed it. "
+            f"The budget below is {self.counterexample.budget:,}."
+        )
+        if self.kind in _OPTIONAL:
+            words += f" {_OPTIONAL[self.kind]} If your solver need not handle that, skip this kind."
+        return words
+
+    def _table(self) -> verdicts.Table:
+        assert self.run is not None and self.best is not None
+        problem, plans = self.run.problem, (self.run, self.best)
+        rows = [
+            [str(item), f"{size:,}", f"{cost:,}"]
+            + ["–" if p.is_saved is None else "saved" if p.is_saved[item] else "" for p in plans]
+            for item, (size, cost) in enumerate(
+                zip(problem.memory.tolist(), problem.runtime.tolist(), strict=True)
+            )
+        ]
+        for total, field in (("Memory used", "memory"), ("Runtime saved", "runtime_saved")):
+            values = (getattr(plan, field) for plan in plans)
+            rows.append([total, "", "", *("–" if n is None else f"{n:,}" for n in values)])
+        rival = "Best plan" if self.best.status == "optimal" else "A plan that fits"
+        return ["Item", "Memory", "Runtime", f"Plan of {self.solver}", rival], rows
+
+    def __repr__(self) -> str:
+        if self.passed:
+            return self._headline()
+        table, code = verdicts.as_text(*self._table()), f"To reproduce it:\n\n{self.code}"
+        return "\n\n".join(
+            filter(None, [self._headline(), self._details(), self._context(), table, code])
+        )
+
+    def _repr_html_(self) -> str:
+        content = f"<b>{markup.paragraph(self._headline())}</b>"
+        if not self.passed:
+            content += markup.code(self._details()) + markup.paragraph(self._context())
+            content += markup.table(*self._table()) + markup.paragraph("To reproduce it:")
+            content += markup.code(self.code)
+        return markup.in_notebook(content)
 
 
 class _Failure(NamedTuple):
-    """While a problem shrinks, ``kind`` must stay the same."""
+    """A wrong answer. Shrinking accepts only a problem that fails with the same ``kind``."""
 
     kind: str
     reason: str
@@ -49,7 +154,7 @@ def check(
     """Try a solver on about 600 small problems, and shrink the first one that it gets wrong.
 
     It runs in a worker process, so a hang or a crash is a failure like any other. A pass is
-    evidence, and no proof: no problem has more than 12 items.
+    evidence, not proof: no problem has more than 12 items.
 
     Parameters
     ----------
@@ -76,15 +181,15 @@ def check(
         raise InvalidProblem(f"skip is {skip!r:.80}: give some of {', '.join(KINDS)}.")
     tried, failure, kind = 0, None, ""
     with Supervisor(peaks_matter=False) as supervisor:
-        trial = _Checker(supervisor, info, control, Fraction(str(allowed)))
+        checker = _Checker(supervisor, info, control, Fraction(str(allowed)))
         for kind, problem in cases(whole_number(seed, "seed", 0), kinds):  # noqa: B007
             tried += 1
-            if failure := trial.failure_on(problem, keeps_state=True):
+            if failure := checker.failure_on(problem, keeps_state=True):
                 break
         # A worker that was replaced has lost the state, and trying again would cost another.
-        alone = failure and (trial.failure_on(problem) if supervisor.has_worker else failure)
+        alone = failure and (checker.failure_on(problem) if supervisor.has_worker else failure)
         if alone:
-            failure = trial.shrunk(alone)
+            failure = checker.shrunk(alone)
     if failure is None:
         return CheckReport(info.name, tried, allowed, tuple(skipped))
     return CheckReport(
@@ -97,9 +202,9 @@ def check(
         counterexample=failure.run.problem,
         run=failure.run,
         best=failure.best,
-        code=reproducing_code(info, failure.run, failure.best, allowed)
+        code=_reproducing_code(info, failure.run, failure.best, allowed)
         if alone
-        else checking_code(info, allowed, skipped, seed),
+        else _checking_code(info, allowed, skipped, seed),
     )
 
 
@@ -148,10 +253,10 @@ class _Checker(NamedTuple):
 
 
 def _best_plan(problem: Problem, in_torch_form: bool) -> Solution:
-    """The best of all plans, found with none of the solvers that may be on trial.
+    """The best plan by brute force, which uses none of the solvers that may be under test.
 
-    PyTorch's form gets shares, which it may round up to a grid of 1e-4, or add up to a hair more
-    than the budget that they fill. So it is held only to plans that fit all the same.
+    PyTorch's signature gets shares, which a solver may round up to a grid of 1e-4, or sum to just
+    over a budget that they fill exactly. So it is compared only with plans that fit even then.
     """
     plans = (np.arange(2 ** len(problem))[:, None] >> np.arange(len(problem)) & 1).astype(np.bool_)
     fits = plans.dot(problem._exact_memory.digits) <= integers.budget_digits(problem)
@@ -173,3 +278,44 @@ def _best_plan(problem: Problem, in_torch_form: bool) -> Solution:
 def _is_rounding_error(problem: Problem, run: Run) -> bool:
     """Whether a plan is over by less than its solver could see in the floats that it was given."""
     return ((run.memory or 0) - problem.budget) * _FLOAT_DIGITS < problem.budget
+
+
+def _reproducing_code(info: SolverInfo, run: Run, best: Solution, gap: float) -> str:
+    """Code that shows the failure. It only names the function, so it can be rerun after a fix."""
+    imports, solver = _reference(info)
+    # A limit puts the function in a worker, where it cannot take the caller with it.
+    limits = f", time_limit={run.time_limit!r}, ram_cap={run.ram_cap!r}"
+    is_safe = run.outcome is Outcome.DONE or run.message.startswith(("raised", "returned"))
+    share = f"{1 - gap:.12g} * " if gap else ""
+    return "\n".join(
+        [
+            *imports,
+            "",
+            f"problem = {problem_code(run.problem)}",
+            f"solution = knaplab.solve(problem, {solver}{'' if is_safe else limits})",
+            f"assert solution.runtime_saved >= {share}{best.runtime_saved!r}",
+        ]
+    )
+
+
+def _checking_code(info: SolverInfo, gap: float, skip: list[str], seed: int) -> str:
+    """Code that repeats the whole check, for a failure that depends on earlier problems."""
+    imports, solver = _reference(info)
+    return "\n".join([*imports, "", f"assert knaplab.check({solver}, {gap=}, {skip=}, {seed=})"])
+
+
+def _reference(info: SolverInfo) -> tuple[list[str], str]:
+    """The first lines of the code, and the name by which it then knows the solver."""
+    if info.name in TABLE:
+        return ["import knaplab"], repr(info.name)
+    home, name = getattr(info.function, "__module__", ""), getattr(info.function, "__name__", "")
+    if found := functions.origin_of(info.function):
+        path, name = found
+        line = f"{name} = runpy.run_path({str(path)!r})[{name!r}]"
+        return ["import runpy", "", "import knaplab", "", line], name
+    if getattr(sys.modules.get(home), name, None) is info.function and home != "__main__":
+        return ["import knaplab", f"from {home} import {name}"], name
+    if name.isidentifier():
+        return ["import knaplab"], name
+    name = variable_for(info.name)
+    return ["import knaplab", "", f"{name} = ...  # Your function."], name

@@ -15,6 +15,7 @@ from knaplab.formats.examples import example, generate
 from knaplab.problem import Problem
 from knaplab.solvers.registry import has_torch
 from knaplab.solvers.support import needs
+from knaplab.solvers.support.child import Stopped
 from knaplab.solvers.support.control import Control
 from knaplab.units import format_seconds, format_share, format_size
 
@@ -51,10 +52,6 @@ class Finding(NamedTuple):
     runs: tuple[Run, ...]
 
 
-class _Cancelled(Exception):
-    pass
-
-
 def finding_count() -> int:
     return 8 * (1 + has_torch())
 
@@ -67,14 +64,14 @@ def check_claims(cancel: Event | None = None) -> Iterator[Finding]:
             control = Control(_TIME_LIMIT, cap, grid)
             (measured,) = supervisor.with_proofs([supervisor.measure(problem, solver, control)])
             if supervisor.cancel.is_set():
-                raise _Cancelled
+                raise Stopped
             return measured
 
         try:
             yield from _findings(run, "Ours", "dp", "hirschberg", "ilp")
             if has_torch():
                 yield from _findings(run, "PyTorch's", "torch-dp", "torch-hirschberg", "torch-ilp")
-        except _Cancelled:
+        except Stopped:
             return
 
 

@@ -1,7 +1,4 @@
-"""The runs of one call on one machine, and all that follows from them.
-
-Python source that repeats experiments. It is worked out from their runs, so it cannot differ.
-"""
+"""The runs of one call on one machine: their table, their charts and code to repeat them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -23,10 +20,12 @@ from knaplab.solvers.registry import TABLE
 from knaplab.units import format_seconds, format_size
 
 CHARTS = {"race": ("memory", "time", "plan"), "sweep": ("time", "memory", "map"), "runs": ()}
+RUNS_FILE = "runs.json"
+_MOST_ITEMS_INLINE, _WIDTH = 50, 100
 
 
 class Experiment:
-    """``kind`` is "race", "sweep", or "runs" for any other mixture, which has no charts."""
+    """A group of runs. ``kind`` is "race", "sweep", or else "runs", which has no charts."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
         self.runs, self.origin = tuple(runs), runs[0].origin
@@ -94,7 +93,7 @@ class Experiment:
         return race_charts.memory_over_time(lanes, caps.pop() if len(caps) == 1 else None)
 
     def charts(self) -> list[Figure]:
-        """Those that have something to show."""
+        """The charts that have any data."""
         figures = (self.chart(name) for name in CHARTS[self.kind] if name != "map" or self.is_grid)
         return [figure for figure in figures if figure["data"]]
 
@@ -134,13 +133,8 @@ def _listed(texts: Iterable[str]) -> str:
     return "; ".join(dict.fromkeys(texts))
 
 
-RUNS_FILE = "runs.json"
-
-_MOST_ITEMS_INLINE, _WIDTH = 50, 100
-
-
 def repeating_code(parts: Sequence[Experiment], stored: Sequence[Run]) -> str:
-    """``stored`` are the runs of `RUNS_FILE`, from which a problem too long to list is read."""
+    """Code that repeats experiments. A long problem is read from ``stored``, in `RUNS_FILE`."""
     blocks = ["import knaplab"]
     for number, part in enumerate(parts):
         definitions = {
@@ -154,7 +148,7 @@ def repeating_code(parts: Sequence[Experiment], stored: Sequence[Run]) -> str:
 
 
 def problem_code(problem: Problem) -> str:
-    """A call of the constructor, with all that a solver could read."""
+    """Code that constructs a problem, with every field that a solver could read."""
     arguments = {
         field: value.tolist() if isinstance(value, np.ndarray) else value
         for field, value in problem._arguments().items()

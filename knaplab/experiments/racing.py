@@ -1,4 +1,4 @@
-"""Several solvers on one problem, or over many sizes, with one worker for the whole call."""
+"""`race` and `sweep`: several solvers on one problem or over many sizes, sharing one worker."""
 
 import signal
 import sys
@@ -154,8 +154,8 @@ def _progress_bar(total: int, *, is_wanted: bool) -> Any:
 
 @contextmanager
 def _ctrl_c_sets(cancel: Event) -> Iterator[None]:
-    """An exception would take the finished runs with it. Only the main thread gets signals."""
-    if current_thread() is not main_thread():
+    """Make Ctrl-C set ``cancel``, since a KeyboardInterrupt would lose the finished runs."""
+    if current_thread() is not main_thread():  # Only that one gets signals.
         yield
         return
     pressed = []

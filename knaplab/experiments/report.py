@@ -25,7 +25,7 @@ _METHOD = (
 
 
 def report(runs: Sequence[Run], preface: str = "") -> bytes:
-    """``preface`` is HTML to show above the runs."""
+    """Render runs as a page. ``preface`` is HTML to show above them."""
     parts = experiments(runs)
     title = escape(parts[0].title if len(parts) == 1 else f"{len(parts)} experiments")
     data = base64.b64encode(formats.dumps(runs, "json")).decode()

@@ -1,4 +1,4 @@
-"""The measuring side: keep a worker, give it jobs, and turn how each ends into a `Run`."""
+"""`measure`: keep a worker process, give it jobs, and turn the end of each into a `Run`."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -58,7 +58,7 @@ def measure(
 
 
 def solve_in_worker(problem: Problem, info: SolverInfo, control: Control) -> Solution:
-    """`solve` for a function under limits. Whatever keeps it from giving a plan is an error."""
+    """`solve` for a function under limits. It raises if the run gives no plan."""
     with Supervisor() as supervisor:
         (run,) = supervisor.with_proofs([supervisor.measure(problem, info, control)])
     if run.printed:
@@ -117,7 +117,7 @@ class Supervisor:
         return self._worker
 
     def pack(self, info: SolverInfo) -> tuple[PickledFunction | None, Origin]:
-        """Take a function as it is now, for all its runs here."""
+        """Pickle a function once, so that all its runs here use the same version."""
         if info.function is None:
             return None, self.origin
         if info not in self._functions:
@@ -134,9 +134,9 @@ class Supervisor:
         *,
         keeps_state: bool = False,
     ) -> Run:
-        """A function's plan has only the plainest bound until it has been through `with_proofs`.
+        """Run one solver. A function's plan has only a trivial bound until `with_proofs`.
 
-        It starts from the state in which it was packed, unless it ``keeps_state`` between runs.
+        A function starts from its pickled state each time, unless it ``keeps_state``.
         """
         info = solver_info(solver)
         function, origin = self.pack(info)
@@ -191,7 +191,7 @@ class Supervisor:
         )
 
     def _warm_up(self, info: SolverInfo, job: Job, cap: int) -> bool:
-        """numba compiles anew for other types, so those are part of what is warm."""
+        """Warm a function up once for each set of types, as numba compiles for each."""
         problem, worker = job.problem, self._running_worker()
         key = info, problem.memory.dtype, problem.runtime.dtype, type(problem.budget)
         if key not in self._warm | self._cold:
@@ -224,7 +224,7 @@ class Supervisor:
 def _message(
     job: Job, info: SolverInfo, end: Finished, cap: int, printed: str, is_warm: bool
 ) -> str:
-    """Words that follow the solver's name, and then a function's traceback."""
+    """A phrase to follow the solver's name, and then a function's traceback."""
     problem, control, words = job.problem, job.control, [end.message]
     if end.outcome is Outcome.OUT_OF_MEMORY:
         words = [_shortage(problem, info, control, cap)]

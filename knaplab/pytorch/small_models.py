@@ -1,4 +1,4 @@
-"""Twelve small architectures with seeded weights, for training for real on the CPU."""
+"""Small and scaled-down models with seeded weights, which the tests and `knaplab bench` train."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,13 @@ import torch
 from torch import nn
 
 _VOCABULARY = 512
+# Published models with every width divided by 16. Their vocabularies are as large, in proportion.
+SCALED: dict[str, tuple[str, dict[str, Any]]] = {
+    "Llama 3.2 1B": ("llama", {"sizes": (128, 512, 16, 8016), "heads": (4, 1, 32)}),
+    "Qwen3 0.6B": ("qwen3", {"sizes": (64, 192, 28, 9496), "heads": (4, 2, 32)}),
+    "Gemma 3 1B": ("gemma3_text", {"sizes": (72, 432, 26, 16384), "heads": (4, 1, 16)}),
+    "T5 base": ("t5", {"sizes": (48, 192, 12, 2008), "heads": (3, 3, 16)}),
+}
 
 Built = tuple[nn.Module, Any]
 
@@ -127,17 +134,8 @@ ARCHITECTURES: dict[str, Callable[..., Built]] = {
 }
 
 
-# Published models with every width divided by 16. Their vocabularies are as large, in proportion.
-SCALED: dict[str, tuple[str, dict[str, Any]]] = {
-    "Llama 3.2 1B": ("llama", {"sizes": (128, 512, 16, 8016), "heads": (4, 1, 32)}),
-    "Qwen3 0.6B": ("qwen3", {"sizes": (64, 192, 28, 9496), "heads": (4, 2, 32)}),
-    "Gemma 3 1B": ("gemma3_text", {"sizes": (72, 432, 26, 16384), "heads": (4, 1, 16)}),
-    "T5 base": ("t5", {"sizes": (48, 192, 12, 2008), "heads": (3, 3, 16)}),
-}
-
-
 def build_scaled(name: str, tokens: int = 2048, *, lora: bool = False, wider: int = 1) -> Built:
-    """One of `SCALED`, so many times ``wider``. T5 gets its tokens as sequences of 256."""
+    """Build one of `SCALED`, ``wider`` times as wide. T5 gets its tokens as sequences of 256."""
     import transformers as hf
 
     family, shape = SCALED[name]

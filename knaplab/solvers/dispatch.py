@@ -1,7 +1,4 @@
-"""Give a problem to an algorithm, and check the plan.
-
-Decisions that need no search, made once for every algorithm.
-"""
+"""Run a solver: convert the problem to integers, presolve, call the algorithm, verify the plan."""
 
 import importlib
 import math
@@ -20,11 +17,96 @@ from knaplab.solvers.support.control import POLICY, TIME_LIMIT, Control, Expired
 from knaplab.solvers.support.integers import Incumbent, Instance, Int64Problem, Integers, Mask
 from knaplab.solvers.support.kernels import kernel
 
+# Warm-up problems: one for 32-bit grid cells, and one for 64-bit.
+_WARM_UPS = [Problem([4, 2, 3], [runtime, 7, 8], 5) for runtime in (10, 10**12)]
+_FEW_ITEMS, _FEW_CELLS = 10, 10_000  # Plain Python solves these within a fraction of a second.
+
+_loaded: set[str] = set()
+
+
+def run(problem: Problem, solver: str, control: Control) -> Solution:
+    """Run a built-in solver. The clock starts once it is compiled."""
+    if solver not in _loaded and _is_small(problem, solver, control) and _is_uncompiled(solver):
+        with kernels.plain_python():
+            return _run(problem, solver, _module(solver), control)
+    algorithm = ready(solver, control.supervised)
+    control.start()
+    return _run(problem, solver, algorithm, control)
+
+
+def _is_small(problem: Problem, solver: str, control: Control) -> bool:
+    if len(problem) > _FEW_ITEMS or POLICY.plain_seconds <= 0:
+        return False
+    return not TABLE[solver].uses_grid or needs.shape(problem, control.cells).cells <= _FEW_CELLS
+
+
+@cache
+def _is_uncompiled(solver: str) -> bool:
+    return kernels.needs_compiling(lambda: ready(solver, False))
+
+
+def _module(solver: str) -> ModuleType:
+    return importlib.import_module(f"knaplab.solvers.{solver}")
+
+
+def run_function(problem: Problem, info: SolverInfo, control: Control) -> Solution:
+    """Call a function in this process. Verify its plan against the budget and `core`'s bound."""
+    if needed := info.bytes_for(needs.shape(problem, control.cells)):
+        control.require(needed, info.name, "Pass fewer cells=, or use the solver 'core'.")
+    call = functions.FunctionCall(
+        functions.loaded(info.function), info.in_torch_form, problem, control.cells
+    )
+    returned = call()
+    try:
+        plan = call.plan_in(returned)
+    except InvalidPlan as fault:
+        raise InvalidPlan(f"{info.name} {fault}.") from None
+    if not integers.fits(problem, plan):
+        raise InvalidPlan(f"{info.name} {functions.overspending(problem, plan)}.")
+    proof = run(problem, "core", functions.proof_control())
+    return integers.tightened(integers.unproved(problem, info.name, plan), proof)
+
+
+@cache
+def ready(solver: str, supervised: bool) -> ModuleType:
+    """Import an algorithm's module and compile its kernels, or load them from the disk.
+
+    Kernels that few problems reach compile when first needed, with the clock stopped. A measured
+    run cannot allow that, so ``supervised`` compiles those too.
+    """
+    algorithm = _module(solver)
+    for problem in _WARM_UPS:
+        _run(problem, solver, algorithm, Control(supervised=supervised))
+    if hasattr(algorithm, "warm_up"):
+        algorithm.warm_up(supervised)
+    if supervised:
+        _run(_WARM_UPS[0], "greedy", greedy, Control())  # Every solver falls back on it.
+    _loaded.add(solver)
+    return algorithm
+
+
+def _run(problem: Problem, solver: str, algorithm: ModuleType, control: Control) -> Solution:
+    def answer(instance: Instance) -> Incumbent:
+        try:
+            return algorithm.solve(instance, control)  # type: ignore[no-any-return]
+        except Expired:
+            return greedy.answer(instance)._replace(reason=TIME_LIMIT)
+
+    budget = integers.budget_digits(problem)
+    # Where sizes must be rounded, rounding down gives the bound, and nearly always the plan too.
+    int64 = integers.to_int64(problem, budget, sizes_up=False)
+    plan, bound, reason = solve_open_items(int64, answer)
+    if int64.memory_is_rounded and not integers.fits(problem, plan):
+        safe, _, _ = solve_open_items(integers.to_int64(problem, budget, sizes_up=True), answer)
+        plans = [integers.repaired(problem, start) for start in (safe, plan)]
+        plan = max(plans, key=problem._exact_runtime.total)
+    return integers.verified(problem, solver, plan, bound, reason)
+
 
 def solve_open_items(
     int64: Int64Problem, algorithm: Callable[[Instance], Incumbent]
 ) -> tuple[Mask, int, str]:
-    """Run an algorithm on the items that are in doubt. Return its `Incumbent` for all the items."""
+    """Presolve, and run an algorithm on what is left. Return the whole plan, bound and reason."""
     reason = ""
     is_saved = np.empty(len(int64.memory), dtype=np.bool_)
     index, memory, runtime, budget, unit, certain = _presolve(
@@ -82,89 +164,3 @@ def _divide_by_gcd(values: Integers) -> int:
     for place in range(len(values)):
         values[place] //= divisor
     return max(divisor, 1)
-
-
-# One for each width of a grid's cells.
-_WARM_UPS = [Problem([4, 2, 3], [runtime, 7, 8], 5) for runtime in (10, 10**12)]
-_FEW_ITEMS, _FEW_CELLS = 10, 10_000  # Plain Python solves these within a fraction of a second.
-
-_loaded: set[str] = set()
-
-
-def run(problem: Problem, solver: str, control: Control) -> Solution:
-    """Solve under a control. The clock starts once the algorithm is compiled."""
-    if solver not in _loaded and _is_small(problem, solver, control) and _is_uncompiled(solver):
-        with kernels.plain_python():
-            return _run(problem, solver, _module(solver), control)
-    algorithm = ready(solver, control.supervised)
-    control.start()
-    return _run(problem, solver, algorithm, control)
-
-
-def _is_small(problem: Problem, solver: str, control: Control) -> bool:
-    if len(problem) > _FEW_ITEMS or POLICY.plain_seconds <= 0:
-        return False
-    return not TABLE[solver].uses_grid or needs.shape(problem, control.cells).cells <= _FEW_CELLS
-
-
-@cache
-def _is_uncompiled(solver: str) -> bool:
-    return kernels.needs_compiling(lambda: ready(solver, False))
-
-
-def _module(solver: str) -> ModuleType:
-    return importlib.import_module(f"knaplab.solvers.{solver}")
-
-
-def run_function(problem: Problem, info: SolverInfo, control: Control) -> Solution:
-    """Call a function here. Its plan is totalled by us, and proved only by our own bound."""
-    if needed := info.bytes_for(needs.shape(problem, control.cells)):
-        control.require(needed, info.name, "Pass fewer cells=, or use the solver 'core'.")
-    call = functions.FunctionCall(
-        functions.loaded(info.function), info.in_torch_form, problem, control.cells
-    )
-    returned = call()
-    try:
-        plan = call.plan_in(returned)
-    except InvalidPlan as fault:
-        raise InvalidPlan(f"{info.name} {fault}.") from None
-    if not integers.fits(problem, plan):
-        raise InvalidPlan(f"{info.name} {functions.overspending(problem, plan)}.")
-    proof = run(problem, "core", functions.proof_control())
-    return integers.tightened(integers.unproved(problem, info.name, plan), proof)
-
-
-@cache
-def ready(solver: str, supervised: bool) -> ModuleType:
-    """Import an algorithm's module and compile its kernels, or load them from the disk.
-
-    Kernels that few problems reach compile when first needed, with the clock stopped. A measured
-    run cannot allow that, so ``supervised`` compiles those too.
-    """
-    algorithm = _module(solver)
-    for problem in _WARM_UPS:
-        _run(problem, solver, algorithm, Control(supervised=supervised))
-    if hasattr(algorithm, "warm_up"):
-        algorithm.warm_up(supervised)
-    if supervised:
-        _run(_WARM_UPS[0], "greedy", greedy, Control())  # Every solver falls back on it.
-    _loaded.add(solver)
-    return algorithm
-
-
-def _run(problem: Problem, solver: str, algorithm: ModuleType, control: Control) -> Solution:
-    def answer(instance: Instance) -> Incumbent:
-        try:
-            return algorithm.solve(instance, control)  # type: ignore[no-any-return]
-        except Expired:
-            return greedy.answer(instance)._replace(reason=TIME_LIMIT)
-
-    budget = integers.budget_digits(problem)
-    # Where sizes must be rounded, rounding down gives the bound, and nearly always the plan too.
-    int64 = integers.to_int64(problem, budget, sizes_up=False)
-    plan, bound, reason = solve_open_items(int64, answer)
-    if int64.memory_is_rounded and not integers.fits(problem, plan):
-        safe, _, _ = solve_open_items(integers.to_int64(problem, budget, sizes_up=True), answer)
-        plans = [integers.repaired(problem, start) for start in (safe, plan)]
-        plan = max(plans, key=problem._exact_runtime.total)
-    return integers.verified(problem, solver, plan, bound, reason)

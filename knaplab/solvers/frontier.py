@@ -1,4 +1,4 @@
-"""The whole trade-off: every undominated plan, from one pass over the items."""
+"""The Pareto frontier of memory and runtime: the best plan for every budget, from one pass."""
 
 import math
 from collections.abc import Callable
@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from knaplab.problem import Problem, Solution
-from knaplab.solvers.support import integers, states
+from knaplab.solvers.support import integers
 from knaplab.solvers.support.integers import Integers, Mask
 from knaplab.units import INT64_MAX, format_runtime
 
 _WORK = 4 * 10**8  # Points times bundles: a few seconds, and 100 MB of decisions at most.
-_SECOND_LOOKS = 64
+_MOST_RETRIES = 64
 
 
 class _Corners(NamedTuple):
@@ -57,14 +57,14 @@ class Frontier:
         surely, perhaps = point(room), point(room + len(problem) * int64.memory_is_rounded)
         bound = min(int(points.runtime[perhaps]) + points.tolerance, int(points.runtime[-1]))
         # Where sizes had to be rounded up, a point just past the budget may fit after all.
-        plans = map(points.plan, range(perhaps, surely, -1)[:_SECOND_LOOKS])
+        plans = map(points.plan, range(perhaps, surely, -1)[:_MOST_RETRIES])
         plan = next((plan for plan in plans if integers.fits(problem, plan)), None)
         plan = points.plan(surely) if plan is None else plan
         reason = "the curve was thinned" if points.tolerance else ""
         return integers.verified(problem, "frontier", plan, bound * int64.runtime_unit, reason)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return trace, (self.problem, self._max_points)
+        return build_frontier, (self.problem, self._max_points)
 
     def __len__(self) -> int:
         return len(self.memory)
@@ -75,7 +75,7 @@ class Frontier:
         return f"<Frontier of {len(self):,} points, {accuracy}>"
 
 
-def trace(problem: Problem, max_points: int) -> Frontier:
+def build_frontier(problem: Problem, max_points: int) -> Frontier:
     sizes, costs = problem._exact_memory, problem._exact_runtime
     int64 = integers.to_int64(problem, sizes.total(), sizes_up=True)
     memory, runtime = int64.memory, int64.runtime
@@ -100,6 +100,8 @@ def _undominated(
     int64: integers.Int64Problem, order: Integers, free: Mask, max_points: int
 ) -> _Corners | None:
     """Merge in each bundle of identical items. Give up if greedy prefixes would be closer."""
+    from knaplab.solvers.support import states  # It loads numba.
+
     memory, runtime = int64.memory[order], int64.runtime[order]
     copies = states.bundles(memory, runtime)
     limit = min(max_points, _WORK // max(1, len(copies)))
@@ -139,7 +141,7 @@ def _undominated(
 def _prefixes(
     int64: integers.Int64Problem, order: Integers, free: Mask, max_points: int
 ) -> _Corners:
-    """The best items first. No plan beats a prefix by more than the next item's runtime."""
+    """Approximate the curve by greedy prefixes, each within one item's runtime of the best."""
     memory = np.concatenate(([0], int64.memory[order])).cumsum()
     runtime = np.concatenate(([int64.runtime.dot(free)], int64.runtime[order])).cumsum()
     counts, lost = np.arange(len(memory)), 0

@@ -1,7 +1,4 @@
-"""Calling a solver function, and reading a plan from what it returns. Nothing is taken on trust.
-
-Solvers named as FILE.py:FUNCTION, and the newest version of a function that was edited.
-"""
+"""Users' solver functions: load one from FILE.py:FUNCTION, call it, and validate its result."""
 
 import linecache
 import pkgutil
@@ -28,10 +25,14 @@ from knaplab.solvers.support.integers import Mask
 from knaplab.units import as_array, format_share
 
 _A_PLAN = "the items to save, as their numbers from 0 or as a mask"
+SERVED = "KNAPLAB_SOLVERS"  # How the server tells its kernels of `--solver`: a JSON list.
+
+_loaded: dict[str, Path] = {}  # The modules made here, and their files.
+_functions: list[tuple[object, Path, str]] = []
 
 
 def loaded(function: Any) -> Callable[..., Any]:
-    """The ``function`` of a row of the table, imported if need be."""
+    """The ``function`` of a `SolverInfo`, imported if it is given by name."""
     found: Callable[..., Any] = (
         pkgutil.resolve_name(function) if isinstance(function, str) else function
     )
@@ -39,12 +40,12 @@ def loaded(function: Any) -> Callable[..., Any]:
 
 
 def proof_control() -> Control:
-    """The effort that `core` spends on a bound for other solvers' plans."""
+    """The limits under which `core` looks for a bound to judge other solvers' plans by."""
     return Control(time_limit=1.0, ram_cap=10**9)
 
 
 def miniature(problem: Problem) -> Problem:
-    """Three items with a problem's types, so that numba compiles what the problem will need."""
+    """A three-item problem of the same types, so that a warm-up compiles what will be needed."""
     labels: dict[str, Any] = {
         field: ["a", "b", "c"] for field in ("names", "ops", "modules") if getattr(problem, field)
     }
@@ -60,7 +61,7 @@ def miniature(problem: Problem) -> Problem:
 
 
 class FunctionCall:
-    """The arguments are made beforehand, so that calling this is the function's work alone."""
+    """A function with its arguments prepared, so that only the function's own work is timed."""
 
     def __init__(
         self, function: Callable[..., Any], in_torch_form: bool, problem: Problem, cells: int | None
@@ -77,9 +78,9 @@ class FunctionCall:
         return _drained(returned, self._problem)
 
     def plan_in(self, returned: Any, writes_bits: bool | None = None) -> Mask:
-        """Raise `InvalidPlan`, with words that follow the solver's name, if there is none.
+        """Turn its result into a mask, or raise `InvalidPlan` with a phrase to follow its name.
 
-        ``writes_bits`` is what `is_bits` said of its answer on a `miniature`, if that is known.
+        ``writes_bits`` is whether it answered a `miniature` with 0s and 1s, if that is known.
         """
         try:
             plan = (
@@ -107,7 +108,7 @@ class FunctionCall:
     def _from_items(self, returned: Any, writes_bits: bool | None) -> Mask:
         column = _column(returned.is_saved if isinstance(returned, Solution) else returned, _A_PLAN)
         items = len(self._problem)
-        # Three 0s and 1s cannot be item numbers. With fewer items, [0] or [0, 1] could be either.
+        # Three or more 0s and 1s are a mask. With fewer items, [0] or [0, 1] could be either.
         if is_bits(column, items):
             if items <= 2 and not column.all() and writes_bits is None:
                 with suppress(Exception):
@@ -119,7 +120,7 @@ class FunctionCall:
 
 
 def overspending(problem: Problem, plan: Mask) -> str:
-    """Words that follow a solver's name. They are exact, as the excess may be a single byte."""
+    """Say that a plan is over budget. The figures are exact, as the excess may be one byte."""
     memory, budget = integers.totals(problem, plan)[0], problem.budget
     share = f" by {format_share(memory / budget - 1)}" if 0 < budget < memory else ""
     return f"went over budget{share}: its plan takes {memory:,}, and the budget is {budget:,}"
@@ -142,7 +143,7 @@ def is_bits(returned: object, items: int) -> bool:
 
 
 def _drained(returned: object, problem: Problem) -> object:
-    """A generator does its work as it is read. One entry too many shows that it is no plan."""
+    """Run a generator now, while it is timed. It is cut off one entry past the longest plan."""
     return list(islice(returned, len(problem) + 1)) if isinstance(returned, Iterator) else returned
 
 
@@ -160,12 +161,6 @@ def _mask_of(column: NDArray[Any], items: int) -> Mask:
     return counts.astype(np.bool_)
 
 
-SERVED = "KNAPLAB_SOLVERS"  # How the server tells its kernels of `--solver`: a JSON list.
-
-_loaded: dict[str, Path] = {}  # The modules made here, and their files.
-_functions: list[tuple[object, Path, str]] = []
-
-
 def split_target(target: str) -> tuple[Path, str]:
     """The file, as an absolute path, and the function's name."""
     file, _, name = target.rpartition(":")
@@ -175,7 +170,7 @@ def split_target(target: str) -> tuple[Path, str]:
 
 
 def load(target: str) -> Callable[..., Any]:
-    """Run a file as it is now, like a module beside its neighbours, and return its function."""
+    """Execute a file afresh, with its folder on the path, and return the named function."""
     path, name = split_target(target)
     if not path.is_file():
         raise InvalidProblem(f"There is no file {str(path)!r}.")
@@ -189,7 +184,8 @@ def load(target: str) -> Callable[..., Any]:
     try:  # Not an import, whose cache can miss an edit made within a second.
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
-        lines = [n for frame, n in traceback.walk_tb(error.__traceback__) if _is_in(frame, module)]
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [line for frame, line in frames if frame.f_globals is vars(module)]
         where = f" on line {lines[-1]}" if lines else ""
         raise InvalidProblem(
             f"{path.name} raised {type(error).__name__}{where} as it loaded: {error}"
@@ -207,7 +203,7 @@ def origin_of(function: object) -> tuple[Path, str] | None:
 
 
 def following_edits(info: SolverInfo) -> Callable[[], SolverInfo]:
-    """Return a way to get a solver as it is by then, after its file changed or its cell ran again.
+    """Return a getter for a solver's newest version, after its file or notebook cell has changed.
 
     Any other solver, such as a closure or an older version that was kept, stays as it is.
     """
@@ -223,7 +219,3 @@ def following_edits(info: SolverInfo) -> Callable[[], SolverInfo]:
         return info
 
     return newest
-
-
-def _is_in(frame: Any, module: ModuleType) -> bool:
-    return frame.f_globals is vars(module)

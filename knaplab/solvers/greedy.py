@@ -1,6 +1,7 @@
-"""Items ordered by runtime per byte, only as far as needed: quicksort, a partition at a time.
+"""The greedy solver, and the linear-relaxation bound that the same order gives.
 
-Save by runtime per byte while there is room. The same order gives a true bound.
+For the bound, and for `core`, items are ordered by runtime per byte only as far as is needed:
+quicksort, one partition at a time.
 """
 
 from typing import Any
@@ -88,7 +89,7 @@ def find_break(items: Records, budget: int, spans: Integers) -> tuple[int, int, 
 
 @kernel
 def slot(end: int, depth: Any) -> Any:
-    """Where a stack that grows from the front (1) or from the back (-1) keeps an entry."""
+    """The index of an entry in a stack that grows from the front (1) or from the back (-1)."""
     return depth if end > 0 else -1 - depth
 
 

@@ -1,9 +1,8 @@
 """Hirschberg's divide and conquer: find how two halves best share the budget, then recurse.
 
-Two rows serve the whole recursion. Items are sorted by size and dealt alternately to the halves:
-small items first keep the window narrow, and the halves are equal work for two threads.
-
-The sliding window: one row, updated in place, gives the items' best total for every budget.
+A sliding window, one row updated in place, gives a half's best total for every budget, so two rows
+serve the whole recursion. Items are sorted by size and dealt alternately to the halves: small items
+first keep the window narrow, and the halves are equal work for two threads.
 """
 
 from collections.abc import Callable
@@ -116,7 +115,7 @@ def solve(instance: Instance, control: Control) -> Incumbent:
 
 
 def warm_up(everything: bool) -> None:
-    """Compile the upper levels, which a small problem never reaches."""
+    """Compile the kernels that only a large problem reaches."""
     one = np.ones(1, dtype=np.int64)
     for row in (np.zeros(2, dtype=np.int32), np.zeros(2, dtype=np.int64)):
         open_row(row, one, one)

@@ -1,4 +1,4 @@
-"""SciPy's `milp`, with its answer checked in integers and its proof taken only where it holds."""
+"""Integer programming with SciPy's `milp`. Its bound is trusted only for small numbers."""
 
 import math
 import time

@@ -1,7 +1,7 @@
-"""The one rule for random operations: save them all, then plan the rest in what is left.
+"""Save every random operation, then plan the other items in the budget that is left.
 
 Recomputing dropout draws a new mask, and gives wrong gradients. `solve` ignores that, because it
-answers PyTorch's knapsack as it stands. Whatever plans a real training step comes through here.
+answers PyTorch's knapsack as it stands. Whatever plans a real training step uses this module.
 """
 
 import math
@@ -55,10 +55,10 @@ class RandomFirst:
         return nearest if as_fraction(nearest) <= exact else math.nextafter(nearest, 0)
 
     def solve(self, budget: float, solve_rest: Callable[[int | float], Solution]) -> Solution:
-        """Complete a plan for the rest. Its status and bound are among plans that keep the rule.
+        """Solve the rest, and add the random items. The bound is among plans that save those.
 
-        Where the random items alone pass the budget they are saved all the same, and the
-        solution's problem has their size as its budget.
+        If the random items alone pass the budget they are saved anyway, and the solution's
+        problem has their size as its budget.
         """
         budget = max(budget, self.memory)
         if as_fraction(budget) < self._reserved:

@@ -1,6 +1,6 @@
-"""One row for each solver. Everything else asks this table, and never reads a solver's name.
+"""The registry of solvers: one row for each, which the rest of knaplab consults.
 
-From what a caller gives as a solver, a name or a function, to a row like the table's.
+A user's function is described by a row of the same kind, from `solver_info`.
 """
 
 import importlib.util
@@ -50,7 +50,7 @@ class SolverInfo:
     in_torch_form: bool = False
 
     def bytes_for(self, shape: TableShape) -> int | None:
-        """`memory`, or 0 where our presolve leaves nothing to decide."""
+        """The bytes that it needs for a table's shape: 0 if presolving leaves nothing to decide."""
         if self.memory is None:
             return None
         return self.memory(shape) if shape.items or self.function else 0
@@ -146,7 +146,6 @@ TABLE = {row.name: row for row in _ROWS}
 SOLVERS = tuple(row.name for row in _ROWS if not row.function)
 TORCH_SOLVERS = tuple(row.name for row in _ROWS if row.function)
 
-
 Solver = str | Callable[..., Any] | SolverInfo
 
 _FORMS = "a function of (problem), or of (memory, runtime, max_memory)"
@@ -158,7 +157,7 @@ def has_torch() -> bool:
 
 
 def available_solvers() -> tuple[str, ...]:
-    """Ours, and PyTorch's if it is installed."""
+    """The names of our solvers, and of PyTorch's if it is installed."""
     return tuple(name for name, row in TABLE.items() if has_torch() or not row.function)
 
 

@@ -1,6 +1,6 @@
-"""The grid algorithms in slow motion: plain Python that yields a frame at each step.
+"""The grid algorithms step by step, for teaching: plain Python that yields a frame at each step.
 
-Cells here count the memory that may be used, as in textbooks, and nothing is skipped or blocked.
+Cells here count the memory that may be used, as in textbooks, and nothing is optimised.
 """
 
 from collections.abc import Iterator

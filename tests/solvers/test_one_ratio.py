@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from knaplab import PlanWarning, Problem, example, generate, solve
-from knaplab.solvers.core.detours import Detours, _WorkBudget
+from knaplab.solvers.core.alternatives import Alternatives, _WorkBudget
 from knaplab.solvers.support import control
 from knaplab.solvers.support.integers import Instance
 from tests.solvers.test_limits import traced_peak
@@ -63,15 +63,17 @@ def test_each_way_keeps_a_plan_that_fits_and_a_true_bound(way, kinds, factor, sh
     order = np.argsort(-runtime / memory, kind="stable")
     split = int((memory[order].cumsum() <= budget).sum())
     greedy, rate = np.isin(np.arange(len(memory)), order[:split]), order[split]
-    detours = Detours(
+    alternatives = Alternatives(
         Instance(memory, runtime, budget), greedy, (int(memory[rate]), int(runtime[rate]))
     )
-    getattr(detours, way)(_WorkBudget(np.arange(len(memory)), 2**16, 80 * room, control.Control()))
+    getattr(alternatives, way)(
+        _WorkBudget(np.arange(len(memory)), 2**16, 80 * room, control.Control())
+    )
     best = brute_force(Problem(memory, runtime, budget))
-    assert memory.dot(detours.plan) <= budget
-    assert runtime.dot(detours.plan) == detours.runtime <= best <= detours.ceiling
+    assert memory.dot(alternatives.plan) <= budget
+    assert runtime.dot(alternatives.plan) == alternatives.runtime <= best <= alternatives.ceiling
     if way == "_meet_halves" and room > 8:
-        assert detours.runtime == detours.ceiling
+        assert alternatives.runtime == alternatives.ceiling
 
 
 def test_a_run_that_is_cut_short_is_never_worse_than_greedy():

@@ -1,7 +1,4 @@
-"""Small pieces of HTML. Every string that goes in is escaped.
-
-Which training step a captured problem's numbers are for.
-"""
+"""Small pieces of HTML, and captions for a problem. Every string that goes into HTML is escaped."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -17,12 +14,13 @@ CPU_GRAPH = (
     "The bundled models were traced with the CPU's kernels. With dropout those keep gigabytes of "
     "attention scores that a GPU never stores, and without it attention is no item at all."
 )
+_INPUT = re.compile(r"(\w*) ?\[(\d+(?:, \d+)*)\]")
 
 
 def paragraph(text: str, kind: str = "note") -> str:
-    """``kind`` is "note", "way", "stale", "lead", "verdict", "heading", "warning" or "error".
+    """A paragraph, or nothing for empty text.
 
-    Empty text gives no paragraph.
+    ``kind`` is "note", "way", "stale", "lead", "verdict", "heading", "warning" or "error".
     """
     role = ' role="alert"' if kind == "error" else ""
     return f'<p class="knap-{kind}"{role}>{escape(text)}</p>' if text else ""
@@ -44,7 +42,7 @@ def tiles(figures: Iterable[tuple[str, str, str]]) -> str:
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """On a narrow page each cell shows its own heading."""
+    """A table whose cells carry their headings, which a narrow page shows beside them."""
     rows = list(rows)
     colours = solver_colours(row[head.index("Solver")] for row in rows if "Solver" in head)
     cell = partial(_cell, colours)
@@ -65,7 +63,7 @@ def code(text: str) -> str:
 
 
 def folded(summary: str, content: str, *, is_open: bool = False) -> str:
-    """``content`` is HTML already."""
+    """A collapsible section. ``content`` is HTML already."""
     return f"<details{' open' * is_open}><summary>{escape(summary)}</summary>{content}</details>"
 
 
@@ -84,11 +82,8 @@ def _cell(colours: dict[str, str], heading: str, text: str) -> str:
     return f'<td data-head="{escape(heading)}">{content}</td>'
 
 
-_INPUT = re.compile(r"(\w*) ?\[(\d+(?:, \d+)*)\]")
-
-
 def step_of(problem: Problem) -> str:
-    """Such as "batch 8, 1,024 tokens, float32". It is empty where the problem does not say."""
+    """Describe a captured training step, if it is known: "batch 8, 1,024 tokens, float32"."""
     inputs = problem.about.get("inputs", "")[:200]
     shapes = {name: list(map(int, sizes.split(", "))) for name, sizes in _INPUT.findall(inputs)}
     tokens, pixels = shapes.get("input_ids", []), shapes.get("pixel_values", [])
@@ -103,7 +98,7 @@ def step_of(problem: Problem) -> str:
 
 
 def what_a_share_means(problem: Problem) -> str:
-    """The step, if it is known, and the whole of which a budget may be a percentage."""
+    """Describe the training step, and the total of which a budget is a percentage."""
     step, sizes = step_of(problem), problem._exact_memory
     whole = f"all the items, {format_size(sizes.value(sizes.total()))}"
     if problem.full_memory:
@@ -113,7 +108,7 @@ def what_a_share_means(problem: Problem) -> str:
 
 
 def budget_share(problem: Problem) -> float | None:
-    """The budget as such a percentage would give it."""
+    """The budget as a share of that total."""
     sizes = problem._exact_memory
     whole = problem.full_memory or sizes.value(sizes.total())
     return problem.budget / whole if whole else None

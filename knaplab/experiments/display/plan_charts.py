@@ -16,7 +16,7 @@ _MOST_BARS, _MOST_NAMES = 400, 24
 
 
 def readable(solution: Solution | None) -> tuple[Figure, Figure]:
-    """Names for a few items, kinds and layers for a model, and else a bar for each item."""
+    """One or two charts of a plan: by name for a few items, by kind and layer for a model."""
     if solution is None:
         return style.empty("The plan", "The best plan will be drawn here.", 200), {}
     problem = solution.problem
@@ -87,7 +87,7 @@ class Groups(NamedTuple):
 
 
 def by_layer(problem: Problem) -> Groups:
-    """A layer is a module path up to its first number. Without paths, each item is one."""
+    """Group items by their module path up to its first number, or singly if there are no paths."""
     if not problem.modules:
         return _gather(problem.names or [f"item {n}" for n in range(len(problem))], problem, 48)
     numbered = re.compile(r"(?:^|\.)((?:[^.]+\.){0,2}?\d+)(?:\.|$)")
@@ -99,7 +99,7 @@ def by_layer(problem: Problem) -> Groups:
 
 
 def by_kind(problem: Problem) -> Groups:
-    """A kind is an operator and its place in a layer, or failing that a name without its number."""
+    """Group items by operator and submodule, or else by name without its number."""
     if problem.ops:
         kinds = [op.removeprefix("aten.").removesuffix(".default") for op in problem.ops]
         places = (path.rpartition(".")[2] for path in problem.modules or [""] * len(kinds))
@@ -182,22 +182,10 @@ def grouped(title: str, solution: Solution, groups: Groups, *, across: bool = Fa
             np.bincount(groups.of_item, each, count) for each in (solution.is_saved, None)
         )
         words = [
-            f"\u00a0{n:,.0f} of {of:,} saved"
-            if of > 1
-            else "\u00a0saved"
-            if n
-            else "\u00a0recomputed"
+            f"{n:,.0f} of {of:,} saved" if of > 1 else "saved" if n else "recomputed"
             for n, of in zip(saved, items, strict=True)
         ]
-        beside = {
-            "mode": "text",
-            "textposition": "middle right",
-            "cliponaxis": False,
-            "hoverinfo": "skip",
-        }
-        traces.append(
-            {"x": totals.tolist(), "y": list(ticks), "text": words, "showlegend": False} | beside
-        )
+        traces.append(style.bar_labels(totals.tolist(), list(ticks), words))
         memory = style.size_axis("Memory", 1.5 * float(totals.max(initial=0)), 4)
     axes = (memory, names | {"range": [count - 0.5, -0.5]}) if across else (names, memory)
     made = style.figure(

@@ -26,7 +26,7 @@ class Lane(NamedTuple):
 
 
 def forecast(needs: Mapping[str, int | None], cap: int) -> Figure:
-    """Only a grid's figure is exact. The others may grow, and a user's function has none."""
+    """Each solver's estimated memory. It is exact only for a grid, and unknown for a function."""
     text = [
         "not known until it runs"
         if size is None
@@ -107,7 +107,7 @@ def memory_over_time(lanes: Sequence[Lane], cap: int | None) -> Figure:
 
 
 def _thinned(samples: list[Sample]) -> list[Sample]:
-    """Evenly spaced on the log axis, with the last and the highest. That bounds what is sent."""
+    """Keep samples evenly spaced on the log axis, with the last and the highest."""
     if len(samples) <= _MOST_POINTS:
         return samples
     places = {int(len(samples) ** (step / _MOST_POINTS)) - 1 for step in range(_MOST_POINTS + 1)}
@@ -140,9 +140,9 @@ def _time_axis(title: str, lanes: Sequence[Lane], headroom: float) -> Part:
 
 
 def _bars(solvers: list[str], values: Sequence[float], text: list[str]) -> list[Part]:
-    """Labels are a trace of their own: on a log axis plotly sometimes drops a bar's own."""
     colours, names = style.solver_colours(solvers), style.distinct_labels(solvers, 28)
-    places = {"y": list(map(style.plain, names)), "x": list(values), "showlegend": False}
+    rows = list(map(style.plain, names))
+    places = {"y": rows, "x": list(values), "showlegend": False}
     bars = {
         "type": "bar",
         "orientation": "h",
@@ -152,11 +152,4 @@ def _bars(solvers: list[str], values: Sequence[float], text: list[str]) -> list[
         "marker": {"color": [colours[solver] for solver in solvers]},
         "hovertemplate": "%{y}: %{text}<extra></extra>",
     }
-    labels = {
-        "mode": "text",
-        "text": [f"\u00a0{label}" for label in text],
-        "textposition": "middle right",
-        "cliponaxis": False,
-        "hoverinfo": "skip",
-    }
-    return [places | bars, places | labels]
+    return [places | bars, style.bar_labels(values, rows, text)]

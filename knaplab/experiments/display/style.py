@@ -1,4 +1,4 @@
-"""What all charts share: colours, axes with units, and text that stays text."""
+"""What all charts share: colours, axes with units, and escaping of users' text."""
 
 import html
 import math
@@ -20,13 +20,13 @@ NEUTRAL, FAINT = "#848B94", "rgba(132,139,148,0.22)"
 
 
 def solver_colours(solvers: Iterable[str]) -> dict[str, str]:
-    """Users' functions take colours in their order, so list the same solvers for each chart."""
+    """A colour for each solver. Functions get theirs in order, so always list the same ones."""
     own = dict.fromkeys(name for name in solvers if name not in TABLE)
     return SOLVER_COLOURS | dict(zip(own, cycle(_OWN_COLOURS)))
 
 
 def figure(title: str, traces: Iterable[Part], x: Part, y: Part, **layout: Any) -> Figure:
-    """Backgrounds are clear and text takes the page's colour, so that either theme works."""
+    """A plotly figure as a dict. Its background is transparent, so that either theme works."""
     frame = {"gridcolor": FAINT, "linecolor": FAINT, "zeroline": False, "automargin": True}
     x, y = (
         axis | {"title": axis.get("title", {}) | {"font": {"size": 12}, "standoff": 10}}
@@ -55,7 +55,7 @@ def figure(title: str, traces: Iterable[Part], x: Part, y: Part, **layout: Any) 
 
 
 def empty(title: str, message: str, height: int = 320) -> Figure:
-    """A chart's place, with a line on what will fill it."""
+    """A placeholder for a chart, with a line on what will fill it."""
     note = label(message, 0.5, 0.5) | {"xref": "paper", "yref": "paper"}
     hidden = {"visible": False}
     return figure(title, [], hidden, hidden, annotations=[note], height=height)
@@ -63,6 +63,20 @@ def empty(title: str, message: str, height: int = 320) -> Figure:
 
 def label(text: str, x: float, y: float, **more: Any) -> Part:
     return {"text": text, "x": x, "y": y, "showarrow": False, "font": {"color": NEUTRAL}} | more
+
+
+def bar_labels(x: Sequence[float], y: Sequence[object], texts: Iterable[str]) -> Part:
+    """Text beside horizontal bars. On a log axis plotly sometimes drops a bar's own label."""
+    return {
+        "x": list(x),
+        "y": list(y),
+        "text": [f"\u00a0{text}" for text in texts],
+        "mode": "text",
+        "textposition": "middle right",
+        "cliponaxis": False,
+        "hoverinfo": "skip",
+        "showlegend": False,
+    }
 
 
 def rule(axis: str, at: float, text: str) -> Part:
@@ -132,7 +146,7 @@ def distinct_labels(names: Sequence[str], longest: int) -> list[str]:
 
 
 def steps_axis(title: str, values: Sequence[float]) -> Part:
-    """Evenly spaced places, for a map."""
+    """An axis of evenly spaced categories, for a map."""
     return {
         "title": {"text": title},
         "tickvals": list(range(len(values))),

@@ -56,10 +56,8 @@ def lines(
     series = defaultdict(list)
     for run in runs:
         series[run.solver, size(run, other)].append(run)
-    colours, levels = (
-        style.solver_colours(run.solver for run in runs),
-        sorted({n for _, n in series}),
-    )
+    colours = style.solver_colours(run.solver for run in runs)
+    levels = sorted({level for _, level in series})
     traces: list[Part] = []
     for (solver, level), own in series.items():
         name = style.plain(solver, 40) + (f", {level:,} {other}" if len(levels) > 1 else "")
@@ -239,9 +237,8 @@ def _winner(judged: Sequence[Judgement]) -> tuple[Run | None, str]:
         return best, f"<b>{_name(best)}</b><br>{format_seconds(best.seconds)}"
     if reached:
         return None, f"{_name(reached[0].run)} had it,<br>unfinished"
-    return None, "none<br>reached it" if any(
-        each.is_finished for each in judged
-    ) else "none finished"
+    has_finisher = any(each.is_finished for each in judged)
+    return None, "none<br>reached it" if has_finisher else "none finished"
 
 
 def _in_full(judgement: Judgement) -> str:

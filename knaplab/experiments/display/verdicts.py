@@ -102,7 +102,7 @@ def _row(judgement: Judgement) -> list[str]:
 
 
 def remarks(runs: Sequence[Run]) -> list[tuple[str, str]]:
-    """A line and its details for each solver's first run of each kind that has something to say."""
+    """A line and its details for runs with a message: one for each solver and way of ending."""
     with_sizes = len({run.problem for run in runs}) > 1
     found: dict[object, tuple[str, str]] = {}
     for each in judge(runs):

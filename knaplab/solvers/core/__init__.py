@@ -1,32 +1,20 @@
-"""Run the search in bursts, give it memory while there is some, and read off the answer.
+"""The default solver: exact, with no grid, by dynamic programming on an expanding core.
 
-The exact solver without a grid: dynamic programming on a core that grows from the break item.
+Start from the greedy plan. Take the nearest undecided item from each side of the break item in
+turn, and keep every undominated way to flip those taken so far, until none could beat the best
+plan. This module runs that search in bursts, and gives it memory while there is some.
 
-Start from the greedy plan. Take the nearest undecided item from each side of the break in turn,
-and keep every undominated way to flip those taken so far, until none could beat the best plan.
-
-layout    the arrays that hold a search between bursts
-sides     the next bundle of identical items worth trying
-counts    bounds from the number of items in a plan
-marginal  a guess at the best plan, from those bounds
-search    the loop
-driver    memory, time and the answer
-
-Where many items share one ratio, the bounds prune nothing. The driver then tries other exact ways:
-
-detours   which of them to try, and for how long
-flips     what the bounds have left open
-halves    two lists that meet in the middle
-residues  a bound from the sizes modulo a common factor
-coarse    the grid, where the sizes nearly lie on one
-swaps     exchanges that fill the last bytes
+search        the compiled loop
+counts        cardinality bounds
+alternatives  other exact methods, for when many items share one ratio and bounds prune nothing
+halves        one of those: meet in the middle
 """
 
 import numpy as np
 
 from knaplab.solvers import greedy
-from knaplab.solvers.core import counts, detours, search
-from knaplab.solvers.core.detours import Detours
+from knaplab.solvers.core import alternatives, counts, search
+from knaplab.solvers.core.alternatives import Alternatives
 from knaplab.solvers.core.search import (
     FINISHED,
     FIRST_LENGTH,
@@ -43,19 +31,16 @@ from knaplab.solvers.support.control import MACHINE_MEMORY, RAM_CAP, TIME_LIMIT,
 from knaplab.solvers.support.integers import Incumbent, Instance, Mask
 from knaplab.solvers.support.states import STATE
 
-__all__ = ["solve", "warm_up"]
-
-
 _FEW_ITEMS = 500
 _TRAIL_BYTES = 12  # An entry, and its new place while the trail is thinned.
-_FIRST_DETOUR, _PER_ITEM = 2**12, 16  # Work. Looking at every item must not cost more than it.
+_FIRST_PAUSE, _PER_ITEM = 2**12, 16  # States visited before the alternatives are tried.
 
 
 def solve(instance: Instance, control: Control) -> Incumbent:
     control.require(needs.core(len(instance.memory)), "core", "Raise the cap, or plan fewer items.")
     if len(instance.memory) <= _FEW_ITEMS:
         plan = np.zeros(len(instance.memory), np.bool_)
-        if search.solve_if_easy(*instance, _FIRST_DETOUR, plan):
+        if search.solve_if_easy(*instance, _FIRST_PAUSE, plan):
             return Incumbent(plan)
     run = _Driver(instance, control)
     try:
@@ -80,8 +65,8 @@ class _Driver:
         self.spans, self.greedy = np.empty((count, 2), np.int64), np.zeros(count, np.bool_)
         self.lists = [np.empty(FIRST_LENGTH, STATE), np.empty(FIRST_LENGTH, STATE)]
         self.trail = np.zeros(FIRST_LENGTH, np.int64)
-        self.detours: Detours | None = None
-        pause = _FIRST_DETOUR + _PER_ITEM * count
+        self.alternatives: Alternatives | None = None
+        pause = _FIRST_PAUSE + _PER_ITEM * count
         arrays = self.searches, self.sides, self.items, self.spans
         memory, runtime, budget = instance
         search.begin(memory, runtime, budget, pause, *arrays, self.lists[0], self.greedy)
@@ -100,15 +85,15 @@ class _Driver:
             elif reason == WANTS_GUESS:
                 self._found().offer(counts.guess(self.instance, self.sides, _small_search))
             elif self["work"] >= self["pause"]:
-                self._take_detours()
-            if self.detours:
-                self.searches["best"] = max(self["best"], self.detours.runtime)
-                if self["best"] >= self.detours.ceiling:
+                self._try_alternatives()
+            if self.alternatives:
+                self.searches["best"] = max(self["best"], self.alternatives.runtime)
+                if self["best"] >= self.alternatives.ceiling:
                     return
 
     def best_plan(self) -> Mask:
-        if self.detours and self.detours.runtime >= self["best"]:
-            return self.detours.plan
+        if self.alternatives and self.alternatives.runtime >= self["best"]:
+            return self.alternatives.plan
         plan = self.greedy.copy()
         search.write_best(self.searches, self.items, self.steps, self.trail, plan)
         return plan
@@ -126,13 +111,13 @@ class _Driver:
     def __getitem__(self, field: str) -> int:
         return int(self.searches[field][0])
 
-    def _found(self) -> Detours:
-        if self.detours is None:
+    def _found(self) -> Alternatives:
+        if self.alternatives is None:
             rate = self["break_memory"], self["break_runtime"]
-            self.detours = Detours(self.instance, self.greedy, rate)
-        return self.detours
+            self.alternatives = Alternatives(self.instance, self.greedy, rate)
+        return self.alternatives
 
-    def _take_detours(self) -> None:
+    def _try_alternatives(self) -> None:
         work, is_open = self["work"], np.empty(len(self.items), np.bool_)
         self.searches["pause"] = 4 * work
         search.mark_open(self.searches, self.sides, self.items, is_open)
@@ -182,4 +167,4 @@ def warm_up(everything: bool) -> None:
     search.mark_open(*arrays, np.empty(0, np.bool_))
     if everything:
         search.upper_bound(*arrays, np.empty(0, STEP), np.empty(0, STATE))
-        detours.warm_up()
+        alternatives.warm_up()

@@ -1,15 +1,9 @@
-"""Bounds from the number of items in a plan.
+"""Cardinality bounds: Lagrangian bounds from the number of items in a plan.
 
 The linear bound saves ``split`` items and a part of one. A real plan saves at most ``split``, or
 at least one more. Charging a price for each byte and for each item bounds either case, and any
 prices give a true bound, so floats may search for good ones. Where runtime follows size closely,
 this bound is met and the linear one is far off.
-
-A guess at the best plan, from the prices that gave the count bound.
-
-Where that bound is tight, the best plan may lie far from the greedy one, and the core is slow to
-reach it. The prices settle most items clearly. The few that they leave nearly indifferent differ
-widely in size, so a small search among them can fill the budget well.
 """
 
 from collections.abc import Callable
@@ -24,6 +18,7 @@ from knaplab.solvers.support.kernels import kernel
 Floats = NDArray[np.float64]
 
 _PROBES = 16
+_ITEMS = 20  # Those that `guess` searches among.
 _ROUNDING = 1e-14  # Of the magnitudes summed: some forty times a compensated sum's worst error.
 
 
@@ -123,11 +118,12 @@ def _bound(items: Records, budget: int, count: int, per_byte: float, per_item: f
     return per_byte * budget + per_item * count + total + _ROUNDING * magnitude
 
 
-_ITEMS = 20
-
-
 def guess(instance: Instance, sides: Records, search: Callable[[Instance], Mask]) -> Mask:
-    """Return a plan that fits. It is empty if the settled items alone do not."""
+    """Guess the best plan from the bound's prices. It is empty if the settled items do not fit.
+
+    Where the bound is tight, the best plan may be far from the greedy one, and the core is slow to
+    reach it. The prices settle most items, and a small search among the others fills the budget.
+    """
     memory, runtime, budget = instance
     plan = np.zeros(len(memory), dtype=np.bool_)
     if len(memory) <= 2 * _ITEMS:

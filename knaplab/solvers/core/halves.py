@@ -1,9 +1,7 @@
-"""Horowitz and Sahni's two lists: plan the large flips and the small ones apart, then pair them.
+"""Meet in the middle (Horowitz and Sahni): list the large flips and the small ones, then pair them.
 
-Two lists of L states cover L * L plans. The large flips come first, so that what is left soon
-cannot bring a state back to the budget, and it is pruned.
-
-What is still open once the bounds have fixed most items: flips of the greedy plan.
+A flip changes one item of the greedy plan. Two lists of L states cover L * L plans. The large
+flips come first, so that states which the rest cannot bring back to the budget are pruned early.
 """
 
 from typing import NamedTuple
@@ -13,6 +11,10 @@ import numpy as np
 from knaplab.solvers.support import states
 from knaplab.solvers.support.integers import Integers, Mask
 from knaplab.solvers.support.kernels import kernel, product_at_least
+
+_MOST_BUNDLES, _NARROWEST_BEAM = 160, 256
+_LINKS_PER_STATE = 8
+BYTES_PER_STATE = 3 * 16 + 4 * _LINKS_PER_STATE
 
 
 class Flips(NamedTuple):
@@ -27,11 +29,6 @@ class Flips(NamedTuple):
     room: int
     size: int
     cost: int
-
-
-_MOST_BUNDLES, _NARROWEST_BEAM = 160, 256
-_LINKS_PER_STATE = 8
-BYTES_PER_STATE = 3 * 16 + 4 * _LINKS_PER_STATE
 
 
 class Found(NamedTuple):

@@ -1,11 +1,8 @@
-"""The expanding core's loop.
+"""The expanding core's compiled loop.
 
 Invariant: if any plan beats the best so far, then one of the best such plans is a listed state
-plus flips of items that are still waiting on a side.
-
-A search lives in plain arrays, so that it can pause for the clock or for more memory.
-
-The next items to try on either side of the break, sorted and grouped only when reached.
+plus flips of items that are still waiting on a side of the break item. Those are sorted only when
+they are reached. A search lives in plain arrays, so that it can pause for the clock or for memory.
 """
 
 from typing import Any
@@ -226,7 +223,7 @@ def advance(
 
 @kernel
 def solve_if_easy(memory: Integers, runtime: Integers, budget: int, work: int, plan: Mask) -> bool:
-    """The whole search in one call, if it needs nothing from Python, which would take longer."""
+    """Run a short search in one call, to save Python's overhead. Return whether it finished."""
     searches, sides = np.zeros(1, SEARCH), np.zeros(2, SIDE)
     items, steps = np.empty(len(memory), ITEM), np.empty(len(memory), STEP)
     spans, trail = np.empty((len(memory), 2), np.int64), np.empty(FIRST_LENGTH, np.int64)

@@ -1,1 +1,1 @@
-"""What the algorithms stand on: exact integers, limits, shared kernels and child processes."""
+"""What the algorithms share: exact integers, limits, numba kernels and child processes."""

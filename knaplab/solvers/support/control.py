@@ -1,6 +1,6 @@
-"""The limits on one solve: its clock, its memory and its threads.
+"""The limits on one solve (time, memory and threads), and the policy on when to compile.
 
-What this process does where a kernel has never been compiled. It loads no numba.
+This module loads no numba.
 """
 
 import math
@@ -31,10 +31,10 @@ class Expired(Exception):
 
 @dataclass(slots=True)
 class Control:
-    """Checked options, and the state that an algorithm consults between bursts of work.
+    """Validated options, and the state that an algorithm consults between bursts of work.
 
-    ``supervised`` says that another process enforces the limits, so an algorithm allocates
-    without asking first and its failure can be watched.
+    ``supervised`` means that another process enforces the limits. An algorithm then allocates
+    without checking first, so that its running out of memory can be measured.
     """
 
     time_limit: float | None = None
@@ -147,7 +147,7 @@ def _read(path: Path) -> str:
 
 @cache
 def say_compiling() -> None:
-    """Once, and only to a person: a script's standard error stays clean."""
+    """Announce compilation once, and only in a terminal or a notebook."""
     if sys.stderr and (sys.stderr.isatty() or "ipykernel" in type(sys.stderr).__module__):
         from tqdm import tqdm
 
@@ -157,7 +157,7 @@ def say_compiling() -> None:
 
 @dataclass
 class Policy:
-    """After ``plain_seconds`` of solving small problems uncompiled, compiling is worth its cost."""
+    """Small problems run as plain Python until that has taken ``plain_seconds`` in all."""
 
     plain_seconds: float = 3.0
     on_compile: Callable[[], object] = say_compiling

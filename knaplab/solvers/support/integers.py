@@ -1,7 +1,4 @@
-"""From a problem's own numbers to int64, and from a plan back to a checked solution.
-
-What every algorithm is given, and what it gives back.
-"""
+"""The algorithms' input and output: a problem as int64 columns, a plan as a verified solution."""
 
 import math
 from fractions import Fraction
@@ -18,9 +15,11 @@ Integers = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 Records = NDArray[Any]
 
+ROUNDED = "the numbers have too many digits for 64 bits, and were rounded"
+
 
 class Instance(NamedTuple):
-    """A knapsack with a real choice in it.
+    """A presolved knapsack.
 
     Every number is positive, each item fits alone, not all fit together, and totals fit in int64.
     """
@@ -31,9 +30,9 @@ class Instance(NamedTuple):
 
 
 class Incumbent(NamedTuple):
-    """A plan, a runtime that no plan exceeds, and why the plan may fall short of that.
+    """The best plan found, an upper bound on the runtime, and why the plan may fall short of it.
 
-    A bound of ``None`` says that the plan is proved best.
+    A bound of ``None`` means that the plan is proved best.
     """
 
     is_saved: Mask
@@ -41,11 +40,8 @@ class Incumbent(NamedTuple):
     reason: str = ""
 
 
-ROUNDED = "the numbers have too many digits for 64 bits, and were rounded"
-
-
 class Int64Problem(NamedTuple):
-    """Columns whose totals fit in int64. A unit is that many of the problem's exact digits."""
+    """Columns whose totals fit in int64. Each ``unit`` is what the exact digits were divided by."""
 
     memory: Integers
     runtime: Integers
@@ -144,13 +140,13 @@ def verified(
 
 
 def unproved(problem: Problem, solver: str, is_saved: Mask) -> Solution:
-    """A solution for a function's plan, under the plainest bound: saving everything."""
+    """A solution for a function's plan, with the trivial bound of saving everything."""
     everything = problem._exact_runtime.total(problem.runtime > 0)
     return verified(problem, solver, is_saved, everything, "it does not reach knaplab's own bound")
 
 
 def tightened(solution: Solution, other: Solution) -> Solution:
-    """A solution under the bound of another for the same problem, if that is the lower."""
+    """Give a solution the bound of another for the same problem, if that one is lower."""
     problem, runtime = solution.problem, solution.problem._exact_runtime
     if other.status is Status.OPTIMAL:
         bound = runtime.total(other.is_saved)

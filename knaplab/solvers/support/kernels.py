@@ -1,6 +1,6 @@
-"""How hot loops are compiled, and the one wide-integer operation that they need.
+"""Compiling hot loops with numba, caching them on disk, and 128-bit products for them.
 
-Run kernels as the plain Python that they are, which gives the same plan with no compiling.
+Under `plain_python` a kernel that is not compiled runs as Python, which gives the same plan.
 """
 
 import hashlib
@@ -22,16 +22,20 @@ from numba.extending import lower_builtin, type_callable
 
 from knaplab.solvers.support.control import POLICY
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_IMPORT = re.compile(r"^from (knaplab[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+_NumbaCache: Any = FunctionCache  # It has no annotations.
 # What a call does in place of compiling.
 _instead: ContextVar[Literal["stop", "run"] | None] = ContextVar("instead", default=None)
 
 
 class _WouldCompile(BaseException):
-    """No Exception, because numba would take one for a fault in the kernel."""
+    """Not an `Exception`, which numba would report as an error in the kernel."""
 
 
 def needs_compiling(load: Callable[[], object]) -> bool:
-    """Call ``load`` for as long as its kernels come from the disk."""
+    """Call ``load``, but stop and return True if one of its kernels is not in the disk cache."""
     token = _instead.set("stop")
     try:
         load()
@@ -54,7 +58,7 @@ def plain_python() -> Iterator[None]:
 
 
 def allow_plain_python(compiled: Any) -> None:
-    """numba calls what this method returns, whenever it has no code for a call's types."""
+    """Hook numba's private `_compile_for_args`, whose result it calls for new argument types."""
     compile_for, plain = compiled._compile_for_args, partial(_call, compiled.py_func)
     compiled._compile_for_args = lambda *given: (
         plain if _instead.get() == "run" else compile_for(*given)
@@ -67,14 +71,14 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _as_compiled(value: Any) -> Any:
-    """In a kernel, integers have 64 bits and a record's fields are attributes."""
+    """Make an argument behave as in numba: 64-bit integers, and fields as attributes."""
     if isinstance(value, np.ndarray) and value.dtype.names:
         return value.view((np.record, value.dtype))
     return np.int64(value) if type(value) is int else value
 
 
 def _as_returned(value: Any) -> Any:
-    """Callers count on Python's integers, which do not wrap."""
+    """Return Python's integers, as numba does. Callers rely on their not wrapping."""
     return int(value) if isinstance(value, np.integer) else value
 
 
@@ -90,12 +94,6 @@ class _Listener(event.Listener):
 
 
 event.register("numba:compile", _Listener())
-
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-_IMPORT = re.compile(r"^from (knaplab[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
-_NumbaCache: Any = FunctionCache  # It has no annotations.
 
 
 class _ForgivingCache(_NumbaCache):  # type: ignore[misc]
@@ -134,7 +132,7 @@ def inlined(function: Function) -> Function:
 
 @cache
 def fingerprint(module: str, root: Path = Path(__file__).parents[3]) -> str:
-    """Hash a module's source, and that of every module of ours that it imports in the end."""
+    """Hash a module's source, and that of our modules that it imports, directly or not."""
     sources: dict[str, bytes] = {}
     waiting = [module]
     while waiting:
@@ -155,7 +153,7 @@ def _read(path: Path) -> tuple[bytes, list[str]]:
 
 
 def product_at_least(a: int, b: int, c: int, d: int) -> bool:
-    """Bytes times FLOPs is far past 2**63, so a kernel does this in 128 bits."""
+    """Whether ``a * b >= c * d``. Bytes times FLOPs overflow int64, so kernels use 128 bits."""
     return int(a) * int(b) >= int(c) * int(d)
 
 

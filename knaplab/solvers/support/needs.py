@@ -1,4 +1,4 @@
-"""The memory that each algorithm will ask for, worked out without loading any of them."""
+"""The memory that each solver needs, and the size of its grid, without loading numba."""
 
 import math
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ TORCH_CELLS = 10_000  # PyTorch's two DPs make this many cells of each 1.0 of me
 
 
 class TableShape(NamedTuple):
-    """The table that a problem makes.
+    """The size of a problem's DP table.
 
     Our solvers first drop the items that need no decision. PyTorch's keep all, in float32 cells.
     """
@@ -48,10 +48,10 @@ def exact_cells(problem: Problem) -> int:
 
 
 def torch_unit(problem: Problem, cells: int | None) -> float:
-    """The memory that a solver in PyTorch's form is given as 1.0.
+    """The memory that is scaled to 1.0 for a solver with PyTorch's signature.
 
-    As in torch.compile, that is the whole of which the budget is a share, but never so little that
-    a cell is finer than the numbers. With ``cells``, it is what puts that many cells in the budget.
+    As in torch.compile, it is the total of which the budget is a share, but never so little that a
+    cell is finer than the numbers. With ``cells``, it puts that many cells in the budget.
     """
     sizes = problem._exact_memory
     if cells is not None:

@@ -1,20 +1,7 @@
-"""Other exact ways, tried while the core's states are still few.
+"""Other exact methods and heuristics, which `core` tries while its search is still small.
 
 Each time the search's work has grown fourfold, they get about as much work as it has had so far.
 So they cost a constant factor where none helps, and no clock decides which plan is returned.
-
-The grid, for states that have become dense in it, or for sizes that nearly lie on a coarse one.
-
-Tensors are multiples of large powers of two, give or take a few bytes. With sizes rounded *down*
-to such a grid every plan that fits still does, so its optimum is a bound, and is often a plan.
-
-Steepest ascent over single exchanges, which fills the last few bytes between similar sizes.
-
-Gomory's group relaxation: a bound from the sizes modulo a factor that most of them share.
-
-If all sizes but a few are multiples of 3, most totals cannot be reached, and the linear bound
-counts room that no plan can fill. Flips that are multiples are taken to be free and unlimited, and
-every combination of the others is tried for the residue that it reaches.
 """
 
 from functools import cache
@@ -25,14 +12,25 @@ import numpy as np
 from knaplab.solvers import hirschberg
 from knaplab.solvers.core import halves
 from knaplab.solvers.core.halves import Flips
-from knaplab.solvers.dispatch import solve_open_items
+from knaplab.solvers.dispatch import ready, solve_open_items
 from knaplab.solvers.support import needs
 from knaplab.solvers.support.control import Control
 from knaplab.solvers.support.integers import Incumbent, Instance, Int64Problem, Integers, Mask
 
+# Work is counted in states. These are how many of the other methods' steps one state pays for.
+_CELLS_PER_STATE, _PAIRS_PER_STATE = 60, 4
+_LONG_SEARCH = 2**16  # A shorter one is better off without the methods that run in Python.
+_SHORTEST_LIST = 2**12
+_LONGEST_LIST = _WIDEST_BEAM = 2**22
+_MOST_PAIRS, _MOST_STEPS = 250_000, 4000
+
 
 class Grid:
-    """The coarsest grid on which the remainders of all the sizes total less than one cell."""
+    """The coarsest grid on which the remainders of all the sizes total less than one cell.
+
+    Tensors are multiples of large powers of two, give or take a few bytes. With sizes rounded
+    down, every plan that fits still does, so the grid's optimum is a bound, and often a plan.
+    """
 
     def __init__(self, instance: Instance) -> None:
         memory, runtime, budget = instance
@@ -53,11 +51,8 @@ class Grid:
         return solve_open_items(Int64Problem(self._memory, self._runtime, self.cells), plan)[:2]
 
 
-_MOST_PAIRS = 250_000
-
-
 def climb(instance: Instance, plan: Mask, pairs: int) -> Mask:
-    """Add or exchange an item while that gains, looking at about ``pairs`` moves in all."""
+    """Steepest ascent: add or exchange an item while that gains, within about ``pairs`` moves."""
     # A last item of no size stands for "nothing", so that adding is an exchange too.
     memory, runtime = np.append(instance.memory, 0), np.append(instance.runtime, 0)
     plan, room = plan.copy(), instance.budget - int(instance.memory.dot(plan))
@@ -79,11 +74,12 @@ def climb(instance: Instance, plan: Mask, pairs: int) -> Mask:
     return plan
 
 
-_MOST_STEPS = 4000
-
-
 def bound(flips: Flips) -> int | None:
-    """A gain that no plan exceeds: the least that the commonest factors give."""
+    """Bound the gain by Gomory's group relaxation, modulo a factor that most sizes share.
+
+    If all sizes but a few are multiples of 3, the linear bound counts room that no plan can fill.
+    Multiples are taken to be free and unlimited, and every combination of the others is tried.
+    """
     sizes = np.abs(flips.memory)
     sizes = sizes[np.diff(sizes, prepend=0) != 0]
     factors = np.gcd(np.gcd(sizes[2:], sizes[1:-1]), sizes[:-2])
@@ -113,13 +109,6 @@ def _bound_modulo(flips: Flips, factor: int) -> int | None:
     return (flips.room * flips.cost - least) // flips.size
 
 
-# Work is counted in states. These are how many of the other ways' steps one state pays for.
-_CELLS_PER_STATE, _PAIRS_PER_STATE = 60, 4
-_LONG_SEARCH = 2**16  # A shorter one is better off without the ways that run in Python.
-_SHORTEST_LIST = 2**12
-_LONGEST_LIST = _WIDEST_BEAM = 2**22
-
-
 class _WorkBudget(NamedTuple):
     items: Integers
     work: int
@@ -127,8 +116,8 @@ class _WorkBudget(NamedTuple):
     control: Control
 
 
-class Detours:
-    """The best plan that they have found, its runtime, and a runtime that no plan exceeds."""
+class Alternatives:
+    """Runs the other methods, and keeps their best plan, its runtime and an upper bound."""
 
     def __init__(self, instance: Instance, greedy: Mask, rate: tuple[int, int]) -> None:
         self._instance, self._greedy, self._rate = instance, greedy, rate
@@ -143,12 +132,12 @@ class Detours:
 
         ``is_open`` marks the items in which a better plan may differ from the greedy one.
         """
-        ways = [self._meet_halves]
+        methods = [self._meet_halves]
         if work >= _LONG_SEARCH:
-            ways += [self._bound_residues, self._fill_grid, self._search_beam, self._swap]
-        for way in ways:
+            methods += [self._bound_residues, self._fill_grid, self._search_beam, self._swap]
+        for method in methods:
             if self.runtime < self.ceiling:
-                way(_WorkBudget(np.flatnonzero(is_open), work, room, control))
+                method(_WorkBudget(np.flatnonzero(is_open), work, room, control))
 
     def _meet_halves(self, allowed: _WorkBudget) -> None:
         with allowed.control.clock_stopped():
@@ -235,6 +224,4 @@ def _load_halves() -> None:
 
 @cache
 def _load_grid() -> None:
-    from knaplab.solvers.dispatch import ready
-
     ready("hirschberg", False)
