@@ -7,9 +7,12 @@ from pathlib import Path
 
 import grimp
 
+import knaplab
+
 ROOT = Path(__file__).parents[1]
 # A whole string such as "knaplab.ui:RacePanel", or an import in a script's text.
 NAMED = re.compile(r"\A(knaplab(?:\.\w+)+)[.:]?\w*\Z|\b(?:from|import) (knaplab(?:\.\w+)+)")
+FUNCTIONS = {f"knaplab.{name}" for name in knaplab.__all__}  # Messages name these.
 
 
 def test_modules_named_in_strings_exist_and_obey_the_contracts():
@@ -18,7 +21,7 @@ def test_modules_named_in_strings_exist_and_obey_the_contracts():
         importer = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
-                for name in map("".join, NAMED.findall(node.value)):
+                for name in set(map("".join, NAMED.findall(node.value))) - FUNCTIONS:
                     assert name in graph.modules, f"{importer} names {name}"
                     graph.add_import(importer=importer, imported=name)
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
