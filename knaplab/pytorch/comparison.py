@@ -17,7 +17,7 @@ from knaplab.pytorch import huggingface, stand_ins
 from knaplab.pytorch.guard import applying
 from knaplab.pytorch.guard.request import Request
 from knaplab.pytorch.measuring import device_of, measure_peak, seconds_of
-from knaplab.pytorch.runtime.patch import Patch, Turns, skip_caches
+from knaplab.pytorch.runtime.patch import ModelLock, Patch, skip_caches
 from knaplab.pytorch.runtime.recompute import Checkpoint
 from knaplab.pytorch.trace.batch import Batch, Blocks
 from knaplab.pytorch.trace.tracing import patched
@@ -174,6 +174,6 @@ def under(model: nn.Module, plan: CheckpointPlan) -> Iterator[None]:
         for patch in patched(model, plan.splits, warnings.warn, lambda *_: None):
             stack.callback(patch.remove)
         for block in (block for block in plan.blocks if block.checkpoint):
-            around = Checkpoint(block.path, block.saved, block.buffers, Turns(), verify_every=0)
+            around = Checkpoint(block.path, block.saved, block.buffers, ModelLock(), verify_every=0)
             stack.callback(Patch(model.get_submodule(block.path), around).remove)
         yield

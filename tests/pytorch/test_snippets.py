@@ -41,7 +41,7 @@ def test_the_trainer_snippet_prints_the_summary_that_follows_it(tmp_path, monkey
 
 def test_the_guarantees_snippet_shows_the_error(capsys):
     names_after_the_snippet("docs/guarantees.md")
-    assert "cannot be recomputed: its second pass gave other values" in capsys.readouterr().out
+    assert "cannot be recomputed: its recomputation gave other values" in capsys.readouterr().out
 
 
 def test_the_chunks_snippet_goes_below_the_floor():

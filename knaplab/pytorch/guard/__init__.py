@@ -61,14 +61,14 @@ class Guard:
     def _checkpoint_of(self, block: BlockPlan) -> Checkpoint:
         key = block.path, block.saved, block.buffers
         if key not in self._arounds:
-            self._arounds[key] = Checkpoint(*key, self.checks.turns, self._verify_every)
+            self._arounds[key] = Checkpoint(*key, self.checks.lock, self._verify_every)
         checkpoint: Checkpoint = self._arounds[key]
         return checkpoint
 
     def _pieces_of(self, split: Chunks | Tiles) -> Any:
         if split not in self._arounds:
             checks = self.checks
-            shared = checks.turns, self._verify_every, checks.warn_of_whole
+            shared = checks.lock, self._verify_every, checks.warn_of_whole
             self._arounds[split] = (
                 InTiles(*split, *shared)
                 if isinstance(split, Tiles)

@@ -30,7 +30,7 @@ from knaplab.peak.checkpoints.trace import ON_DATA
 from knaplab.pytorch.guard.replanning import UNPLANNED, Plans, runs
 from knaplab.pytorch.private import eager
 from knaplab.pytorch.private.eager import retains_graph, running_backward, sharding_of, tensors_in
-from knaplab.pytorch.runtime.patch import Turns, holds_cache
+from knaplab.pytorch.runtime.patch import ModelLock, holds_cache
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trace.signing import (
     autocast_of,
@@ -148,13 +148,13 @@ class Checks:
     def __init__(self, model: nn.Module, plans: Plans) -> None:
         self.model, self.plans, self.is_lifted = model, plans, False
         self.plan, self.loop = plans.first, plans.first.step.loop
-        self.turns, self._passes = Turns(), Passes()
+        self.lock, self._passes = ModelLock(), Passes()
         self._given: Batch | None = None
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
         """Let the model run as if it had no plan. Other threads wait."""
-        with self.turns.taken(threading.current_thread()):
+        with self.lock.held_for(threading.current_thread()):
             was_lifted = self.is_lifted
             try:
                 self.is_lifted = True
@@ -200,7 +200,7 @@ class Checks:
     @contextmanager
     def beginning(self) -> Iterator[bool]:
         """Take this thread's turn, and yield whether a call of the model may be a training step."""
-        with self.turns.taken(threading.current_thread()):
+        with self.lock.held_for(threading.current_thread()):
             if not self.is_lifted:
                 self._passes.running[threading.get_ident()] = None
             is_forward = eager.running_backward() is None
@@ -240,7 +240,7 @@ class Checks:
             self.loop = self.loop._replace(passes=passes)
 
     def _settle(self, running: ForwardPass, doubts: Sequence[Difference] = ()) -> None:
-        may_trace = not self.turns.are_shared  # A trace swaps the weights that others are using.
+        may_trace = not self.lock.is_shared  # A trace swaps the weights that others are using.
         with self.lifted() if may_trace else nullcontext():
             running.plan, running.on_success = self.plans.for_step(
                 self.model, running.batch, running.step, doubts, may_trace=may_trace
@@ -259,7 +259,7 @@ class Checks:
         running = None if self.is_lifted else self._passes.running.pop(threading.get_ident(), None)
         if running and output is not None:
             running.graph.attach(output)
-            with self.turns.taken(threading.current_thread()):
+            with self.lock.held_for(threading.current_thread()):
                 self._passes.add(running.graph)
                 if running.on_success:
                     running.on_success(running.is_told)
@@ -314,7 +314,7 @@ class Checks:
         unknown = [name for name in shapes if len(planned.get(name, ())) != len(shapes[name])]
         if found:
             with self.lifted():
-                if self.turns.are_shared or runs(block, batch):
+                if self.lock.is_shared or runs(block, batch):
                     raise OutOfMemory(
                         "This batch is larger than the one that the plan for "
                         f"{format_size(self.plan.limit)} was made for. In the block "

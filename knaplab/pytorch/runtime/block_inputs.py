@@ -1,4 +1,4 @@
-"""All that one call of a block could read, kept so that the call can be repeated."""
+"""Everything that one call of a block could read, kept so that the call can be recomputed."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -8,14 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from knaplab.pytorch.runtime.snapshot import Snapshot, Source, mapped
+from knaplab.pytorch.runtime.snapshot import Accessor, Snapshot, mapped
 
-_SMALL = 4096  # Bytes.
+_SMALL_BYTES = 4096
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 
 
-class Inputs:
-    """Made just before the first pass. ``buffers`` are tensors that the block is known to write."""
+class BlockInputs:
+    """A block's arguments, attributes, generators and autocast, from just before its forward pass.
+
+    ``buffers`` names the tensors that the block is known to write, which are copied.
+    """
 
     def __init__(
         self, block: nn.Module, args: Any, kwargs: dict[str, Any], buffers: Collection[str]
@@ -33,7 +36,7 @@ class Inputs:
         self._default_device = torch.get_default_device()
 
         kept: dict[int, Tensor] = {}
-        self._copies: list[Tensor] = []  # Every second pass gets its own copy of these.
+        self._copies: list[Tensor] = []  # Every recomputation gets its own copy of these.
         self._shared: list[tuple[str, Tensor, int]] = []
         for key, (name, tensor) in state.tensors.items():
             if tensor.is_inference():
@@ -53,18 +56,18 @@ class Inputs:
         # A copy, as a list that grows later would keep its new tensors alive.
         self._arguments = mapped(lambda leaf: kept.get(id(leaf), leaf), (args, kwargs))
         state.tensors, self._unchanged = {}, reparametrized(block)
-        # A write through .data counts no version, and buffers are often written so.
+        # A write through .data leaves the version counter alone, so compare buffers' sums.
         watched = {id(each) for each in block.buffers() if _has_sum(each)}
         self._sums = {id(t): t.detach().sum() for _, t, _ in self._shared if id(t) in watched}
 
-    def end_first_pass(self) -> None:
+    def end_forward(self) -> None:
         self._copies += [t for _, t, version in self._shared if self._is_changed(t, version)]
-        self._state.forget_unchanged_sources()
-        self._state.add_source(_switches([t for _, t, _ in self._shared if t.is_leaf]))
+        self._state.forget_unused_generators()
+        self._state.add_accessor(_kernel_flags([t for _, t, _ in self._shared if t.is_leaf]))
         self.graph_inputs = set()
 
     def changed(self) -> list[str]:
-        """The tensors that were written in place since, and of which there is no copy."""
+        """The names of the uncopied tensors that have been written in place since."""
         return [name for name, tensor, version in self._shared if self._is_changed(tensor, version)]
 
     def _is_changed(self, tensor: Tensor, version: int) -> bool:
@@ -75,15 +78,15 @@ class Inputs:
         return not torch.allclose(tensor.detach().sum(), total, rtol=0, atol=0, equal_nan=True)
 
     def tensors(self) -> list[Tensor]:
-        """Those of which there is no copy."""
+        """The tensors that are shared with the model, not copied."""
         return [tensor for _, tensor, _ in self._shared]
 
     def replay(
         self, function: Callable[..., Any], aliases: Mapping[int, Tensor] | None = None
     ) -> Any:
-        """Call a function on the arguments, in the state of the first pass. It leaves no trace.
+        """Call a function on the arguments, in the forward pass's state, and undo its side effects.
 
-        ``aliases`` take the place of the tensors with those identities.
+        ``aliases`` replace the tensors with those identities.
         """
         with ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
@@ -101,8 +104,8 @@ class Inputs:
 
 
 def is_copied(name: str, tensor: Tensor, buffers: Collection[str]) -> bool:
-    """Whether a tensor is copied before the first pass, in case something writes to it."""
-    # Batch norm writes to its statistics without counting a new version of them.
+    """Whether a tensor is copied before the forward pass, in case something writes to it."""
+    # Batch norm writes to its statistics without raising their version counters.
     if name in buffers or name.endswith(("running_mean", "running_var")):
         return True
     is_attribute = "[" not in name and not name.startswith("argument ")
@@ -111,19 +114,19 @@ def is_copied(name: str, tensor: Tensor, buffers: Collection[str]) -> bool:
         and type(tensor) is Tensor
         and not tensor.requires_grad
         and tensor.layout == torch.strided
-        and tensor.nbytes <= _SMALL
+        and tensor.nbytes <= _SMALL_BYTES
     )
 
 
 def reparametrized(block: nn.Module) -> set[int]:
-    """The weights that peft sets to themselves in every call, as it does with experts'."""
+    """The identities of the weights that peft overwrites with themselves in every call."""
     wrappers: list[Any] = [m for m in block.modules() if type(m).__name__ == "ParamWrapper"]
     return {id(each.get_param()) for each in wrappers}
 
 
 @contextmanager
 def no_autocast_cache() -> Iterator[None]:
-    """Cached casts of weights would outlive the block, and differ between its two passes."""
+    """Turn off autocast's cache: its casts would outlive the block, and change what it saves."""
     was_enabled = torch.is_autocast_cache_enabled()
     try:
         torch.set_autocast_cache_enabled(False)
@@ -157,8 +160,8 @@ def _holds_shards(content: Any) -> bool:
     )
 
 
-def _switches(leaves: list[Tensor]) -> Source:
-    """What decides which kernels run and what they save. peft's adapters switch the last part."""
+def _kernel_flags(leaves: list[Tensor]) -> Accessor:
+    """The flags that decide which kernels run and what they save. peft toggles requires_grad."""
     cuda = torch.backends.cuda
 
     def read() -> Any:
@@ -175,4 +178,4 @@ def _switches(leaves: list[Tensor]) -> Source:
         for leaf, flag in zip(leaves, flags, strict=True):
             leaf.requires_grad_(flag)
 
-    return Source(read, write)
+    return Accessor(read, write)

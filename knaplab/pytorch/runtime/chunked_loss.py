@@ -1,4 +1,4 @@
-"""How a row of logits follows from a hidden row, and the loss in chunks of such rows."""
+"""The formula that turns a hidden row into logits, and the loss computed in chunks of rows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from knaplab.pytorch.runtime.pieces import Aliases, OfRows, Pieces, RowwiseCall, widened
+from knaplab.pytorch.runtime.pieces import Aliases, Pieces, RowFunction, RowwiseCall, widened
 from knaplab.pytorch.runtime.recompute import Schedule
 from knaplab.pytorch.runtime.snapshot import mapped
 
@@ -23,7 +23,7 @@ class HeadCall:
     size
         The rows in a chunk.
     on_read
-        Is told the operation and the bytes, before logits are computed whole.
+        Called with the operation and the bytes, before logits are computed in full.
     kept
         The bytes of logits that were computed with gradients on, which a graph may still hold.
     """
@@ -54,7 +54,7 @@ class Formula:
 
     call: HeadCall
     sample: Tensor
-    steps: tuple[OfRows, ...] = ()
+    steps: tuple[RowFunction, ...] = ()
     operands: tuple[tuple[Tensor, int], ...] = ()
     trained: tuple[Tensor, ...] = ()
     has_float16: bool = False
@@ -65,7 +65,7 @@ class Formula:
         return list({id(tensor): tensor for tensor in tensors}.values())
 
     def then(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> "Formula":
-        """With one more operation, which is given a matrix of logits and these arguments."""
+        """Append an operation, which is called with a matrix of logits and these arguments."""
         leaves: list[Any] = []
         mapped(leaves.append, (args, kwargs))
         operands = [(leaf, leaf._version) for leaf in leaves if isinstance(leaf, Tensor)]
@@ -85,9 +85,9 @@ class Formula:
             has_float16=self.has_float16 or sample.dtype == torch.float16,
         )
 
-    def pieces(self, *last: OfRows) -> Pieces:
-        """Of the logits, or of what a ``last`` step makes of them."""
-        steps: list[OfRows] = [self.call.part, *self.steps, *map(self._as_now, last)]
+    def pieces(self, *last: RowFunction) -> Pieces:
+        """The logits in chunks, or what a ``last`` step makes of them."""
+        steps: list[RowFunction] = [self.call.part, *self.steps, *map(self._as_now, last)]
 
         def function(rows: Tensor, span: slice, aliases: Aliases) -> Tensor:
             for step in steps:
@@ -97,7 +97,7 @@ class Formula:
         return Pieces(self.call.part, function, self.weights, self.call.size)
 
     def check(self, *, is_loss: bool) -> None:
-        """Refuse to give other values than the head would have given when it was called."""
+        """Raise if the logits would now differ from those at the time of the head's call."""
         call, is_first = self.call, not self.call.is_used
         # Gathering needs every rank, and a loop may log from one alone.
         if not (is_first or is_loss) and call.part.is_freed():
@@ -112,7 +112,7 @@ class Formula:
                 "them has been changed in place since. " + _READ_EARLIER.format("that change")
             )
         is_changed = bool(call.part.inputs.changed())
-        # Some optimizers count no versions. Tensors of other classes may have no values.
+        # Some optimizers leave version counters alone. Tensor subclasses may have no values.
         if not (is_changed or (is_first and is_loss)) and type(self.sample) is Tensor:
             again = self.pieces().values(call.first_row)
             is_changed = not torch.allclose(again, self.sample, rtol=0, atol=0, equal_nan=True)
@@ -122,8 +122,8 @@ class Formula:
                 "changed since the forward pass. " + _READ_EARLIER.format("the optimizer's step")
             )
 
-    def _as_now(self, step: OfRows) -> OfRows:
-        """A step that always runs under the present autocast."""
+    def _as_now(self, step: RowFunction) -> RowFunction:
+        """Wrap a step so that it always runs under the autocast settings of this moment."""
         kind = self.sample.device.type
         autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
@@ -142,7 +142,7 @@ def chunked_loss(
     target: Tensor,
     options: dict[str, Any],
 ) -> Tensor:
-    """``loss`` is `cross_entropy` or `nll_loss`, and ``options`` are all of its keywords."""
+    """Compute `cross_entropy` or `nll_loss` chunk by chunk. ``options`` are all of its keywords."""
     labels, reduction, weight = target.flatten(), options["reduction"], options["weight"]
     each_row = options | {"reduction": "none"}
     pieces = formula.pieces(lambda chunk, span, _: loss(chunk, labels[span], **each_row))
@@ -186,7 +186,7 @@ class _WithGradients(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> Any:
         hidden, divisor, counts = ctx.saved_tensors
         gradients, ctx.gradients = ctx.gradients, None
-        if gradients is None or torch.is_grad_enabled():  # A second pass, or one with a graph.
+        if gradients is None or torch.is_grad_enabled():  # Run again, or with create_graph.
             gradients = ctx.pieces.gradients(
                 hidden, lambda _, losses: (scale / divisor).to(losses.dtype).expand_as(losses)
             )

@@ -1,9 +1,7 @@
-"""Logits that are not computed yet: a tensor that holds the hidden rows and a formula.
+"""Lazy logits: the head returns a tensor that holds only the hidden rows and a formula.
 
-Operations that treat rows separately are put off too, and a loss works through them in chunks.
-Anything else computes the logits whole, so every use gets the right values and gradients.
-
-Chunks: the head returns logits that are not computed yet.
+Operations that treat rows independently are deferred too, and a loss runs in chunks of rows.
+Anything else computes the logits in full, so every use gets the right values and gradients.
 """
 
 import sys
@@ -15,14 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from knaplab.pytorch.runtime.chunked_loss import Formula, HeadCall, chunked_loss
-from knaplab.pytorch.runtime.patch import Turns
+from knaplab.pytorch.runtime.patch import ModelLock
 from knaplab.pytorch.runtime.pieces import (
     DRAWS,
     RowwiseCall,
     as_trained,
     obstacle_in,
     row_by_row,
-    runs_plainly,
+    runs_unsplit,
 )
 from knaplab.pytorch.runtime.recompute import Schedule
 from knaplab.pytorch.runtime.snapshot import mapped
@@ -33,12 +31,12 @@ _NEEDS_NO_VALUES = frozenset(
     | {"is_floating_point", "is_complex", "is_contiguous", "is_inference", "is_leaf", "is_cuda"}
     | {"is_cpu", "is_meta", "is_nested", "is_sparse", "is_quantized", "get_device"}
 )
-_ONLY_AS_A_MODEL = frozenset({"new_zeros", "new_ones", "new_empty", "new_full", "new_tensor"})
+_FACTORIES = frozenset({"new_zeros", "new_ones", "new_empty", "new_full", "new_tensor"})
 _CASTS = frozenset({"to", "type", "type_as", "float", "double", "half", "bfloat16"})
 
 
 class Logits(Tensor):
-    """``axis`` is the dimension of the classes, counted from the end."""
+    """Logits that are not computed yet. ``axis`` is the classes' dimension, from the end."""
 
     formula: Formula
     hidden: Tensor
@@ -71,7 +69,7 @@ class Logits(Tensor):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         first = args[0] if args else None
-        if name in _ONLY_AS_A_MODEL or (name in _CASTS and not isinstance(first, Logits)):
+        if name in _FACTORIES or (name in _CASTS and not isinstance(first, Logits)):
             args = mapped(lambda t: t.formula.sample if isinstance(t, Logits) else t, args)
             return func(*args, **kwargs)
         if isinstance(first, Logits) and first._stored is None and name in _OPERATIONS:
@@ -94,7 +92,7 @@ class Logits(Tensor):
         return func(*args, **(kwargs or {}))
 
     def whole(self, operation: str) -> Tensor:
-        """The ordinary tensor that these logits stand for from now on."""
+        """Compute the logits, and return the ordinary tensor that replaces them from now on."""
         is_kept = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.enable_grad():
             values = self._computed_values(operation)
@@ -142,7 +140,7 @@ def deferred(formula: Formula, hidden: Tensor, axis: int = -1, parent: Any = Non
 
 
 class _Link(torch.autograd.Function):
-    """Puts logits in the graph. It gets a gradient only if they were computed whole."""
+    """Puts lazy logits in the graph. It gets a gradient only if they were computed in full."""
 
     @staticmethod
     def forward(ctx: Any, formula: Formula, axis: int, _: Any, hidden: Tensor, *__: Any) -> Logits:
@@ -182,7 +180,8 @@ def _module_of(hook: Any) -> str:
     return str(getattr(hook, "__module__", ""))
 
 
-# Each of these is given logits, a function and its other arguments. It may decline.
+# Each handler below takes logits, a function and its other arguments. It returns NotImplemented
+# if it cannot do without the full logits.
 
 
 def _cast(logits: Logits, func: Any, args: Any, kwargs: Any) -> Any:
@@ -204,7 +203,7 @@ def _elementwise(logits: Logits, func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _product(logits: Logits, func: Any, args: Any, kwargs: Any) -> Any:
-    """A head that is no module, after the last norm."""
+    """A matrix product, for a head that is applied as a function after the last norm."""
     others = [each for each in (*args, *kwargs.values()) if each is not None]
     shapes = [None if isinstance(each, Logits) else each.ndim for each in others]
     if logits.axis != -1 or shapes not in ([2], [2, 1]):
@@ -251,7 +250,7 @@ def _split(logits: Logits, func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _over_classes(logits: Logits, func: Any, args: Any, kwargs: Any) -> Any:
-    """A softmax is put off. What leaves few numbers of each row is computed now, in chunks."""
+    """Defer a softmax. Compute a reduction or a gather now, in chunks, as its result is small."""
     names = ("dim", {"gather": "index", "argmax": "keepdim"}.get(func.__name__, "keepdim"))
     named = dict(zip(names, args, strict=False)) | kwargs
     if logits.axis != -1 or named.pop("dim", None) not in (-1, logits.ndim - 1):
@@ -316,9 +315,10 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 class InChunks:
-    """Puts off a model's head, as the ``around`` of a `Patch`. A chunk has ``size`` rows.
+    """Makes a model's head return lazy logits, as the ``around`` of a `Patch`.
 
-    ``tell`` is given a sentence if the head has to run whole. For ``on_read``, see `HeadCall`.
+    A chunk has ``size`` rows. ``warn`` is called with a message if the head has to run unsplit. For
+    ``on_read``, see `HeadCall`.
     """
 
     def __init__(
@@ -326,33 +326,33 @@ class InChunks:
         model: nn.Module,
         path: str,
         size: int,
-        turns: Turns,
+        lock: ModelLock,
         verify_every: int,
-        tell: Callable[[str], object],
+        warn: Callable[[str], object],
         on_read: Callable[[str, int], object],
     ) -> None:
-        self._model, self._path, self._size, self._turns = model, path, size, turns
-        self._schedule, self._tell, self._on_read = Schedule(verify_every), tell, on_read
+        self._model, self._path, self._size, self._lock = model, path, size, lock
+        self._schedule, self._warn, self._on_read = Schedule(verify_every), warn, on_read
 
     def __call__(self, head: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if runs_plainly(head):
+        if runs_unsplit(head):
             return forward(*args, **kwargs)
         obstacle = obstacle_in(head, args, kwargs)
         if not obstacle and not args[0].numel():
             return forward(*args)
         if not obstacle and (formula := self._formula(head, forward, *args)):
             return deferred(formula, *args)
-        self._tell(f"{self._path!r} runs without chunks, because it {obstacle or DRAWS}")
+        self._warn(f"{self._path!r} runs without chunks, because it {obstacle or DRAWS}")
         return forward(*args, **kwargs)
 
     def _formula(self, head: nn.Module, forward: Any, hidden: torch.Tensor) -> Formula | None:
         names = self._path.split(".")
         around = [self._model.get_submodule(".".join(names[:n])) for n in range(len(names) + 1)]
         owners = [module for module in reversed(around) if hasattr(module, "unshard")]
-        with self._turns.taken(threading.current_thread()), torch.no_grad():
-            part = RowwiseCall(self._path, head, forward, hidden, self._turns, owners)
+        with self._lock.held_for(threading.current_thread()), torch.no_grad():
+            part = RowwiseCall(self._path, head, forward, hidden, self._lock, owners)
             row = hidden[(0,) * (hidden.ndim - 1)][None].clone()
-            sample = part.first_pass(lambda: part(row, slice(0, 1), {}))
+            sample = part.run_forward(lambda: part(row, slice(0, 1), {}))
         if sample is None:
             return None
         call = HeadCall(part, row, self._size, self._schedule, self._on_read)

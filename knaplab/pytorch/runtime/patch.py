@@ -1,9 +1,4 @@
-"""Run a module's ``forward`` through a function of ours, and take that off again.
-
-Threads that share a model take turns in its blocks, as a second pass turns their state back.
-
-Hugging Face's key-value caches. A second pass would write to one twice.
-"""
+"""Changes to a model: replacing a module's ``forward``, a lock for threads, and no KV cache."""
 
 import inspect
 import threading
@@ -20,14 +15,14 @@ _REPLICATE = "_replicate_for_data_parallel"
 
 
 class OwnHook(partial[Any]):
-    """A hook of ours, which does not look at a module's tensors."""
+    """Marks a module hook as ours. Unlike a user's hook, it never reads the module's tensors."""
 
 
 class Patch:
     """Calls ``around(module, forward, *args, **kwargs)`` in place of a module's ``forward``.
 
-    Hooks, FSDP2's among them, stay outside it. It holds no closure, so a copy of the model runs
-    its own weights.
+    Hooks, FSDP2's among them, run outside it. It is an object and not a closure, so that a deep
+    copy of the model runs the copy's weights.
     """
 
     def __init__(self, module: nn.Module, around: Callable[..., Any]) -> None:
@@ -65,7 +60,7 @@ class Patch:
                     del table[name]
 
     def _replicate(self) -> nn.Module:
-        """DataParallel copies a module's attributes, and this one would run the original."""
+        """DataParallel copies attributes, so a replica would otherwise run the original."""
         replica: nn.Module = getattr(type(self.module), _REPLICATE)(self.module)
         if vars(replica).get("forward") is self:
             replica.forward = _OnReplica(replica, self)
@@ -73,7 +68,7 @@ class Patch:
 
 
 class _OnReplica(Patch):
-    """Holds its module weakly, as a cycle would keep every step's copy of the weights alive."""
+    """A replica's patch. A strong reference would keep every step's copy of the weights alive."""
 
     def __init__(self, replica: nn.Module, patch: Patch) -> None:
         self._replica, self.around = weakref.ref(replica), patch.around
@@ -84,8 +79,12 @@ class _OnReplica(Patch):
         return self._replica()
 
 
-class Turns:
-    """A lock for one model. Its owner is the thread of the forward pass, whichever one runs."""
+class ModelLock:
+    """Lets one thread at a time into a model's blocks, as recomputation rewinds their state.
+
+    It is reentrant, and is held for the thread of the forward pass, even when autograd runs the
+    backward pass in another thread.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -94,7 +93,7 @@ class Turns:
         self._threads: set[threading.Thread] = set()
 
     @contextmanager
-    def taken(self, thread: threading.Thread) -> Iterator[None]:
+    def held_for(self, thread: threading.Thread) -> Iterator[None]:
         if self._owner is thread or self._holder == threading.get_ident():
             yield
             return
@@ -107,19 +106,21 @@ class Turns:
                 self._owner = self._holder = None
 
     @property
-    def are_shared(self) -> bool:
+    def is_shared(self) -> bool:
+        """Whether more than one thread has used the model."""
         return len(self._threads) > 1
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Turns, ()
+        return ModelLock, ()
 
 
 def holds_cache(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a call is given a Hugging Face KV cache, which recomputation would write to twice."""
     return any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values()))
 
 
 def skip_caches(model: nn.Module) -> list[Any]:
-    """Have a model make no cache in a training step. Return the hooks that see to it."""
+    """Stop Hugging Face models from making a KV cache in training. Return the hooks' handles."""
     return [
         module.register_forward_pre_hook(_without_cache, with_kwargs=True)
         for module in model.modules()

@@ -1,6 +1,6 @@
-"""Work through a tensor's rows a piece at a time, in both passes. Chunks and tiles are pieces.
+"""Run a function of a tensor's rows on a few rows at a time, in both passes.
 
-Tiles: parts of a block that treat rows separately run a few rows at a time.
+A piece of the loss is a chunk, and a piece of a block's part, such as its MLP, is a tile.
 """
 
 import threading
@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from knaplab.pytorch.runtime.block_inputs import Inputs, no_autocast_cache
-from knaplab.pytorch.runtime.patch import OwnHook, Patch, Turns
+from knaplab.pytorch.runtime.block_inputs import BlockInputs, no_autocast_cache
+from knaplab.pytorch.runtime.patch import ModelLock, OwnHook, Patch
 from knaplab.pytorch.runtime.recompute import (
     Schedule,
     are_alike,
@@ -24,15 +24,15 @@ from knaplab.pytorch.runtime.recompute import (
 )
 
 Aliases = Mapping[int, Tensor]  # By a weight's identity, the tensor to use in its place.
-OfRows = Callable[[Tensor, slice, Aliases], Tensor]  # Of a matrix of rows, and their place.
+RowFunction = Callable[[Tensor, slice, Aliases], Tensor]  # Is given some rows, and their position.
 
 DRAWS = "draws random numbers"
 HOOKED = "has a hook inside it, which would see only some of the rows"
-_WITNESSES = 256  # Elements of a first pass's result, to compare the second with.
+_KEPT_ELEMENTS = 256  # Of the forward pass's result, kept to verify the recomputation.
 
 
 def obstacle_in(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> str:
-    """Why a call of a module cannot be made in pieces, as far as that shows beforehand."""
+    """Why a call of a module cannot run in pieces, or "" if nothing shows before it runs."""
     rows = args[0] if len(args) == 1 and not kwargs else None
     if not (isinstance(rows, Tensor) and rows.is_floating_point() and rows.ndim > 1):
         return "is not called with one tensor of rows"
@@ -46,7 +46,7 @@ def obstacle_in(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> str:
 
 @contextmanager
 def as_trained(weights: Sequence[Tensor]) -> Iterator[None]:
-    """Weights get gradients if they were trained in the forward pass, whatever came after it."""
+    """Set requires_grad on weights that had it in the forward pass, and may have lost it since."""
     with ExitStack() as stack:
         for weight in (each for each in weights if not each.requires_grad):
             stack.callback(weight.requires_grad_().requires_grad_, False)
@@ -54,9 +54,9 @@ def as_trained(weights: Sequence[Tensor]) -> Iterator[None]:
 
 
 class RowwiseCall:
-    """One call of a module that treats rows separately. It can be repeated on any of the rows.
+    """One call of a module that treats rows independently. It can be repeated on any of the rows.
 
-    ``owners`` are FSDP2's modules around it, which may free its weights before it is repeated.
+    ``owners`` are the FSDP2 modules around it, which may free its weights before it is repeated.
     """
 
     def __init__(
@@ -65,26 +65,26 @@ class RowwiseCall:
         module: nn.Module,
         forward: Callable[[Tensor], Tensor],
         rows: Tensor,
-        turns: Turns,
+        lock: ModelLock,
         owners: Sequence[Any] = (),
     ) -> None:
         self.path, self._forward, self._owners = path, forward, owners
-        self._turns, self._thread = turns, threading.current_thread()
+        self._lock, self._thread = lock, threading.current_thread()
         self._device, self._ones = rows.device, (None,) * (rows.ndim - 2)
         # The empty tensor shows whose autocast to replay, even if the module has no weights.
-        self.inputs = Inputs(module, (rows.detach().new_empty(0),), {}, ())
+        self.inputs = BlockInputs(module, (rows.detach().new_empty(0),), {}, ())
         self.weights = [tensor for tensor in self.inputs.tensors() if tensor.requires_grad]
         self._is_first = True
 
-    def first_pass(self, run: Callable[[], Tensor]) -> Tensor | None:
-        """None if it draws random numbers, which would differ from those of a whole call."""
+    def run_forward(self, run: Callable[[], Tensor]) -> Tensor | None:
+        """Return ``run()``, or None if it draws random numbers: pieces would draw other ones."""
         generator = torch if self._device.type == "cpu" else torch.get_device_module(self._device)
         device = () if generator is torch else (self._device,)
         before = generator.get_rng_state(*device)
         with no_autocast_cache():
             result = run()
         self._is_first = False
-        self.inputs.end_first_pass()
+        self.inputs.end_forward()
         if torch.equal(generator.get_rng_state(*device), before):
             return result
         generator.set_rng_state(before, *device)
@@ -108,7 +108,7 @@ class RowwiseCall:
 
         if self._is_first:
             return run()
-        with self._turns.taken(self._thread):
+        with self._lock.held_for(self._thread):
             values: Tensor = self.inputs.replay(run, aliases)
         return values
 
@@ -117,18 +117,18 @@ class Pieces:
     """A function of each row and of some ``weights``, for ``size`` rows at a time."""
 
     def __init__(
-        self, part: RowwiseCall, function: OfRows, weights: Sequence[Tensor], size: int
+        self, part: RowwiseCall, function: RowFunction, weights: Sequence[Tensor], size: int
     ) -> None:
         self.part, self._function, self.weights, self._size = part, function, weights, size
 
     def __call__(self, rows: Tensor, schedule: Schedule, after: Tensor | None = None) -> Tensor:
-        """The values. Only the rows are saved, and the backward pass also visits ``after``."""
+        """Compute the values, saving only the rows. The backward pass also visits ``after``."""
         saved = _Saved.apply(rows, *self.weights)
         values: Tensor = _InPieces.apply(self, schedule, saved, after, rows, *self.weights)
         return values
 
     def values(self, rows: Tensor) -> Tensor:
-        """With no graph."""
+        """Compute the values, with no autograd graph."""
         self.part.gather()
         with torch.no_grad():
             matrix = rows.detach().reshape(-1, rows.shape[-1])
@@ -143,7 +143,7 @@ class Pieces:
     def gradients(
         self, rows: Tensor, upstream: Callable[[slice, Tensor], Tensor]
     ) -> list[Tensor | None]:
-        """Those of the rows and of each weight. ``upstream`` gives that of a piece's values."""
+        """The gradients of the rows and weights. ``upstream`` gives that of a piece's values."""
         self.part.gather()
         if changed := self.part.inputs.changed():
             cause = f"its {changed[0]} was changed in place after the forward pass"
@@ -169,7 +169,7 @@ class Pieces:
     def _piece_gradients(
         self, matrix: Tensor, span: slice, upstream: Callable[[slice, Tensor], Tensor]
     ) -> dict[int, Tensor]:
-        """By place among the rows and the weights. It stops at aliases, so no hook fires twice."""
+        """By index, the rows being 0. Autograd stops at aliases, so no hook fires twice."""
         is_differentiated = torch.is_grad_enabled()
         with (
             torch.autocast(matrix.device.type, enabled=False),
@@ -200,12 +200,12 @@ def widened(tensor: Tensor) -> torch.dtype:
 
 
 def row_by_row(gradient: Tensor, rows: Tensor) -> Tensor:
-    """The gradient of some rows' values, with one leading dimension."""
+    """Flatten the leading dimensions of a gradient, which are those of ``rows``, into one."""
     return gradient.reshape(rows.shape[:-1].numel(), *gradient.shape[rows.ndim - 1 :])
 
 
 class _Saved(torch.autograd.Function):
-    """Saves the rows before the pieces run, so a checkpoint's second pass can stop here."""
+    """Saves the rows before the pieces run, so that a checkpoint's recomputation can stop here."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, *_: Tensor) -> Tensor:
@@ -224,7 +224,7 @@ class _InPieces(torch.autograd.Function):
     ) -> Tensor:
         values = pieces.values(rows)
         ctx.pieces, ctx.schedule, ctx.saver = pieces, schedule, saved.grad_fn
-        ctx.witnesses = values.view(-1)[:_WITNESSES].clone()
+        ctx.kept_elements = values.view(-1)[:_KEPT_ELEMENTS].clone()
         return values
 
     @staticmethod
@@ -234,10 +234,12 @@ class _InPieces(torch.autograd.Function):
 
         def upstream(span: slice, values: Tensor) -> Tensor:
             if span.start == 0 and ctx.schedule.is_due():
-                count = min(values.numel(), len(ctx.witnesses))
-                first, second = (fingerprint(t.flatten()[:count]) for t in (ctx.witnesses, values))
+                count = min(values.numel(), len(ctx.kept_elements))
+                first, second = (
+                    fingerprint(t.flatten()[:count]) for t in (ctx.kept_elements, values)
+                )
                 if not are_alike(first, second, tolerance_of([first, fingerprint(rows[..., :1])])):
-                    cause = "its second pass gave other values than the first"
+                    cause = "its recomputation gave other values than the forward pass"
                     raise recompute_error(ctx.pieces.part.path, cause)
                 ctx.schedule.verified += 1
             return gradient[span]
@@ -245,8 +247,8 @@ class _InPieces(torch.autograd.Function):
         return None, None, None, None, *ctx.pieces.gradients(rows, upstream)
 
 
-def runs_plainly(module: nn.Module) -> bool:
-    """Without gradients, under the compiler, and in DataParallel's replicas."""
+def runs_unsplit(module: nn.Module) -> bool:
+    """Nothing is split without gradients, under the compiler, or in DataParallel's replicas."""
     is_replica = getattr(module, "_is_replica", False)
     return not torch.is_grad_enabled() or torch.compiler.is_compiling() or is_replica
 
@@ -254,7 +256,7 @@ def runs_plainly(module: nn.Module) -> bool:
 class InTiles:
     """Runs some ``parts`` of one block in ``count`` tiles each, as the ``around`` of a `Patch`.
 
-    ``tell`` is given a sentence if a part has to run whole.
+    ``warn`` is called with a message if a part has to run unsplit.
     """
 
     def __init__(
@@ -262,17 +264,17 @@ class InTiles:
         path: str,
         parts: Sequence[str],
         count: int,
-        turns: Turns,
+        lock: ModelLock,
         verify_every: int,
-        tell: Callable[[str], object],
+        warn: Callable[[str], object],
     ) -> None:
-        self._path, self._count, self._turns, self._tell = path, count, turns, tell
+        self._path, self._count, self._lock, self._warn = path, count, lock, warn
         self._schedules = {name: Schedule(verify_every) for name in parts}
 
     def __call__(self, block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if runs_plainly(block):
+        if runs_unsplit(block):
             return forward(*args, **kwargs)
-        with self._turns.taken(threading.current_thread()), ExitStack() as stack:
+        with self._lock.held_for(threading.current_thread()), ExitStack() as stack:
             for name in self._schedules:
                 around = partial(self._run, name)
                 if name:
@@ -282,15 +284,17 @@ class InTiles:
             return forward(*args, **kwargs)
 
     def _run(self, name: str, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if runs_plainly(module):
+        if runs_unsplit(module):
             return forward(*args, **kwargs)
         path, obstacle = f"{self._path}.{name}".rstrip("."), obstacle_in(module, args, kwargs)
         if not obstacle:
             (rows,) = args
-            part = RowwiseCall(path, module, forward, rows, self._turns)
+            part = RowwiseCall(path, module, forward, rows, self._lock)
             size = max(1, -(-rows.shape[:-1].numel() // self._count))
             pieces = Pieces(part, part, part.weights, size)
-            if (values := part.first_pass(lambda: pieces(rows, self._schedules[name]))) is not None:
+            if (
+                values := part.run_forward(lambda: pieces(rows, self._schedules[name]))
+            ) is not None:
                 return values
-        self._tell(f"{path!r} runs without tiles, because it {obstacle or DRAWS}")
+        self._warn(f"{path!r} runs without tiles, because it {obstacle or DRAWS}")
         return forward(*args, **kwargs)

@@ -1,9 +1,7 @@
-"""A checkpoint: a first pass that saves nothing, and a second one for the backward pass.
+"""A checkpoint: a forward pass that saves nothing, and its recomputation for the backward pass.
 
-The graph is the first pass's own, and only its saved tensors come from the second. So if those
-are the same, the gradients are the plain model's.
-
-A few numbers from a tensor, by which two passes are compared without keeping the first.
+The graph is the forward pass's own, and only its saved tensors are recomputed. If those are
+the same, so are the gradients. Fingerprints check that, without keeping the original tensors.
 """
 
 import math
@@ -20,32 +18,46 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from knaplab.pytorch.runtime.block_inputs import Inputs, no_autocast_cache
-from knaplab.pytorch.runtime.patch import OwnHook, Turns, holds_cache
+from knaplab.pytorch.runtime.block_inputs import BlockInputs, no_autocast_cache
+from knaplab.pytorch.runtime.patch import ModelLock, OwnHook, holds_cache
 from knaplab.pytorch.runtime.snapshot import mapped
+
+VERIFY_EVERY = 101  # A prime, so that every micro-batch of a training loop gets its turn.
+# Each device, and flash-attn, has its own operator. A plan's name for one matches all.
+FUSED_ATTENTION = re.compile(
+    r"\b(_scaled_dot_product_(flash|efficient|cudnn|fused)_attention(_for_cpu|_overrideable)?"
+    r"|_flash_attn(_varlen)?_forward)$"
+)
+# These save a tensor before they fill it, or fill only a part of it.
+_UNFINISHED = ("Rrelu", "CtcLoss", "EmbeddingBag")
+_ADVICE = (
+    "A checkpoint restores the block's arguments, attributes and random generators, but not global "
+    "variables, closures or NumPy arrays. Keep such state in an attribute of the block, or leave "
+    "the block out with blocks=."
+)
 
 _VERIFY_FIRST = 3
 _SAMPLES = 64
 _STRIDE = 2_654_435_761  # A prime, so that the samples fall in no one row or column.
-# Kernels with atomics round differently from run to run, and that can tip a comparison.
-_LEAST_TOLERANCE, _ROUNDINGS, _TIPPED_SAMPLES = 1e-4, 4, 2
+# Kernels with atomics round differently from run to run, which can flip a few samples.
+_LEAST_TOLERANCE, _ROUNDINGS, _FLIPPED_SAMPLES = 1e-4, 4, 2
 
 
 class Schedule:
-    """Which calls are compared: the first few, and then one in ``every``. With 0, none."""
+    """Which calls are verified: the first few, and then one in ``every``. With 0, none."""
 
     def __init__(self, every: int) -> None:
         self.every, self.calls, self.verified = every, 0, 0
 
-    def is_due(self, *, is_doubted: bool = False) -> bool:
+    def is_due(self, *, always_verify: bool = False) -> bool:
         self.calls += 1
         return self.every > 0 and (
-            is_doubted or self.verified < _VERIFY_FIRST or self.calls % self.every == 0
+            always_verify or self.verified < _VERIFY_FIRST or self.calls % self.every == 0
         )
 
 
 class Fingerprint(NamedTuple):
-    """``totals`` are the sum and the norm, which see a change that the samples miss."""
+    """A few numbers from a tensor. ``totals``, its sum and norm, catch what the samples miss."""
 
     samples: list[float]
     totals: tuple[float, ...]
@@ -53,7 +65,7 @@ class Fingerprint(NamedTuple):
 
 
 def fingerprint(tensor: Tensor) -> Fingerprint | None:
-    """None for weights, and for what may be a kernel's workspace or seed and so holds anything."""
+    """Sample a tensor. Weights give None, as do kernels' workspaces and seeds, which may differ."""
     count, is_float = tensor.numel(), tensor.is_floating_point() or tensor.is_complex()
     base = tensor if tensor._base is None else tensor._base
     if (
@@ -76,16 +88,16 @@ def fingerprint(tensor: Tensor) -> Fingerprint | None:
     return Fingerprint(samples, totals, torch.finfo(data.dtype).eps)
 
 
-def tolerance_of(prints: list[Fingerprint | None]) -> float:
-    """The narrowest float in a block limits the accuracy of all that comes after it."""
-    return max([_LEAST_TOLERANCE, *(_ROUNDINGS * each.epsilon for each in prints if each)])
+def tolerance_of(fingerprints: list[Fingerprint | None]) -> float:
+    """The relative tolerance for a block, which its least precise dtype sets."""
+    return max([_LEAST_TOLERANCE, *(_ROUNDINGS * each.epsilon for each in fingerprints if each)])
 
 
 def are_alike(first: Fingerprint | None, second: Fingerprint | None, tolerance: float) -> bool:
     if first is None or second is None:
         return True
     pairs = list(zip(first.samples, second.samples, strict=True))
-    allowed = _TIPPED_SAMPLES * len(pairs) // _SAMPLES
+    allowed = _FLIPPED_SAMPLES * len(pairs) // _SAMPLES
     if not first.totals:
         return sum(a != b for a, b in pairs) <= allowed
     if sum(_differ(a, b, tolerance * _largest(first.samples)) for a, b in pairs) > allowed:
@@ -107,23 +119,8 @@ def _differ(first: float, second: float, allowed: float) -> bool:
     return False
 
 
-VERIFY_EVERY = 101  # A prime, so that it falls on every part of a loop in turn.
-# Each device, and flash-attn, has its own operator. To save one is to save whichever runs.
-FUSED_ATTENTION = re.compile(
-    r"\b(_scaled_dot_product_(flash|efficient|cudnn|fused)_attention(_for_cpu|_overrideable)?"
-    r"|_flash_attn(_varlen)?_forward)$"
-)
-# These save a tensor before they fill it, or fill only a part of it.
-_UNFINISHED = ("Rrelu", "CtcLoss", "EmbeddingBag")
-_ADVICE = (
-    "A checkpoint restores the block's arguments, attributes and random generators, but not global "
-    "variables, closures or NumPy arrays. Keep such state in an attribute of the block, or leave "
-    "the block out with blocks=."
-)
-
-
 class RecomputeError(RuntimeError):
-    """A block's second pass did not repeat its first, so its gradients would be wrong."""
+    """A block's recomputation differed from its forward pass, so its gradients would be wrong."""
 
 
 def recompute_error(path: str, cause: str, advice: str = _ADVICE) -> RecomputeError:
@@ -137,7 +134,7 @@ class Checkpoint:
     """Runs one block under a checkpoint, as the ``around`` of a `Patch`.
 
     It keeps the results of the ``saved`` operations, and copies the ``buffers`` before they are
-    written. It compares the two passes of the first calls, and then of one in ``verify_every``.
+    written. It verifies the recomputation of the first calls, and then of one in ``verify_every``.
     """
 
     def __init__(
@@ -145,11 +142,11 @@ class Checkpoint:
         path: str,
         saved: Sequence[str],
         buffers: Sequence[str],
-        turns: Turns,
+        lock: ModelLock,
         verify_every: int = VERIFY_EVERY,
     ) -> None:
         self.path, self.saved, self.buffers = path, frozenset(saved), frozenset(buffers)
-        self.turns, self.schedule, self.is_doubted = turns, Schedule(verify_every), False
+        self.lock, self.schedule, self.always_verify = lock, Schedule(verify_every), False
 
     def __call__(self, block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or holds_cache(args, kwargs):
@@ -168,17 +165,16 @@ class Checkpoint:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _run(self, block: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         # DataParallel's replicas share nothing, and may wait for one another.
-        turns = Turns() if getattr(block, "_is_replica", False) else self.turns
-        with turns.taken(threading.current_thread()):
-            is_verified = self.schedule.is_due(is_doubted=self.is_doubted or turns.are_shared)
-            inputs = Inputs(block, args, kwargs, self.buffers)
-            return _CheckpointedCall(self, forward, inputs, turns, is_verified).first_pass(
-                block, args, kwargs
-            )
+        lock = ModelLock() if getattr(block, "_is_replica", False) else self.lock
+        with lock.held_for(threading.current_thread()):
+            is_verified = self.schedule.is_due(always_verify=self.always_verify or lock.is_shared)
+            inputs = BlockInputs(block, args, kwargs, self.buffers)
+            call = _CheckpointedCall(self, forward, inputs, lock, is_verified)
+            return call.run_forward(block, args, kwargs)
 
 
 class _Placeholder:
-    """What autograd holds in a saved tensor's place. It is filled only until that is used."""
+    """What autograd holds in place of a saved tensor. It is filled from recomputation until use."""
 
     def __init__(self) -> None:
         self.tensor: Tensor | None = None
@@ -186,28 +182,29 @@ class _Placeholder:
 
 
 class _StopEarly(BaseException):
-    """Ends a second pass at its last saved tensor."""
+    """Ends a recomputation at its last saved tensor."""
 
 
 class _CheckpointedCall:
     """One call of a block, for as long as its graph needs it."""
 
     def __init__(
-        self, owner: Checkpoint, forward: Any, inputs: Inputs, turns: Turns, is_verified: bool
+        self,
+        owner: Checkpoint,
+        forward: Any,
+        inputs: BlockInputs,
+        lock: ModelLock,
+        is_verified: bool,
     ) -> None:
-        self.owner, self.forward, self.inputs, self.is_verified = (
-            owner,
-            forward,
-            inputs,
-            is_verified,
-        )
-        self.turns, self.thread = turns, threading.current_thread()
-        self.slots: list[tuple[weakref.ref[_Placeholder], str]] = []
-        self.prints: list[Fingerprint | None] = []
-        self.runs_whole = False
+        self.owner, self.forward, self.inputs = owner, forward, inputs
+        self.is_verified = is_verified
+        self.lock, self.thread = lock, threading.current_thread()
+        self.placeholders: list[tuple[weakref.ref[_Placeholder], str]] = []
+        self.fingerprints: list[Fingerprint | None] = []
+        self.runs_to_end = False
         self.selective: AbstractContextManager[Any] = nullcontext()
 
-    def first_pass(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    def run_forward(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         self.block = block  # Nothing else holds one of DataParallel's replicas this long.
         with (
             no_autocast_cache(),
@@ -216,30 +213,30 @@ class _CheckpointedCall:
         ):
             output = self.forward(*args, **kwargs)
         self.selective = selective
-        self.runs_whole = saves_unfinished(_tensors(output), self.inputs.graph_inputs)
-        if self.runs_whole and self.is_verified:
-            self.prints = [*map(fingerprint, _tensors(output))]
-        self.inputs.end_first_pass()
+        self.runs_to_end = saves_unfinished(_tensors(output), self.inputs.graph_inputs)
+        if self.runs_to_end and self.is_verified:
+            self.fingerprints = [*map(fingerprint, _tensors(output))]
+        self.inputs.end_forward()
         return output
 
     def _pack(self, tensor: Tensor) -> _Placeholder:
-        slot = _Placeholder()
-        self.slots.append((weakref.ref(slot), _kind_of(tensor)))
+        placeholder = _Placeholder()
+        self.placeholders.append((weakref.ref(placeholder), _describe(tensor)))
         if self.is_verified:
-            self.prints.append(fingerprint(tensor))
-        return slot
+            self.fingerprints.append(fingerprint(tensor))
+        return placeholder
 
-    def _unpack(self, slot: _Placeholder) -> Tensor:
-        if slot.tensor is None:
-            with self.turns.taken(self.thread):
-                self._second_pass()
-        tensor, slot.tensor = slot.tensor, None
-        if tensor is None or tensor._version != slot.version:
+    def _unpack(self, placeholder: _Placeholder) -> Tensor:
+        if placeholder.tensor is None:
+            with self.lock.held_for(self.thread):
+                self._fill_placeholders()
+        tensor, placeholder.tensor = placeholder.tensor, None
+        if tensor is None or tensor._version != placeholder.version:
             raise self._error("it changes a tensor in place that its backward pass needs", "")
         return tensor
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _second_pass(self) -> None:
+    def _fill_placeholders(self) -> None:
         changed = self.inputs.changed()
         if changed and not self.is_verified:
             raise self._error(
@@ -247,64 +244,68 @@ class _CheckpointedCall:
                 "Change it after the backward pass, or assign a new tensor. If the block's result "
                 "does not depend on it, pass verify_every=1.",
             )
-        made, prints = self._recomputed()
-        difference = self._difference(made, prints)
+        made, fingerprints = self._recompute()
+        difference = self._difference(made, fingerprints)
         if difference:
             cause = f", and its {changed[0]} was changed in place" if changed else ""
-            raise self._error(f"its second pass {difference}{cause}")
+            raise self._error(f"its recomputation {difference}{cause}")
         self.owner.schedule.verified += self.is_verified
-        self.owner.is_doubted |= bool(changed)
-        for (reference, _), (tensor, version) in zip(self.slots, made, strict=True):
-            if slot := reference():
-                slot.tensor, slot.version = tensor, version
+        self.owner.always_verify |= bool(changed)
+        for (reference, _), (tensor, version) in zip(self.placeholders, made, strict=True):
+            if placeholder := reference():
+                placeholder.tensor, placeholder.version = tensor, version
         made.clear()
 
-    def _recomputed(self) -> tuple[list[tuple[Tensor, int]], list[Fingerprint | None]]:
-        """The second pass's saved tensors with their versions, and its fingerprints."""
+    def _recompute(self) -> tuple[list[tuple[Tensor, int]], list[Fingerprint | None]]:
+        """Run the block again. Return its saved tensors, with versions, and its fingerprints."""
         made: list[tuple[Tensor, int]] = []
-        prints: list[Fingerprint | None] = []
+        fingerprints: list[Fingerprint | None] = []
         # Saved results serve one backward pass. A later one computes them too.
         selective, self.selective = self.selective, nullcontext()
 
         def pack(tensor: Tensor) -> int:
             made.append((tensor.detach(), tensor._version))
             if self.is_verified:
-                prints.append(fingerprint(tensor))
-            if len(made) == len(self.slots) and not self.runs_whole:
+                fingerprints.append(fingerprint(tensor))
+            if len(made) == len(self.placeholders) and not self.runs_to_end:
                 raise _StopEarly
             return len(made) - 1
 
         def unpack(place: int) -> Tensor:
             if not made:
-                raise self._error("it stored a result of its second pass, and that was used later")
+                raise self._error(
+                    "it stored a result of its recomputation, and that was used later"
+                )
             return made[place][0]
 
         def run(*args: Any, **kwargs: Any) -> None:
             with suppress(_StopEarly):
                 with selective, saved_tensors_hooks(pack, unpack):
                     output = self.forward(*args, **kwargs)
-                if self.runs_whole and self.is_verified:
-                    prints[:] = map(fingerprint, _tensors(output))
+                if self.runs_to_end and self.is_verified:
+                    fingerprints[:] = map(fingerprint, _tensors(output))
 
         try:
             self.inputs.replay(run)
         except (torch.OutOfMemoryError, RecomputeError):
             raise
         except Exception as error:
-            raise self._error(f"its second pass raised {error!r:.200}") from error
-        return made, prints
+            raise self._error(f"its recomputation raised {error!r:.200}") from error
+        return made, fingerprints
 
-    def _difference(self, made: list[tuple[Tensor, int]], prints: list[Fingerprint | None]) -> str:
-        for (_, kind), (tensor, _) in zip(self.slots, made, strict=False):
-            if _kind_of(tensor) != kind:
-                return f"made {_kind_of(tensor)} where the first made {kind}"
-        if len(made) != len(self.slots):
-            return f"saved {len(made)} tensors, where the first saved {len(self.slots)}"
-        tolerance = tolerance_of(self.prints)
-        pairs = zip(self.prints, prints, strict=False)
+    def _difference(
+        self, made: list[tuple[Tensor, int]], fingerprints: list[Fingerprint | None]
+    ) -> str:
+        for (_, kind), (tensor, _) in zip(self.placeholders, made, strict=False):
+            if _describe(tensor) != kind:
+                return f"made {_describe(tensor)} where the forward pass made {kind}"
+        if len(made) != len(self.placeholders):
+            return f"saved {len(made)} tensors, where the forward pass saved {len(self.slots)}"
+        tolerance = tolerance_of(self.fingerprints)
+        pairs = zip(self.fingerprints, fingerprints, strict=False)
         if not all(are_alike(first, second, tolerance) for first, second in pairs):
-            shared = " while another thread used the model" if self.turns.are_shared else ""
-            return f"gave other values than the first{shared}"
+            shared = " while another thread used the model" if self.lock.is_shared else ""
+            return f"gave other values than the forward pass{shared}"
         return ""
 
     def _error(self, cause: str, advice: str = _ADVICE) -> RecomputeError:
@@ -312,7 +313,7 @@ class _CheckpointedCall:
 
 
 def saves_unfinished(outputs: list[Tensor], inputs: set[Any]) -> bool:
-    """Whether a block must run to its end, as its saved tensors cannot be taken as they come."""
+    """Whether a block saves a tensor before filling it, so that recomputing cannot stop early."""
     seen, waiting = {None, *inputs}, [tensor.grad_fn for tensor in outputs]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
@@ -325,7 +326,7 @@ def saves_unfinished(outputs: list[Tensor], inputs: set[Any]) -> bool:
 
 @contextmanager
 def _saving(block: nn.Module, saved: frozenset[str]) -> Iterator[AbstractContextManager[Any]]:
-    """Keep the results of some operations. Yield the context in which a second pass gets them."""
+    """Keep the results of some operations. Yield the context in which recomputation reuses them."""
     if not saved:
         yield nullcontext()
         return
@@ -343,7 +344,7 @@ def _saving(block: nn.Module, saved: frozenset[str]) -> Iterator[AbstractContext
         name = operator.__name__.partition(".")[0]
         if module in attending and FUSED_ATTENTION.match(name):
             names = (argument.name for argument in operator._schema.arguments)
-            # Skipping its draws would shift every later one.
+            # Skipping its random draws would shift every later one.
             return not (dict(zip(names, args, strict=False)) | kwargs).get("dropout_p")
         return f"{module}:{name}" in saved
 
@@ -362,5 +363,5 @@ def _tensors(output: Any) -> list[Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
-def _kind_of(tensor: Tensor) -> str:
+def _describe(tensor: Tensor) -> str:
     return f"a {tensor.dtype} tensor of shape {'nested' if tensor.is_nested else [*tensor.shape]}"

@@ -1,4 +1,4 @@
-"""A snapshot of what modules hold and of the random generators, and a way to run code in it.
+"""A snapshot of modules' attributes and of the random generators, in which code can be run again.
 
 The snapshot is shallow: it copies lists, dicts and objects' attributes, but not tensors.
 """
@@ -23,17 +23,17 @@ Swap = Callable[[Tensor], Tensor]
 
 _DEPTH = 3  # Of containers and objects inside a module's attribute.
 _LONGEST = 1000  # A longer container is copied, but not searched.
-_ATOMS = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device})
+_IMMUTABLE_TYPES = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device})
 _OWN_TENSORS = frozenset({"_parameters", "_buffers"})
 # Every module has these, and no forward pass reads them.
 _UNREAD = frozenset(
     {name for name in vars(nn.Module()) if "backward" in name or "state_dict" in name} | {"forward"}
 )
-_OF_THREADS = (threading.Thread, type(threading.Lock()), type(threading.RLock()))
+_THREADING_TYPES = (threading.Thread, type(threading.Lock()), type(threading.RLock()))
 
 
-class Source(NamedTuple):
-    """Something that is read and written through functions, as a generator's state is."""
+class Accessor(NamedTuple):
+    """The getter and setter of some state that is no attribute, such as a generator's."""
 
     read: Callable[[], Any]
     write: Callable[[Any], object]
@@ -46,7 +46,7 @@ class Snapshot:
     ----------
     contents
         Each container that was found, with a copy of it.
-    sources
+    accessors
         Each generator that was found, and the global ones, with its state.
     tensors
         By identity, each tensor that was found, with a name such as "norm.running_mean".
@@ -56,7 +56,7 @@ class Snapshot:
         self, modules: Iterable[tuple[str, nn.Module]], others: Iterable[tuple[str, Any]] = ()
     ) -> None:
         self.contents: list[tuple[Any, Any]] = []
-        self.sources: list[tuple[Source, Any]] = []
+        self.accessors: list[tuple[Accessor, Any]] = []
         self.tensors: dict[int, tuple[str, Tensor]] = {}
         named = list(modules)
         self._seen = {id(module) for _, module in named}
@@ -66,29 +66,31 @@ class Snapshot:
             self._add(name, value, 1)
         self._add_global_generators()
 
-    def add_source(self, source: Source) -> None:
-        self.sources.append((source, source.read()))
+    def add_accessor(self, accessor: Accessor) -> None:
+        self.accessors.append((accessor, accessor.read()))
 
-    def forget_unchanged_sources(self) -> None:
-        """Other threads may draw from a global generator, so leave alone what needs no replay."""
-        self.sources = [(source, was) for source, was in self.sources if source.read() != was]
+    def forget_unused_generators(self) -> None:
+        """Drop the generators that were not used. Other threads may draw from the global ones."""
+        self.accessors = [
+            (accessor, was) for accessor, was in self.accessors if accessor.read() != was
+        ]
 
     def swap_tensors(self, swap: Swap) -> None:
-        """Hold other tensors in the snapshot. The modules keep their own."""
+        """Replace the tensors in the snapshot. The modules keep their own."""
         self.contents = [(live, _swapped(copy, swap)) for live, copy in self.contents]
 
     def run(self, function: Callable[[], T]) -> T:
-        """Call a function in this state. Then undo that, and all that the function changed."""
+        """Restore this state and call a function. Then undo both, and all that it changed."""
         contents = [(live, _copy(live)) for live, _ in self.contents]
-        sources = [(source, source.read()) for source, _ in self.sources]
+        accessors = [(accessor, accessor.read()) for accessor, _ in self.accessors]
         try:
             try:
-                _put(self.contents, self.sources)
+                _restore(self.contents, self.accessors)
                 return function()
             finally:
-                _put(contents, sources)
-        except BaseException:  # It may be an interrupt that cut the line above short.
-            _put(contents, sources)
+                _restore(contents, accessors)
+        except BaseException:  # An interrupt may have cut the restoring above short.
+            _restore(contents, accessors)
             raise
 
     def _add(self, name: str, value: Any, depth: int) -> None:
@@ -99,8 +101,8 @@ class Snapshot:
             self.tensors[id(value)] = name, value
         elif isinstance(value, dict | list | set | deque | tuple):
             self._add_container(name, value, depth)
-        elif source := _generator_source(value):
-            self.add_source(source)
+        elif accessor := _generator_accessor(value):
+            self.add_accessor(accessor)
         elif depth < _DEPTH and _is_plain(value):
             self._add_object(f"{name}.", value, depth)
 
@@ -110,14 +112,14 @@ class Snapshot:
         if depth <= _DEPTH and len(container) <= _LONGEST:
             items = container.items() if isinstance(container, dict) else enumerate(container)
             for key, value in list(items):
-                if type(value) not in _ATOMS:
+                if type(value) not in _IMMUTABLE_TYPES:
                     self._add(f"{name}[{key!r}]", value, depth + 1)
 
     def _add_object(self, prefix: str, owner: Any, depth: int) -> None:
         attributes = dict(vars(owner))
         self.contents.append((vars(owner), attributes))
-        for key, value in (*attributes.items(), *_held_by(type(owner))):
-            if type(value) in _ATOMS or key in _UNREAD:
+        for key, value in (*attributes.items(), *_class_attributes(type(owner))):
+            if type(value) in _IMMUTABLE_TYPES or key in _UNREAD:
                 continue
             if key in _OWN_TENSORS:
                 self.contents.append((value, dict(value)))
@@ -130,13 +132,13 @@ class Snapshot:
 
     def _add_global_generators(self) -> None:
         self._add("", torch.default_generator, 0)
-        self.add_source(Source(random.getstate, random.setstate))
+        self.add_accessor(Accessor(random.getstate, random.setstate))
         if numpy := sys.modules.get("numpy.random"):
-            self.add_source(_pickled(partial(numpy.get_state, legacy=False), numpy.set_state))
+            self.add_accessor(_pickled(partial(numpy.get_state, legacy=False), numpy.set_state))
         for device in self.accelerators():
             module = torch.get_device_module(device)
             read, write = module.get_rng_state, module.set_rng_state
-            self.add_source(_as_bytes(partial(read, device), partial(write, device=device)))
+            self.add_accessor(_as_bytes(partial(read, device), partial(write, device=device)))
 
     def accelerators(self) -> set[torch.device]:
         devices = {tensor.device for _, tensor in self.tensors.values()}
@@ -144,7 +146,7 @@ class Snapshot:
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """A copy of nested tuples, lists and dicts, with a function applied to all else in them."""
+    """Copy nested tuples, lists and dicts, applying a function to their leaves."""
     if type(value) is dict:
         return {key: mapped(function, each) for key, each in value.items()}
     if type(value) in (list, tuple):
@@ -172,22 +174,22 @@ def _copy(container: Any) -> Any:
     return dict(container) if isinstance(container, dict) else list(container)
 
 
-def _put(contents: list[tuple[Any, Any]], sources: list[tuple[Source, Any]]) -> None:
-    """Only what differs is written, and a module's table of weights is never empty meanwhile."""
+def _restore(contents: list[tuple[Any, Any]], accessors: list[tuple[Accessor, Any]]) -> None:
+    """Write only what differs, so that other threads never see an emptied table of weights."""
     for live, copy in contents:
         if not (live or copy):
             continue
         if isinstance(live, dict):
             if list(live) != list(copy) or not all(map(is_, live.values(), copy.values())):
-                _put_dict(live, copy)
+                _restore_dict(live, copy)
         elif len(live) != len(copy) or not all(map(is_, live, copy)):
             live.clear()
             (live.update if isinstance(live, set) else live.extend)(copy)
-    for source, value in sources:
-        source.write(value)
+    for accessor, value in accessors:
+        accessor.write(value)
 
 
-def _put_dict(live: dict[Any, Any], copy: dict[Any, Any]) -> None:
+def _restore_dict(live: dict[Any, Any], copy: dict[Any, Any]) -> None:
     for key in live.keys() - copy.keys():
         del live[key]
     for key, value in copy.items():
@@ -198,11 +200,11 @@ def _put_dict(live: dict[Any, Any], copy: dict[Any, Any]) -> None:
             live[key] = live.pop(key)
 
 
-def _generator_source(value: Any) -> Source | None:
+def _generator_accessor(value: Any) -> Accessor | None:
     if isinstance(value, torch.Generator):
         return _as_bytes(value.get_state, value.set_state)
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return Source(value.getstate, value.setstate)
+        return Accessor(value.getstate, value.setstate)
     if numpy := sys.modules.get("numpy.random"):
         if isinstance(value, numpy.RandomState):
             return _pickled(partial(value.get_state, legacy=False), value.set_state)
@@ -212,16 +214,16 @@ def _generator_source(value: Any) -> Source | None:
     return None
 
 
-def _as_bytes(read: Callable[[], Tensor], write: Callable[[Tensor], object]) -> Source:
-    return Source(
+def _as_bytes(read: Callable[[], Tensor], write: Callable[[Tensor], object]) -> Accessor:
+    return Accessor(
         lambda: bytearray(read().tolist()),
         lambda state: write(torch.frombuffer(state, dtype=torch.uint8)),
     )
 
 
-def _pickled(read: Callable[[], Any], write: Callable[[Any], object]) -> Source:
-    """NumPy's states hold arrays, which `==` does not compare."""
-    return Source(lambda: pickle.dumps(read()), lambda state: write(pickle.loads(state)))
+def _pickled(read: Callable[[], Any], write: Callable[[Any], object]) -> Accessor:
+    """NumPy's states hold arrays, so they are pickled to be comparable with `==`."""
+    return Accessor(lambda: pickle.dumps(read()), lambda state: write(pickle.loads(state)))
 
 
 def _is_plain(value: Any) -> bool:
@@ -231,7 +233,7 @@ def _is_plain(value: Any) -> bool:
     return (
         not _is_foreign(type(value))
         and type(getattr(value, "__dict__", None)) is dict
-        and not any(isinstance(each, _OF_THREADS) for each in vars(value).values())
+        and not any(isinstance(each, _THREADING_TYPES) for each in vars(value).values())
     )
 
 
@@ -240,8 +242,8 @@ def _is_foreign(kind: type) -> bool:
     return package in sys.stdlib_module_names or package in ("torch", "numpy")
 
 
-def _held_by(kind: type) -> list[tuple[str, Any]]:
-    """A list that a class keeps for all its instances may collect their auxiliary losses."""
+def _class_attributes(kind: type) -> list[tuple[str, Any]]:
+    """A class's mutable attributes, such as a list of all its instances' auxiliary losses."""
     return [(name, getattr(kind, name, None)) for name in _shared_names(kind)]
 
 

@@ -79,7 +79,7 @@ def _followed(module: nn.Module, forward: Callable[[Tensor], Any], given: Tensor
             raise Unproved("uses a trained tensor that is not one of its own")
         if any(_is_changed(live, copy) for live, copy in state.contents):
             raise Unproved("changes its attributes as it runs")
-        if any(source.read() != was for source, was in state.sources):
+        if any(each.read() != was for each, was in state.accessors):
             raise Unproved(DRAWS)
 
     state.run(run)

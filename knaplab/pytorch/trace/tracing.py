@@ -23,7 +23,7 @@ from knaplab.pytorch.measuring import device_of
 from knaplab.pytorch.private.eager import is_profiling
 from knaplab.pytorch.private.shape_only import NeedsData
 from knaplab.pytorch.runtime.logits import InChunks
-from knaplab.pytorch.runtime.patch import Patch, Turns
+from knaplab.pytorch.runtime.patch import ModelLock, Patch
 from knaplab.pytorch.runtime.pieces import InTiles
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trace.meta_ops import GpuKernels
@@ -172,13 +172,13 @@ def patched(
     on_read: Callable[[str, int], object],
 ) -> list[Patch]:
     """Chunks and tiles whose passes are never compared. Checkpoints must be set after them."""
-    turns = Turns()
+    lock = ModelLock()
     patches = [
-        Patch(model.get_submodule(tiles.block), InTiles(*tiles, turns, 0, tell))
+        Patch(model.get_submodule(tiles.block), InTiles(*tiles, lock, 0, tell))
         for tiles in splits.tiles
     ]
     if chunks := splits.chunks:
-        around = InChunks(model, chunks.head, chunks.rows, turns, 0, tell, on_read)
+        around = InChunks(model, chunks.head, chunks.rows, lock, 0, tell, on_read)
         patches.append(Patch(model.get_submodule(chunks.head), around))
     return patches
 

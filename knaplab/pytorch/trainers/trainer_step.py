@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from knaplab.pytorch.runtime.patch import OwnHook
-from knaplab.pytorch.runtime.snapshot import Snapshot, Source
+from knaplab.pytorch.runtime.snapshot import Accessor, Snapshot
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trainers import tokens
 
@@ -41,7 +41,7 @@ def snapshot(trainer: Any) -> Snapshot:
     state = Snapshot((), [("", each) for each in (vars(trainer), *reached.values())])
     for each in (*reached.values(), *vars(trainer).values()):
         for source in _sources_in(each):
-            state.add_source(source)
+            state.add_accessor(source)
     return state
 
 
@@ -70,17 +70,17 @@ def _neighbours(value: Any) -> list[Any]:
     return [type(value), *(vars(value).values() if _is_users(type(value)) else inner)]
 
 
-def _sources_in(value: Any) -> Iterator[Source]:
+def _sources_in(value: Any) -> Iterator[Accessor]:
     if type(value) is np.ndarray and value.flags.writeable and value.nbytes <= _MOST_COPIED_BYTES:
-        yield Source(value.copy, partial(np.copyto, value))
+        yield Accessor(value.copy, partial(np.copyto, value))
     if isinstance(value, FunctionType) and _is_users(value):
         table = value.__globals__
         for name in _names_in(value.__code__) & table.keys():
-            yield Source(partial(table.get, name), partial(table.__setitem__, name))
+            yield Accessor(partial(table.get, name), partial(table.__setitem__, name))
         for cell in value.__closure__ or ():
             if cell != CellType():  # It has a value.
                 names = cell, "cell_contents"
-                yield Source(partial(getattr, *names), partial(setattr, *names))
+                yield Accessor(partial(getattr, *names), partial(setattr, *names))
 
 
 def _names_in(code: Any) -> set[str]:

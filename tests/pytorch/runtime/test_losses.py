@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import knaplab.pytorch as kt
 from knaplab.pytorch.runtime.logits import InChunks
-from knaplab.pytorch.runtime.patch import Patch, Turns
+from knaplab.pytorch.runtime.patch import ModelLock, Patch
 from tests.pytorch.runtime.models import (
     WIDTH,
     WORDS,
@@ -73,7 +73,7 @@ def chunked(model, size=50):
     """Chunks with no plan. Return the model as it was, and a list of what reads whole logits."""
     plain, reads = copy.deepcopy(model), []
     around = InChunks(
-        model, "head", size, Turns(), 1, pytest.fail, lambda name, _: reads.append(name)
+        model, "head", size, ModelLock(), 1, pytest.fail, lambda name, _: reads.append(name)
     )
     Patch(model.head, around)
     return plain, reads

@@ -175,5 +175,5 @@ def test_a_tile_that_is_not_repeated_is_an_error(monkeypatch):
     assert plan.tiles
     loss = model(batch).sum()
     monkeypatch.setitem(globals(), "strength", 2.0)
-    with pytest.raises(kt.RecomputeError, match="'0' cannot be recomputed: its second pass gave"):
+    with pytest.raises(kt.RecomputeError, match="'0' cannot be recomputed: its recomputation gave"):
         loss.backward()
