@@ -3,14 +3,13 @@
 import argparse
 import io
 import os
-import re
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import Any, NoReturn
 
 from knaplab import __version__
-from knaplab.cli import bench, capture, check, fit, serve, solve
+from knaplab.cli import bench, capture, fit, serve, solve
 
 EXAMPLES = """examples:
   knaplab                                   open the dashboard
@@ -35,8 +34,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"knaplab {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
     serve.register(parser, commands)
-    for module in (fit, solve, check, capture, bench):
-        module.register(commands)
+    fit.register(commands)
+    solve.register_solve(commands)
+    solve.register_check(commands)
+    capture.register(commands)
+    bench.register(commands)
     options = parser.parse_args(arguments)
     if options.functions and options.command:
         parser.error(f"--solver before {options.command!r} has no effect: it is for the dashboard")
@@ -50,7 +52,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ValueError, MemoryError, OSError, ImportError) as error:
-        cause = re.sub(r"^\[Errno \d+\] ", "", " ".join(str(error).splitlines()))
+        cause = " ".join(str(error).splitlines())
+        if isinstance(error, OSError) and error.strerror:  # Without its number.
+            cause = f"{error.strerror}: {error.filename!r}" if error.filename else error.strerror
         print(f"knaplab: {cause}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

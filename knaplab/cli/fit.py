@@ -10,6 +10,7 @@ from typing import Any
 from knaplab.cli.solve import printable
 from knaplab.errors import InvalidProblem
 from knaplab.formats import write
+from knaplab.formats.files import write_atomically
 from knaplab.units import format_share, format_size
 
 EXAMPLES = """examples:
@@ -72,8 +73,6 @@ def _tokens(text: str) -> int | str:
 
 
 def run(options: argparse.Namespace) -> int:
-    from knaplab.formats.files import write_atomically
-
     if options.list:
         _list()
         return 0

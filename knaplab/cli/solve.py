@@ -1,4 +1,4 @@
-"""`knaplab solve`: a file in, a plan out."""
+"""The commands that run one solver: `knaplab solve` on a file, `knaplab check` on test cases."""
 
 import argparse
 import json
@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from knaplab.errors import InvalidProblem
+from knaplab.experiments.check_cases import KINDS
+from knaplab.experiments.checking import check
 from knaplab.formats import MAX_FILE_BYTES, loads, read, write
 from knaplab.formats.problems import solution_fields
 from knaplab.formats.writer import format_of
@@ -18,25 +20,31 @@ from knaplab.solvers.registry import TABLE, Solver
 from knaplab.solving import solve
 from knaplab.units import format_runtime, format_share, format_size
 
-EXAMPLES = """examples:
+SOLVE_EXAMPLES = """examples:
   knaplab solve ops.csv --budget "2 GiB"
   knaplab solve model.json --budget 30% -o plan.csv
   knaplab solve trace.log --instance "graph 0/0"
   knaplab solve hard.kp --solver hirschberg --ram-cap "640 MB" --time-limit 60
   cat ops.csv | knaplab solve - --budget 3800000 --json
 """
+CHECK_EXAMPLES = """Exit status: 0 if it passes, 1 if it fails, and 2 if it could not be checked.
+
+examples:
+  knaplab check mine.py:solve
+  knaplab check mine.py:quick --gap 50% --skip huge decimals tiny
+  knaplab check torch-hirschberg
+"""
 _SECONDS_BEFORE_PROGRESS = 1.0
 _NAMES_SHOWN = 8
 _COLUMN_ROLES = ("memory", "runtime", "name")
 
 
-def register(commands: Any) -> None:
-    """Add the subcommand."""
+def register_solve(commands: Any) -> None:
     parser = commands.add_parser(
         "solve",
         help="choose what to save, for a problem in a file",
         description="Choose which activations to save, for a problem in a file.",
-        epilog=EXAMPLES,
+        epilog=SOLVE_EXAMPLES,
     )
     add = parser.add_argument
     add("file", metavar="FILE", help="JSON, a table, .xlsx, a benchmark or a trace; - for stdin")
@@ -53,14 +61,14 @@ def register(commands: Any) -> None:
     add("--cells", type=float, metavar="N", help="a coarser grid for dp and hirschberg")
     add("--json", action="store_true", help="print the solution as JSON, and nothing else")
     add("-o", "--output", metavar="PLAN", help="also write the plan to a .json or .csv file")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=_solve)
 
 
-def run(options: argparse.Namespace) -> int:
+def _solve(options: argparse.Namespace) -> int:
     """Read, solve and report. Notes go to standard error, to keep standard output for the plan."""
     if options.output is not None:
         _check_output(Path(options.output).expanduser(), Path(options.file).expanduser())
-    solver, problem = named_solver(options.solver), _read(options)
+    solver, problem = _named_solver(options.solver), _read(options)
     # What a function prints must not get into the plan's JSON.
     with _progress_bar(options.solver) as progress, redirect_stdout(sys.stderr):
         solution = solve(
@@ -83,7 +91,38 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def named_solver(text: str) -> Solver:
+def register_check(commands: Any) -> None:
+    parser = commands.add_parser(
+        "check",
+        help="look for a small problem that a solver gets wrong",
+        description="Try a solver on many small problems, and shrink the first that it gets wrong.",
+        epilog=CHECK_EXAMPLES,
+    )
+    add = parser.add_argument
+    add("solver", metavar="FILE.py:FUNCTION", help="your function, or a solver's name")
+    add("--gap", default="0", metavar="SHARE", help="how far short a plan may fall: 0.05 or 5%%")
+    kinds = f"kinds of problem to leave out: {', '.join(KINDS)}"
+    add("--skip", action="extend", nargs="+", default=[], metavar="KIND", help=kinds)
+    add("--seed", type=int, default=0, metavar="N", help="another seed gives other problems")
+    add("--time-limit", type=float, default=3, metavar="SECONDS", help="per problem (default: 3)")
+    add("--ram-cap", default="1 GB", metavar="SIZE", help="per problem (default: 1 GB)")
+    parser.set_defaults(run=_check)
+
+
+def _check(options: argparse.Namespace) -> int:
+    report = check(
+        _named_solver(options.solver),
+        gap=options.gap,
+        skip=options.skip,
+        seed=options.seed,
+        time_limit=options.time_limit,
+        ram_cap=options.ram_cap,
+    )
+    print("\n".join(map(printable, str(report).splitlines())), flush=True)
+    return 0 if report.passed else 1
+
+
+def _named_solver(text: str) -> Solver:
     """A solver's name as it is, or the function of FILE.py:FUNCTION."""
     if text in TABLE:
         return text
@@ -189,7 +228,7 @@ def _notes(solution: Solution) -> list[str]:
 
 
 def printable(text: str) -> str:
-    """Keep a file's control codes from the terminal, and its names within the output's encoding."""
+    """Escape a file's control codes, and any characters that the output's encoding lacks."""
     plain = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
     encoding = sys.stdout.encoding or "utf-8"
     return plain.encode(encoding, "backslashreplace").decode(encoding)

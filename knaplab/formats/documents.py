@@ -88,8 +88,8 @@ def _upgraded_run(run: dict[str, Any]) -> dict[str, Any]:
     return {"printed": "", "reason": "", "origin": origin} | run
 
 
-def parse_json(text: str) -> Any:
-    """Parse JSON within the limits, refusing repeated keys."""
+def parse_json(text: str, first_line: int = 1) -> Any:
+    """Parse JSON within the limits, refusing repeated keys. Errors count from ``first_line``."""
     check_size(len(text))
     _check_structure(text)
     try:
@@ -98,7 +98,7 @@ def parse_json(text: str) -> Any:
         cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
         advice = "it looks cut short, so copy it again" if cut else "fix it there, or copy it again"
         raise InvalidProblem(
-            f"Line {error.lineno}, column {error.colno}: the JSON is broken "
+            f"Line {error.lineno + first_line - 1}, column {error.colno}: the JSON is broken "
             f"({error.msg.removesuffix(' at')}): {advice}."
         ) from None
     except InvalidProblem:

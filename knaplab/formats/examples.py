@@ -1,7 +1,7 @@
-"""Seeded problems: the classic families of the knapsack literature, one like a transformer, and
-three in which every item has the same ratio, so that bounds prune nothing.
+"""Problems that need no file: the bundled knapsacks of real models, and seeded families.
 
-The knapsacks of real models that ship with the package.
+The families are the classic ones of the knapsack literature, one like a transformer, and three in
+which every item has the same ratio, so that bounds prune nothing.
 """
 
 from collections.abc import Callable
@@ -19,6 +19,32 @@ from knaplab.solvers.support.integers import Integers
 from knaplab.units import as_fraction, parse_size
 
 _MODELS = Path(__file__).with_name("models")
+FAMILIES = (
+    "uncorrelated",
+    "weakly-correlated",
+    "strongly-correlated",
+    "inversely-correlated",
+    "subset-sum",
+    "transformer-like",
+    "odd-one-out",
+    "powers-of-two",
+    "bandwidth-bound",
+)
+MAX_ITEMS = 10_000_000
+_MAX_BUDGET = 10**17
+
+Draw = Callable[[int, int, int], Integers]
+
+# An operation, its size in hidden states, and its runtime for each unit of size.
+_LAYER = (
+    ("norm", 1, 0),
+    ("qkv", 3, 8),
+    ("attention", 1, 12),
+    ("attn_out", 1, 8),
+    ("mlp_up", 4, 8),
+    ("activation", 4, 0),
+    ("mlp_down", 1, 32),
+)
 
 
 def example_names() -> tuple[str, ...]:
@@ -48,34 +74,6 @@ def example(name: str) -> Problem:
 @cache
 def _read_model(name: str) -> Problem:
     return read(_MODELS / f"{name}.json")
-
-
-FAMILIES = (
-    "uncorrelated",
-    "weakly-correlated",
-    "strongly-correlated",
-    "inversely-correlated",
-    "subset-sum",
-    "transformer-like",
-    "odd-one-out",
-    "powers-of-two",
-    "bandwidth-bound",
-)
-MAX_ITEMS = 10_000_000
-_MAX_BUDGET = 10**17
-
-Draw = Callable[[int, int, int], Integers]
-
-# An operation, its size in hidden states, and its runtime for each unit of size.
-_LAYER = (
-    ("norm", 1, 0),
-    ("qkv", 3, 8),
-    ("attention", 1, 12),
-    ("attn_out", 1, 8),
-    ("mlp_up", 4, 8),
-    ("activation", 4, 0),
-    ("mlp_down", 1, 32),
-)
 
 
 def generate(

@@ -1,14 +1,13 @@
 """Problems as files hold them: the drafts that parsers return, and the fields of our JSON."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from knaplab.errors import InvalidProblem
 from knaplab.formats.documents import fields_of
-from knaplab.formats.tables.rows import Table
 from knaplab.problem import Problem, ReadOnlyDict, Solution
 from knaplab.units import format_size
 
@@ -38,12 +37,12 @@ class Draft:
     notes: list[str] = field(default_factory=list)
 
 
-class Entry(NamedTuple):
+@dataclass
+class Entry:
     """One of a file's problems, which is parsed only if it is picked."""
 
     name: str
     parse: Callable[[], Draft]
-    table: Table | None = None
 
 
 class Outline(Problem):
@@ -84,16 +83,6 @@ def listing(names: Sequence[str], most: int = 6) -> str:
     """Quote the first few of some names, for a message."""
     shown = ", ".join(f"{name[:60]!r}" for name in names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
-
-
-def distinct(names: Iterable[str]) -> tuple[str, ...]:
-    """Tell repeated names apart by their position: "block", "block (2)"."""
-    taken: dict[str, None] = {}
-    for position, name in enumerate(names, start=1):
-        while name in taken:
-            name = f"{name} ({position})"
-        taken[name] = None
-    return tuple(taken)
 
 
 def problem_fields(problem: Problem) -> dict[str, Any]:

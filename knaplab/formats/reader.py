@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from knaplab.errors import InvalidProblem
 from knaplab.formats.benchmarks import find_benchmarks
 from knaplab.formats.documents import parse_json
 from knaplab.formats.files import check_items, check_size, decode, naming, read_bytes
-from knaplab.formats.problems import Entry, distinct, find_problems, listing
+from knaplab.formats.problems import Entry, find_problems, listing
 from knaplab.formats.tables import workbook
 from knaplab.formats.tables.exports import as_one_document, json_table, printed_table
 from knaplab.formats.tables.rows import Choices, Table, delimited
@@ -22,6 +23,11 @@ from knaplab.problem import Problem
 # A bracket alone is not enough: a table's title may start with "[draft]".
 _JSON_START = re.compile(r'\s*+(?:\{|\[\s*+(?:[\[\]{"]|[-\d.]++\s*+,|\Z))')
 _JSON_AFTER_A_LINE = re.compile(r"\s*+(?:```|//|/\*|#)[^\r\n]*+\s*+\{")
+
+
+@dataclass
+class _TableEntry(Entry):
+    table: Table
 
 
 def read(
@@ -81,7 +87,7 @@ def loads(
     budget
         Replaces the file's budget.
     default_budget
-        Serves only where the file has none.
+        Used only if the file has no budget.
     instance
         One of `instance_names`, or a position from 1.
     """
@@ -102,7 +108,7 @@ def parse(
     with naming(name):
         instances, notes = _find_instances(data, Path(name).name, choices)
         entry = _pick(instances, instance)
-        if (choices.columns or choices.units) and not entry.table:
+        if (choices.columns or choices.units) and not isinstance(entry, _TableEntry):
             raise InvalidProblem("Columns and units can be chosen in a table, and this is not one.")
         draft = entry.parse()
         arguments, notes = draft.arguments, notes + draft.notes
@@ -122,7 +128,7 @@ def parse(
 def instance_names(data: bytes) -> tuple[str, ...]:
     """Return the names that ``instance=`` takes, or none where the file holds one problem."""
     instances, _ = _find_instances(data, "", Choices())
-    return distinct(each.name for each in instances) if len(instances) > 1 else ()
+    return _distinct(each.name for each in instances) if len(instances) > 1 else ()
 
 
 def table_layout(
@@ -131,14 +137,14 @@ def table_layout(
     """Return a table's headings and which would be read, or None for any other file."""
     with suppress(InvalidProblem):
         choices = Choices(columns or {})
-        table = _pick(_find_instances(data, "", choices)[0], instance).table
-        return layout_of(table, choices) if table else None
+        entry = _pick(_find_instances(data, "", choices)[0], instance)
+        return layout_of(entry.table, choices) if isinstance(entry, _TableEntry) else None
     return None
 
 
 def _find_instances(data: bytes, title: str, choices: Choices) -> tuple[list[Entry], list[str]]:
     def entry(table: Table, name: str = "") -> Entry:
-        return Entry(name, partial(parse_table, table, title, choices), table)
+        return _TableEntry(name, partial(parse_table, table, title, choices), table)
 
     check_size(len(data))
     data = bytes(data)
@@ -166,7 +172,7 @@ def _find_instances(data: bytes, title: str, choices: Choices) -> tuple[list[Ent
 
 
 def _has_header(sheet: Table) -> bool:
-    """A sheet of notes is no instance. This ignores the caller's choices, so names stay put."""
+    """Whether a sheet is a table. The caller's choices are ignored, so instance names are fixed."""
     with suppress(InvalidProblem):
         return len(layout_of(sheet, Choices()).headings) > 1
     return False
@@ -175,7 +181,7 @@ def _has_header(sheet: Table) -> bool:
 def _pick(instances: list[Entry], wanted: str | int | None) -> Entry:
     if wanted is None and len(instances) == 1:
         return instances[0]
-    names = distinct(each.name for each in instances)
+    names = _distinct(each.name for each in instances)
     if wanted in names:
         return instances[names.index(wanted)]
     if re.fullmatch("[0-9]{1,9}", str(wanted)) and 1 <= int(str(wanted)) <= len(names):
@@ -189,3 +195,13 @@ def _pick(instances: list[Entry], wanted: str | int | None) -> Entry:
         f"The file holds {len(names):,} problems{missing}: pick one with instance= or --instance, "
         f"by position from 1 or by name ({listing(names)})."
     )
+
+
+def _distinct(names: Iterable[str]) -> tuple[str, ...]:
+    """Tell repeated names apart by their position: "block", "block (2)"."""
+    taken: dict[str, None] = {}
+    for position, name in enumerate(names, start=1):
+        while name in taken:
+            name = f"{name} ({position})"
+        taken[name] = None
+    return tuple(taken)

@@ -10,7 +10,7 @@ from typing import Any
 
 from knaplab.errors import InvalidProblem
 from knaplab.formats.documents import parse_json
-from knaplab.formats.files import check_items
+from knaplab.formats.files import check_items, naming
 from knaplab.formats.problems import Draft, Entry
 from knaplab.problem import index_column, number_column, text_column
 from knaplab.units import as_fraction, format_runtime, format_size
@@ -56,12 +56,9 @@ def find_graphs(log: str) -> list[Entry] | None:
 
 
 def _parse_logged(match: re.Match[str], name: str) -> Draft:
-    try:
-        draft = parse_artifact(parse_json(match["payload"].strip()), name)
-    except InvalidProblem as error:
-        line = match.string.count("\n", 0, match.start()) + 2
-        fault = str(error).removeprefix("Line 1, ")
-        raise InvalidProblem(f"Line {line}, the min_cut_information of {name}: {fault}") from None
+    line = match.string.count("\n", 0, match.start()) + 2
+    with naming(f"The min_cut_information of {name}, from line {line}"):
+        draft = parse_artifact(parse_json(match["payload"].strip(), first_line=line), name)
     if version := _TORCH_VERSION.search(match.string):
         draft.arguments["about"]["torch"] = version[1]
     return draft

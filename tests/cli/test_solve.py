@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import knaplab
+from knaplab import __version__
 from knaplab.cli import main
 from knaplab.cli import solve as command
 
@@ -146,3 +147,9 @@ def test_a_reader_that_has_gone_gets_no_traceback():
         assert child.stderr.read() == b""
     closed = subprocess.run(["sh", "-c", '"$@" >&-', "sh", *command], stderr=subprocess.PIPE)
     assert b"Traceback" not in closed.stderr
+
+
+def test_the_version_is_printed(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"knaplab {__version__}\n"

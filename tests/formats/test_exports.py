@@ -4,7 +4,6 @@ import io
 import json
 import zipfile
 
-import openpyxl
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -13,21 +12,12 @@ from hypothesis import strategies as st
 from knaplab import InvalidProblem, solve
 from knaplab.cli import main
 from knaplab.formats import MAX_FILE_BYTES, instance_names, loads
+from tests.formats.workbooks import workbook
 
 FRAME = pd.DataFrame(
     {"name": ["qkv", "up", "norm"], "memory_mb": [4, 2, 3], "runtime": [10.5, 7, 8]}
 )
 NAMED = FRAME.set_index("name")
-
-
-def workbook(**sheets):
-    book, file = openpyxl.Workbook(), io.BytesIO()
-    for name, rows in sheets.items():
-        sheet = book.create_sheet(name)
-        for row in rows:
-            sheet.append(row)
-    book.save(file)
-    return file.getvalue()
 
 
 ROWS = [list(FRAME), *FRAME.to_numpy().tolist()]

@@ -6,7 +6,7 @@ from knaplab import InvalidProblem, Problem
 from knaplab.formats import dumps, instance_names, loads
 from knaplab.formats.files import decode
 from knaplab.formats.reader import table_layout
-from tests.formats.test_exports import workbook
+from tests.formats.workbooks import workbook
 
 OWN = [["Op", "Footprint (MB)", "Recompute cost"], ["embed", 12, 3.5], ["qkv", 40, 10]]
 CHOICE = {"runtime": "Recompute cost"}
@@ -92,3 +92,11 @@ def test_short_tables_are_read_in_the_encoding_that_they_have(name, rows):
 def test_utf_16_without_a_byte_order_mark_is_refused(encoding, title):
     with pytest.raises(InvalidProblem, match="save it as UTF-8"):
         loads(f"{title}memory,runtime\n1,2\n".encode(encoding), budget=1)
+
+
+def test_messages_name_a_row_in_the_files_own_terms_and_quote_cells_as_they_are():
+    rows = [["memory", "time"], [1, "line 7"]]
+    with pytest.raises(InvalidProblem, match=r"^Row 2, column 2 \('time'\): 'line 7' is not"):
+        loads(workbook(a=rows), budget=1)
+    with pytest.raises(InvalidProblem, match=r"^Record 1, column 2 \('time'\): 'line 7' is not"):
+        loads(b'[{"memory": 1, "time": "line 7"}]', budget=1)

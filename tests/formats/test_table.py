@@ -147,7 +147,7 @@ def test_an_op_column_beside_names_holds_operators():
         ("size,batch size,time\n1,8,2\n", "Columns left out: 'batch size'"),
         ("Budget,5\nsize,time\n1,2\n", "Left out above the header: 'Budget, 5'"),
         ("activation size,time\n1,2\n", "column 1 ('activation size') as the memory"),
-        ("weight (kg),value\n1,2\n", "'kg' is no unit of bytes"),
+        ("weight (kg),value\n1,2\n", "'kg' is not a unit of bytes"),
         ("size\ttime\n1\t1.250\n", "'1.250' (line 2) for a decimal point"),
         ("size,time\n1,2 ms\n1,2 s\n", "Converted every runtime to ms"),
         ("size,time,remark\n1,2\n", "Line 2 has fewer cells"),

@@ -60,7 +60,7 @@ def test_an_artifact_without_bytes_or_budget_is_read_as_shares():
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (LOG[:-200], "Line 8, the min_cut_information of graph 1/0: .*cut short"),
+        (LOG[:-200], "min_cut_information of graph 1/0, from line 8: Line 8, .*cut short"),
         (b"\n".join(LOG.splitlines()[:4]), "no min_cut_information.*AOT_PARTITIONER_DEBUG=1"),
         (artifact(("Knapsack Input Runtimes",)), 'no list "Knapsack Input Runtimes"'),
         (artifact(**{"Absolute Memories": [1]}), "runtime has 8 entries but memory has 1"),

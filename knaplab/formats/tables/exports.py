@@ -1,6 +1,7 @@
-"""JSON that is not ours, as rows: records, columns, and the layouts that pandas writes.
+"""Tables that other programs export, as rows.
 
-Tables that programs print in fixed columns: `torch.profiler`'s, and a pandas data frame.
+They are printed in fixed columns (`torch.profiler`'s table, a pandas data frame), or are JSON that
+is not ours: records, columns, and the layouts that pandas writes.
 """
 
 import itertools
@@ -20,6 +21,11 @@ _FRAME_START = re.compile(r"\n*+(?P<header> {2,}+[^\t\n;|]++)\n\S")
 _FRAME_SHAPE = re.compile(r"\[\d+ rows x \d+ columns\]")
 _PROFILED_SIZE = re.compile(r"(-?)(\d{1,9}(?:\.\d{1,9})?) ([KMGT]?)[Bb]")
 _SEARCHED = 100_000
+_BUDGET_KEYS = ("budget", "capacity", "capacities", "max_memory")
+_FIRST_OF_LINES = re.compile(r"\s*+\{[^\r\n]*\}[ \t]*+[\r\n]\s*+\{")
+_END_OF_RECORD = re.compile(r"\}(?=[ \t]*+[\r\n]\s*+\{)")
+
+Columns = dict[str, Sequence[Any]]
 
 
 def printed_table(text: str) -> Table | None:
@@ -103,13 +109,6 @@ def _ends_at(line: str, end: int) -> bool:
 
 def _cut(line: str, starts: list[int]) -> list[str]:
     return [line[start:stop].strip() for start, stop in itertools.pairwise([*starts, len(line)])]
-
-
-_BUDGET_KEYS = ("budget", "capacity", "capacities", "max_memory")
-_FIRST_OF_LINES = re.compile(r"\s*+\{[^\r\n]*\}[ \t]*+[\r\n]\s*+\{")
-_END_OF_RECORD = re.compile(r"\}(?=[ \t]*+[\r\n]\s*+\{)")
-
-Columns = dict[str, Sequence[Any]]
 
 
 def as_one_document(text: str) -> str:

@@ -11,8 +11,7 @@ from typing import NamedTuple
 from knaplab.errors import InvalidProblem
 from knaplab.formats.files import MAX_COLUMNS
 from knaplab.formats.problems import listing
-from knaplab.formats.tables.measures import find_unit, is_unclear_size
-from knaplab.formats.tables.notation import is_number
+from knaplab.formats.tables.notation import find_unit, is_number, is_unclear_size
 from knaplab.formats.tables.rows import SPACES, Choices, Row, Table
 
 NUMBER_WORDS = {
@@ -76,7 +75,7 @@ def parse_heading(cell: str) -> Heading:
 
 
 def _is_prose(words: list[str], place: int, has_unit: bool) -> bool:
-    """Whether a word that could be a scale is none, as "to" in "Memory to save" is no terabyte."""
+    """Whether a word only looks like a scale, as "to" (French for TB) in "Memory to save"."""
     word = words[place]
     if has_unit:
         return len(word) <= 2 or word.removesuffix("s") == "bit"
@@ -90,6 +89,7 @@ class Header:
     row: Row
     delimiter: str
     choices: Choices
+    place: str = "line"
     below: list[str] = field(default_factory=list)  # The first item's cells.
 
     def __post_init__(self) -> None:
@@ -100,7 +100,7 @@ class Header:
 
     @cached_property
     def likeness(self) -> tuple[int, bool, int]:
-        """For ranking: the numbers named, whether it is delimited, and the exact names."""
+        """For ranking: the roles that it names, whether it is delimited, and its exact names."""
         roles = {heading.role for heading in self.headings if heading.role}
         roles |= {role for role in NUMBER_WORDS if self.chosen(role)}
         exact = {heading.role for heading in self.headings if heading.is_exact}
@@ -113,7 +113,7 @@ class Header:
 
     @property
     def rank(self) -> tuple[object, ...]:
-        """A title may have words such as "memory" too, but no columns of numbers under it."""
+        """How likely it is the header. A title may say "memory" too, but is over no numbers."""
         pairs = zip(self.cells, self.below, strict=False)
         over = sum(bool(name) and not is_number(name) and is_number(cell) for name, cell in pairs)
         is_over_numbers = over >= 2 and not self.is_units
@@ -170,7 +170,7 @@ class Header:
         option = self.choices.way_to_choose(role)
         if found:
             raise InvalidProblem(
-                f"Line {self.row.line}, columns {' and '.join(map(self.label, found[:8]))}: "
+                f"{self.at(self.row)}, columns {' and '.join(map(self.label, found[:8]))}: "
                 f"{'either' if len(found) == 2 else 'any of them'} could be the {role}: rename or "
                 f"delete the others{option}."
             )
@@ -178,13 +178,17 @@ class Header:
         if role not in self.choices.columns:
             fault = f"is the {role}: name one {_words(role)}{option}"
         raise InvalidProblem(
-            f"Line {self.row.line}: none of the columns {listing(self.cells, 20)} {fault}."
+            f"{self.at(self.row)}: none of the columns {listing(self.cells, 20)} {fault}."
         )
 
     def named(self, *names: str) -> int | None:
         """The first column with one of these names, which are in order of preference."""
         plain = [" ".join(heading.words).removesuffix("s") for heading in self.headings]
         return next((plain.index(name) for name in names if name in plain), None)
+
+    def at(self, row: Row) -> str:
+        """A row's position, to start a message with: "Line 3", or "Row 3" in a workbook."""
+        return f"{self.place.capitalize()} {row.line}" if row.line else "The keys"
 
     def label(self, column: int) -> str:
         return f"{column + 1} ({self.cells[column][:40]!r})"
@@ -229,7 +233,7 @@ def find_header(table: Table, choices: Choices) -> Header:
                     return above
                 if before and above.is_units:
                     before.below = above.below
-            before, above = above, Header(row, delimiter, choices)
+            before, above = above, Header(row, delimiter, choices, table.place)
             likely.append(above)
     best = max(likely, key=lambda header: header.rank, default=None)
     if best and best.likeness[0] and (best.likeness[0] == 2 or not faults):
@@ -239,8 +243,8 @@ def find_header(table: Table, choices: Choices) -> Header:
     if best and any(map(is_number, best.below)) and not any(map(is_number, best.cells)):
         return best  # Its columns have other names, which the caller can choose from.
     raise InvalidProblem(
-        f"Line {likely[0].row.line if likely else 1}: found no header. A table needs a row that "
-        f"names a column {_words('memory')}, and another {_words('runtime')}."
+        f"{likely[0].at(likely[0].row) if likely else 'Line 1'}: found no header. A table needs a "
+        f"row that names a column {_words('memory')}, and another {_words('runtime')}."
     )
 
 

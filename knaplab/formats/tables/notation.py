@@ -1,4 +1,4 @@
-"""Columns of cells into numbers, with either decimal mark, grouped thousands and units.
+"""Numbers and units as people write them: either decimal mark, grouped thousands, "1.5 GB".
 
 A column is joined into one string, so that a million cells take a few passes of a pattern.
 """
@@ -17,8 +17,7 @@ from numpy.typing import NDArray
 
 from knaplab.errors import InvalidProblem
 from knaplab.formats.problems import Draft
-from knaplab.formats.tables.measures import Unit, find_unit, is_unclear_size
-from knaplab.units import INT64_MAX
+from knaplab.units import BYTE_UNITS, INT64_MAX
 
 Numbers = NDArray[Any] | list[int | float]
 
@@ -51,16 +50,72 @@ _TO_PYTHON = {".": str.maketrans("", "", ", '_"), ",": str.maketrans(",", ".", "
 _SIZE_UNITS = "B, kB, MB, GB, KiB, MiB or GiB"
 _LONGEST_CELL = 100
 _EXACT = Context(prec=2 * _LONGEST_CELL)
+_UNCLEAR_SIZE = re.compile(
+    r"[kmgt]i?o?|[a-z]{0,4}bits?|thousands?|[mb]illions?"
+    r"|[x×]?(?:1[0,.']*0s?|(?:10\^|2\^|1e)\d+)",
+    re.IGNORECASE,
+)
+_BYTES = {
+    **BYTE_UNITS,
+    **{
+        f"{prefix}{word}": step**power
+        for step, prefixes in (
+            (1000, "kmgt"),
+            (1000, ("kilo", "mega", "giga", "tera")),
+            (1024, ("kibi", "mebi", "gibi", "tebi")),
+        )
+        for power, prefix in enumerate(prefixes, start=1)
+        for word in ("byte", "bytes")
+    },
+}
+
+
+class Unit(NamedTuple):
+    """A unit's usual spelling, what it measures, and its size in the smallest unit of that."""
+
+    symbol: str
+    measures: str
+    factor: int
+
+
+def _spellings(unit: Unit, *others: str) -> dict[str, Unit]:
+    return dict.fromkeys((unit.symbol.casefold(), *others), unit)
+
+
+_UNITS = {
+    **{name: Unit(name, "bytes", factor) for name, factor in _BYTES.items()},
+    **_spellings(Unit("ns", "time", 1), "nsec", "nanoseconds"),
+    **_spellings(Unit("µs", "time", 10**3), "us", "usec", "microseconds"),
+    **_spellings(Unit("ms", "time", 10**6), "msec", "millis", "milliseconds"),
+    **_spellings(Unit("s", "time", 10**9), "sec", "secs", "second", "seconds"),
+    **_spellings(Unit("min", "time", 60 * 10**9), "mins", "minutes"),
+    **{
+        f"{prefix.lower()}{word}": Unit(f"{prefix}FLOPs", "FLOPs", 1000**power)
+        for power, prefix in enumerate(("", *"kMGTP"))
+        for word in ("flop", "flops")
+    },
+}
+
+
+def find_unit(text: str) -> Unit | None:
+    """Look up a unit, in any letter case."""
+    return _UNITS.get(text.casefold())
+
+
+def is_unclear_size(text: str) -> bool:
+    """Whether this is a scale such as "M", "Gbit" or "x1000", which must not pass for bytes."""
+    return bool(_UNCLEAR_SIZE.fullmatch(text))
 
 
 @dataclass
 class Column:
-    """Cells, with what a message needs to point at one: their lines and the column's label."""
+    """Cells, with what a message needs to point at one. ``place`` is the word for their rows."""
 
     cells: Sequence[str]
     lines: Sequence[int]
     label: str
     unit: str = ""
+    place: str = "line"
 
     @cached_property
     def text(self) -> str:
@@ -69,6 +124,7 @@ class Column:
         return text if text.isascii() else text.translate(_LOOKALIKES)
 
     def first(self, pattern: re.Pattern[str]) -> "_Cell | None":
+        """The first cell that matches."""
         match = pattern.search(self.text) if self.cells else None
         return _Cell(self, self.text.count("\n", 0, match.start())) if match else None
 
@@ -82,12 +138,14 @@ class _Cell(NamedTuple):
         return self.column.cells[self.row].strip()
 
     @property
-    def line(self) -> int:
-        return self.column.lines[self.row]
+    def where(self) -> str:
+        return f"{self.column.place} {self.column.lines[self.row]}"
 
     def error(self, fault: str) -> InvalidProblem:
         what = repr(self.text[:40]) if self.text else "the cell"
-        return InvalidProblem(f"Line {self.line}, column {self.column.label}: {what} {fault}.")
+        return InvalidProblem(
+            f"{self.where.capitalize()}, column {self.column.label}: {what} {fault}."
+        )
 
 
 def is_number(cell: str) -> bool:
@@ -126,7 +184,7 @@ def _decimal_mark(memory: Column, runtime: Column, delimiter: str, notes: list[s
     point, comma = first(_ONLY_POINT), first(_ONLY_COMMA)
     if point and comma:
         raise comma.error(
-            f"needs a decimal comma, but {point.text!r} on line {point.line} needs a decimal "
+            f"needs a decimal comma, but {point.text!r} on {point.where} needs a decimal "
             "point: write all numbers in one way"
         )
     if point or comma:
@@ -140,7 +198,7 @@ def _decimal_mark(memory: Column, runtime: Column, delimiter: str, notes: list[s
             f"write {whole}, or {re.sub(r'(?<=[.]...)', '0', decimal)}"
         )
     if delimiter != "," and (cell := first(re.compile(r"\."))):
-        notes.append(f"Took the point in {cell.text!r} (line {cell.line}) for a decimal point.")
+        notes.append(f"Took the point in {cell.text!r} ({cell.where}) for a decimal point.")
     return "."
 
 
@@ -184,7 +242,7 @@ def _sizes(column: Column, mark: str, notes: list[str]) -> Numbers:
                 f"The header, column {column.label}: the unit {column.unit!r} is unclear: "
                 f"write {_SIZE_UNITS}."
             )
-        notes.append(f"{column.unit!r} is no unit of bytes, so memory is taken as written.")
+        notes.append(f"{column.unit!r} is not a unit of bytes, so memory is taken as written.")
     if cell := column.first(re.compile(r"^-[0.,]*+[1-9]", _FLAGS)):
         raise cell.error("is negative: give a memory of zero or more")
     return _scale(column, digits, written, {k: Decimal(u.factor) for k, u in units.items()})
@@ -196,7 +254,7 @@ def _costs(column: Column, mark: str, notes: list[str]) -> tuple[Numbers, str]:
     if not units:
         return _scale(column, digits, written, {}), column.unit
     counts = Counter(written)
-    # Minutes come last, as a sixtieth is no decimal.
+    # Minutes come last, as a sixtieth has no exact decimal.
     target = units[max(units, key=lambda k: (units[k].symbol != "min", k == "", counts[k]))]
     for text, unit in units.items():
         if counts[text] and unit.measures != target.measures:

@@ -1,11 +1,7 @@
-"""Delimited text into rows of cells, and back.
+"""The table reader's input: rows of text cells, split from delimited text or given by a workbook.
 
 The `csv` module will not do. When lenient it lets a stray quote swallow whole rows, when strict it
 refuses a space after a quote, and either way it hides whether spaces were inside the quotes.
-
-Names in cells: keeping them from being taken for a formula, or for a row of totals.
-
-What the table reader is given: rows of text cells, whatever file they came from.
 """
 
 import re
@@ -15,17 +11,26 @@ from typing import Literal, NamedTuple
 
 from knaplab.errors import InvalidProblem
 from knaplab.formats.files import MAX_COLUMNS, line_breaks
-from knaplab.formats.tables.measures import find_unit
+from knaplab.formats.tables.notation import find_unit
 
 SPACES = " "
 # The comma is late because it also turns up inside the cells of the others.
 DELIMITERS = ("\t", ";", "|", ",", SPACES)
+_CHOOSABLE = ("memory", "runtime", "name", "operator", "module")
 
 _LINE = re.compile(r"((?:[^\S\r\n]*+[\r\n]++)*+)([^\r\n]*+)")
 _WORD = re.compile(r'"([^"]*+)"(?!\S)|(\S++(?: [(\[][^()\[\]]{1,20}[)\]](?!\S))?)')
 _NO_CONTENT = re.compile(r'(?:[\s,;|"]|[-=+:_]{3,}+)*+|\s*+```\w*+\s*+|"?sep=.{0,20}|\x1a')
 _MARKDOWN_RULE = re.compile(r"\s*+\|?+(?: *+:?+-++:?+ *+\|)++(?: *+:?+-++:?+)?+\s*+")
 _NEEDS_QUOTES = re.compile(r'[",;|\t\r\n]|^\s|\s\Z')
+_FORMULA = r"\s*+[-=+@\uff0d\uff1d\uff0b\uff20]|[\t\r]"
+# Not "sum" or "mean", which are also PyTorch operators.
+_TOTAL = (
+    r"\s*+(?:(?:grand |sub-? ?)?totals?|totale|totaal|total général|gesamt(?:summe|ergebnis)?|summe"
+    r"|итого|всего|合计|总计|合計|합계|average)(?:[\s:(]|\Z)"
+)
+_IS_TOTAL = re.compile(_TOTAL, re.IGNORECASE)
+_NEEDS_GUARD = re.compile(f"'*+(?:{_FORMULA}|{_TOTAL})", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -96,18 +101,8 @@ def _split_quoted(
     )
 
 
-_FORMULA = r"\s*+[-=+@\uff0d\uff1d\uff0b\uff20]|[\t\r]"
-# Not "sum" or "mean", which are also PyTorch operators.
-_TOTAL = (
-    r"\s*+(?:(?:grand |sub-? ?)?totals?|totale|totaal|total général|gesamt(?:summe|ergebnis)?|summe"
-    r"|итого|всего|合计|总计|合計|합계|average)(?:[\s:(]|\Z)"
-)
-_IS_TOTAL = re.compile(_TOTAL, re.IGNORECASE)
-_NEEDS_GUARD = re.compile(f"'*+(?:{_FORMULA}|{_TOTAL})", re.IGNORECASE)
-
-
 def guard(name: str) -> str:
-    """Put a spreadsheet's mark of plain text, an apostrophe, before a name that needs it."""
+    """Prefix an apostrophe to a name that would be taken for a formula, or for a row of totals."""
     return f"'{name}" if _NEEDS_GUARD.match(name) else name
 
 
@@ -120,19 +115,16 @@ def is_total(cell: str) -> bool:
     return bool(_IS_TOTAL.match(cell))
 
 
-_CHOOSABLE = ("memory", "runtime", "name", "operator", "module")
-
-
 @dataclass(frozen=True)
 class Table:
-    """Rows, and what to call them.
+    """A table's rows, whatever kind of file they come from.
 
     Attributes
     ----------
     rows
         Splits the file with one of ``delimiters``. Cells that are already apart ignore it.
     place
-        What messages call a row's number.
+        What messages call a row: "line", "row" or "record". A JSON table's keys are row 0.
     text
         The file, where the rows are lines of text.
     """
@@ -161,7 +153,7 @@ class Choices:
     way: Literal["arguments", "menus", "none"] = "arguments"
 
     def way_to_choose(self, role: str) -> str:
-        """Words that follow a piece of advice."""
+        """The end of an error's advice, which says how to choose a column."""
         return {
             "arguments": f", or choose one with columns={{'{role}': ...}} or --{role}-column",
             "menus": f", or choose one in the {role.title()} column menu",

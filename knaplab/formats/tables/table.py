@@ -13,8 +13,7 @@ from knaplab.errors import InvalidProblem
 from knaplab.formats.files import check_lines
 from knaplab.formats.problems import Draft, listing
 from knaplab.formats.tables.header import NUMBER_WORDS, Header, find_header
-from knaplab.formats.tables.measures import find_unit
-from knaplab.formats.tables.notation import Column, is_number, parse_columns
+from knaplab.formats.tables.notation import Column, find_unit, is_number, parse_columns
 from knaplab.formats.tables.rows import SPACES, Choices, Row, Table, is_total, unguard
 
 _NAME_HEADINGS = (
@@ -62,23 +61,6 @@ def layout_of(table: Table, choices: Choices) -> Layout:
 
 def parse_table(table: Table, title: str, choices: Choices) -> Draft:
     """Read a table. A line above its header replaces ``title``."""
-    try:
-        draft = _parse(table, title, choices)
-    except InvalidProblem as error:
-        raise InvalidProblem(_reworded(str(error), table.place)) from None
-    draft.notes = [*table.notes, *(_reworded(note, table.place) for note in draft.notes)]
-    draft.arguments["budget"] = table.budget
-    return draft
-
-
-def _reworded(message: str, place: str) -> str:
-    """A workbook has rows and JSON has records, where text has lines."""
-    message = message.replace("Line 0", "The keys")
-    message = re.sub(r"\bLine(?= \d)", place.capitalize(), message)
-    return re.sub(r"\bline(?= \d)", place, message)
-
-
-def _parse(table: Table, title: str, choices: Choices) -> Draft:
     header = find_header(table, choices)
     check_lines(table.text, spare=header.row.last_line)
     places = _find_columns(header)
@@ -90,26 +72,25 @@ def _parse(table: Table, title: str, choices: Choices) -> Draft:
     first = next(rows, None)
     if first and (below := _units_row(first, places)):
         units |= below
-        notes.append(f"Read line {first.line} as the columns' units.")
+        notes.append(f"Read {table.place} {first.line} as the columns' units.")
         first = next(rows, None)
     units |= choices.units
     # Our own CSV is headed "runtime (cycles)" for any unit. Elsewhere only a known one is a unit.
     is_ours = header.cells[places["runtime"]].startswith("runtime (")
     if units["runtime"] and not (is_ours or find_unit(units["runtime"])):
-        notes.append(
-            f"{units['runtime']!r} is no unit that we know, so runtime is taken as written."
-        )
+        notes.append(f"{units['runtime']!r} is not a known unit, so runtime is taken as written.")
         units["runtime"] = ""
     if first is None:
         raise InvalidProblem(
-            f"Line {header.row.line}: the header has no rows under it: add one for each item."
+            f"{header.at(header.row)}: the header has no rows under it: add one for each item."
         )
     body = _read_body(first, rows, header, places, notes)
     if len(body.last.cells) < _width(header) and not table.text.endswith(("\n", "\r")):
         raise _too_few_cells(body.last, header)
 
+    labels = {role: header.label(places[role]) for role in NUMBER_WORDS}
     memory, runtime = (
-        Column(body.columns.pop(role), body.lines, header.label(places[role]), units[role])
+        Column(body.columns.pop(role), body.lines, labels[role], units[role], table.place)
         for role in NUMBER_WORDS
     )
     draft = parse_columns(memory, runtime, delimiter=header.delimiter)
@@ -121,8 +102,8 @@ def _parse(table: Table, title: str, choices: Choices) -> Draft:
         draft.arguments["random"] = [index for index, mark in enumerate(marks) if mark]
     for field, cells in body.columns.items():
         draft.arguments[field] = list(map(unguard, cells))
-    draft.arguments["title"] = title
-    draft.notes += notes + _notes_on_columns(header, places)
+    draft.arguments |= {"title": title, "budget": table.budget}
+    draft.notes = [*table.notes, *draft.notes, *notes, *_notes_on_columns(header, places)]
     return draft
 
 
@@ -170,8 +151,8 @@ def _read_preamble(rows: Iterator[Row], header: Header, notes: list[str]) -> str
             break
         if header.describes(row):
             raise InvalidProblem(
-                f"Line {row.line} looks like an item, but the header is on line "
-                f"{header.row.line}: move the header to the top, or delete the line."
+                f"{header.at(row)} looks like an item, but the header is on {header.place} "
+                f"{header.row.line}: move the header to the top, or delete the {header.place}."
             )
         cells = list(filter(None, row.cells))
         if not title and (len(cells) == 1 or header.delimiter == SPACES):
@@ -201,30 +182,30 @@ def _read_body(
     body = _Body({field: [] for field in places}, array("q"), first, first)
     takers = [(body.columns[field].append, place) for field, place in places.items()]
     width, needed, name = _width(header), max(places.values()) + 1, places.get("names", 0)
-    remarks: dict[str, int] = {}
+    remarks: dict[str, Row] = {}
     for row in chain([first], rows):
         cells = header.align(row.cells)
         if is_total(cells[0]) or (0 < name < len(cells) and is_total(cells[name])):
-            raise _totals_error(row, "put an apostrophe before its name")
+            raise _totals_error(header.at(row), "put an apostrophe before its name")
         if len(cells) < width:
             if len(cells) < needed or header.delimiter == SPACES:
                 raise _too_few_cells(row, header)
-            remarks.setdefault("has fewer cells than the header", row.line)
+            remarks.setdefault("has fewer cells than the header", row)
         elif any(cells[width:]):
             raise InvalidProblem(
-                f"Line {row.line}, column {width + 1}: the row has more cells than the header has "
+                f"{header.at(row)}, column {width + 1}: the row has more cells than the header has "
                 f"names: put quotes around a cell that holds {header.delimiter!r}, "
                 "or name the column."
             )
         if cells == header.cells:
-            raise InvalidProblem(f"Line {row.line} repeats the header: delete it.")
+            raise InvalidProblem(f"{header.at(row)} repeats the header: delete it.")
         if row.last_line > row.line:
-            remarks.setdefault("has a quoted cell that runs on to the next line", row.line)
+            remarks.setdefault("has a quoted cell that runs on to the next line", row)
         for take, place in takers:
             take(cells[place])
         body.lines.append(row.line)
     body.last = row
-    notes += [f"Line {line} {remark}." for remark, line in remarks.items()]
+    notes += [f"{header.at(row)} {remark}." for remark, row in remarks.items()]
     return body
 
 
@@ -234,14 +215,14 @@ def _width(header: Header) -> int:
 
 def _too_few_cells(row: Row, header: Header) -> InvalidProblem:
     return InvalidProblem(
-        f"Line {row.line}, column {header.label(len(header.align(row.cells)))}: the row ends "
+        f"{header.at(row)}, column {header.label(len(header.align(row.cells)))}: the row ends "
         "before this column: complete or delete it, or copy the file again if it was cut short."
     )
 
 
-def _totals_error(row: Row, advice: str) -> InvalidProblem:
+def _totals_error(where: str, advice: str) -> InvalidProblem:
     return InvalidProblem(
-        f"Line {row.line} looks like a row of totals: delete it, or {advice} if it is an item."
+        f"{where} looks like a row of totals: delete it, or {advice} if it is an item."
     )
 
 
@@ -259,10 +240,10 @@ def _check_for_sums(draft: Draft, body: _Body, header: Header, places: dict[str,
         taken = (places["memory"], places["runtime"])
         labels = [c for i, c in enumerate(header.align(row.cells)) if c and i not in taken]
         if len(labels) == 1 and _MAYBE_TOTAL.match(labels[0]):
-            raise _totals_error(row, "rename it")
+            raise _totals_error(header.at(row), "rename it")
         if not labels and ("names" in places or parts > 2):
-            raise _totals_error(row, "give it a name")
-        draft.notes.append(f"Line {row.line} is the sum of the others, but was read as an item.")
+            raise _totals_error(header.at(row), "give it a name")
+        draft.notes.append(f"{header.at(row)} is the sum of the others, but was read as an item.")
 
 
 def _notes_on_columns(header: Header, places: dict[str, int]) -> list[str]:

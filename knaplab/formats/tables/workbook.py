@@ -1,7 +1,4 @@
-"""The sheets of an Excel workbook, as rows.
-
-A workbook's zip archive, which counts each part's XML elements before they are built.
-"""
+"""The sheets of an Excel workbook as rows, within limits that a small zip file could exceed."""
 
 import io
 import warnings
@@ -23,10 +20,11 @@ from knaplab.formats.tables.rows import Row, Table
 
 # openpyxl reads sheets and shared strings one of these at a time, and all other parts whole.
 _RECORDS = {"worksheet": "row", "sst": "si"}
+_ROWS_ABOVE_ITEMS = 100
 
 
-class CountingArchive(ZipFile):
-    """Parts that nobody opens, such as a pivot table's cache, are not counted."""
+class _CountingArchive(ZipFile):
+    """Counts a part's XML elements when it is opened, before openpyxl builds them in memory."""
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
@@ -74,9 +72,6 @@ class CountingArchive(ZipFile):
         parser.ParseFile(part)
 
 
-_ROWS_ABOVE_ITEMS = 100
-
-
 def is_zip(data: bytes) -> bool:
     return data.startswith(b"PK\x03\x04")
 
@@ -86,7 +81,7 @@ def sheets(data: bytes) -> dict[str, Table]:
     from openpyxl.reader.excel import ExcelReader
 
     try:
-        archive = CountingArchive(io.BytesIO(data))
+        archive = _CountingArchive(io.BytesIO(data))
         # zipfile never unpacks more than an entry's stated size.
         check_size(sum(entry.file_size for entry in archive.infolist()))
         if "xl/workbook.xml" not in archive.namelist():
@@ -111,7 +106,7 @@ def sheets(data: bytes) -> dict[str, Table]:
 
 
 class _CellBudget:
-    """Empty cells count too: a small file can stand for billions of them."""
+    """Limits the cells read. Empty ones count too, as a small file can stand for billions."""
 
     def __init__(self) -> None:
         self._left = MAX_JSON_VALUES
@@ -139,7 +134,7 @@ def _rows(sheet: Any, cells: _CellBudget) -> list[Row]:
 
 
 def _table(rows: list[Row]) -> Table:
-    """A sheet does not store the empty cells at the end of a row."""
+    """Pad the rows to one width, as a sheet does not store empty cells at the end of a row."""
     width = max(len(row.cells) for row in rows)
     _CellBudget().spend(width * len(rows))
     return Table(
