@@ -7,12 +7,16 @@ from pathlib import Path
 
 import grimp
 
-import knaplab
-
 ROOT = Path(__file__).parents[1]
-# A whole string such as "knaplab.ui:RacePanel", or an import in a script's text.
-NAMED = re.compile(r"\A(knaplab(?:\.\w+)+)[.:]?\w*\Z|\b(?:from|import) (knaplab(?:\.\w+)+)")
-FUNCTIONS = {f"knaplab.{name}" for name in knaplab.__all__}  # Messages name these.
+# A whole string such as "knaplab.ui:RacePanel", or an import in a script's text. The snippets that
+# are shown to users, and never run here, import only top-level modules such as "knaplab.pytorch".
+NAMED = re.compile(r"\A(knaplab(?:\.\w+)+)[.:]?\w*\Z|\b(?:from|import) (knaplab(?:\.\w+){2,})")
+
+
+def is_exported(name):
+    """Whether it is in a package's `__all__`, as a function that a message names would be."""
+    *package, last = name.split(".")
+    return f'"{last}"' in ROOT.joinpath(*package, "__init__.py").read_text()
 
 
 def test_modules_named_in_strings_exist_and_obey_the_contracts():
@@ -21,9 +25,11 @@ def test_modules_named_in_strings_exist_and_obey_the_contracts():
         importer = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
-                for name in set(map("".join, NAMED.findall(node.value))) - FUNCTIONS:
-                    assert name in graph.modules, f"{importer} names {name}"
-                    graph.add_import(importer=importer, imported=name)
+                for name in map("".join, NAMED.findall(node.value)):
+                    if name in graph.modules:
+                        graph.add_import(importer=importer, imported=name)
+                    else:
+                        assert is_exported(name), f"{importer} names {name}"
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
     for contract in settings["tool"]["importlinter"]["contracts"]:
         layers = [

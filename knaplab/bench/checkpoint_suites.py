@@ -110,11 +110,10 @@ def checkpoints(report: Report) -> None:
 
 def _time_large_model(way: str, send: object) -> tuple[float, int]:
     """In a new process: the seconds that planning or capturing takes, and the peak memory."""
+    batch: Any
     model, batch = RECIPES["llama3-8b"].build()
-    plan, capture = (
-        partial(kt.checkpoint, model, batch, peak="30 GB"),
-        partial(kt.capture, model, **batch),
-    )
+    plan = partial(kt.checkpoint, model, batch, peak="30 GB")
+    capture = partial(kt.capture, model, **batch)
     return timed(plan if way == "checkpoint" else capture, 0)[0], child.peak_bytes()
 
 

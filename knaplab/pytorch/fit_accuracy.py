@@ -67,8 +67,9 @@ class Published(NamedTuple):
 
     def estimate(self) -> int:
         model = configured(self.model, json.dumps(_CONFIGS[self.model]).encode())
+        card: Any = "A100-80GB"
         question = Question(
-            "A100-80GB", self.batch, 4096, accumulate=False, devices=self.devices, **self.settings
+            card, self.batch, 4096, accumulate=False, devices=self.devices, **self.settings
         )
         return Answer(model, question).bytes_with_all_checkpoints
 
