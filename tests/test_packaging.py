@@ -9,10 +9,9 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 USE_IT = """
 import knaplab, knaplab.ui
-from knaplab.ui import lessons
 assert "unpacked" in knaplab.__file__
-assert "unpacked" in str(lessons.folder())
-assert (lessons.folder() / "dashboard.ipynb").exists()
+assert "unpacked" in str(knaplab.ui.NOTEBOOKS)
+assert (knaplab.ui.NOTEBOOKS / "dashboard.ipynb").exists()
 assert len(knaplab.example("llama3-8b")) == 296
 assert knaplab.ui.Dashboard().panels["Race"]
 """

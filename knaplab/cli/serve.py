@@ -79,7 +79,7 @@ def _dashboard(options: argparse.Namespace) -> int:
 
 def _lab(options: argparse.Namespace) -> int:
     _check_free(options.host, options.port)
-    from knaplab.ui.lessons import open_lab
+    from knaplab.ui.server import open_lab
 
     open_lab(options.folder, options.host, options.port, not options.no_browser)
     return 0

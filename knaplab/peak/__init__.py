@@ -1,4 +1,4 @@
-"""The planner without torch: records of a training step, and searches for plans that fit."""
+"""The planner without torch: traced training steps, and searches for plans that fit."""
 
 from knaplab.peak.graph.saved_set import simulate
 from knaplab.peak.graph.searching import curve, search

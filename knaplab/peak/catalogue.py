@@ -1,7 +1,4 @@
-"""Every model that knaplab knows by name. To add one, add a row.
-
-GPUs by name: the bytes that PyTorch sees on each, from public logs, and their kernels.
-"""
+"""The models and GPUs that knaplab knows by name. To add one, add a row."""
 
 import re
 from collections.abc import Mapping
@@ -10,6 +7,8 @@ from typing import Any, NamedTuple
 
 from knaplab.errors import InvalidProblem
 from knaplab.units import parse_size
+
+_LEAST_BYTES, _MOST_BYTES = 1000, 10**15
 
 
 @dataclass(frozen=True)
@@ -215,14 +214,14 @@ MODELS = {
 
 
 class Card(NamedTuple):
-    """A card before Ampere ``is_old``: it has no flash attention, and no native bfloat16."""
+    """A GPU. One before Ampere ``is_old``: it has no flash attention and no native bfloat16."""
 
     name: str
     memory: int
     is_old: bool = False
 
 
-# From the smallest to the largest.
+# The bytes that PyTorch sees on each, from public logs, smallest first.
 CARDS = {
     card.name: card
     for card in (
@@ -241,7 +240,6 @@ CARDS = {
         Card("B200", 191_000_000_000),
     )
 }
-_LEAST_BYTES, _MOST_BYTES = 1000, 10**15
 
 
 def card_of(given: float | str, label: str) -> Card:

@@ -1,10 +1,6 @@
-"""Hugging Face configurations: a model and a batch from one, usually on the meta device.
+"""Build a model and a batch from a Hugging Face configuration, with no download.
 
-Models that take more than text: which ones they are, and images for those that are known.
-
-Shorten a model to one layer of each kind, so that a trace takes no longer for a deep one.
-
-The models that `knaplab capture` builds from their configurations, with no download.
+`knaplab fit` traces these, usually on the meta device, and `knaplab capture` offers `RECIPES`.
 """
 
 import importlib.util
@@ -47,6 +43,11 @@ _MAPPINGS = (
     "CAUSAL_LM",
     "IMAGE_CLASSIFICATION",
 )
+_MEDIA = re.compile("pixel|patches|image|visual|video|audio|input_features|input_values")
+# These resize every image to one size, and put its tokens in the places of a special one.
+_WITH_FIXED_IMAGES = ("llava", "gemma3", "paligemma")
+# The recipes' backend. It gives Inductor's items, keeps dropout's masks and needs no C++ compiler.
+BACKEND = "aot_eager_decomp_partition"
 
 
 def config_of(fields: dict[str, Any]) -> Any:
@@ -98,14 +99,13 @@ def build(
     quantization: Quantization | None = None,
     edit: Callable[[nn.Module], object] = lambda _: None,
 ) -> nn.Module:
-    """The model in training mode, on the default device. ``edit`` is given it before LoRA is."""
+    """Build the model in training mode, on the default device. ``edit`` runs before LoRA."""
     model = class_of(config)(config).to(weights_dtype(precision, rank))
     model.requires_grad_()  # As from_pretrained does, even for what a constructor freezes.
     if quantization:
-        _quantize(
-            model, quantization, PRECISIONS[precision].autocast or PRECISIONS[precision].frozen
-        )
-    edit(model)  # Only now, as a configuration may leave some layers unquantized, by their numbers.
+        dtypes = PRECISIONS[precision]
+        _quantize(model, quantization, dtypes.autocast or dtypes.frozen)
+    edit(model)  # After quantizing, which may skip layers by their original numbers.
     if rank:
         import peft
 
@@ -135,9 +135,8 @@ def _quantize(model: Any, quantization: Quantization, computing: str) -> None:
 
     dtype = torch.float32 if quantization.computes_in_float32 else getattr(torch, computing)
     settings: Any = BitsAndBytesConfig
-    skipped = (
-        get_keys_to_not_convert(model) if quantization.skipped is None else quantization.skipped
-    )
+    if (skipped := quantization.skipped) is None:
+        skipped = tuple(get_keys_to_not_convert(model))
     weights = model.dtype
     replace_with_bnb_linear(
         model, list(skipped), settings(load_in_4bit=True, bnb_4bit_compute_dtype=dtype)
@@ -158,9 +157,8 @@ def batch_for(
     """Inputs and labels of the right shapes, on the default device."""
     kind = class_of(config)
     is_one_label = kind.__name__.endswith(("ImageClassification", "SequenceClassification"))
-    inputs = {
-        "labels": torch.zeros((batch,) if is_one_label else (batch, tokens), dtype=torch.long)
-    }
+    label_shape = (batch,) if is_one_label else (batch, tokens)
+    inputs = {"labels": torch.zeros(label_shape, dtype=torch.long)}
     if kind.main_input_name == "pixel_values":
         return inputs | {"pixel_values": pixels_for(config, dtype, batch)}
     if padded:
@@ -179,11 +177,6 @@ def pixels_for(config: Any, dtype: torch.dtype, images: int) -> Tensor:
     return torch.zeros(images, getattr(config, "num_channels", 3), *sides, dtype=dtype)
 
 
-_MEDIA = re.compile("pixel|patches|image|visual|video|audio|input_features|input_values")
-# These resize every image to one size, and put its tokens in the places of a special one.
-_WITH_FIXED_IMAGES = ("llava", "gemma3", "paligemma")
-
-
 def other_inputs(config: Any) -> list[str]:
     """The inputs of a model that `batch_for` does not supply."""
     kind = class_of(config)
@@ -194,7 +187,7 @@ def other_inputs(config: Any) -> list[str]:
 
 
 def tokens_of_an_image(config: Any) -> int:
-    """0 unless the model's images can be supplied."""
+    """The tokens that one image takes, or 0 if knaplab cannot supply the model's images."""
     if config.model_type not in _WITH_FIXED_IMAGES:
         return 0
     vision = config.vision_config
@@ -221,22 +214,19 @@ def with_images(
     ids[:, : images * each] = config.image_token_id
     more = {"input_ids": ids}
     if config.model_type != "llava":  # Gemma marks its images, and PaliGemma what follows them.
-        more["token_type_ids"] = (
-            (ids == config.image_token_id) ^ (config.model_type != "gemma3")
-        ).long()
+        is_image = ids == config.image_token_id
+        more["token_type_ids"] = (is_image if config.model_type == "gemma3" else ~is_image).long()
     if images:
         more["pixel_values"] = pixels_for(config.vision_config, dtype, len(ids) * images)
     return inputs | more
 
 
 class Stack:
-    """A model's list of layers, if it has one as long as its configuration says.
+    """A model's list of layers. Tracing one of each kind is as quick for any depth.
 
-    Attributes
-    ----------
-    samples, layers
-        The number of the first layer and of one of each kind after it, and for every layer the
-        position among those of the one that stands for it, from 1.
+    ``samples`` has the index of the first layer, and of one layer of each kind after it. ``layers``
+    has, for every layer, which sample stands for it, counting from 1. Both are empty if the model
+    has no list as long as its configuration says.
     """
 
     def __init__(self, model: Any) -> None:
@@ -268,7 +258,7 @@ class Stack:
 
 
 def _kind(layer: nn.Module) -> tuple[Any, ...]:
-    """Its modules, their shapes, and which of their plain settings are on."""
+    """What tells layers apart: their modules, their shapes and which settings are on."""
     switches = [
         (name, bool(value))
         for module in layer.modules()
@@ -278,12 +268,10 @@ def _kind(layer: nn.Module) -> tuple[Any, ...]:
     return (*map(type, layer.modules()), *(p.shape for p in layer.parameters()), *switches)
 
 
-# Inductor's items, with dropout left as masks and no need of a C++ compiler.
-BACKEND = "aot_eager_decomp_partition"
-
-
 @dataclass(frozen=True)
 class Recipe:
+    """A catalogue entry that `knaplab capture` can build."""
+
     entry: KnownModel
 
     @property

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import pkgutil
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -11,24 +10,24 @@ from urllib.parse import parse_qsl, urlencode
 
 import ipywidgets as widgets
 
+from knaplab import ui
 from knaplab.errors import InvalidProblem
 from knaplab.experiments.display import markup
 from knaplab.problem import Problem
 from knaplab.solvers.functions import SERVED, load
-from knaplab.solvers.registry import SOLVERS, Solver, solver_info
-from knaplab.ui.scaling.state import USUAL_SOLVERS
+from knaplab.solvers.registry import Solver, solver_info
 from knaplab.ui.shared.browser import Masthead, Page, Stylesheet, plotly_bundle
-from knaplab.ui.shared.panel_state import Shelf
+from knaplab.ui.shared.panel_state import SharedUploads
 
-_TABS = {
-    "Race": "knaplab.ui:RacePanel",
-    "How it works": "knaplab.ui:WalkthroughPanel",
-    "Scaling": "knaplab.ui:ScalingPanel",
-    "Trade-off": "knaplab.ui:TradeoffPanel",
-    "Will it fit?": "knaplab.ui:FitPanel",
-    "Peak": "knaplab.ui:PeakPanel",
+# Each tab's title and its panel, in order. A link names a tab by its title, in lower case.
+TABS = {
+    "Race": "RacePanel",
+    "How it works": "WalkthroughPanel",
+    "Scaling": "ScalingPanel",
+    "Trade-off": "TradeoffPanel",
+    "Will it fit?": "FitPanel",
+    "Peak": "PeakPanel",
 }
-_SOLVERS_TICKED = {"Race": SOLVERS, "Scaling": USUAL_SOLVERS}
 _ONLY_DIALS = (
     "The dials were restored from the link. Results and uploaded files are not kept in a link, so "
     "run or upload them again."
@@ -36,36 +35,33 @@ _ONLY_DIALS = (
 
 
 def _served_functions() -> tuple[list[Solver], list[str]]:
-    """Those of ``knaplab --solver``, and a message for each that no longer loads."""
-    functions, faults = list[Solver](), []
+    """Load the functions of ``knaplab --solver``. Also return a message for each that fails."""
+    functions, errors = list[Solver](), []
     for target in json.loads(os.environ.get(SERVED, "[]")):
         try:
             functions.append(solver_info(load(target)))
-        except InvalidProblem as fault:
-            faults.append(f"A solver is left out until you mend it and open a new tab: {fault}")
-    return functions, faults
+        except InvalidProblem as error:
+            errors.append(f"A solver is left out until you fix it and open a new tab: {error}")
+    return functions, errors
 
 
 class Dashboard(widgets.VBox):  # type: ignore[misc]
-    """A tab is built when it is first opened, and then keeps its state.
+    """All the panels as tabs. Each is built when it is first opened, and then keeps its state.
 
-    In Voila the address holds the open tab and its dials.
+    In Voila, the URL holds the open tab and its dials.
     """
 
     def __init__(self) -> None:
         self.panels: dict[str, Any] = {}
-        loading = widgets.HTML(
-            markup.progress("Opening (the first time, its solvers compile)", None)
-        )
-        self._homes = _TABS
-        pages = [widgets.VBox([loading]) for _ in self._homes]
-        self.tabs = widgets.Tab(pages, titles=list(self._homes)).add_class("knap-tabs")
+        loading = markup.progress("Opening (the first time, its solvers compile)", None)
+        pages = [widgets.VBox([widgets.HTML(loading)]) for _ in TABS]
+        self.tabs = widgets.Tab(pages, titles=list(TABS)).add_class("knap-tabs")
         self._page, self._notice, self._has_visitor = Page(self._restore), widgets.HTML(), False
         self._notice.add_class("knap-message")
-        self._waiting: dict[str | None, dict[str, str]] = {}
-        self._shelf = Shelf(is_shared=True)
-        self._functions, faults = _served_functions()
-        broken = widgets.HTML(markup.paragraph(" ".join(faults), "error"))
+        self._saved_links: dict[str | None, dict[str, str]] = {}
+        self._uploads = SharedUploads(send_to_race=self._send_to_race)
+        self._functions, errors = _served_functions()
+        broken = widgets.HTML(markup.paragraph(" ".join(errors), "error"))
         super().__init__([Stylesheet(), self._notice, Masthead(), self._page, broken, self.tabs])
         self.add_class("knap")
         self.tabs.observe(self._open, "selected_index")
@@ -76,37 +72,40 @@ class Dashboard(widgets.VBox):  # type: ignore[misc]
     def _title(self) -> str:
         return str(self.tabs.titles[self.tabs.selected_index or 0])
 
+    @property
+    def _panel(self) -> Any:
+        """The open tab's panel, or None if it failed to open."""
+        return self.panels.get(self._title)
+
     def _open(self, _: object = None) -> None:
         title, page = self._title, self.tabs.children[self.tabs.selected_index or 0]
         try:
             if title not in self.panels:
-                usual = _SOLVERS_TICKED.get(title)
-                options = {"solvers": [*usual, *self._functions]} if usual else {}
-                panel = self.panels[title] = pkgutil.resolve_name(self._homes[title])(**options)
-                panel.state.share(self._shelf)
+                kind = getattr(ui, TABS[title])
+                options = {"solvers": [*kind.SOLVERS, *self._functions]} if kind.SOLVERS else {}
+                panel = self.panels[title] = kind(**options)
+                panel.state.share(self._uploads)
                 panel.state.observe(self._write_link, "revision")
-                if hasattr(panel, "race"):
-                    panel.race = self._race
                 self._resume(title)
                 page.children = [panel]
-        except Exception as fault:
+        except Exception as error:
             logging.getLogger(__name__).exception("A tab failed to open")
-            message = f"This tab could not open ({type(fault).__name__}: {fault})."
+            message = f"This tab could not open ({type(error).__name__}: {error})."
             page.children = [widgets.HTML(markup.paragraph(message, "error"))]
         self._write_link()
 
     def _resume(self, title: str) -> None:
-        """Give a tab the dials that it had before its kernel died."""
-        if link := self._waiting.pop(_key(title), None):
+        """Restore the dials that the browser saved for a tab, after its kernel was replaced."""
+        if link := self._saved_links.pop(_key(title), None):
             self.panels[title].state.restore(link)
 
-    def _race(self, problem: Problem) -> None:
-        self.tabs.selected_index = 0
-        self.panels["Race"].state.receive(problem)
+    def _send_to_race(self, problem: Problem) -> None:
+        self.tabs.selected_index = list(TABS).index("Race")
+        self.panels["Race"].state.adopt(problem)
 
     def _write_link(self, _: object = None) -> None:
-        panel = self.panels.get(self._title)
-        query = urlencode({"tab": _key(self._title)} | (panel.state.link() if panel else {}))
+        dials = self._panel.state.link() if self._panel else {}
+        query = urlencode({"tab": _key(self._title)} | dials)
         if query != self._page.query:
             self._page.query, self._notice.value = query, ""
 
@@ -115,22 +114,20 @@ class Dashboard(widgets.VBox):  # type: ignore[misc]
         link = _parsed(query)
         is_new, self._has_visitor = not self._has_visitor, True
         if is_new:
-            self._waiting = {each.get("tab"): each for each in map(_parsed, tabs)}
-            self._waiting.pop(link.get("tab"), None)
-            self._resume("Race")
+            self._saved_links = {each.get("tab"): each for each in map(_parsed, tabs)}
+            self._saved_links.pop(link.get("tab"), None)
+            self._resume(self._title)
         else:
             _send_again(self)
-        # The address lags behind the page, so after a reload this kernel knows better.
+        # The address lags behind the page, so after a reload the kernel's own dials are newer.
         if "tab" not in link or (is_reload and not is_new):
             return
-        keys, refused = list(map(_key, self._homes)), ["tab"]
+        keys, refused = list(map(_key, TABS)), ["tab"]
         if link["tab"] in keys:
             self.tabs.selected_index = keys.index(link["tab"])
-            refused = (
-                self.panels[self._title].state.restore(link) if self._title in self.panels else []
-            )
-        is_waiting = self._title in self.panels and self.panels[self._title].state.missing
-        notes = [_ONLY_DIALS] if is_new and not is_waiting else []
+            refused = self._panel.state.restore(link) if self._panel else []
+        awaits_upload = self._panel and self._panel.state.missing
+        notes = [_ONLY_DIALS] if is_new and not awaits_upload else []
         if refused:
             values = ", ".join(f"{dial} {link[dial]!r:.40}" for dial in refused)
             notes.append(f"This page has no {values}, so that part of the link was not used.")
@@ -138,7 +135,7 @@ class Dashboard(widgets.VBox):  # type: ignore[misc]
 
 
 def _send_again(widget: Any) -> None:
-    """A loading page drops what changes between its snapshot of the widgets and their creation."""
+    """Resend every widget's state: a loading page misses changes made while it builds them."""
     for each in (widget, widget.layout):
         each.send_state([key for key in each.keys if key not in ("_esm", "_css")])
     for child in getattr(widget, "children", ()):

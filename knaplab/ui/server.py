@@ -1,15 +1,16 @@
-"""A kernel lives as long as its browser tab: through a reload, but not past a close.
+"""Serve the dashboard with Voila, or the notebooks with JupyterLab.
 
-Voila alone leaves a closed tab's kernel running, and starts a new one on each reload. Here a page
-moves to the address /tab/KERNEL, which serves the same page again while that kernel lives.
-
-Voila, set up to be safe on a shared machine and quick to its first chart.
+A dashboard's kernel lives as long as its browser tab. Voila alone leaves a closed tab's kernel
+running, and starts a new one on each reload. Here a page moves to the address /tab/KERNEL, which
+serves the same page again while that kernel lives.
 """
 
 import asyncio
 import re
 import secrets
+import shutil
 import sys
+from pathlib import Path
 from typing import Any
 
 from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
@@ -22,9 +23,10 @@ from traitlets.config import Config
 from voila.app import Voila
 
 from knaplab.solvers.support.child import in_background
-from knaplab.ui import lessons
-from knaplab.ui.warming import compile_all
+from knaplab.ui import NOTEBOOKS
 
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+_FOREIGN_HOST = r"(?!(?:127\.0\.0\.1|localhost|\[::1\])$).*"
 _RELOAD_SECONDS = 3  # From a page leaving to its request for the same page.
 _RECONNECT_SECONDS = 60  # For a page to load, or for a dropped connection to come back.
 
@@ -38,6 +40,8 @@ addEventListener("pagehide", () => navigator.sendBeacon("/voila/api/shutdown/KER
 
 
 class Kernels(AsyncMappingKernelManager):
+    """Keeps each kernel's page for a reload, and ends kernels that have no page connected."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)  # type: ignore[no-untyped-call]
         self.pages: dict[str, bytes] = {}
@@ -75,9 +79,8 @@ class Kernels(AsyncMappingKernelManager):
 
     def notify_disconnect(self, kernel_id: str) -> None:
         super().notify_disconnect(kernel_id)  # type: ignore[no-untyped-call]
-        self.end_later(
-            kernel_id, _RELOAD_SECONDS if kernel_id in self.leaving else _RECONNECT_SECONDS
-        )
+        wait = _RELOAD_SECONDS if kernel_id in self.leaving else _RECONNECT_SECONDS
+        self.end_later(kernel_id, wait)
 
 
 def page_recorder(kernels: Kernels) -> type[web.OutputTransform]:
@@ -112,7 +115,7 @@ def page_recorder(kernels: Kernels) -> type[web.OutputTransform]:
 
 
 class Leave(JupyterHandler):
-    """Takes the beacon that a page sends as it closes or reloads."""
+    """Receives the beacon that a page sends as it closes or reloads."""
 
     def check_xsrf_cookie(self) -> None:
         """A forged beacon does nothing: a kernel ends only once its page has disconnected."""
@@ -147,10 +150,6 @@ class Resume(JupyterHandler):
         self.redirect(f"/?{self.request.query}" if self.request.query else "/")
 
 
-_LOOPBACK = ("127.0.0.1", "localhost", "::1")
-_FOREIGN_HOST = r"(?!(?:127\.0\.0\.1|localhost|\[::1\])$).*"
-
-
 class _Server(Voila):  # type: ignore[misc]
     def init_handlers(self) -> list[Any]:
         if self.ip in _LOOPBACK:
@@ -183,7 +182,7 @@ def serve(host: str, port: int | None, token: str | None, open_browser: bool) ->
     if config.Voila.token and not token:
         print(f"Open the dashboard with ?token={config.Voila.token}", file=sys.stderr, flush=True)
     server = _Server.instance(config=config)
-    server.initialize([str(lessons.folder() / "dashboard.ipynb")])
+    server.initialize([str(NOTEBOOKS / "dashboard.ipynb")])
     with in_background(compile_all):
         server.start()
 
@@ -192,3 +191,48 @@ class _OwnPython(KernelSpecManager):
     def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
         command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         return KernelSpec(argv=command, display_name="Python 3", language="python")
+
+
+def open_lab(target: Path | None, host: str, port: int | None, open_browser: bool) -> None:
+    """Run JupyterLab on editable copies of the notebooks. It always asks for its token."""
+    from jupyterlab.labapp import LabApp
+
+    target = target or Path("knaplab-notebooks")
+    if edited := copy_notebooks(target):
+        print(f"Keeping your own {', '.join(edited)} in {target}.", file=sys.stderr)
+    arguments = [
+        f"--ServerApp.root_dir={target.resolve()}",
+        f"--ServerApp.ip={host}",
+        "--ServerApp.allow_root=True",  # Containers often have no other user.
+        "--LabApp.default_url=/lab/tree/01_race.ipynb",
+    ]
+    arguments += [] if port is None else [f"--ServerApp.port={port}", "--ServerApp.port_retries=0"]
+    with in_background(compile_all):
+        LabApp.launch_instance(arguments + ([] if open_browser else ["--no-browser"]))
+
+
+def copy_notebooks(target: Path) -> list[str]:
+    """Copy the notebooks that ``target`` lacks. Return the names of those that the user edited."""
+    target.mkdir(parents=True, exist_ok=True)
+    edited = []
+    for source in sorted([*NOTEBOOKS.glob("*.ipynb"), NOTEBOOKS / "README.md"]):
+        copy = target / source.name
+        if not copy.exists():
+            shutil.copyfile(source, copy)
+        elif copy.read_bytes() != source.read_bytes():
+            edited.append(source.name)
+    return edited
+
+
+def compile_all() -> None:
+    """Fill numba's cache, in the order of the tabs. The server itself never imports numba."""
+    from knaplab import example, frontier
+    from knaplab.peak import example_step, fit, search
+    from knaplab.solvers import dispatch
+    from knaplab.solvers.registry import SOLVERS
+
+    for name in SOLVERS:
+        dispatch.ready(name, True)
+    frontier(example("vit-base")).at("30%")
+    fit.Answer(fit.bundled_model("llama3.2-1b"), fit.Question(24 * 10**9, 2, 2048)).sentence()
+    search(example_step("small-llama"), "25 MB", moves=100)

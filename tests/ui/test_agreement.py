@@ -1,14 +1,11 @@
 """What a tab shows, downloads and offers as code are one thing, whatever was done before."""
 
 import asyncio
-import json
 import random
 import re
 from dataclasses import replace
-from html import unescape
 from urllib.parse import urlencode
 
-import ipywidgets as widgets
 import numpy as np
 import pytest
 
@@ -18,38 +15,18 @@ from knaplab.experiments.display import sweep_charts, verdicts
 from knaplab.experiments.run import Best, rules_out
 from knaplab.peak.graph.step import write_step
 from knaplab.ui.race.state import PRESETS
-from knaplab.ui.shared.browser import Download
 from knaplab.ui.shared.fields import format_peak
 from knaplab.units import format_seconds, format_share, format_size, parse_size
 from tests.peak.graph.toy_steps import chain
-from tests.ui.test_states import check_figures, finish, parts
+from tests.ui.panels import check_figures, download, downloaded, finish, page
 
 TABLE = b"name,a,b,runtime\nqkv,512,4,10\nup,256,2,7\nnorm,384,3,8\n"
-
-
-def page(widget):
-    """The text that can be seen."""
-    if widget.layout.display == "none" or widget.layout.visibility == "hidden":
-        return ""
-    if isinstance(widget, widgets.HTML):
-        return unescape(re.sub("<[^>]*>", " ", widget.value))
-    return " ".join(map(page, getattr(widget, "children", ())))
-
-
-def download(panel, label, view=0):
-    button = [each for each in parts(panel, Download) if each.label == label][view]
-    return None if button.disabled else button.make()
-
-
-def downloaded(panel, label):
-    file = download(panel, label)
-    return file and json.loads(file[1])
 
 
 def check_race(panel):
     state, problem = panel.state, downloaded(panel, "Problem JSON")
     if state.shown is None:
-        assert (problem is None) == bool(state.fault)
+        assert (problem is None) == bool(state.dial_error)
         return
     assert f"{len(problem['memory']):,} items, RAM budget {format_size(problem['budget'])}" in page(
         panel._view
@@ -62,7 +39,7 @@ def check_race(panel):
 
 def check_tradeoff(panel):
     plan, problem = downloaded(panel, "Plan JSON"), downloaded(panel, "Problem JSON")
-    if panel.state.fault:
+    if panel.state.dial_error:
         assert (plan, problem) == (None, None)
         assert "kt.compile(" not in page(panel)
         return
@@ -78,7 +55,7 @@ def check_tradeoff(panel):
 
 def check_walkthrough(panel):
     problem, state = downloaded(panel, "Problem JSON"), panel.state
-    assert (problem is None) == bool(state.fault)
+    assert (problem is None) == bool(state.dial_error)
     if problem and state.view != "pick":
         assert f"{panel._place.value + 1} of {panel._place.max + 1}" in page(panel)
         assert problem["budget"] == int(state.budget)
@@ -94,7 +71,7 @@ def check_scaling(panel):
 
 def check_peak(panel):
     state, line = panel.state, re.search(r'peak="(\d+) B"', page(panel))
-    assert bool(line) == (not state.fault and state.plan.peak <= state.limit)
+    assert bool(line) == (not state.dial_error and state.plan.peak <= state.limit)
     if line:
         assert int(line[1]) == parse_size(state.limit_text.replace(",", ""), "limit")
         assert f"Simulated peak {format_peak(state.plan.peak)}" in page(panel)
@@ -277,7 +254,7 @@ def test_the_peak_tab_keeps_what_was_typed_and_takes_a_step(tmp_path):
     state.turn(device="64G", limit_text="100 B")
     write_step(chain(3), tmp_path / "step.json.gz")
     state.upload("step.json.gz", (tmp_path / "step.json.gz").read_bytes())
-    assert (state.device, state.capacity, len(state.survey.step.ops)) == (
+    assert (state.device, state.capacity, len(state.curve_search.step.ops)) == (
         "64G",
         64e9,
         len(chain(3).ops),

@@ -11,7 +11,7 @@ from knaplab.peak import fit
 from knaplab.peak.catalogue import MODELS
 from knaplab.ui import FitPanel
 from knaplab.ui.fit import charts
-from tests.ui.test_agreement import page
+from tests.ui.panels import page
 
 LLAMA = MODELS["tiny-llama"].config | {"max_position_embeddings": 8192}
 
@@ -51,7 +51,7 @@ async def test_each_route_is_one_click_from_fitting(panel, _):
     for number in range(3):
         state.turn(model="llama3-8b", memory="RTX-4090", method="full", targets="?", batch="2")
         state.turn(tokens="1024", optimizer="adamw")
-        routes = state.survey.routes = state.answer.routes
+        routes = state.details.routes = state.answer.routes
         state.changed()
         assert panel._routes[number].description == routes[number].words
         expected = state.answer.but(**routes[number].changes).question

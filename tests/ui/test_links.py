@@ -1,20 +1,40 @@
 """A link, a reload or an upload never shows one thing in the place of another."""
 
+from urllib.parse import parse_qsl
+
 import pytest
 
 from knaplab import generate, ui
 from knaplab.ui.race.state import RaceState
-from tests.ui.test_agreement import page
-from tests.ui.test_states import finish
+from tests.ui.panels import finish, page
 
 TABLE = b"memory,runtime\n60,1\n40,1\n"
+WRITTEN = {
+    "Race": "tab=race&source=odd-one-out&items=50&total=2+MB&budget_text=777+kB&cells=exact"
+    "&ram_cap=64+MB&time_limit=6&seed=3&threads=1&solvers=dp%2Ccore",
+    "How it works": "tab=how-it-works&table=memory%2Cruntime%0A1%2C2&budget=9&view=window",
+    "Scaling": "tab=scaling&axis=cells&family=subset-sum&items=30&cells=1%2C000&repeats=2"
+    "&ram_cap=64+MB&time_limit=6&seed=3&solvers=greedy",
+    "Trade-off": "tab=trade-off&source=gpt2&budget_text=10%25&keep_random=no",
+    "Will it fit?": "tab=will-it-fit&model=gpt2&batch=4&tokens=512&images=1&padded=yes"
+    "&precision=bf16&optimizer=sgd&method=full&rank=16&targets=all-linear&dropout=0&chunks=no"
+    "&accumulate=no&memory=24+GB&devices=1&kernels=cuda",
+    "Peak": "tab=peak&source=small-llama&limit_text=30+MB&optimizer_tensors=1&device=2+GB",
+}
 
 
-@pytest.mark.parametrize("budget", ["3.8 MB", "1,001", "777 kB"])
-def test_a_released_link_gives_the_problem_that_it_gave(budget):
+@pytest.mark.parametrize(("tab", "link"), WRITTEN.items())
+def test_a_link_that_a_release_wrote_sets_every_dial(tab, link):
+    board = ui.Dashboard()
+    board._restore(link)
+    assert dict(parse_qsl(board._page.query)) == dict(parse_qsl(link))
+    assert board.panels[tab].state.error == ""
+
+
+def test_a_link_gives_the_problem_that_it_gave():
     state = RaceState()
-    state.restore({"source": "odd-one-out", "items": "50", "budget_text": budget, "seed": "3"})
-    assert state.setup.problem == generate("odd-one-out", 50, budget.replace(",", ""), 3)
+    state.restore(dict(parse_qsl(WRITTEN["Race"])))
+    assert state.setup.problem == generate("odd-one-out", 50, "777 kB", 3, total=2 * 10**6)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +56,7 @@ def test_a_link_whose_data_is_missing_asks_for_it(tab, link):
     assert set(link.replace("upload+10", "own").split("&")) <= set(board._page.query.split("&"))
     subject = panel.state.SUBJECT
     panel.state.turn(**{subject: getattr(panel.state, subject)})
-    assert panel.state.fault == ""
+    assert panel.state.dial_error == ""
 
 
 def test_a_links_budget_goes_to_its_file_and_to_nothing_else():
@@ -47,7 +67,7 @@ def test_a_links_budget_goes_to_its_file_and_to_nothing_else():
     leaving.turn(source="uncorrelated")
     assert (waiting.setup.problem.budget, leaving.budget_text) == (77, "3.8 MB")
     waiting.restore({"source": "own", "file": "other.csv", "budget_text": "5"})
-    assert "This link is for 'other.csv'" in waiting.fault
+    assert "This link is for 'other.csv'" in waiting.dial_error
 
 
 def test_a_reloaded_page_is_sent_every_widget_again(monkeypatch):
@@ -92,7 +112,7 @@ def test_a_file_keeps_its_choices_and_is_the_same_on_every_tab():
     race.budget_text = "5"
     finish(race, lambda: race.upload("other.csv", TABLE))
     race.source = dict(race.sources())["two.csv"]
-    assert (race.reading.layout.runtime, race.budget_text) == ("bwd", "5")
+    assert (race.parsed.layout.runtime, race.budget_text) == ("bwd", "5")
     finish(race, lambda: race.upload("two.csv", table))
     finish(curve, lambda: curve.upload("two.csv", table + b"c,1,3,40\n"))
     assert race.setup.problem.runtime.tolist() == curve.problem.runtime.tolist() == [20, 30, 40]

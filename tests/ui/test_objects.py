@@ -10,8 +10,7 @@ import pytest
 import knaplab
 from knaplab import InvalidProblem, Problem, formats, ui
 from knaplab.solvers import functions
-from tests.ui.test_agreement import download, page
-from tests.ui.test_states import check_figures, finish
+from tests.ui.panels import check_figures, download, finish, page
 
 SAMPLES = Path(__file__).parents[1] / "formats" / "samples"
 TINY = Problem([4, 2, 3], [10, 7, 8], 5, title="Tiny")

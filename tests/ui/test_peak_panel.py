@@ -4,12 +4,12 @@ import re
 import pytest
 
 from knaplab import InvalidProblem
-from knaplab.peak import simulate
+from knaplab.peak import fit, simulate
 from knaplab.ui.peak import PeakPanel, charts
 from knaplab.ui.peak.state import PeakState
 from knaplab.units import format_size
 from tests.peak.graph.toy_steps import chain
-from tests.ui.test_agreement import page
+from tests.ui.panels import page
 
 
 def test_the_plan_follows_the_limit():
@@ -44,6 +44,14 @@ def test_the_limit_is_what_the_weights_the_optimizer_and_the_reserve_leave(tenso
     assert state.restore({"device": "1 GB", "optimizer_tensors": tensors}) == []
     state.fit_device()
     assert state.limit == 10**9 - 750 * 10**6 - 50 * 10**6 - 500 - state_bytes
+
+
+@pytest.mark.parametrize(("tensors", "name"), [(0, "sgd"), (1, "sgd-momentum"), (2, "adam")])
+def test_the_device_is_that_of_will_it_fit_without_the_batch(unsearched, tensors, name):
+    unsearched.state.turn(source="llama3-8b", optimizer_tensors=tensors)
+    question = fit.Question("80 GB", 1, 4096, optimizer=name)
+    expected = fit.Answer(fit.bundled_model("llama3-8b"), question).bare._replace(others=0)
+    assert unsearched.state.gpu(80 * 10**9) == pytest.approx(expected, rel=1e-6)
 
 
 def test_llama_with_adam_does_not_fit_80_gb(unsearched):
@@ -129,7 +137,7 @@ def test_what_a_rival_needs_is_enough_for_it(unsearched):
 def test_a_size_with_no_unit_is_refused(dial, label, typed):
     panel = PeakPanel(chain())
     panel.state.set_trait(dial, typed)
-    assert re.match(f"{label} is .*such as '\\d+ GB'", panel.state.fault)
+    assert re.match(f"{label} is .*such as '\\d+ GB'", panel.state.dial_error)
     with pytest.raises(InvalidProblem, match="Peak limit is"):
         panel.limit = typed
 
@@ -142,7 +150,7 @@ def test_a_size_with_no_unit_is_refused(dial, label, typed):
 def test_a_device_is_a_card_or_a_size(typed, memory):
     state = PeakState(chain())
     state.device = typed
-    assert (state.fault, state.capacity) == ("", memory)
+    assert (state.dial_error, state.capacity) == ("", memory)
 
 
 def test_a_search_can_be_stopped_and_carried_on():
@@ -150,11 +158,11 @@ def test_a_search_can_be_stopped_and_carried_on():
         state = PeakState(chain())
         state.stop()
         await state.task
-        assert state.survey.progress < 1
+        assert state.curve_search.progress < 1
         assert state.plan.peak <= state.limit
         state.search()
         await state.task
-        assert (state.survey.progress, state.error) == (1, "")
+        assert (state.curve_search.progress, state.error) == (1, "")
 
     asyncio.run(use())
 

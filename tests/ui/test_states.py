@@ -2,38 +2,14 @@ import asyncio
 import csv
 import os
 
-import plotly.graph_objects as go
 import psutil
 import pytest
 
 from knaplab import Problem, example, formats, solve, ui
 from knaplab.ui.race.state import PRESETS, RaceState
-from knaplab.ui.shared.browser import Chart
 from knaplab.ui.tradeoff.state import TradeoffState
 from tests.support import descendants
-
-
-def finish(state, *actions):
-    """Press buttons on a running event loop, as a kernel does, and wait for the work."""
-
-    async def press():
-        for action in actions:
-            action()
-        await state.task
-
-    asyncio.run(press())
-
-
-def parts(widget, kind):
-    inside = [part for child in getattr(widget, "children", ()) for part in parts(child, kind)]
-    return [widget] if isinstance(widget, kind) else inside
-
-
-def check_figures(panel):
-    """Plotly refuses a figure with a property that it does not know."""
-    charts = parts(panel, Chart)
-    assert all(go.Figure(chart.figure).layout.title.text for chart in charts if chart.figure)
-    assert panel.state.error == ""
+from tests.ui.panels import check_figures, finish
 
 
 def controls(widget):
@@ -180,7 +156,7 @@ def test_the_last_of_several_quick_choices_of_instance_wins():
             await asyncio.sleep(0)
 
     asyncio.run(choose())
-    assert (state.reading.file.instance, state.setup.problem.budget, state.error) == ("p4", 4, "")
+    assert (state.parsed.file.instance, state.setup.problem.budget, state.error) == ("p4", 4, "")
 
 
 def test_an_upload_over_the_limit_says_so():
@@ -200,7 +176,7 @@ def test_a_drag_solves_nothing_until_it_rests(monkeypatch):
         for percent in range(5, 35, 5):
             panel.budget = f"{percent}%"
         assert calls == []
-        await panel.state.comparing
+        await panel.state.follow_up
 
     asyncio.run(drag())
     llama = example("llama3-8b").with_budget("30%")

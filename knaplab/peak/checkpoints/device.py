@@ -1,7 +1,4 @@
-"""The optimizers that are known by name, and the memory that one takes for a record.
-
-What a device holds besides the step: weights, optimizer state, and a reserve.
-"""
+"""What a device holds besides the step: weights, optimizer state and a reserve."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -13,11 +10,38 @@ from knaplab.peak.checkpoints.simulation import Loop
 from knaplab.peak.checkpoints.trace import OUTSIDE, Trace
 from knaplab.units import Integers, Mask, format_size
 
-# bitsandbytes quantises no smaller tensor than the first, and pages none below the second.
+RESERVE_SHARE = 0.05  # For the allocator's fragmentation.
+CUDA_CONTEXT = 750 * 10**6  # For the context and the libraries' own memory.
+NCCL_BUFFERS = 500 * 10**6  # For the collectives between GPUs.
+# The fewest elements of a tensor whose state bitsandbytes quantises, and of one that it pages.
 _LEAST_QUANTISED, LEAST_PAGED = 4096, 100_000
 _SCALE_BYTES = 4 / 256  # It keeps a float32 scale for each 256 quantised numbers.
 _FLOAT32 = 4
 PAGED = "Paged optimizer state is not counted, as on a GPU. On a CPU, bitsandbytes pages nothing."
+
+
+class Footprint(NamedTuple):
+    """The tensors that exist before a step, and the kernels that run it ("cuda" or "cpu").
+
+    ``trained`` has the bytes of each trained parameter, and ``widths`` the bytes of one of its
+    elements. Those and ``is_embedding`` matter only to optimizers with a ``state_width``.
+    """
+
+    kernels: str
+    weights: int
+    others: int
+    trained: Integers
+    widths: Integers | int = 1
+    is_embedding: Mask | bool = False
+
+    @classmethod
+    def of(cls, trace: "Trace | Footprint") -> "Footprint":
+        if isinstance(trace, Footprint):
+            return trace
+        structure, sizes, weights = trace.structure, trace.sizes.resident, trace.weight_bytes
+        trains = structure.resident_trains
+        parameters = sizes[trains], structure.resident_width[trains], _are_embeddings(trace)
+        return cls(structure.device, weights, int(sizes.sum()) - weights, *parameters)
 
 
 class Optimizer(NamedTuple):
@@ -51,39 +75,32 @@ class Optimizer(NamedTuple):
     is_paged: bool = False
     measured_state: int | None = None
 
-    def state_bytes(self, trace: Trace) -> int:
+    def state_bytes(self, model: Trace | Footprint) -> int:
         if self.measured_state is not None:
             return self.measured_state
-        counts, widths = _trained(trace)
-        each = np.full(len(counts), self.state_width or widths, np.float64)
+        model = Footprint.of(model)
+        counts = model.trained // model.widths
+        each = np.full(len(counts), self.state_width or model.widths, np.float64)
         if self.state_width == 1:  # The Trainer keeps the state of embeddings in float32.
-            is_wide = (counts < _LEAST_QUANTISED) | _are_embeddings(trace)
+            is_wide = (counts < _LEAST_QUANTISED) | model.is_embedding
             each = np.where(is_wide, _FLOAT32, 1 + _SCALE_BYTES)
         is_on_device = (counts < LEAST_PAGED) | (not self.is_paged)
         return int(self.state * (counts * each)[is_on_device].sum())
 
-    def temporary_bytes(self, trace: Trace) -> int:
-        if trace.structure.device == "cuda" if self.is_batched is None else self.is_batched:
-            return int(self.together * trace.gradient_bytes)
-        counts, widths = _trained(trace)
+    def temporary_bytes(self, model: Footprint) -> int:
+        sizes, widths = model.trained, model.widths
+        if model.kernels == "cuda" if self.is_batched is None else self.is_batched:
+            return int(self.together * int(sizes.sum()))
         if self.state_width:  # It also widens a narrower parameter and its gradient.
             copies = self.one_by_one + 2 * (widths < _FLOAT32)
-            return int((copies * _FLOAT32 * counts).max(initial=0))
+            return int((copies * _FLOAT32 * (sizes // widths)).max(initial=0))
         # The last temporary of one parameter is still alive while the next one's are made.
-        sizes = counts * widths
         before = np.concatenate(([0], sizes[:-1])) * min(1, self.one_by_one)
         return int((self.one_by_one * sizes + before).max(initial=0))
 
 
-def _trained(trace: Trace) -> tuple[Integers, Integers]:
-    """The numbers in each trained parameter, and the bytes of one."""
-    trains = trace.structure.resident_trains
-    widths = trace.structure.resident_width[trains]
-    return trace.sizes.resident[trains] // widths, widths
-
-
 def _are_embeddings(trace: Trace) -> Mask:
-    """A record knows an embedding by the size of the gradient that is made for it."""
+    """Find the trained parameters that are embeddings, by the sizes of their gradients."""
     structure, trains = trace.structure, trace.structure.resident_trains
     is_made = np.array(structure.ops)[structure.born] == "embedding_dense_backward"
     unmatched = Counter(trace.sizes.tensor[is_made].tolist())
@@ -95,7 +112,7 @@ def _are_embeddings(trace: Trace) -> Mask:
     return found
 
 
-# Of bitsandbytes. Its GPU kernels update in place, and the temporaries are those on a CPU.
+# bitsandbytes's optimizers. On a GPU they update in place, so the temporaries are a CPU's.
 _IN_FIXED_WIDTH = {
     "adamw-8bit": Optimizer("AdamW, 8-bit", 2, 0, 5.1, state_width=1),
     "adamw-32bit": Optimizer("AdamW, 32-bit", 2, 0, 3.1, state_width=4),
@@ -134,11 +151,6 @@ def optimizer_named(name: str) -> Optimizer:
     return OPTIMIZERS[key]
 
 
-RESERVE_SHARE = 0.05  # For the allocator's fragmentation.
-CUDA_CONTEXT = 750 * 10**6  # For the context and the libraries' own memory.
-NCCL_BUFFERS = 500 * 10**6  # For the collectives between GPUs.
-
-
 class Device(NamedTuple):
     """The bytes on one device that no choice of checkpoints changes.
 
@@ -170,6 +182,10 @@ class Device(NamedTuple):
         """The most that all tensors take together, without the reserve."""
         return self.resident + max(peak, self.update)
 
+    def total(self, peak: int) -> int:
+        """The memory that a step with this peak needs, reserve included."""
+        return self.tensor_bytes(peak) + self.reserve
+
     def words(self, peak: int) -> str:
         return (
             f"{format_size(self.tensor_bytes(peak))} of tensors and a reserve of "
@@ -178,22 +194,22 @@ class Device(NamedTuple):
 
 
 def device_for(
-    trace: Trace, memory: int, optimizer: Optimizer, loop: Loop, *, is_replicated: bool = False
+    model: Trace | Footprint,
+    memory: int,
+    optimizer: Optimizer,
+    loop: Loop,
+    *,
+    is_replicated: bool = False,
 ) -> Device:
-    gradients, shards = trace.gradient_bytes, loop.shards
-    is_alone = shards == 1 and not is_replicated
-    others = int(trace.sizes.resident.sum()) - trace.weight_bytes
+    """Total a device, for ``memory=``, `knaplab fit` and both of the planner's tabs."""
+    model, shards = Footprint.of(model), loop.shards
+    gradients = int(model.trained.sum())
+    libraries = CUDA_CONTEXT + (NCCL_BUFFERS if shards > 1 or is_replicated else 0)
     return Device(
         memory,
-        weights=trace.weight_bytes // shards,
-        optimizer_state=optimizer.state_bytes(trace) // shards,
-        others=others + (gradients if is_replicated else 0),
-        update=(gradients + optimizer.temporary_bytes(trace)) // shards,
-        reserve=reserve_of(memory, trace.structure.device, is_alone=is_alone),
+        weights=model.weights // shards,
+        optimizer_state=optimizer.state_bytes(model) // shards,
+        others=model.others + (gradients if is_replicated else 0),
+        update=(gradients + optimizer.temporary_bytes(model)) // shards,
+        reserve=int(RESERVE_SHARE * memory) + (libraries if model.kernels == "cuda" else 0),
     )
-
-
-def reserve_of(memory: int, kernels: str, *, is_alone: bool = True) -> int:
-    """What tensors cannot use of a device. ``kernels`` is "cuda" or "cpu"."""
-    libraries = CUDA_CONTEXT + NCCL_BUFFERS * (not is_alone)
-    return int(RESERVE_SHARE * memory) + libraries * (kernels == "cuda")

@@ -1,12 +1,13 @@
 """Local search over saved sets, by simulated annealing."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from knaplab.peak.graph.liveness import lifetimes, memory_in_use, unfold
-from knaplab.peak.graph.step import StepArrays
+from knaplab.peak.graph.saved_set import any_layer, lifetimes, memory_in_use, unfold
+from knaplab.peak.graph.step import Step, StepArrays
 from knaplab.solvers.support.kernels import kernel
 from knaplab.units import Integers, Mask
 
@@ -17,7 +18,7 @@ _NEARBY = 12
 
 
 class Moves(NamedTuple):
-    """What each move of one round draws on.
+    """The random numbers and settings for each move of one round.
 
     Attributes
     ----------
@@ -29,7 +30,7 @@ class Moves(NamedTuple):
         The FLOPs that a byte is worth, in a row for each move: one that is written twice, one
         that is held throughout the step, and one above the limit.
     tolerance
-        How much worse, in FLOPs, a change may be and still stand.
+        How much worse, in FLOPs, a change may be and still be accepted.
     """
 
     draws: Floats
@@ -56,6 +57,23 @@ class Score(NamedTuple):
     rank: tuple[int, int, int]
     mean: float
     excess: float
+
+
+def find_twins(step: Step) -> Integers:
+    """Link each tensor to the same tensor of the layer before (row 0) and after (row 1), or -1."""
+    links = np.full((2, len(step.size)), -1, np.int64)
+    seen: Counter[tuple[str, str]] = Counter()
+    latest: dict[tuple[str, str, int, int], int] = {}
+    for tensor, op in enumerate(step.producer):
+        if op >= step.first_backward:
+            break
+        module, name = step.modules[op], step.ops[op]
+        seen[module, name] += 1
+        role = any_layer(module), name, seen[module, name], step.size[tensor]
+        if role in latest:
+            links[0, tensor], links[1, latest[role]] = latest[role], tensor
+        latest[role] = tensor
+    return links
 
 
 @kernel

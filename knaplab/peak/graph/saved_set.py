@@ -1,23 +1,25 @@
-"""A saved set for a step, and what it does to memory.
+"""Simulate a step's memory for a set of saved tensors, and build sets at block boundaries.
 
-What module paths tell about a step: its blocks, and the tensors that layers have in common.
+A tensor can exist twice: copy ``t`` is made by the forward pass and copy ``t + tensors`` by the
+backward pass. A *position* is an index into the order in which the whole step's operations run.
 """
 
 import math
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from knaplab.peak.graph.liveness import lifetimes, memory_in_use, unfold
-from knaplab.peak.graph.step import Step, mask
+from knaplab.peak.graph.step import Step, StepArrays, mask
 from knaplab.problem import Status, index_column
+from knaplab.solvers.support.kernels import kernel
 from knaplab.units import Integers, Mask, format_share, format_size
 
 KINDS = ("gradient", "saved", "recomputed", "temporary")
+NEVER = 2**62
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")  # A number in a module path.
 
 
 class LiveMemory(NamedTuple):
@@ -29,16 +31,16 @@ class LiveMemory(NamedTuple):
 
 
 class MemoryProfile(NamedTuple):
-    """Memory at each moment of a step.
+    """Memory at each position of a step.
 
     Attributes
     ----------
     order
-        The operation that runs at each moment.
+        The operation that runs at each position.
     turn, peak_at
-        The first moment of the backward pass, and the first at which memory peaks.
+        The positions at which the backward pass begins, and at which memory first peaks.
     memory
-        The bytes of each of `KINDS` at each moment.
+        The bytes of each of `KINDS` at each position.
     alive
         What fills the peak, largest first.
     """
@@ -117,15 +119,10 @@ class PeakPlan:
 
 
 def simulate(step: Step, saved: Iterable[int]) -> PeakPlan:
-    """Work out the peak and the recompute of a saved set.
+    """Work out the peak and the recompute when the tensors with these indices are saved.
 
     The step's own rules win: a tensor that must not be recomputed is added to the set, and one
     that must not be saved, or that the backward pass never reads, is left out.
-
-    Parameters
-    ----------
-    saved
-        Indices of tensors.
     """
     tensors = len(step.size)
     return plan_of(step, mask(index_column(saved, "saved", tensors), tensors))
@@ -145,29 +142,137 @@ def plan_of(step: Step, kept: Mask) -> PeakPlan:
     )
 
 
-_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+@kernel
+def deadlines(graph: StepArrays, kept: Mask) -> tuple[Integers, Integers]:
+    """For each operation and each tensor, the first backward operation that needs it.
+
+    A tensor that is not kept must be recomputed, so its producer's inputs are needed too.
+    """
+    due = np.full(len(graph.flops), NEVER)
+    wanted = np.full(len(graph.size), NEVER)
+    for op in range(len(due) - 1, -1, -1):
+        first = op if op >= graph.first_backward else NEVER
+        for tensor in range(graph.write_start[op], graph.write_start[op + 1]):
+            if not kept[tensor]:
+                first = min(first, wanted[tensor])
+        due[op] = first
+        if first != NEVER:
+            for edge in range(graph.read_start[op], graph.read_start[op + 1]):
+                wanted[graph.reads[edge]] = min(wanted[graph.reads[edge]], first)
+    return due, wanted
+
+
+@kernel
+def forward_ops(graph: StepArrays, saved: Mask) -> Mask:
+    """The operations of the forward pass: a movable one joins it if a saved tensor needs it."""
+    runs = np.zeros(len(graph.flops), np.bool_)
+    needed = saved.copy()
+    for op in range(graph.first_backward - 1, -1, -1):
+        if not graph.movable[op]:
+            runs[op] = True
+            continue
+        for tensor in range(graph.write_start[op], graph.write_start[op + 1]):
+            runs[op] |= needed[tensor]
+        if runs[op]:
+            for edge in range(graph.read_start[op], graph.read_start[op + 1]):
+                needed[graph.reads[edge]] = True
+    return runs
+
+
+@kernel
+def schedule(in_forward: Mask, due: Integers) -> tuple[Integers, int]:
+    """The operation at each position, and the position at which the backward pass begins.
+
+    As in PyTorch, an operation is recomputed once, just before the first backward operation that
+    needs it, and those with one deadline keep their order: a counting sort by deadline.
+    """
+    order = np.empty(2 * len(due), np.int64)
+    start_of = np.zeros(len(due) + 1, np.int64)
+    turn = 0
+    for op in range(len(due)):
+        if in_forward[op]:
+            order[turn] = op
+            turn += 1
+        if due[op] != NEVER:
+            start_of[due[op] + 1] += 1
+    start_of[0] = turn
+    for op in range(len(due)):
+        start_of[op + 1] += start_of[op]
+    end = start_of[len(due)]
+    for op in range(len(due)):
+        if due[op] != NEVER:
+            order[start_of[due[op]]] = op
+            start_of[due[op]] += 1
+    return order[:end], turn
+
+
+@kernel
+def lifetimes(
+    graph: StepArrays, saved: Mask, order: Integers, turn: int
+) -> tuple[Integers, Integers]:
+    """The first and last position of each copy. One that is never allocated is born at -1.
+
+    A pointwise result whose only reader fuses is never allocated: its inputs live on instead.
+    """
+    tensors = len(graph.size)
+    born = np.full(2 * tensors, -1)
+    dies = np.full(2 * tensors, -1)
+    stored = np.zeros(2 * tensors, np.bool_)
+    for position in range(len(order) - 1, -1, -1):
+        op = order[position]
+        offset = tensors if position >= turn else 0
+        reads_until = position
+        for tensor in range(graph.write_start[op], graph.write_start[op + 1]):
+            copy = tensor + offset
+            if graph.is_output[tensor] and (position < turn or op >= graph.first_backward):
+                dies[copy] = len(order) - 1
+            elif graph.pointwise[op] and not stored[copy]:
+                reads_until = max(reads_until, dies[copy])
+                continue
+            born[copy] = position
+            dies[copy] = max(dies[copy], position)
+        for edge in range(graph.read_start[op], graph.read_start[op + 1]):
+            tensor = graph.reads[edge]
+            copy = tensor if saved[tensor] else tensor + offset
+            stored[copy] |= saved[tensor] or dies[copy] >= 0 or not graph.fuses[op]
+            dies[copy] = max(dies[copy], reads_until)
+    return born, dies
+
+
+@kernel
+def memory_in_use(graph: StepArrays, order: Integers, born: Integers, dies: Integers) -> Integers:
+    """The bytes alive at each position, with the running operation's workspace."""
+    tensors = len(graph.size)
+    used = np.zeros(len(order) + 1, np.int64)
+    for copy in range(2 * tensors):
+        if born[copy] >= 0:
+            size = graph.size[copy - tensors if copy >= tensors else copy]
+            used[born[copy]] += size
+            used[dies[copy] + 1] -= size
+    alive = 0
+    for position in range(len(order)):
+        alive += used[position]
+        used[position] = alive + graph.workspace[order[position]]
+    return used[: len(order)]
+
+
+@kernel
+def unfold(graph: StepArrays, kept: Mask) -> tuple[Mask, Mask, Integers, int]:
+    """Return the tensors that are really saved, the operations that run twice, and `schedule`."""
+    due, wanted = deadlines(graph, kept)
+    saved = np.empty(len(kept), np.bool_)
+    for tensor in range(len(kept)):
+        saved[tensor] = kept[tensor] and wanted[tensor] != NEVER
+    twice = forward_ops(graph, saved)
+    order, turn = schedule(twice, due)
+    for op in range(len(due)):
+        twice[op] &= due[op] != NEVER
+    return saved, twice, order, turn
 
 
 def any_layer(path: str) -> str:
     """A module path without its numbers: "layers.*.mlp"."""
     return _INDEX.sub("*", path)
-
-
-def twins(step: Step) -> Integers:
-    """Link each tensor to the same tensor of the layer before (row 0) and after (row 1), or -1."""
-    links = np.full((2, len(step.size)), -1, np.int64)
-    seen: Counter[tuple[str, str]] = Counter()
-    latest: dict[tuple[str, str, int, int], int] = {}
-    for tensor, op in enumerate(step.producer):
-        if op >= step.first_backward:
-            break
-        module, name = step.modules[op], step.ops[op]
-        seen[module, name] += 1
-        role = any_layer(module), name, seen[module, name], step.size[tensor]
-        if role in latest:
-            links[0, tensor], links[1, latest[role]] = latest[role], tensor
-        latest[role] = tensor
-    return links
 
 
 def cuts(step: Step) -> list[Mask]:

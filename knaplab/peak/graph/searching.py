@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from knaplab.errors import OutOfMemory
-from knaplab.peak.graph.annealing import DRAWS_PER_MOVE, Moves, anneal
-from knaplab.peak.graph.saved_set import PeakPlan, cuts, plan_of, simulate, twins
+from knaplab.peak.graph.annealing import DRAWS_PER_MOVE, Moves, anneal, find_twins
+from knaplab.peak.graph.saved_set import PeakPlan, cuts, plan_of, simulate
 from knaplab.peak.graph.step import Step, mask
 from knaplab.problem import Problem, whole_number
 from knaplab.solving import solve
@@ -22,7 +22,7 @@ _ROUNDS = (
     ((0.5, 0.0005), 0.0, 0.1),
     ((0.1, 0.001), 1.0, 0.0),  # Spend the memory that is left on cheap tensors.
 )
-# One search can stick short of the best plan, so a step that is quick to simulate gets two.
+# One search can get stuck short of the best plan, so a step that is quick to simulate gets two.
 _SMALL_STEP_OPS = 2000
 _BURST_OPS = 4_000_000  # Operations simulated in one call of the kernel: a tenth of a second or so.
 _KNAPSACK_SHARES = (0.0, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 1.0)
@@ -110,7 +110,7 @@ class Search:
         self.step, self._progress = step, progress
         self.moves = whole_number(moves, "moves", len(_ROUNDS), 10**8)
         self.seed = whole_number(seed, "seed", 0)
-        self.twins = twins(step)
+        self.twins = find_twins(step)
         self.fastest = plan_of(step, ~step._graph.movable[step._graph.producer])
         self.stock = {budget: simulate(step, saved) for budget, saved in step.stock.items()}
         self.starts = [self.fastest, *_starting_plans(step), *self.stock.values()]
@@ -170,9 +170,8 @@ class Search:
         random = np.random.default_rng([self.seed, attempt])
         for heat, write_price, hold_price in _ROUNDS:
             excess_price = np.geomspace(1, 30, moves) * (1000 if lowering else 1)
-            prices = np.broadcast_arrays(
-                write_price, hold_price * cost / size, excess_price * cost / size
-            )
+            per_byte = hold_price * cost / size, excess_price * cost / size
+            prices = np.broadcast_arrays(write_price, *per_byte)
             hot, cold = (1000, 100) if lowering else heat
             yield Moves(
                 draws=random.random((moves, DRAWS_PER_MOVE)),

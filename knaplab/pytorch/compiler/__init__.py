@@ -1,4 +1,4 @@
-"""`torch.compile` under a memory budget or a peak limit that belongs to one model."""
+"""`torch.compile` under a memory budget or a peak limit that applies to one model."""
 
 import math
 import numbers
@@ -10,8 +10,7 @@ from knaplab.errors import InvalidProblem
 from knaplab.pytorch.compiler.budget import Compiled
 from knaplab.pytorch.compiler.solver import Solver
 from knaplab.pytorch.compiler.within_peak import WithinPeak
-from knaplab.pytorch.compiler.wrapper import Wrapper
-from knaplab.pytorch.private.dynamo import Backend
+from knaplab.pytorch.private.dynamo import Backend, Wrapper
 from knaplab.pytorch.private.eager import uncompiled
 from knaplab.units import parse_size
 
@@ -59,8 +58,8 @@ def compile(
             raise InvalidProblem("solver= belongs to budget=: a peak has its own search.")
         return WithinPeak(model, peak, backend, options)
     assert budget is not None
-    own = Solver(solver.name, cells=solver.cells) if isinstance(solver, Solver) else Solver(solver)
-    return Compiled(model, _parse_budget(budget), own, backend, options)
+    solver = solver if isinstance(solver, Solver) else Solver(solver)
+    return Compiled(model, _parse_budget(budget), solver, backend, options)
 
 
 def _parse_budget(budget: float | str) -> float | int:

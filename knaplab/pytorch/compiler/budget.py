@@ -1,10 +1,6 @@
-"""A model compiled under a budget that belongs to it alone.
-
-A budget in bytes, shared among the graphs of one forward pass.
-"""
+"""``compile(budget=)``: a share for each graph, or bytes divided among a model's graphs."""
 
 import math
-import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +10,8 @@ from torch.fx import Node
 
 from knaplab.pytorch import stand_ins
 from knaplab.pytorch.compiler.graphs import Knapsack, Traced, random_nodes, trace
-from knaplab.pytorch.compiler.solver import Plan, Solver
-from knaplab.pytorch.compiler.wrapper import Wrapper
-from knaplab.pytorch.private.dynamo import Backend, PlannedBackend
+from knaplab.pytorch.compiler.solver import Plan, Solver, warn
+from knaplab.pytorch.private.dynamo import Backend, PlannedBackend, Wrapper
 from knaplab.pytorch.private.eager import tensors_in
 from knaplab.pytorch.private.partitioner import JointGraph
 from knaplab.units import format_size
@@ -24,7 +19,7 @@ from knaplab.units import format_size
 
 @dataclass(frozen=True)
 class Need:
-    """The bytes that must be saved, and those that the fastest plan saves."""
+    """The bytes that a graph must save, and those that its fastest plan saves."""
 
     least: int
     most: int
@@ -38,19 +33,8 @@ def need_of(graph: JointGraph) -> Need:
     return Need(min(essentials.random_bytes + essentials.pinned_bytes, most), most)
 
 
-def survey(
-    model: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    backend: Backend,
-    **options: Any,
-) -> list[Traced[Need]]:
-    """Find every graph's need before any is compiled: PyTorch shows them one at a time."""
-    return trace(model, args, kwargs, need_of, backend, **options)
-
-
 class SharingSolver(Solver):
-    """Gives each graph what it must save, and the same share of what else it would like to."""
+    """Gives each graph what it must save, plus an equal share of the rest of its need."""
 
     def __init__(self, like: Solver, budget: int, graphs: list[Traced[Need]]) -> None:
         super().__init__(like.name, cells=like.cells)
@@ -66,10 +50,9 @@ class SharingSolver(Solver):
         key = super().uuid()
         return key and f"{key} {self.budget} {self.total}"
 
-    def _hear_of_region(self, share: float) -> None:
-        warnings.warn(
-            f"The model sets region_activation_memory_budget({share}), but a budget in bytes wins.",
-            stacklevel=1,
+    def _warn_of_region_budget(self, share: float) -> None:
+        warn(
+            f"The model sets region_activation_memory_budget({share}), but a budget in bytes wins."
         )
 
     def part_for(self, need: Need) -> int:
@@ -90,7 +73,7 @@ class SharingSolver(Solver):
         part = self.part_for(need_of(graph))
         for cut in graph.cheap_cuts():
             if graph.bytes_of(cut) <= part:
-                return self.record(graph, cut, part)
+                return self.add_plan(graph, cut, part)
         return self.cut_by_knapsack(graph, part)
 
 
@@ -105,8 +88,10 @@ class Compiled(Wrapper):
         backend: Backend,
         options: dict[str, Any],
     ) -> None:
+        # Both this model and a copy of it start with a solver that has no plans.
         super().__init__(model, budget, Solver(solver.name, cells=solver.cells), backend, options)
-        self._budget, self._solver, self._backend = budget, solver, backend
+        solver = self._solver = Solver(solver.name, cells=solver.cells)
+        self._budget, self._backend = budget, backend
         self._in_bytes = isinstance(budget, int)
         share = 1.0 if self._in_bytes else budget
         # A dict hides these from nn.Module, which would list the parameters twice.
@@ -146,14 +131,14 @@ class Compiled(Wrapper):
         step, planned_elements = self._steps_by_inputs[kind]
         if elements > planned_elements:
             self._steps_by_inputs[kind] = step, math.inf
-            _tell(
+            warn(
                 f"With dynamic=True the budget of {format_size(self._budget)} was planned for the "
                 "first inputs, and these larger ones save more. Pass the largest first."
             )
         return step
 
     def _kind_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
-        """What changes the activations besides shapes, and is cheap to check on every step."""
+        """A key of the settings besides shapes that change activations. It is checked each step."""
         tensors = tensors_in((args, kwargs))
         return (
             tuple((t.dtype, t.device, t.requires_grad) for t in tensors),
@@ -165,7 +150,8 @@ class Compiled(Wrapper):
     def _share_and_compile(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Callable[..., Any]:
-        graphs = survey(self.model, args, kwargs, self._backend, **self._options)
+        # PyTorch compiles graphs one at a time, so trace them all first to divide the budget.
+        graphs = trace(self.model, args, kwargs, need_of, self._backend, **self._options)
         solver = SharingSolver(self._solver, int(self._budget), graphs)
         if sum(graph.calls for graph in graphs) > 1:
             parts = ", ".join(
@@ -173,7 +159,7 @@ class Compiled(Wrapper):
                 + (f" for each of {graph.calls} runs" if graph.calls > 1 else "")
                 for graph in graphs
             )
-            _tell(
+            warn(
                 f"Graph breaks split this model, so its graphs share the budget of "
                 f"{format_size(self._budget)} in proportion to what each would save without one: "
                 f"{parts}. Code that runs outside the graphs is not counted."
@@ -181,9 +167,9 @@ class Compiled(Wrapper):
         return PlannedBackend(self._backend, solver, **self._options).compile(self.model)
 
     def _explain(self, plans: list[Plan]) -> None:
-        """Say when the budget did not lead to a knapsack. Shares of 0 and 1 never need one."""
+        """Warn if PyTorch never called the knapsack. Shares of 0 and 1 do not need it."""
         if not self.plans:
-            _tell(
+            warn(
                 "PyTorch never reached the knapsack, and the budget had no effect: it made no "
                 "graph with a backward pass. That needs a parameter or an input that requires a "
                 "gradient, and a backend that plans memory, such as 'inductor' or 'aot_eager'."
@@ -199,11 +185,7 @@ class Compiled(Wrapper):
                 else "PyTorch counts inputs that it can drop, such as an embedding table, "
                 "as memory gained under a share. To enforce it, give the budget in bytes."
             )
-            _tell(
+            warn(
                 f"PyTorch never reached the knapsack{where}, and saves {format_size(saved)} under "
                 f"a budget of {format_size(allowed)}. {reason}"
             )
-
-
-def _tell(message: str) -> None:
-    warnings.warn(message, stacklevel=2)

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from knaplab.errors import InvalidProblem
+from knaplab.errors import InvalidProblem, PlanWarning
 from knaplab.peak import Step
 from knaplab.problem import Problem
 from knaplab.pytorch import stand_ins
-from knaplab.pytorch.compiler.graphs import Knapsack, describe_call, trace, unpriced_ops
-from knaplab.pytorch.compiler.recording import NoFixedSize, Workspaces, flops, record
+from knaplab.pytorch.compiler.graphs import Knapsack, trace, unpriced_ops
+from knaplab.pytorch.compiler.step_builder import NoFixedSize, Workspaces, build_step, flops
 from knaplab.pytorch.private.dynamo import Backend
-from knaplab.pytorch.private.eager import is_profiling, uncompiled
+from knaplab.pytorch.private.eager import is_profiling, tensors_in, uncompiled
 from knaplab.pytorch.private.partitioner import JointGraph
 
 STARTING_BUDGET = "30%"
@@ -86,7 +86,7 @@ def capture_as(
     fair
         Whether PyTorch's planner prices attention on the CPU as it does on CUDA.
     step_only
-        Find no problems, and insist on one graph with fixed sizes.
+        Skip the knapsacks, and require one graph with fixed sizes.
     """
     if not callable(model):
         raise TypeError(f"model is {model!r:.60}: give a torch.nn.Module or a function.")
@@ -94,7 +94,7 @@ def capture_as(
         raise InvalidProblem(f"stock_budgets is {stock_budgets!r:.60}: give shares from 0 to 1.")
     model = uncompiled(model)
     title = title or getattr(model, "__name__", type(model).__name__)
-    about = describe_call(args, kwargs, backend)
+    about = {"backend": getattr(backend, "__name__", str(backend)), "inputs": _shapes(args, kwargs)}
     tensors = stand_ins.tensors_of(model, (args, kwargs))
     if weights := [tensor for tensor in tensors if tensor.is_floating_point()]:
         about["precision"] = str(max(weights, key=torch.numel).dtype).removeprefix("torch.")
@@ -122,11 +122,8 @@ def capture_as(
         if stock_budgets:
             progress("asking PyTorch's planner for its plan at each budget")
         with nullcontext() if step_only else suppress(NoFixedSize):
-            stock, fused = (
-                graph.stock_cuts(stock_budgets, flops if fair else None),
-                backend == "inductor",
-            )
-            step = record(graph, fused=fused, workspace=workspaces, stock=stock, **described).step
+            stock = graph.stock_cuts(stock_budgets, flops if fair else None)
+            step = build_step(graph, backend == "inductor", stock, workspaces, **described).step
         return problem, unpriced, step
 
     progress("tracing the forward and backward pass")
@@ -149,6 +146,7 @@ def capture_as(
         warnings.warn(
             f"PyTorch prices {', '.join(unpriced)} at 1 FLOP, so plans recompute that work as if "
             "it were free. torch.utils.flop_counter.register_flop_formula gives it a price.",
+            PlanWarning,
             stacklevel=3,
         )
     problems = [problem for problem, _, _ in found if problem]
@@ -163,13 +161,20 @@ def capture_step(
     kwargs: dict[str, Any],
     *,
     backend: Backend = "aot_eager",
-    budgets: Sequence[float] = STOCK_BUDGETS,
     **options: Any,
 ) -> Step:
     """Return the step of a model that is one graph, with what PyTorch saves at each budget."""
-    return capture_as(
-        model, args, kwargs, backend=backend, stock_budgets=budgets, step_only=True, **options
-    ).steps[0]
+    options |= {"stock_budgets": STOCK_BUDGETS, "step_only": True}
+    return capture_as(model, args, kwargs, backend=backend, **options).steps[0]
+
+
+def _shapes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    labelled = [("", value) for value in args] + list(kwargs.items())
+    return ", ".join(
+        f"{label} {list(tensor.shape)}".strip()
+        for label, value in labelled
+        for tensor in tensors_in(value)
+    )
 
 
 def _knapsack_reach(graph: JointGraph) -> float:

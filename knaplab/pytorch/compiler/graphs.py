@@ -1,9 +1,4 @@
-"""Look at each graph that `torch.compile` makes of a model, without compiling or training it.
-
-What a node of a traced graph is: where it came from, and whether it is random or costly.
-
-One graph's knapsack, as a `Problem` in bytes.
-"""
+"""The graphs that `torch.compile` makes of a model: tracing them, and each one's knapsack."""
 
 import operator
 import re
@@ -19,17 +14,18 @@ from knaplab.errors import InvalidProblem
 from knaplab.problem import Problem
 from knaplab.pytorch import stand_ins
 from knaplab.pytorch.private.dynamo import Backend, PlannedBackend, forgetting_shapes
-from knaplab.pytorch.private.eager import tensors_in
+from knaplab.pytorch.private.eager import named_arguments, tensors_in
 from knaplab.pytorch.private.partitioner import (
     Chooser,
     JointGraph,
-    arguments_of,
     is_checkpointed,
     runtime_of,
     runtime_unit,
     size_of,
 )
 from knaplab.pytorch.private.shape_only import is_about_data
+
+T = TypeVar("T")
 
 _COSTLY_NAME = re.compile(r"attention|conv(?!ert)|(mm|mv|dot)$|rnn|lstm|gru|fft|linalg_(?!vector)")
 _OWN_NAMESPACES = {"aten", "prims", "inductor", "_c10d_functional", "c10d_functional"}
@@ -54,7 +50,7 @@ def is_random(node: Node) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return any(is_random(inner) for body in _bodies(node) for inner in body.graph.nodes)
     # Attention and recurrent kernels carry the tag even when their dropout is off.
-    arguments = arguments_of(node)
+    arguments = named_arguments(node.target, node.args, node.kwargs)
     if "attention" in str(node.target):
         return bool(arguments.get("dropout_p", 0))
     return bool(arguments.get("dropout", True)) and arguments.get("train") is not False
@@ -121,7 +117,7 @@ class Knapsack:
     """The items that PyTorch offers, then the random operations that it does not.
 
     PyTorch takes the latter to be free to recompute, so their runtime is 0. They change no optimum,
-    but the memory that they need is on record.
+    but they count against the budget.
     """
 
     def __init__(self, graph: JointGraph, offered: list[Node]) -> None:
@@ -138,7 +134,7 @@ class Knapsack:
 
     @property
     def pinned_bytes(self) -> int:
-        """The memory of what is no item because it is always saved, such as collectives."""
+        """The memory of the nodes that are always saved, and so are not items."""
         return self.graph.bytes_of(outputs_of(self.pinned))
 
     def problem(self, budget: int | str, **descriptions: Any) -> Problem:
@@ -160,12 +156,9 @@ class Knapsack:
         )
 
 
-T = TypeVar("T")
-
-
 @dataclass
 class Traced(Generic[T]):
-    """What was learnt of one graph, and how often one forward pass runs it."""
+    """The result of inspecting one graph, and how often one forward pass runs it."""
 
     result: T
     calls: int = 0
@@ -204,7 +197,7 @@ def trace(
                     "there are none. Build it and its inputs on a real device."
                 ) from error
             raise
-    # An error that was not about missing data comes again here, in its plainest form.
+    # An error that was not about missing data is raised again here, without fake tensors.
     return run(stand_ins.copied)
 
 
@@ -223,7 +216,7 @@ class _Inspector(Chooser, Generic[T]):
 
 
 class _DryBackend(PlannedBackend):
-    """Takes each graph as far as the planner, then runs it uncompiled to get to the next."""
+    """Compiles each graph up to the partitioner, then runs it uncompiled to reach the next."""
 
     def __init__(self, backend: Backend, inspector: _Inspector[Any], **options: Any) -> None:
         super().__init__(backend, inspector, **options)
@@ -243,16 +236,3 @@ class _DryBackend(PlannedBackend):
                 return module(*values)
 
         return run
-
-
-def describe_call(
-    args: tuple[Any, ...], kwargs: dict[str, Any], backend: Backend
-) -> dict[str, str]:
-    """The backend and the shapes of the inputs, for the ``about`` of what was traced."""
-    labelled = [("", value) for value in args] + list(kwargs.items())
-    shapes = (
-        f"{label} {list(tensor.shape)}".strip()
-        for label, value in labelled
-        for tensor in tensors_in(value)
-    )
-    return {"backend": getattr(backend, "__name__", str(backend)), "inputs": ", ".join(shapes)}

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from torch.fx import Graph, Node
 
+from knaplab.errors import PlanWarning
 from knaplab.problem import Problem, Solution
 from knaplab.pytorch.compiler.graphs import Knapsack, outputs_of, random_nodes
 from knaplab.pytorch.private.partitioner import Chooser, JointGraph
@@ -84,7 +85,7 @@ class Solver(Chooser):
     def uuid(self) -> str | None:
         """The cache key: the options, and the code that turns them into a plan.
 
-        A user's function has none, as there is no telling what it depends on.
+        A user's function has none, since its dependencies are unknown.
         """
         if not isinstance(self.name, str):
             return None
@@ -94,11 +95,10 @@ class Solver(Chooser):
         cells = "" if self.cells is None else f", cells={self.cells}"
         return f"Solver({self.name!r}{cells})"
 
-    def _hear_of_region(self, share: float) -> None:
-        warnings.warn(
+    def _warn_of_region_budget(self, share: float) -> None:
+        warn(
             f"The model sets region_activation_memory_budget({share}), which wins over your share "
-            "for the graphs inside it. Remove it, or give kt.compile a budget in bytes.",
-            stacklevel=1,
+            "for the graphs inside it. Remove it, or give kt.compile a budget in bytes."
         )
 
     def choose_cut(self, graph: JointGraph, share: float) -> list[Node]:
@@ -108,11 +108,11 @@ class Solver(Chooser):
         if share == 0 and (random or graph.pinned):
             return self.cut_by_knapsack(graph, 0)
         if share == 1:
-            return self.record(graph, graph.fastest_cut, graph.bytes_of(graph.fastest_cut))
+            return self.add_plan(graph, graph.fastest_cut, graph.bytes_of(graph.fastest_cut))
         self._graph = graph
         try:
             cut = outputs_of(graph.stock_cut(share))
-            return self.record(graph, cut, _in_bytes(share, graph), self._answer)
+            return self.add_plan(graph, cut, _in_bytes(share, graph), self._answer)
         finally:
             self._graph = self._answer = None
 
@@ -139,16 +139,16 @@ class Solver(Chooser):
         knapsack = Knapsack(graph, graph.items)
         solution = self._solve(knapsack, budget)
         cut = graph.cut_without({knapsack.items[item] for item in solution.recomputed})
-        return self.record(graph, cut, budget, (knapsack, solution))
+        return self.add_plan(graph, cut, budget, (knapsack, solution))
 
-    def record(
+    def add_plan(
         self,
         graph: JointGraph,
         cut: list[Node],
         budget: int,
         answer: tuple[Knapsack, Solution] | None = None,
     ) -> list[Node]:
-        """Note a graph's plan, and return its final cut."""
+        """Add a graph's plan to ``plans``, and return its final cut."""
         solution = None
         if answer:
             knapsack, solution = answer
@@ -161,12 +161,11 @@ class Solver(Chooser):
         plan = Plan(budget, graph.bytes_of(cut), solution)
         self.plans.append(plan)
         if plan.saved_bytes > budget and (answer or _only_essentials(graph, cut)):
-            warnings.warn(
+            warn(
                 f"This graph saves {format_size(plan.saved_bytes)}, over its budget of "
                 f"{format_size(budget)}: random operations such as dropout, and operations marked "
                 "as must-save, are always saved, since recomputing them would give wrong "
-                "gradients. Raise the budget, or use less dropout.",
-                stacklevel=1,
+                "gradients. Raise the budget, or use less dropout."
             )
         return cut
 
@@ -179,6 +178,10 @@ class Solver(Chooser):
                 problem.budget,
                 lambda room: solve(split.rest.with_budget(room), self._info, cells=self.cells),
             )
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, PlanWarning, stacklevel=2)
 
 
 def _in_bytes(share: float, graph: JointGraph) -> int:

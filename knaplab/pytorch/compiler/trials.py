@@ -1,4 +1,7 @@
-"""Real training steps under our plans, PyTorch's budgets and a checkpoint of each block."""
+"""Measure real training steps under our plans, PyTorch's budgets and block checkpoints.
+
+``knaplab capture --measure`` and ``knaplab bench peak`` use this.
+"""
 
 import statistics
 from collections.abc import Callable, Iterator
@@ -16,7 +19,7 @@ from knaplab.peak import Step, simulate
 from knaplab.peak.graph.saved_set import PeakPlan, blocks_of
 from knaplab.peak.graph.searching import Search
 from knaplab.peak.graph.step import CHECKPOINT, OURS, STOCK, MeasuredPeak
-from knaplab.pytorch.compiler.recording import flops, record
+from knaplab.pytorch.compiler.step_builder import build_step, flops
 from knaplab.pytorch.compiler.within_peak import RESERVE, WithinPeak
 from knaplab.pytorch.costs import CPU_ATTENTION, attention_flops
 from knaplab.pytorch.measuring import device_of, loss_of, measure_peak, seconds_of
@@ -122,9 +125,9 @@ class _StockChooser(Chooser):
         self.plans: list[PeakPlan] = []
 
     def choose_cut(self, graph: JointGraph, share: float) -> list[torch.fx.Node]:
-        recording = record(graph, fused=False, stock=graph.stock_cuts([share], flops))
-        self.plans.append(simulate(recording.step, recording.step.stock[share]))
-        return recording.nodes_saved_by(self.plans[-1])
+        built = build_step(graph, fused=False, stock=graph.stock_cuts([share], flops))
+        self.plans.append(simulate(built.step, built.step.stock[share]))
+        return built.nodes_saved_by(self.plans[-1])
 
 
 @contextmanager

@@ -1,8 +1,7 @@
-"""`torch.compile` under a limit on the peak: plan by simulation, then prove it by a rehearsal."""
+"""``compile(peak=)``: plan by simulation, then verify by a rehearsal, which is a measured run."""
 
 import copy
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,13 +13,14 @@ from knaplab.errors import InvalidProblem
 from knaplab.peak.graph.saved_set import PeakPlan
 from knaplab.peak.graph.searching import Search, out_of_memory
 from knaplab.pytorch.compiler.capturing import STOCK_BUDGETS
-from knaplab.pytorch.compiler.recording import Recording, Workspaces, flops, record
-from knaplab.pytorch.compiler.wrapper import Wrapper
+from knaplab.pytorch.compiler.solver import warn
+from knaplab.pytorch.compiler.step_builder import StepWithNodes, Workspaces, build_step, flops
 from knaplab.pytorch.measuring import device_of, keeping_random_state, loss_of, peak_of
 from knaplab.pytorch.private.dynamo import (
     Backend,
     NotOneGraph,
     PlannedBackend,
+    Wrapper,
     compiling_for_a_peak,
     one_graph,
     recompile_limit,
@@ -36,6 +36,7 @@ RESERVE = 4096
 # Shares of the limit that the first plan leaves free.
 FUSED_MARGIN = 0.10
 UNREHEARSED_MARGIN = 0.15
+_CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
 _ATTEMPTS, _QUIET_SECONDS = 3, 3
 _USE_CHECKPOINT = "use kt.checkpoint, which needs no compiler and takes any shape"
 
@@ -59,12 +60,11 @@ class WithinPeak(Wrapper):
                 "A peak holds for one graph and one shape, and each new shape gets a new plan: "
                 f"leave out dynamic=True and fullgraph=False, or {_USE_CHECKPOINT}."
             )
-        self._backend = _RehearsingBackend(
-            backend, self._limit, **options | {"dynamic": False, "fullgraph": True}
-        )
+        options = options | {"dynamic": False, "fullgraph": True}
+        self._backend = _RehearsingBackend(backend, self._limit, **options)
         # A tuple hides it from nn.Module, which would list the parameters twice.
         self._compiled = (self._backend.compile(model),)
-        self._has_said: set[str] = set()
+        self._warned_of: set[str] = set()
 
     @property
     def plans(self) -> list[PeakPlan]:
@@ -91,38 +91,39 @@ class WithinPeak(Wrapper):
     def _warn_of_the_loop(self) -> None:
         held = sum(p.grad.nbytes for p in self.parameters() if p.grad is not None)
         if held and (total := held + self._backend.largest_peak) > self._limit:
-            self._say_once(
+            self._warn_once(
                 "accumulation",
                 f"Gradients from an earlier batch take {format_size(held)}. While they accumulate, "
-                f"the peak is about {format_size(total)}, "
-                f"over the limit of {format_size(self._limit)}. "
-                f"Lower peak= by their size, or {_USE_CHECKPOINT}.",
+                f"the peak is about {format_size(total)}, over the limit of "
+                f"{format_size(self._limit)}. Lower peak= by their size, or {_USE_CHECKPOINT}.",
             )
         if len(self._backend.plans) > recompile_limit():
-            self._say_once(
+            self._warn_once(
                 "shapes",
                 f"This model has met {len(self._backend.plans)} kinds of input, and each costs a "
                 f"search and a compilation. Pad the inputs to fewer shapes, or {_USE_CHECKPOINT}.",
             )
 
-    def _say_once(self, topic: str, message: str) -> None:
-        if topic not in self._has_said:
-            self._has_said.add(topic)
-            warnings.warn(message, stacklevel=1)
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
+            warn(message)
 
 
 class _PeakChooser(Chooser):
-    """Plans one graph, again and again: for `target`, or at first for the limit less a margin."""
+    """Plans one graph at each attempt, for ``target``: at first, the limit less a margin."""
 
-    def __init__(
-        self, limit: int, *, fused: bool, replays: bool, progress: Callable[[str], object]
-    ) -> None:
-        self.limit, self.fused, self._replays, self._progress = limit, fused, replays, progress
+    def __init__(self, limit: int, fused: bool, replays: bool, bar: "tqdm[Any]") -> None:
+        self.limit, self.fused, self._replays, self._bar = limit, fused, replays, bar
         self.target: int | None = None
-        self.chosen: list[tuple[Recording, PeakPlan]] = []
+        self.chosen: list[tuple[StepWithNodes, PeakPlan]] = []
         self.can_rehearse = True
         self._workspaces = Workspaces()
         self._stock: dict[float, list[str]] = {}
+
+    def progress(self, stage: str) -> None:
+        self._bar.set_description_str(f"knaplab: {stage}", refresh=False)
+        self._bar.update()
 
     def choose_cut(self, graph: JointGraph, share: float) -> list[fx.Node]:
         if self.chosen:
@@ -133,25 +134,23 @@ class _PeakChooser(Chooser):
         self.can_rehearse = not (self._replays or any(map(_has_effects, graph.graph.nodes)))
         margin = (FUSED_MARGIN * self.fused) if self.can_rehearse else UNREHEARSED_MARGIN
         target = int((self.limit - RESERVE) * (1 - margin)) if self.target is None else self.target
-        recording = record(
-            graph, fused=self.fused, workspace=self._workspaces, stock=self._stock_cuts(graph)
-        )
-        plan = Search(recording.step, progress=lambda: self._progress("searching")).nearest(target)
+        built = build_step(graph, self.fused, self._stock_cuts(graph), self._workspaces)
+        plan = Search(built.step, progress=lambda: self.progress("searching")).nearest(target)
         # Under fusion the simulation can be high, so a near miss gets its rehearsal.
         slack = 1 + margin if self.can_rehearse else 1 - margin
         if plan.peak > (self.limit - RESERVE) * slack:
             raise out_of_memory(self.limit, plan, math.ceil(plan.peak / (1 - margin)) + RESERVE)
         self.target = target
-        self.chosen.append((recording, plan))
-        self._progress("compiling")
-        return recording.nodes_saved_by(plan)
+        self.chosen.append((built, plan))
+        self.progress("compiling")
+        return built.nodes_saved_by(plan)
 
     def _stock_cuts(self, graph: JointGraph) -> dict[float, list[fx.Node]]:
         """PyTorch is asked once. A later attempt has an equal graph, with the same names."""
 
         def budgets() -> Iterator[float]:
             for budget in STOCK_BUDGETS:
-                self._progress(f"asking PyTorch for its plan at a budget of {budget:g}")
+                self.progress(f"asking PyTorch for its plan at a budget of {budget:g}")
                 yield budget
 
         if not self._stock:
@@ -164,63 +163,45 @@ class _PeakChooser(Chooser):
 
 
 class _RehearsingBackend(PlannedBackend):
-    """Hands a compiled graph over only once a real pass of it has stayed within the limit."""
+    """Returns a compiled graph only after a real pass of it has stayed within the limit."""
 
     def __init__(self, backend: Backend, limit: int, **options: Any) -> None:
         super().__init__(backend, None, **options)
         self._limit, self._fused = limit, backend == "inductor"
         graphs = (options.get("options") or {}).get("triton.cudagraphs")
-        self._has_cuda_graphs = bool(graphs) or options.get("mode") in (
-            "reduce-overhead",
-            "max-autotune",
-        )
+        self._has_cuda_graphs = bool(graphs) or options.get("mode") in _CUDA_GRAPH_MODES
         self.plans: list[PeakPlan] = []
         self.largest_peak = 0
 
     def __call__(self, module: fx.GraphModule, inputs: list[Any], **_: Any) -> Any:
-        with tqdm(
-            desc="knaplab", bar_format="{desc} [{elapsed}]", delay=_QUIET_SECONDS, leave=False
-        ) as bar:
+        # The replay of a CUDA graph allocates nothing, so a rehearsal would see nothing.
+        replays = self._has_cuda_graphs and any(tensor.is_cuda for tensor in tensors_in(inputs))
+        layout = "{desc} [{elapsed}]"
+        with tqdm(desc="knaplab", bar_format=layout, delay=_QUIET_SECONDS, leave=False) as bar:
+            chooser = _PeakChooser(self._limit, self._fused, replays, bar)
+            return self._rehearsed(module, inputs, chooser)
 
-            def progress(stage: str) -> None:
-                bar.set_description_str(f"knaplab: {stage}", refresh=False)
-                bar.update()
-
-            # The replay of a CUDA graph allocates nothing, so a rehearsal would see nothing.
-            replays = self._has_cuda_graphs and any(tensor.is_cuda for tensor in tensors_in(inputs))
-            chooser = _PeakChooser(
-                self._limit, fused=self._fused, replays=replays, progress=progress
-            )
-            return self._rehearsed(module, inputs, chooser, progress)
-
-    def _rehearsed(
-        self,
-        module: fx.GraphModule,
-        inputs: list[Any],
-        chooser: _PeakChooser,
-        progress: Callable[[str], None],
-    ) -> Any:
+    def _rehearsed(self, module: fx.GraphModule, inputs: list[Any], chooser: _PeakChooser) -> Any:
         limit = self._limit
         for attempt in range(1, _ATTEMPTS + 2):
             chooser.chosen.clear()
             with compiling_for_a_peak():
                 compiled = self.compile_graph(copy.deepcopy(module), inputs, chooser)
             if not chooser.chosen:
-                _check_no_backward(module, inputs)
+                _check_no_backward(module)
                 return compiled
-            ((recording, plan),) = chooser.chosen
+            ((built, plan),) = chooser.chosen
             if not chooser.can_rehearse:
                 needed = plan.peak
-                warnings.warn(
+                warn(
                     "A step with collectives, side effects or CUDA graphs cannot be rehearsed, "
                     f"so its peak is simulated, not measured: {format_size(plan.peak)}, "
-                    f"which leaves at least {UNREHEARSED_MARGIN:.0%} of the limit free.",
-                    stacklevel=2,
+                    f"which leaves at least {UNREHEARSED_MARGIN:.0%} of the limit free."
                 )
                 break
-            progress("rehearsing")
+            chooser.progress("rehearsing")
             try:
-                needed = _rehearse(compiled, inputs, recording.mutated) + RESERVE // 2
+                needed = _rehearse(compiled, inputs, built.mutated) + RESERVE // 2
             except torch.OutOfMemoryError:  # The device has less room than the limit says.
                 needed = int(limit * (1 + UNREHEARSED_MARGIN))
             if needed <= limit:
@@ -235,12 +216,12 @@ class _RehearsingBackend(PlannedBackend):
 
 
 def _has_effects(node: fx.Node) -> bool:
-    """Whether running a node is felt outside this process's tensors."""
+    """Whether a node communicates with other ranks, or has another side effect."""
     return "c10d" in str(node.target) or "with_effects" in str(node.target)
 
 
-def _check_no_backward(module: fx.GraphModule, inputs: list[Any]) -> None:
-    """A graph may go unplanned only if it has no backward pass."""
+def _check_no_backward(module: fx.GraphModule) -> None:
+    """Raise if a graph that was never partitioned has a backward pass."""
     values = (node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(list(values))):
         raise InvalidProblem(
@@ -250,7 +231,7 @@ def _check_no_backward(module: fx.GraphModule, inputs: list[Any]) -> None:
 
 
 def _rehearse(compiled: Callable[..., Any], inputs: list[Any], mutated: list[fx.Node]) -> int:
-    """Measure a compiled graph on stand-ins, so that no gradient, buffer or hook notices."""
+    """Measure a compiled graph on detached inputs, so that no gradient, buffer or hook is hit."""
     device = device_of(tensors_in(inputs))
     written = {node.meta["val"].shape for node in mutated}
 

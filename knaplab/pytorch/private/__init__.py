@@ -1,6 +1,6 @@
-"""PyTorch's private modules and hooks, a file for each job.
+"""All use of PyTorch's private modules and hooks.
 
-A feature imports only the files that it needs, so a hook that has gone breaks no other feature.
+A feature imports only the files that it needs, so a removed hook breaks no other feature.
 """
 
 import warnings
@@ -24,7 +24,7 @@ def warn_if_untested() -> None:
 
 @contextmanager
 def needed_for(feature: str) -> Iterator[None]:
-    """Turn a missing private name into an error that says which feature it costs."""
+    """Turn a missing private name into an error that names the feature which needs it."""
     try:
         yield
     except (ImportError, AttributeError) as error:

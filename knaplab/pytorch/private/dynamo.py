@@ -1,13 +1,16 @@
-"""`torch.compile` with settings that belong to one model."""
+"""`torch.compile` with settings that apply to one model, and the module that wraps the result."""
 
+import functools
+import inspect
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from unittest import mock
 
 import torch
+from torch import nn
 from torch._dynamo import exc, pgo
 from torch._functorch import config
 from torch._functorch._aot_autograd import graph_compile
@@ -57,7 +60,7 @@ def one_graph() -> Iterator[None]:
     A backend's own error is raised without Dynamo's wrapper.
     """
     dynamo = torch._dynamo.config
-    # transformers adds warning_once to the class. Dynamo can put off a function, but not a method.
+    # transformers adds warning_once to the class. Dynamo can defer a function, but not a method.
     methods = {getattr(logging.Logger, name, None) for name in _LOGGING} - {None}
     functions = {print, warnings.warn, *(getattr(logging, name) for name in _LOGGING[:5])}
     try:
@@ -77,9 +80,8 @@ def one_graph() -> Iterator[None]:
         if type(inner).__module__.startswith("knaplab"):
             raise inner from None
         if isinstance(inner, GuardOnDataDependentSymNode):
-            raise NotOneGraph(
-                "a tensor's size is not fixed, because it depends on the data"
-            ) from error
+            cause = "a tensor's size is not fixed, because it depends on the data"
+            raise NotOneGraph(cause) from error
         raise
     except (exc.Unsupported, exc.UserError) as error:
         raise NotOneGraph(f"it breaks the graph ({str(error).splitlines()[0]})") from error
@@ -100,8 +102,9 @@ class PlannedBackend:
         self, backend: Backend, chooser: Chooser | None, share: float = 1.0, **options: Any
     ) -> None:
         settings = options.get("mode"), options.get("options"), options.get("dynamic")
-        known = torch.compiler.list_backends(exclude_tags=())
-        if isinstance(backend, str) and backend not in known:
+        if isinstance(backend, str) and backend not in torch.compiler.list_backends(
+            exclude_tags=()
+        ):
             raise InvalidProblem(
                 f"backend is {backend!r}: give one such as 'inductor' or 'aot_eager'."
             )
@@ -134,9 +137,8 @@ class PlannedBackend:
             BUFFERS.reset(token)
 
         def with_copies(*values: Any) -> Any:
-            return compiled(
-                *(v.clone() if n in buffers.to_copy else v for n, v in enumerate(values))
-            )
+            copied = (v.clone() if n in buffers.to_copy else v for n, v in enumerate(values))
+            return compiled(*copied)
 
         return with_copies if buffers.to_copy else compiled
 
@@ -147,3 +149,41 @@ class PlannedBackend:
     def reset(self) -> None:
         """Pass `torch.compiler.reset` on, which frees CUDA graphs."""
         self._compile.reset()
+
+
+class Wrapper(nn.Module):
+    """What `compile` returns. Call it like the model, whose attributes it passes on.
+
+    The original is ``model``: save that one's ``state_dict``. The wrapper can load either's.
+    """
+
+    def __init__(self, model: Callable[..., Any], *settings: Any) -> None:
+        """``settings`` are the subclass's other arguments, from which a copy is made."""
+        super().__init__()
+        self.model, self._settings = model, settings
+        self.training = getattr(model, "training", True)
+        # Trainers read the signature, to learn which columns of their data the model takes.
+        forward = self.forward = functools.partial(type(self).forward, self)
+        with suppress(TypeError, ValueError):
+            vars(forward)["__signature__"] = inspect.signature(getattr(model, "forward", model))
+
+    def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
+        """A copy wraps a copy of the model, and compiles anew."""
+        return type(self), (self.model, *self._settings)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        """Also accept the model's own keys, which lack the wrapper's prefix "model."."""
+        own = self.model.state_dict() if isinstance(self.model, nn.Module) else {}
+        inner = f"{prefix}model."
+        if sum(prefix + key in state for key in own) > sum(inner + key in state for key in own):
+            mine = {key: state.pop(key) for key in list(state) if key.startswith(prefix)}
+            state |= {inner + key.removeprefix(prefix): each for key, each in mine.items()}
+        super()._load_from_state_dict(state, prefix, *others)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "model":
+                raise
+            return getattr(self.model, name)

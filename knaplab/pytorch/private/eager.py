@@ -1,11 +1,4 @@
-"""The tensors in modules and in nested arguments, and what an operator's schema says.
-
-What autograd's engine is doing at this moment, and whether DataParallel made a module.
-
-How FSDP2 is set to run a model.
-
-The CPU's allocations, as PyTorch's profiler sees them.
-"""
+"""Private details of eager mode: pytrees, modules, operator schemas, autograd and FSDP2."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -17,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 
 def leaves_in(tree: Any) -> list[Any]:
-    """All that nested tuples, lists, dicts and Hugging Face outputs hold."""
+    """The values inside nested tuples, lists, dicts and Hugging Face outputs."""
     return tree_leaves(tree)
 
 
@@ -36,7 +29,7 @@ def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
 
 
 def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
-    """The model inside `torch.compile`'s wrapper, whose own backend would win over ours."""
+    """Unwrap a model from `torch.compile`, whose backend would override ours."""
     return getattr(model, "_orig_mod", model)
 
 
@@ -46,7 +39,7 @@ def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
 
 
 def named_arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    """The arguments that a call of an operator spells out, by name."""
+    """The explicit arguments of a call of an operator, by name."""
     names = (argument.name for argument in operator._schema.arguments)
     return dict(zip(names, args, strict=False)) | dict(kwargs)
 
@@ -63,7 +56,7 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 
 def running_backward() -> int | None:
-    """The number of the backward pass that this thread is in."""
+    """The id of the backward pass that this thread is running, if any."""
     number = torch._C._current_graph_task_id()
     return None if number < 0 else number
 
@@ -73,11 +66,12 @@ def retains_graph() -> bool:
 
 
 def is_replica(module: nn.Module) -> bool:
+    """Whether DataParallel made this module."""
     return "_is_replica" in vars(module)
 
 
 class Sharding(NamedTuple):
-    """See `Loop`. ``dtype`` is the one that weights are gathered in, where a policy names one."""
+    """How FSDP2 runs a model, as in `Loop`. ``dtype`` is that of gathered weights, if it is set."""
 
     shards: int
     is_unsynced: bool
@@ -86,21 +80,21 @@ class Sharding(NamedTuple):
 
 
 def sharding_of(modules: list[nn.Module], blocks: Sequence[str] = ()) -> Sharding:
-    """``modules`` are a model's, the model first.
+    """Read FSDP2's settings from a model's modules, of which the model itself is the first.
 
-    Weights outside its ``blocks`` count as gathered in any case, as accelerate keeps a head's.
+    Weights outside ``blocks`` always count as gathered, since accelerate keeps a head's so.
     """
-    states = [getattr(type(module), "_get_fsdp_state", _no_state)(module) for module in modules]
     groups = [
         (group, module)
-        for state, module in zip(states, modules, strict=True)
-        if state
-        for group in state._fsdp_param_groups
+        for module in modules
+        if hasattr(type(module), "_get_fsdp_state")
+        for group in cast(Any, module)._get_fsdp_state()._fsdp_param_groups
     ]
     dtypes = (group.mp_policy.param_dtype for group, _ in groups)
     gathered = [module for group, module in groups if not _reshards(group)]
     gathered = [module for module in gathered if module is not modules[0]]
-    in_blocks = _modules_in(modules[0], blocks) if gathered else set()
+    named = dict(modules[0].named_modules()) if gathered else {}
+    in_blocks = {module for path in blocks if path in named for module in named[path].modules()}
     return Sharding(
         max((getattr(group.mesh_info, "shard_mesh_size", 1) for group, _ in groups), default=1),
         any(not group.reduce_grads for group, _ in groups),
@@ -109,17 +103,8 @@ def sharding_of(modules: list[nn.Module], blocks: Sequence[str] = ()) -> Shardin
     )
 
 
-def _modules_in(model: nn.Module, blocks: Sequence[str]) -> set[nn.Module]:
-    named = dict(model.named_modules())
-    return {module for path in blocks if path in named for module in named[path].modules()}
-
-
 def _reshards(group: Any) -> bool:
     return bool(group.reshard_after_backward and group.post_forward_mesh_info == group.mesh_info)
-
-
-def _no_state(_: nn.Module) -> None:
-    return None
 
 
 def is_profiling() -> bool:
@@ -132,11 +117,8 @@ def cpu_allocations(run: Callable[[], object]) -> list[int]:
     # The newer profiler writes to stderr each time that it starts and stops.
     profiler, autograd = torch._C._profiler, cast(Any, torch._C._autograd)
     only_memory = False, True, False, False, False
-    autograd._enable_profiler_legacy(
-        profiler.ProfilerConfig(
-            profiler.ProfilerState.CPU, *only_memory, profiler._ExperimentalConfig()
-        )
-    )
+    state, experimental = profiler.ProfilerState.CPU, profiler._ExperimentalConfig()
+    autograd._enable_profiler_legacy(profiler.ProfilerConfig(state, *only_memory, experimental))
     try:
         run()
     finally:

@@ -1,10 +1,8 @@
-"""The step of `torch.compile` that chooses what to save.
+"""PyTorch's partitioner: the stage of `torch.compile` that chooses what to save.
 
-PyTorch's knapsack hook is not enough to keep gradients right: the partitioner redraws random
-operations in plans that never reach the knapsack. So this module also wraps the step that chooses
-what to save. The wrapper does nothing unless the configured solver is a `Chooser`.
-
-What the partitioner knows about a node of a traced graph.
+PyTorch's knapsack hook is not enough to keep gradients right, because the partitioner redraws
+random operations in plans that never reach the knapsack. So importing this module also wraps
+``choose_saved_values_set``. The wrapper does nothing unless the configured solver is a `Chooser`.
 """
 
 from abc import abstractmethod
@@ -17,7 +15,6 @@ from unittest import mock
 
 import torch
 from torch._functorch import config, partitioners
-from torch._functorch._activation_checkpointing.knapsack import dp_knapsack
 from torch._functorch.partitioners import (
     MinCutOptions,
     NodeInfo,
@@ -34,7 +31,8 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils.checkpoint import CheckpointPolicy
 
 from knaplab.pytorch.costs import CPU_ATTENTION
-from knaplab.pytorch.private.eager import named_arguments
+
+_NEVER_REACHES_BACKWARD = 10**9
 
 
 def size_of(node: Node) -> int:
@@ -55,11 +53,6 @@ def runtime_unit() -> str:
     """The unit of the runtime estimator in use, where it is known."""
     estimator = config.activation_memory_budget_runtime_estimator
     return "FLOPs" if estimator == "flops" else "ms" if estimator == "profile" else ""
-
-
-def arguments_of(node: Node) -> dict[str, Any]:
-    """The arguments that an operator's node spells out, by name."""
-    return named_arguments(node.target, node.args, node.kwargs)
 
 
 def is_checkpointed(node: Node) -> bool:
@@ -87,9 +80,6 @@ def is_mutation(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
-_NEVER_REACHES_BACKWARD = 10**9
-
-
 class JointGraph:
     """One graph's forward and backward pass, before they are cut apart.
 
@@ -105,7 +95,7 @@ class JointGraph:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
     def _readers_of_overwritten_inputs(self) -> list[Node]:
-        """Recomputed, these would see a buffer's new value, as in spectral norm.
+        """Nodes that would read a buffer's new value if recomputed, as in spectral norm.
 
         Batch norm writes to its statistics but does not use them, so it is safe to recompute.
         """
@@ -120,9 +110,9 @@ class JointGraph:
         ]
 
     def buffers_at_risk(self, buffers: Collection[int]) -> dict[Node, int]:
-        """Those of these inputs that only recomputing would read in the backward pass.
+        """The buffers that the backward pass reads only to recompute, with their input indices.
 
-        A buffer may change before then, and eager mode's gradients would not notice.
+        Such a buffer may change before then, which would not affect eager mode's gradients.
         """
         returned = self.graph.output_node().meta.get("desc") or ()
         written = {each.mutated_input for each in returned if hasattr(each, "mutated_input")}
@@ -157,7 +147,7 @@ class JointGraph:
         return bool(node.dist_from_bw < _NEVER_REACHES_BACKWARD)  # type: ignore[attr-defined]
 
     def protect(self, nodes: Iterable[Node]) -> None:
-        """Let no cut recompute these nodes, unless the knapsack gives them up as items."""
+        """Forbid recomputing these nodes, except as items that the knapsack leaves out."""
         kinds = partitioners.get_default_op_list()
         for node in nodes:
             if not (kinds.is_random(node) or kinds.is_compute_intensive(node)):
@@ -271,32 +261,24 @@ def _is_pinned(node: Node) -> bool:
 class Chooser(CustomKnapsackSolver):
     """A knapsack solver that is asked about every graph, at every budget."""
 
-    def _hear_of_region(self, share: float) -> None:
-        """The model's ``region_activation_memory_budget`` has replaced the configured share."""
+    def _warn_of_region_budget(self, share: float) -> None:
+        """Called when the model's ``region_activation_memory_budget`` overrides the share."""
 
     @abstractmethod
     def choose_cut(self, graph: JointGraph, share: float) -> list[Node]:
         """Return what to save, given the ``activation_memory_budget`` in force."""
 
-    def __call__(
-        self,
-        memory: list[float],
-        joint_graph: Graph,
-        max_memory: float,
-        node_info: Any,
-        all_recomputable_banned_nodes: list[Node],
-    ) -> tuple[list[int], list[int]]:
-        """Answer the knapsack of `JointGraph.stock_cut` as PyTorch's default solver does."""
-        runtimes = [runtime_of(node) for node in all_recomputable_banned_nodes]
-        return dp_knapsack(memory, runtimes, max_memory)[1:]
+    def __call__(self, *args: Any, **kwargs: Any) -> tuple[list[int], list[int]]:
+        """PyTorch's knapsack hook. Only `JointGraph.stock_cut` with a share below 1 calls it."""
+        raise NotImplementedError
 
     def uuid(self) -> str | None:
-        """Have no cache key, so that no cached plan can stand in for this one."""
+        """No cache key, so that a cached plan never replaces this one."""
         return None
 
 
 class Buffers(NamedTuple):
-    """The places of the buffers among a graph's inputs, and of those that its plan needs copied."""
+    """The indices of the buffers among a graph's inputs, and of those that must be copied."""
 
     all: set[int]
     to_copy: set[int]
@@ -316,7 +298,7 @@ def _choose_cut(joint_graph: Graph, node_info: NodeInfo, memory_budget: float = 
     if not (isinstance(chooser, Chooser) and 0 <= memory_budget <= 1):
         return choose_saved_values_set(joint_graph, node_info, memory_budget)
     if memory_budget != config.activation_memory_budget:
-        chooser._hear_of_region(memory_budget)
+        chooser._warn_of_region_budget(memory_budget)
     # PyTorch takes cuDNN's attention, the default on an H100, to be free to recompute.
     costly = _with_costly(torch.ops.aten._scaled_dot_product_cudnn_attention)
     with mock.patch.object(partitioners, "get_default_op_list", costly):
@@ -329,10 +311,8 @@ def _choose_cut(joint_graph: Graph, node_info: NodeInfo, memory_budget: float = 
     return cut
 
 
-# Were the wrapper never called, dropout would be redrawn in silence.
-if (
-    "choose_saved_values_set"
-    not in partitioners.min_cut_rematerialization_partition.__code__.co_names
-):
+# If PyTorch stopped calling the wrapper, dropout would be redrawn without any error.
+_partition = partitioners.min_cut_rematerialization_partition
+if "choose_saved_values_set" not in _partition.__code__.co_names:
     raise ImportError("the partitioner no longer calls choose_saved_values_set")
 partitioners.choose_saved_values_set = _choose_cut

@@ -1,9 +1,7 @@
-"""Tensors with a shape and a device but no data, and a mode that sees every operator.
+"""Tensors with a shape and a device but no data: ours, and the compiler's fake tensors.
 
-The compiler's fake tensors would not do here. Libraries take another path when they see one, as
-transformers does for its masks, and they are several times slower.
-
-The compiler's tensors without data.
+An eager step is traced on `ShapeOnly` tensors. Fake tensors are several times slower, and
+libraries take another path when they see one, as transformers does for its masks.
 """
 
 from contextlib import AbstractContextManager
@@ -24,7 +22,7 @@ __all__ = ["NeedsData", "ShapeOnly", "Storage", "TensorLayout", "TorchDispatchMo
 
 
 class NeedsData(Exception):
-    """Something depends on values that a hollow tensor does not have."""
+    """Something depends on values that a shape-only tensor does not have."""
 
 
 class TensorLayout(NamedTuple):
@@ -61,7 +59,7 @@ class Storage:
 
 
 class ShapeOnly(Tensor):
-    """Only a dispatch mode can compute with one."""
+    """A tensor without data. Only a dispatch mode can compute with one."""
 
     layout_: TensorLayout
     storage_: Storage
@@ -85,7 +83,7 @@ class ShapeOnly(Tensor):
             self.layout_, self.storage_ = value.layout_, value.storage_
 
     def data_ptr(self) -> int:
-        """Triton's kernels, for one, ask for this, and would follow a null pointer."""
+        """Refuse, since a kernel such as Triton's would follow a null pointer."""
         raise NeedsData("a kernel that reads its address")
 
     @classmethod
@@ -96,7 +94,7 @@ class ShapeOnly(Tensor):
         )
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Hollow({self.layout_.shape}, {self.dtype})"
+        return f"ShapeOnly({self.layout_.shape}, {self.dtype})"
 
 
 def fake_mode() -> FakeTensorMode:
@@ -107,7 +105,7 @@ def fake_mode() -> FakeTensorMode:
 
 
 def real_tensors() -> AbstractContextManager[Any]:
-    """Leave the mode without data in which the compiler runs."""
+    """Suspend the fake-tensor mode in which the compiler runs."""
     return unset_fake_temporarily()
 
 

@@ -1,4 +1,4 @@
-"""The "Will it fit?" tab."""
+"""The "Will it fit?" tab: a model, a batch and a device, and a plan that fits."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,9 +11,8 @@ from knaplab import formats
 from knaplab.experiments.display import markup
 from knaplab.peak.catalogue import CARDS
 from knaplab.peak.fit import Answer
-from knaplab.problem import Problem
 from knaplab.ui.fit import charts
-from knaplab.ui.fit.state import FitState, FitSurvey
+from knaplab.ui.fit.state import FitDetails, FitState
 from knaplab.ui.race import RacePanel
 from knaplab.ui.shared.browser import Chart, Download, Upload
 from knaplab.ui.shared.controls import (
@@ -46,13 +45,8 @@ class FitPanel(Panel):
     def __init__(self) -> None:
         super().__init__()
         state = self.state = FitState()
-        self.race: Callable[[Problem], None] = self._race_below
-        self._tokens = text(
-            state,
-            "tokens",
-            "Tokens",
-            "Of each sequence. For the longest, press Use the most tokens.",
-        )
+        hint = "Of each sequence. For the longest, press Use the most tokens."
+        self._tokens = text(state, "tokens", "Tokens", hint)
         self._images = text(state, "images", "Images", "In each sequence. Tokens includes theirs.")
         self._lora = [
             text(state, "rank", "LoRA rank", "The rank of each adapter"),
@@ -62,37 +56,27 @@ class FitPanel(Panel):
         self._card = Menu(
             state, "Card", "A common GPU", lambda name: state.turn(memory=name) if name else None
         )
-        self._trace = button(
-            state, "Trace", "Trace the model for these dials", state.trace, "primary"
-        )
+        hint = "Trace the model for these dials"
+        self._trace = button(state, "Trace", hint, state.trace, "primary")
         self._stop = button(state, "Stop", "End the trace", state.stop, "small")
+        hint = "Of those that fit"
         self._largest = button(
-            state, "Use the largest batch", "Of those that fit", state.use_largest_batch, "small"
+            state, "Use the largest batch", hint, state.use_largest_batch, "small"
         )
         self._longest = button(
-            state, "Use the most tokens", "Of those that fit", state.use_longest_tokens, "small"
+            state, "Use the most tokens", hint, state.use_longest_tokens, "small"
         )
         self._routes = [
             button(state, "Route", "Turn the dials to this", partial(self._take_route, number))
             for number in range(_MOST_ROUTES)
         ]
-        self._to_race = button(
-            state,
-            "Race this knapsack",
-            "Send it to the solvers",
-            lambda: self.race(state.current().plan().problem),
-            "small",
-        )
+        hint = "Send it to the solvers"
+        self._to_race = button(state, "Race this knapsack", hint, self._send_to_race, "small")
+        plan_file = partial(self._file, "plan.json", formats.dumps)
+        code_file = partial(self._file, "checkpoints.py", lambda plan: plan.code().encode())
         self._saves = [
-            Download(
-                state, "Plan JSON", "For kt.apply", lambda: self._file("plan.json", formats.dumps)
-            ),
-            Download(
-                state,
-                "Plain code",
-                "apply(model), with only torch",
-                lambda: self._file("checkpoints.py", lambda plan: plan.code().encode()),
-            ),
+            Download(state, "Plan JSON", "For kt.apply", plan_file),
+            Download(state, "Plain code", "apply(model), with only torch", code_file),
         ]
         self._status, self._verdict, self._figures, self._snippet, self._assumed = (
             widgets.HTML() for _ in range(5)
@@ -113,12 +97,8 @@ class FitPanel(Panel):
             self._assumed,
         ).add_class("knap")
         headline = box("stack", self._verdict, box("row", self._status, self._trace, self._stop))
-        bench = box(
-            "bench",
-            self._dials(),
-            headline.add_class("knap-headline"),
-            results(state, self._answer),
-        )
+        headline.add_class("knap-headline")
+        bench = box("bench", self._dials(), headline, results(state, self._answer))
         self.show(state, self._draw, bench.add_class("knap-fitting"), self._below)
 
     @property
@@ -127,12 +107,13 @@ class FitPanel(Panel):
         return self.state.current()
 
     def _dials(self) -> widgets.VBox:
-        """The common ones come first."""
+        """The card of dials, with the common ones first."""
         state = self.state
         hub = text(state, "hub_name", "Hugging Face name", "Another model, such as Qwen/Qwen3-4B")
         hub.continuous_update = True  # So that Fetch sees what was just typed.
         fetch = button(state, "Fetch that name", "Only its configuration", state.fetch, "small")
         hub.on_msg(lambda _, sent, __: fetch.click() if sent.get("event") == "submit" else None)
+        upload = Upload(state, state.upload, "A Hugging Face configuration", "Upload a config.json")
         return box(
             "card",
             choice(state, "model", "Model", "A bundled model, or one of your own"),
@@ -158,38 +139,33 @@ class FitPanel(Panel):
             ).add_class("knap-solvers"),
             box("row", self._largest, self._longest),
             hub,
-            box(
-                "row",
-                fetch,
-                Upload(state, state.upload, "A Hugging Face configuration", "Upload a config.json"),
-            ),
+            box("row", fetch, upload),
         )
 
     def _take_route(self, number: int) -> None:
-        for route in self.state.survey.routes[number : number + 1]:
+        for route in self.state.details.routes[number : number + 1]:
             self.state.take_route(route)
 
     def _file(self, ending: str, write: Callable[[Any], bytes]) -> tuple[str, bytes]:
         answer = self.state.current()
         asked = answer.question
-        shape = (
-            f"{asked.batch}x{asked.tokens}" if answer.model.most_tokens else f"{asked.batch} images"
-        )
-        return file_name(
-            f"{answer.model.title} {shape} {format_size(asked.memory)}", ending
-        ), write(answer.plan())
+        shape = f"x{asked.tokens}" if answer.model.most_tokens else " images"
+        subject = f"{answer.model.title} {asked.batch}{shape} {format_size(asked.memory)}"
+        return file_name(subject, ending), write(answer.plan())
 
-    def _race_below(self, problem: Problem) -> None:
-        """Outside the dashboard there is no Race tab, so one opens here."""
-        self._below.children = self._below.children or [RacePanel()]
-        self._below.children[0].state.receive(problem)
+    def _send_to_race(self) -> None:
+        problem = self.state.current().plan().problem
+        if self.state.uploads.send_to_race:
+            self.state.uploads.send_to_race(problem)
+        else:  # Outside the dashboard there is no Race tab, so one opens below.
+            self._below.children = self._below.children or [RacePanel()]
+            self._below.children[0].state.adopt(problem)
 
     def _draw(self) -> None:
         state, model = self.state, self.state.models[self.state.model]
-        answer = None if state.fault else state.answer
-        card = (
-            (state.memory if state.memory in CARDS else "") if state.fault else state.question.card
-        )
+        answer = None if state.dial_error else state.answer
+        typed = state.memory if state.memory in CARDS else ""
+        card = typed if state.dial_error else state.question.card
         self._card.offer([("Any, by its size", ""), *_CARDS], card)
         self._tokens.disabled = bool(model.architecture) and not model.most_tokens
         for field in self._lora:
@@ -215,7 +191,7 @@ class FitPanel(Panel):
         if state.running:
             doing = "Stopping" if state.is_stopping else f"Tracing {state.tracing[:80]}"
             return markup.progress(doing, state.traced or None)
-        if state.answer or state.fault:
+        if state.answer or state.dial_error:
             return ""
         if not state.can_trace:
             return markup.paragraph("Upload another file, or choose a model.")
@@ -224,31 +200,26 @@ class FitPanel(Panel):
         return markup.paragraph(f"{model.title} has not been fetched from Hugging Face yet.")
 
     def _draw_answer(self, answer: Answer) -> None:
-        survey = self.state.survey
-        self._verdict.value = markup.paragraph(
-            survey.sentence or answer.sentence(with_change=False), "verdict"
-        )
+        details = self.state.details
+        sentence = details.sentence or answer.sentence(with_change=False)
+        self._verdict.value = markup.paragraph(sentence, "verdict")
         set_visible(self._ways, not answer.fits)
-        for control, route in zip_longest(self._routes, survey.routes):
+        for control, route in zip_longest(self._routes, details.routes):
             control.description = route.words if route else ""
             set_visible(control, route is not None)
-        self._figures.value = markup.tiles(_tiles(answer, survey))
-        self._curve.figure, self._sizes.figure = (
-            charts.tradeoff(answer, survey),
-            charts.sizes(answer, survey),
-        )
+        self._figures.value = markup.tiles(_tiles(answer, details))
+        self._curve.figure = charts.tradeoff(answer, details)
+        self._sizes.figure = charts.sizes(answer, details)
         if answer is not self._drawn:
             self._drawn = answer
-            self._device.figure, self._timeline.figure = (
-                charts.device(answer),
-                charts.timeline(answer),
-            )
+            self._device.figure = charts.device(answer)
+            self._timeline.figure = charts.timeline(answer)
             self._assumed.value = markup.bullets("This estimate assumes", answer.assumptions())
 
 
-def _tiles(answer: Answer, survey: FitSurvey) -> list[tuple[str, str, str]]:
+def _tiles(answer: Answer, details: FitDetails) -> list[tuple[str, str, str]]:
     def limit(name: str) -> str:
-        value = survey.limits.get(name, "…")
+        value = details.limits.get(name, "…")
         return f"{value:,}" if isinstance(value, int) else value or "none"
 
     tensors, whole = "of tensors, estimated", answer.but(chunks=False)

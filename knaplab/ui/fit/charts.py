@@ -6,7 +6,7 @@ from knaplab.experiments.display import style
 from knaplab.experiments.display.style import NEUTRAL, SAVED, Figure, Part
 from knaplab.peak.fit import Answer
 from knaplab.peak.fit.answer import UPDATE
-from knaplab.ui.fit.state import FREELY, NOT_AT_ALL, WITH_A_PLAN, Cost, FitSurvey
+from knaplab.ui.fit.state import FREELY, NOT_AT_ALL, WITH_A_PLAN, Cost, FitDetails
 from knaplab.ui.shared.memory_charts import (
     KIND_COLOURS,
     LEGEND_BELOW,
@@ -41,7 +41,7 @@ def timeline(answer: Answer) -> Figure:
     """All of the device through both passes and the optimizer's update."""
     usage, device, structure = answer.usage, answer.device, answer.planner.trace.structure
     count = usage.timeline.count
-    moments = np.searchsorted(usage.timeline.of_operation, np.arange(count), "right") - 1
+    operations = np.searchsorted(usage.timeline.of_operation, np.arange(count), "right") - 1
     is_update = np.arange(int(count * (1 + _UPDATE_SHARE))) >= count
     constant = {
         "reserve": device.reserve,
@@ -54,11 +54,11 @@ def timeline(answer: Answer) -> Figure:
     kinds["gradient"][is_update] = answer.gradient_bytes
     kinds[UPDATE] = is_update * (device.update - answer.gradient_bytes)
 
-    def describe(point: int) -> str:
-        if is_update[point]:
+    def describe(position: int) -> str:
+        if is_update[position]:
             return f"the {UPDATE}"
-        moment = moments[point]
-        return f"{structure.ops[moment]} in {structure.modules[moment] or 'the loss'}"
+        op = operations[position]
+        return f"{structure.ops[op]} in {structure.modules[op] or 'the loss'}"
 
     memory, name = answer.question.memory, answer.question.card or "device"
     figure = stacked_timeline(
@@ -69,19 +69,19 @@ def timeline(answer: Answer) -> Figure:
         memory,
         memory,
         name,
+        lambda peak: f"{format_size(peak)} with the reserve",
     )
-    mark = figure["data"][-1]
-    mark["text"] = [f"{format_size(mark['y'][0])} with the reserve"]
     figure["layout"]["shapes"].append(style.rule("x", count, "update"))
     return figure
 
 
-def tradeoff(answer: Answer, survey: FitSurvey) -> Figure:
+def tradeoff(answer: Answer, details: FitDetails) -> Figure:
     title = "Added time against memory (estimate)"
-    if not survey.curve:
+    if not details.curve:
         return style.empty(title, _WAITING, 380)
 
     def points(name: str, rows: list[Cost], colour: str, symbol: str, size: int) -> Part:
+        outline = {"width": 2, "color": colour}
         return {
             "name": name,
             "x": [row.bytes for row in rows],
@@ -92,29 +92,23 @@ def tradeoff(answer: Answer, survey: FitSurvey) -> Figure:
                 for row in rows
             ],
             "mode": "lines+markers" if len(rows) > 1 else "markers",
-            "marker": {
-                "color": colour,
-                "symbol": symbol,
-                "size": size,
-                "line": {"width": 2, "color": colour},
-            },
+            "marker": {"color": colour, "symbol": symbol, "size": size, "line": outline},
             "cliponaxis": False,
             "hovertemplate": f"{name}: %{{text}}<extra></extra>",
         }
 
-    traces = [points("planned", survey.curve, SAVED, "circle", 3)]
-    for (name, point), symbol in zip(survey.rivals.items(), ("square", "diamond"), strict=True):
+    traces = [points("planned", details.curve, SAVED, "circle", 3)]
+    for (name, point), symbol in zip(details.rivals.items(), ("square", "diamond"), strict=True):
         traces.append(points(name, [point], "#D55E00", symbol, 9))
     if answer.fits:
         chosen = Cost(answer.bytes, answer.seconds, answer.recompute)
         traces.append(points("this plan", [chosen], SAVED, "circle-open", 16))
     usable = answer.question.memory - answer.reserve
+    widest = max(usable, answer.bytes_without_checkpoints)
     return style.figure(
         title,
         traces,
-        style.size_axis(
-            "Tensors on the device", 1.08 * max(usable, answer.bytes_without_checkpoints), 5
-        ),
+        style.size_axis("Tensors on the device", 1.08 * widest, 5),
         {"title": {"text": "Added to a step (ms)"}, "rangemode": "tozero"},
         shapes=[style.rule("x", usable, "device, less the reserve")] if usable > 0 else [],
         height=380,
@@ -123,11 +117,11 @@ def tradeoff(answer: Answer, survey: FitSurvey) -> Figure:
     )
 
 
-def sizes(answer: Answer, survey: FitSurvey) -> Figure:
+def sizes(answer: Answer, details: FitDetails) -> Figure:
     title = "Which batches fit (estimate)"
-    if not survey.verdicts:
+    if not details.verdicts:
         return style.empty(title, _WAITING, 380)
-    batches, lengths = (sorted({size[side] for size in survey.verdicts}) for side in (0, 1))
+    batches, lengths = (sorted({size[side] for size in details.verdicts}) for side in (0, 1))
 
     def marks(name: str, shapes: list[tuple[int, int]], marker: Part) -> Part:
         x, y = [batches.index(batch) for batch, _ in shapes], [lengths.index(n) for _, n in shapes]
@@ -140,14 +134,10 @@ def sizes(answer: Answer, survey: FitSurvey) -> Figure:
             "hoverinfo": "name",
         }
 
-    traces = [
-        marks(
-            verdict,
-            [at for at, found in survey.verdicts.items() if found == verdict],
-            {"color": colour, "symbol": symbol, "size": 15},
-        )
-        for verdict, (colour, symbol) in _VERDICT_MARKS.items()
-    ]
+    traces = []
+    for verdict, (colour, symbol) in _VERDICT_MARKS.items():
+        shapes = [shape for shape, found in details.verdicts.items() if found == verdict]
+        traces.append(marks(verdict, shapes, {"color": colour, "symbol": symbol, "size": 15}))
     ring = {"color": NEUTRAL, "symbol": "square-open", "size": 28, "line": {"width": 2}}
     traces.append(marks("your dials", [(answer.question.batch, answer.question.tokens)], ring))
     tokens = style.steps_axis("Tokens", lengths) | {"visible": bool(answer.model.most_tokens)}

@@ -1,9 +1,5 @@
-"""The dials of a training set-up, the models to choose from, and the answer.
+"""The dials of "Will it fit?", the models to choose from, and the answer."""
 
-The figures around an answer that take longer than a dial may.
-"""
-
-import asyncio
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -20,19 +16,18 @@ from knaplab.peak.checkpoints.choices import Choice, Splits
 from knaplab.peak.checkpoints.device import OPTIMIZERS
 from knaplab.peak.checkpoints.splitting import WHOLE
 from knaplab.peak.fit import Answer, Model, Question, loading, models, question
-from knaplab.peak.fit.question import MOST_BATCH
 from knaplab.peak.fit.suggestions import Route
 from knaplab.solvers.support.child import Stopped
 from knaplab.ui.shared import fields
-from knaplab.ui.shared.fields import read_card
 from knaplab.ui.shared.panel_state import OWN, PanelState
 
 FREELY, WITH_A_PLAN, NOT_AT_ALL = "fits freely", "fits with a plan", "does not fit"
 _CURVE_POINTS = 12
+_UPLOAD = "upload "  # The prefix of an uploaded model's key. No name on the Hub has a space.
 
 
 class Cost(NamedTuple):
-    """Some choices' bytes of tensors, the time that they add, and their share of the FLOPs."""
+    """A plan's bytes of tensors, the seconds that it adds, and its share of FLOPs recomputed."""
 
     bytes: int
     seconds: float
@@ -40,8 +35,11 @@ class Cost(NamedTuple):
 
 
 @dataclass
-class FitSurvey:
-    """``limits`` holds those of the answer's largest batch, length and smallest card so far."""
+class FitDetails:
+    """The figures around an answer that are too slow to compute while a dial moves.
+
+    ``limits`` has the largest batch, the longest sequence and the smallest card, once found.
+    """
 
     sentence: str = ""
     routes: list[Route] = field(default_factory=list)
@@ -49,22 +47,21 @@ class FitSurvey:
     curve: list[Cost] = field(default_factory=list)
     rivals: dict[str, Cost] = field(default_factory=dict)
     verdicts: dict[tuple[int, int], str] = field(default_factory=dict)
-    is_complete: bool = False
 
 
-def surveyed(answer: Answer, survey: FitSurvey) -> Iterator[bool]:
-    """Fill in a survey, and yield between pieces whether one of its parts is complete."""
-    survey.routes, survey.sentence = answer.routes, answer.sentence()
+def fill_details(answer: Answer, details: FitDetails) -> Iterator[bool]:
+    """Fill in the details in short steps. Yield True when there is something new to draw."""
+    details.routes, details.sentence = answer.routes, answer.sentence()
     yield True
     for name in ("smallest_card", "largest_batch", "longest_tokens"):
-        survey.limits = survey.limits | {name: getattr(answer, name)}
+        details.limits = details.limits | {name: getattr(answer, name)}
         yield True
-    yield from _curve(answer, survey)
-    yield from _verdicts(answer, survey)
+    yield from _curve(answer, details)
+    yield from _verdicts(answer, details)
 
 
-def _curve(answer: Answer, survey: FitSurvey) -> Iterator[bool]:
-    """Without chunks and tiles, and with those of the answer's own plan."""
+def _curve(answer: Answer, details: FitDetails) -> Iterator[bool]:
+    """Find time against memory, both without chunks and tiles and with the plan's."""
 
     def cost(splits: Splits, choices: list[Choice]) -> Cost:
         planner = answer.split_planner.planner(splits)
@@ -85,25 +82,25 @@ def _curve(answer: Answer, survey: FitSurvey) -> Iterator[bool]:
             curve.append(each)
     whole = answer.split_planner.whole
     usual = {"every block": whole.every_block, "every second block": whole.every_second_block}
-    survey.rivals = {name: cost(WHOLE, choices) for name, choices in usual.items()}
-    survey.curve = curve
+    details.rivals = {name: cost(WHOLE, choices) for name, choices in usual.items()}
+    details.curve = curve
     yield True
 
 
-def _verdicts(answer: Answer, survey: FitSurvey) -> Iterator[bool]:
+def _verdicts(answer: Answer, details: FitDetails) -> Iterator[bool]:
     asked, model, verdicts = answer.question, answer.model, dict[tuple[int, int], str]()
-    lengths, too_large = [asked.tokens], MOST_BATCH + 1
+    lengths, too_large = [asked.tokens], question.MOST_BATCH + 1
     if model.most_tokens and not model.only_tokens:
         lengths = _around(asked.tokens, model.fewest_tokens(asked), model.most_tokens)
     for tokens in lengths:
-        for batch in _around(asked.batch, 1, MOST_BATCH):
+        for batch in _around(asked.batch, 1, question.MOST_BATCH):
             if batch < too_large and answer.fits_with(batch=batch, tokens=tokens):
                 is_free = answer.but(batch=batch, tokens=tokens).fits_freely
                 verdicts[batch, tokens] = FREELY if is_free else WITH_A_PLAN
             else:  # Nor does any larger batch, at this length or a longer one.
                 verdicts[batch, tokens], too_large = NOT_AT_ALL, min(batch, too_large)
             yield False
-    survey.verdicts, survey.is_complete = verdicts, True
+    details.verdicts = verdicts
     yield True
 
 
@@ -113,34 +110,12 @@ def _around(value: int, low: int, high: int) -> list[int]:
     return sorted([value, *sorted(powers, key=lambda power: max(power / value, value / power))[:6]])
 
 
-_REST_SECONDS = 0.3
-_UPLOAD = "upload "  # No name on the Hub has a space.
-
-
 class FitState(PanelState):
-    """``answer`` is None while the chosen model is not fetched, or needs a trace for these dials.
+    """``answer`` is None until the chosen model is fetched, and traced for these dials.
 
-    A new model is chosen at once, so no other model's answer can be taken for its own.
+    A new model is selected at once, so the previous model's answer is never shown for it.
     """
 
-    DIALS = (
-        "model",
-        "batch",
-        "tokens",
-        "images",
-        "padded",
-        "precision",
-        "optimizer",
-        "method",
-        "rank",
-        "targets",
-        "dropout",
-        "chunks",
-        "accumulate",
-        "memory",
-        "devices",
-        "kernels",
-    )
     SUBJECT = "model"
 
     model = Unicode("llama3.2-3b")
@@ -159,7 +134,7 @@ class FitState(PanelState):
     memory = Unicode("48 GB")
     devices = Unicode("1")
     kernels = Unicode("cuda")
-    hub_name = Unicode()
+    hub_name = Unicode().tag(dial=False)
 
     question: Question
 
@@ -167,16 +142,13 @@ class FitState(PanelState):
         super().__init__()
         self.models = {name: fit.bundled_model(name) for name in fit.model_names()}
         self.answer: Answer | None = None
-        self.survey, self.traced, self.tracing = FitSurvey(), 0.0, ""
-        self.surveying: asyncio.Task[None] | None = None
+        self.details, self.traced, self.tracing = FitDetails(), 0.0, ""
         self.turn()
 
     def choices(self, dial: str) -> Sequence[tuple[str, Any]]:
-        listed = {
-            key: each for key, each in self.models.items() if each.config or key == self.model
-        }
+        listed = [key for key in self.models if self._has_config(key) or key == self.model]
         labels: dict[str, dict[str, str]] = {
-            "model": {key: model.title[:80] for key, model in listed.items()},
+            "model": {key: self.models[key].title[:80] for key in listed},
             "precision": {name: each.label for name, each in question.PRECISIONS.items()},
             "optimizer": {name: optimizer.label for name, optimizer in OPTIMIZERS.items()},
             "method": {"full": "Every weight", "lora": "LoRA", "qlora": "QLoRA (4-bit)"},
@@ -185,15 +157,14 @@ class FitState(PanelState):
         return [(label, value) for value, label in labels.get(dial, {}).items()]
 
     def restore(self, link: Mapping[str, str]) -> list[str]:
-        """A link's Hugging Face name is made ready to fetch. Opening a link downloads nothing."""
+        """Fill in a link's Hugging Face name, but do not fetch it: a link downloads nothing."""
         name = link.get("model", self.model)
-        if name.startswith(_UPLOAD) and not (name in self.models and self.models[name].config):
+        if name.startswith(_UPLOAD) and not self._has_config(name):
             link = {**link, "model": OWN}
-        elif name != OWN and not (name in self.models and self.models[name].config):
+        elif name != OWN and not self._has_config(name):
             with suppress(InvalidProblem):
                 self.models[name], self.hub_name = loading.named(name), name
-                self.set_quietly(model=name)
-                self.turn()
+                self.turn(model=name)
         return super().restore(link)
 
     def read(self) -> None:
@@ -202,14 +173,12 @@ class FitState(PanelState):
         if model.architecture:
             model.check(self.question)
         if model.knows(self.question):
-            self.answer, self.survey = Answer(model, self.question), FitSurvey()
-            self._follow(self.answer)
+            self.answer, self.details = Answer(model, self.question), FitDetails()
+            self.when_dials_rest(fill_details(self.answer, self.details))
 
     def _question(self, model: Model) -> Question:
-        card, most = (
-            read_card(self.memory, "Device memory"),
-            model.most_tokens or question.MOST_TOKENS,
-        )
+        card = fields.read_card(self.memory, "Device memory")
+        most = model.most_tokens or question.MOST_TOKENS
         memory: Any = card.name or card.memory
         more: dict[str, Any] = {}
         if model.most_tokens or not model.architecture:
@@ -255,10 +224,8 @@ class FitState(PanelState):
         changed, dials = replace(self.current().question, **route.changes), dict[str, Any]()
         for name, value in route.changes.items():
             if name in ("lora", "quantize"):
-                dials |= {
-                    "method": "qlora" if changed.quantize else "lora",
-                    "rank": str(changed.lora),
-                }
+                dials["method"] = "qlora" if changed.quantize else "lora"
+                dials["rank"] = str(changed.lora)
                 # The answer was found with these, whatever the disabled fields hold.
                 dials |= {"targets": changed.lora_targets, "dropout": f"{changed.lora_dropout:g}"}
             elif name == "memory":
@@ -270,10 +237,8 @@ class FitState(PanelState):
     def upload(self, name: str, data: bytes) -> None:
         self.check_idle(name)
         key = f"{_UPLOAD}{zlib.crc32(data):08x}"
-        if not (key in self.models and self.models[key].config):
-            number = 1 + sum(
-                k.startswith(_UPLOAD) and bool(m.config) for k, m in self.models.items()
-            )
+        if not self._has_config(key):
+            number = 1 + sum(self._has_config(k) for k in self.models if k.startswith(_UPLOAD))
             try:
                 model = models.configured(name, data)
             except InvalidProblem:
@@ -292,17 +257,20 @@ class FitState(PanelState):
         self._choose(key, self.models.get(key, model))
         self.trace()
 
+    def _has_config(self, key: str) -> bool:
+        return key in self.models and bool(self.models[key].config)
+
     def _choose(self, key: str, model: Model) -> None:
         self.models[key] = model
         self.turn(model=key)
 
     @property
     def can_trace(self) -> bool:
-        is_unread = self.model.startswith(_UPLOAD) and not self.models[self.model].config
-        return self.answer is None and not (self.fault or is_unread or self.running)
+        is_unread = self.model.startswith(_UPLOAD) and not self._has_config(self.model)
+        return self.answer is None and not (self.dial_error or is_unread or self.running)
 
     def trace(self) -> None:
-        """Fetch and trace the chosen model in workers. The menu stays as the user leaves it."""
+        """Fetch and trace the chosen model in workers. The user may choose another meanwhile."""
         if not self.can_trace:
             return
         key, asked = self.model, self.question
@@ -317,23 +285,3 @@ class FitState(PanelState):
                 )
 
         self.start(work, after=lambda: self.turn() if key == self.model else None)
-
-    def _follow(self, answer: Answer) -> None:
-        try:
-            loop = asyncio.get_running_loop()
-        except RuntimeError:
-            list(surveyed(answer, self.survey))
-        else:
-            if self.surveying is None or self.surveying.done():
-                self.surveying = loop.create_task(self._survey_at_rest())
-
-    async def _survey_at_rest(self) -> None:
-        """A piece at a time, in a thread, so that a dial is never kept waiting."""
-        with self.reporting():
-            while self.answer is not None and not self.survey.is_complete:
-                answer, survey = self.answer, self.survey
-                await asyncio.sleep(_REST_SECONDS)
-                pieces = surveyed(answer, survey)
-                while answer is self.answer and not survey.is_complete:
-                    if await asyncio.to_thread(next, pieces):
-                        self.changed()

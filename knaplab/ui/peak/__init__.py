@@ -1,4 +1,4 @@
-"""The Peak tab."""
+"""The Peak tab: plans for one compiled step under a limit on its peak."""
 
 import json
 
@@ -75,36 +75,35 @@ class PeakPanel(Panel):
         self.state.move(limit)
 
     def _draw(self) -> None:
-        state, survey = self.state, self.state.survey
+        state, curve_search = self.state, self.state.curve_search
         # The slider's ends stay put while the search goes on.
-        low = min(plan.peak for plan in survey.searcher.starts) * 2 // 3
-        self._dial.point_at(state.limit, low, 1.01 * survey.searcher.fastest.peak + 1)
+        low = min(plan.peak for plan in curve_search.searcher.starts) * 2 // 3
+        self._dial.point_at(state.limit, low, 1.01 * curve_search.searcher.fastest.peak + 1)
         set_visible(self._stop, state.running)
-        set_visible(self._resume, not state.running and survey.progress < 1)
+        set_visible(self._resume, not state.running and curve_search.progress < 1)
         if state.running:
-            self._status.value = markup.progress(
-                "Stopping" if state.is_stopping else "Searching for plans", survey.progress
-            )
+            activity = "Stopping" if state.is_stopping else "Searching for plans"
+            self._status.value = markup.progress(activity, curve_search.progress)
         else:
-            stopped = f"Stopped with {survey.progress:.0%} of the curve searched."
-            self._status.value = markup.paragraph(stopped if survey.progress < 1 else "")
-        shown = (
-            survey,
-            len(survey.found),
-            state.limit,
-            state.capacity,
-            state.optimizer,
-            state.fault,
-        )
+            stopped = f"Stopped with {curve_search.progress:.0%} of the curve searched."
+            self._status.value = markup.paragraph(stopped if curve_search.progress < 1 else "")
+        shown = curve_search, len(curve_search.found), state.link(), state.dial_error
         if shown != self._shown:
             self._shown = shown
             self._draw_plan(state.plan)
 
     def _draw_plan(self, plan: PeakPlan) -> None:
-        state, survey, step, line = self.state, self.state.survey, plan.step, plan.timeline()
-        top = min(start.peak for start in survey.searcher.starts if not start.flops)
+        state, curve_search, step, line = (
+            self.state,
+            self.state.curve_search,
+            plan.step,
+            plan.timeline(),
+        )
+        top = min(start.peak for start in curve_search.searcher.starts if not start.flops)
         self._timeline.figure = charts.timeline(step, line, state.limit, top)
-        self._curve.figure = charts.tradeoff(survey.curve, survey.stock, survey.checkpoint, plan)
+        self._curve.figure = charts.tradeoff(
+            curve_search.curve, curve_search.searcher.stock, curve_search.checkpoint, plan
+        )
         self._alive.figure = charts.alive(line)
         gpu = state.gpu(state.capacity)
         self._device.figure = charts.device(gpu, plan.peak)
@@ -116,30 +115,30 @@ class PeakPanel(Panel):
         call = f'kt.compile(model, peak="{state.limit} B", backend={json.dumps(backend)})'
         fits = plan.peak <= state.limit
         source = f"import knaplab.pytorch as kt\n\nstep = {call}"
-        self._snippet.value = markup.code(source if fits and not state.fault else "")
+        self._snippet.value = markup.code(source if fits and not state.dial_error else "")
 
     def _objection(self, plan: PeakPlan, gpu: Device) -> str:
-        """Why the plan cannot run as the dials ask, or nothing."""
-        typed, faults = self.state.limit_text.strip(), []
+        """Say why the plan misses the limit or does not fit the device, if it does."""
+        typed, errors = self.state.limit_text.strip(), []
         if plan.peak > self.state.limit:
-            so_far = " so far" * (self.state.survey.progress < 1)
-            faults.append(
+            so_far = " so far" * (self.state.curve_search.progress < 1)
+            errors.append(
                 f"No plan found fits in {typed if has_unit(typed) else f'{typed} B'}. This is the "
                 f"lowest{so_far}, at {format_peak(plan.peak)}; the gradients alone take "
                 f"{format_size(plan.step.gradient_bytes)}."
             )
         if gpu.update > gpu.room:
-            faults.append(
+            errors.append(
                 "It does not fit the device at any limit: the optimizer's update needs "
                 f"{gpu.words(0)}."
             )
         elif plan.peak > gpu.room:
-            faults.append(f"This plan does not fit the device: {gpu.words(plan.peak)}.")
-        return " ".join(faults)
+            errors.append(f"This plan does not fit the device: {gpu.words(plan.peak)}.")
+        return " ".join(errors)
 
     def _headlines(self, plan: PeakPlan, gpu: Device) -> list[tuple[str, str, str]]:
-        survey, is_over = self.state.survey, plan.peak > self.state.limit
-        total = gpu.tensor_bytes(plan.peak) + gpu.reserve
+        curve_search, is_over = self.state.curve_search, plan.peak > self.state.limit
+        total = gpu.total(plan.peak)
         spare = gpu.memory - total
         if spare < 0:
             room = f"{format_size(-spare)} too much"
@@ -150,10 +149,10 @@ class PeakPanel(Panel):
             ("Simulated peak", format_peak(plan.peak), saved),
             ("Recomputed", format_share(plan.recompute), "of the forward FLOPs"),
         ]
-        if survey.stock:
-            tiles.append(self._rival("PyTorch's best budget", [*survey.stock.values()]))
-        if survey.checkpoint:
-            tiles.append(self._rival("Block checkpoints", [survey.checkpoint]))
+        if stock := curve_search.searcher.stock:
+            tiles.append(self._rival("PyTorch's best budget", [*stock.values()]))
+        if curve_search.checkpoint:
+            tiles.append(self._rival("Block checkpoints", [curve_search.checkpoint]))
         return [*tiles, ("On the device", format_size(total), room)]
 
     def _rival(self, name: str, plans: list[PeakPlan]) -> tuple[str, str, str]:

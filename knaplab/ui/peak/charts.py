@@ -28,15 +28,16 @@ _PEAK = "peak of the step"
 
 
 def timeline(step: Step, line: MemoryProfile, limit: int, top: int) -> Figure:
-    def describe(moment: int) -> str:
-        return step.describe(line.order[moment])
-
-    figure = stacked_timeline(
-        "Memory through the step (simulated)", line.memory, line.turn, describe, limit, top
+    return stacked_timeline(
+        "Memory through the step (simulated)",
+        line.memory,
+        line.turn,
+        lambda position: step.describe(line.order[position]),
+        limit,
+        top,
+        "limit",
+        lambda peak: f"peak, {format_peak(peak)}",
     )
-    mark = figure["data"][-1]
-    mark["text"] = [f"peak, {format_peak(mark['y'][0])}"]
-    return figure
 
 
 def tradeoff(
@@ -45,7 +46,7 @@ def tradeoff(
     checkpoint: PeakPlan | None,
     chosen: PeakPlan,
 ) -> Figure:
-    """Simulated plans are hollow and measured runs are filled."""
+    """Recompute against peak. Simulated plans have open markers, and measured runs filled."""
     step = chosen.step
 
     def points(
@@ -53,18 +54,15 @@ def tradeoff(
     ) -> Part:
         colour, symbol = _PLANNER_MARKS.get(planner, (NEUTRAL, "cross"))
         how = "measured" if measured else "simulated"
+        filled = {"symbol": symbol, "size": 7, "line": {"width": 0}}
+        outlined = {"symbol": f"{symbol}-open", "size": 10, "line": {"width": 1.5}}
         return {
             "name": f"{style.plain(planner)}, {how}",
             "x": [peak for _, peak, _ in rows],
             "y": [flops / max(step.forward_flops, 1) for _, _, flops in rows],
             "text": [f"{style.plain(setting)}: {format_peak(peak)}" for setting, peak, _ in rows],
             "mode": "markers",
-            "marker": {"color": colour, "size": 7 if measured else 10, "line": {"width": 0}}
-            | (
-                {"symbol": symbol}
-                if measured
-                else {"symbol": f"{symbol}-open", "line": {"width": 1.5}}
-            ),
+            "marker": {"color": colour} | (filled if measured else outlined),
             "cliponaxis": False,
             "hovertemplate": f"%{{text}}, %{{y:.1%}} ({how})<extra></extra>",
         }
@@ -98,9 +96,8 @@ def alive(line: MemoryProfile) -> Figure:
     for block in line.alive:
         operation, _, module = any_layer(block.source).rpartition(" in ")
         short = ".".join(module.split(".")[-2:])
-        sizes[block.kind, f"{_short(operation)} in {short}" if operation else _short(module)] += (
-            block.size
-        )
+        name = f"{_short(operation)} in {short}" if operation else _short(module)
+        sizes[block.kind, name] += block.size
     rows = sizes.most_common(_MOST_BARS)
     colours = [KIND_COLOURS[kind] for (kind, _), _ in rows]
     names, values = [style.plain(name, 48) for (_, name), _ in rows], [size for _, size in rows]
@@ -108,14 +105,11 @@ def alive(line: MemoryProfile) -> Figure:
     if rest := sizes.total() - sum(values):
         names, values = [*names, "all the rest"], [*values, rest]
         colours, texts = [*colours, style.FAINT], [*texts, format_size(rest)]
-    bars = {"type": "bar", "orientation": "h", "x": values, "y": list(range(len(values)))}
+    bars: Part = {"type": "bar", "orientation": "h", "x": values, "y": list(range(len(values)))}
+    bars |= {"marker": {"color": colours}, "text": texts, "textposition": "outside"}
     return style.figure(
         "Alive at the peak",
-        [
-            bars
-            | {"marker": {"color": colours}, "text": texts, "textposition": "outside"}
-            | {"hoverinfo": "skip", "cliponaxis": False}
-        ],
+        [bars | {"hoverinfo": "skip", "cliponaxis": False}],
         {"visible": False, "range": [0, 1.7 * max(values, default=1)]},
         {"tickvals": bars["y"], "ticktext": names, "autorange": "reversed", "showgrid": False},
         height=300,
@@ -128,7 +122,7 @@ def _short(operation: str) -> str:
 
 
 def device(gpu: Device, peak: int) -> Figure:
-    """The fullest moment of training, against the size of a device."""
+    """What a device holds at its fullest, against its size."""
     parts = {
         "parameters": (gpu.weights, NEUTRAL),
         "optimizer state": (gpu.optimizer_state, KIND_COLOURS["optimizer state"]),

@@ -1,10 +1,8 @@
-"""The Race tab.
-
-One race, whole: its charts, its verdict, its table, its plan and its files.
-"""
+"""The Race tab: solvers run on one problem under a RAM cap."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import ipywidgets as widgets
@@ -25,6 +23,7 @@ from knaplab.ui.shared.controls import (
     Menu,
     Panel,
     RunDownloads,
+    SourcePicker,
     box,
     button,
     folded,
@@ -35,34 +34,28 @@ from knaplab.ui.shared.controls import (
     solver_picker,
     text,
 )
-from knaplab.ui.shared.source_picker import SourcePicker
 from knaplab.units import format_share, format_size
 
 
 class RaceView(widgets.VBox):  # type: ignore[misc]
-    """With no race yet, the only file is the problem that the dials describe."""
+    """One race's charts, verdict, table, plan and downloads.
+
+    Before the first race, only the problem can be downloaded.
+    """
 
     def __init__(self, state: RaceState) -> None:
         self._state, self._drawn = state, tuple[object, ...]()
         self._race: Race | None = None
         self._memory, self._elapsed, self._plan, self._layers = (Chart() for _ in range(4))
         self._heading, self._verdict, self._table = (widgets.HTML() for _ in range(3))
-        self._save_runs = RunDownloads(state, self._file(lambda race: race.results))
+        self._save_runs = RunDownloads(state, self._file(attrgetter("results")))
         self._save_plan = Downloads(state, "Plan", self._file(_best_plan))
-        self._save_problem = Downloads(
-            state, "Problem", self._file(lambda race: race.setup.problem)
-        )
+        self._save_problem = Downloads(state, "Problem", self._file(attrgetter("setup.problem")))
         self._live = box("columns", self._memory, self._elapsed)
         self._plans = box("columns", self._plan, self._layers)
+        files = box("row", self._save_runs, self._save_plan, self._save_problem)
         super().__init__(
-            [
-                self._heading,
-                self._live,
-                self._verdict,
-                self._table,
-                self._plans,
-                box("row", self._save_runs, self._save_plan, self._save_problem),
-            ]
+            [self._heading, self._live, self._verdict, self._table, self._plans, files]
         )
         self.add_class("knap").add_class("knap-race")
 
@@ -80,9 +73,9 @@ class RaceView(widgets.VBox):  # type: ignore[misc]
         set_visible(self._live, race is not None)
         set_visible(self._plans, race is not None)
         has_items = race is None or not isinstance(race.setup.problem, Outline)
-        self._save_problem.enable(has_items and (race is not None or not self._state.fault))
-        progress = None if race is None else (race, race.updates, race.is_running)
-        is_new, self._drawn = (progress,) != self._drawn, (progress,)
+        self._save_problem.enable(has_items and (race is not None or not self._state.dial_error))
+        progress = (None,) if race is None else (race, race.updates, race.is_running)
+        is_new, self._drawn = progress != self._drawn, progress
         if is_new or (race is not None and race.is_running):
             lanes = [] if race is None else list(map(race_charts.Lane.of, race.results))
             if race is not None and race.is_running:
@@ -118,9 +111,8 @@ class RaceView(widgets.VBox):  # type: ignore[misc]
             "knapsack as it stands, and training with it would give wrong gradients. The Trade-off "
             "tab and kt.compile save them first."
         )
-        self._verdict.value = markup.paragraph(
-            "" if race.is_running else race.summary(), "lead"
-        ) + markup.paragraph(warning if redrawn else "", "warning")
+        summary = markup.paragraph("" if race.is_running else race.summary(), "lead")
+        self._verdict.value = summary + markup.paragraph(warning if redrawn else "", "warning")
 
 
 def _best_plan(race: Race) -> Solution | None:
@@ -143,6 +135,7 @@ class RacePanel(Panel):
         "Race the solvers on one problem, and watch which of them run out."
     )
     NOTEBOOK = "01_race.ipynb"
+    SOLVERS = SOLVERS
 
     def __init__(
         self, problem: Problem | None = None, *, solvers: Solver | Iterable[Solver] | None = None
@@ -151,9 +144,8 @@ class RacePanel(Panel):
         given = None if problem is None else checked_problem(problem)
         state = self.state = RaceState(given, SOLVERS if solvers is None else solvers)
         self._source = SourcePicker(state, "Source", "A seeded family, a real model or your file")
-        self._items = Dial(
-            state, "items", "Items", "How many operations to plan", "{:,.0f}".format, log=True
-        )
+        hint = "How many operations to plan"
+        self._items = Dial(state, "items", "Items", hint, "{:,.0f}".format, log=True)
         hint = "About what all the items take together. Another total gives other items"
         self._total = Dial(state, "total", "Total size", hint, format_size, log=True)
         hint = "Memory that the saved activations may take: 3.8 MB, 2 GiB or 30%. The items stay"
@@ -167,20 +159,13 @@ class RacePanel(Panel):
             self._seed,
             text(state, "threads", "Threads", "Threads for hirschberg; the others use one"),
         )
-        self._run = button(
-            state, "Run", "Race the chosen solvers, one after another", state.run, "primary"
-        )
+        hint = "Race the chosen solvers, one after another"
+        self._run = button(state, "Run", hint, state.run, "primary")
         self._stop = button(state, "Stop", "End the race and keep what has finished", state.stop)
-        self._coarsen = button(
-            state,
-            "Use a coarser grid",
-            "Round sizes up, so that every solver fits its cap",
-            state.coarsen,
-            "small",
-        )
-        self._shown = Menu(
-            state, "Race shown", "Reopen any race since this page opened", state.show
-        )
+        hint = "Round sizes up, so that every solver fits its cap"
+        self._coarsen = button(state, "Use a coarser grid", hint, state.coarsen, "small")
+        hint = "Reopen any race since this page opened"
+        self._shown = Menu(state, "Race shown", hint, state.show)
         self._beside = Menu(state, "Compare with", "Lay another race beside it", state.lay_beside)
         self._size, self._changes = HTML().add_class("knap-lines"), HTML()
         self._status, self._share, self._stale = (HTML().add_class("knap-line") for _ in range(3))
@@ -199,7 +184,7 @@ class RacePanel(Panel):
             self._source.menus,
             box("fields", self._items, self._total),
             box("stack", self._budget, self._share),
-            solver_picker(state, state.roster),
+            solver_picker(state),
             folded(state, ("cells", "time_limit", "seed", "threads"), *small),
             self._source.preview,
             self._shown,
@@ -226,20 +211,15 @@ class RacePanel(Panel):
         given = None if state.source in FAMILIES or state.missing else state.chosen_problem()
         self._items.fix_at(None if given is None else f"{len(given):,}")
         self._total.fix_at(None if given is None else given._summary()["memory"])
-        self._run.disabled, self._stop.disabled = (
-            state.running,
-            not state.running or state.is_stopping,
-        )
+        self._run.disabled = state.running
+        self._stop.disabled = not state.running or state.is_stopping
         self._status.value = self._progress() if state.running else ""
         self._draw_forecast()
         self._draw_races()
 
     def _draw_forecast(self) -> None:
-        state, problem, cap = (
-            self.state,
-            self.state.setup.problem,
-            self.state.setup.control.ram_cap or 0,
-        )
+        state = self.state
+        problem, cap = state.setup.problem, state.setup.control.ram_cap or 0
         self._items.point_at(len(problem), 10, 1e6)
         share, total = markup.budget_share(problem), float(problem.memory.sum(dtype=float)) or 1
         self._total.point_at(total, 1e3, 1e11)
@@ -247,7 +227,7 @@ class RacePanel(Panel):
         whole = f"the items' {format_size(total)}"
         if problem.full_memory:
             whole = f"PyTorch's full {format_size(problem.full_memory)}"
-        words = "" if share is None or state.fault else f"{format_share(share)} of {whole}"
+        words = "" if share is None or state.dial_error else f"{format_share(share)} of {whole}"
         self._share.value = markup.paragraph(words)
         self._cap.point_at(cap, 1e6, 1e11)
         self._forecast.figure = race_charts.forecast(state.forecast, cap)
@@ -280,7 +260,7 @@ class RacePanel(Panel):
             old, new = sorted((shown, beside), key=lambda race: race.number)
             changes = new.changes_from(old) or "nothing, so only the measurements differ"
             compared = f"What changed from race {old.number} to race {new.number}: {changes}."
-        if shown is not None and (state.fault or state.setup.changes_from(shown.setup)):
+        if shown is not None and (state.dial_error or state.setup.changes_from(shown.setup)):
             stale = f"These are race {shown.number}'s results and files, not those of the dials."
         self._changes.value = markup.paragraph(compared)
         self._stale.value = markup.paragraph(stale, "stale")

@@ -1,11 +1,7 @@
-"""The race's dials, its forecast and every race so far.
-
-One race: its set-up and its results, kept for as long as the page lives.
-"""
+"""The Race tab's dials, its memory forecast, and every race so far."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -24,15 +20,38 @@ from knaplab.solvers.registry import SOLVERS, Solver
 from knaplab.solvers.support import needs
 from knaplab.solvers.support.control import Control
 from knaplab.ui.shared import fields
-from knaplab.ui.shared.panel_state import Roster
+from knaplab.ui.shared.panel_state import OfferedSolvers
 from knaplab.ui.shared.source_state import SourceState
 from knaplab.units import format_seconds, format_size
 
 _NO_ITEMS = Problem([], [], 0)
+# Each preset's tooltip, and the dials that differ from their defaults.
+PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
+    "The table runs out of memory": (
+        "100 items that total 7.6 MB, a budget of 3.8 MB and a 640 MB cap",
+        {},
+    ),
+    "2,000 items": (
+        "Twenty times the items, with the same total, budget and cap",
+        {"items": "2,000"},
+    ),
+    "Inside torch.compile": (
+        "GPT-2 on PyTorch's own grid, where a budget of 30% gets 3,000 cells",
+        {
+            "source": "gpt2",
+            "budget_text": "30%",
+            "cells": f"{needs.cells_in_compile(example('gpt2')):,}",
+        },
+    ),
+    "Llama-3 8B": (
+        "A real training step on a grid of 3.8e6 cells",
+        {"source": "llama3-8b", "budget_text": "30%", "cells": "3,800,000"},
+    ),
+}
 
 
 class Fact(NamedTuple):
-    """Races are compared by ``exact``. ``brief`` may be the same for two that differ."""
+    """One setting of a race: ``exact`` text to compare, and ``brief``, rounded text to show."""
 
     exact: str
     brief: str
@@ -47,9 +66,10 @@ class Fact(NamedTuple):
 
 
 class Setup(NamedTuple):
-    """``make`` gives the problem again, so that an old race need not hold a million items.
+    """A race's problem, solvers and limits.
 
-    ``digests`` stand for the problem's columns. A file without items has none.
+    ``make`` rebuilds the problem, so that an old race need not hold a million items. ``digests``
+    are hashes of the problem's columns. A file of runs without items has none.
     """
 
     make: Callable[[], Problem]
@@ -67,9 +87,7 @@ class Setup(NamedTuple):
             "RAM budget": Fact.size(problem.budget),
             "grid": Fact.of(f"at most {control.cells:,} cells" if control.cells else "exact grid"),
             "cap": Fact.size(control.ram_cap),
-            "time limit": Fact.of("none")
-            if limit is None
-            else Fact(f"{limit} s", format_seconds(limit)),
+            "time limit": Fact(f"{limit} s", format_seconds(limit)) if limit else Fact.of("none"),
             "threads": Fact.of(str(control.threads)),
             "solvers": Fact(", ".join(sorted(solvers)), ", ".join(solvers)),
         }
@@ -100,10 +118,9 @@ class Setup(NamedTuple):
         for name, new in self.facts.items():
             old = other.facts.get(name, new)
             if old.exact != new.exact:
-                before, after = (
-                    (old.exact, new.exact) if old.brief == new.brief else (old.brief, new.brief)
-                )
-                changes[name] = f"{name} from {before} to {after}"
+                changes[name] = f"{name} from {old.brief} to {new.brief}"
+                if old.brief == new.brief:
+                    changes[name] = f"{name} from {old.exact} to {new.exact}"
         columns = [
             name for name, new in self.digests.items() if other.digests.get(name, new) != new
         ]
@@ -114,7 +131,7 @@ class Setup(NamedTuple):
 
 @dataclass(eq=False)
 class Race:
-    """``file`` names the file that it was read from, if it was not run on this page."""
+    """A race's set-up and runs. ``file`` is the upload that it came from, if any."""
 
     number: int
     setup: Setup
@@ -129,9 +146,8 @@ class Race:
         first, threads = experiment.runs[0], max(run.threads for run in experiment.runs)
         cells = max((run.cells for run in experiment.runs if run.cells), default=None)
         control = Control(first.time_limit, first.ram_cap, cells, threads)
-        race = cls(
-            number, Setup.of(lambda: first.problem, experiment.solvers, control), False, file
-        )
+        setup = Setup.of(lambda: first.problem, experiment.solvers, control)
+        race = cls(number, setup, is_running=False, file=file)
         race.update(Results(experiment.runs))
         return race
 
@@ -143,12 +159,8 @@ class Race:
         return len(self._runs)
 
     def __str__(self) -> str:
-        origin = f". From {self.file} ({self.origin})" if self.file else ""
+        origin = self.file and f". From {self.file} ({where_and_when(self._runs[0].origin)})"
         return f"{self.number}. {self.setup}{origin}"
-
-    @property
-    def origin(self) -> str:
-        return where_and_when(self._runs[0].origin) if self._runs else ""
 
     @property
     def results(self) -> Results:
@@ -160,7 +172,7 @@ class Race:
         return f"{found} Not run: {left}.".strip() if left and not self.is_running else found
 
     def changes_from(self, other: "Race") -> str:
-        """The dials, and what else can differ: the machine, and a function's source."""
+        """Describe how the dials, the machine and the functions' source differ."""
         changes = [self.setup.changes_from(other.setup)]
         if self._runs and other._runs:
             old, new = other._runs[0].origin.machine, self._runs[0].origin.machine
@@ -180,41 +192,6 @@ class Race:
         return "; ".join(filter(None, changes))
 
 
-_OPENING = {
-    "source": "uncorrelated",
-    "items": "100",
-    "total": "7.6 MB",
-    "budget_text": "3.8 MB",
-    "cells": "exact",
-    "ram_cap": "640 MB",
-    "time_limit": "60",
-    "seed": "0",
-    "threads": "1",
-}
-PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
-    "The table runs out of memory": (
-        "100 items that total 7.6 MB, a budget of 3.8 MB and a 640 MB cap",
-        {},
-    ),
-    "2,000 items": (
-        "Twenty times the items, with the same total, budget and cap",
-        {"items": "2,000"},
-    ),
-    "Inside torch.compile": (
-        "GPT-2 on PyTorch's own grid, where a budget of 30% gets 3,000 cells",
-        {
-            "source": "gpt2",
-            "budget_text": "30%",
-            "cells": f"{needs.cells_in_compile(example('gpt2')):,}",
-        },
-    ),
-    "Llama-3 8B": (
-        "A real training step on a grid of 3.8e6 cells",
-        {"source": "llama3-8b", "budget_text": "30%", "cells": "3,800,000"},
-    ),
-}
-
-
 @lru_cache(maxsize=4)  # Two for the dials, the race shown, and one beside it.
 def _generated(family: str, items: int, total: float, seed: int, budget: float = 0) -> Problem:
     return generate(family, items, budget, seed, total=total)
@@ -223,16 +200,17 @@ def _generated(family: str, items: int, total: float, seed: int, budget: float =
 class RaceState(SourceState):
     """``setup`` and ``forecast`` follow the dials. ``shown`` and ``beside`` are among ``races``."""
 
-    DIALS = (*_OPENING, "solvers")
     SHOWS = ("race",)
 
-    items = Unicode()
-    total = Unicode()
-    cells = Unicode()
-    ram_cap = Unicode()
-    time_limit = Unicode()
-    seed = Unicode()
-    threads = Unicode()
+    source = Unicode("uncorrelated")
+    budget_text = Unicode("3.8 MB")
+    items = Unicode("100")
+    total = Unicode("7.6 MB")
+    cells = Unicode("exact")
+    ram_cap = Unicode("640 MB")
+    time_limit = Unicode("60")
+    seed = Unicode("0")
+    threads = Unicode("1")
     solvers = Tuple()
 
     setup: Setup
@@ -243,11 +221,11 @@ class RaceState(SourceState):
         self, problem: Problem | None = None, solvers: Solver | Iterable[Solver] = SOLVERS
     ) -> None:
         super().__init__()
-        self.roster = Roster(solvers)
+        self.offered = OfferedSolvers(solvers)
         self.races: list[Race] = []
         self.shown: Race | None = None
         self.beside: Race | None = None
-        self.turn(**_OPENING, solvers=self.roster.opening)
+        self.turn(solvers=self.offered.initial)
         if problem is not None:
             self.prepare(problem)
             self.adopt(problem)
@@ -257,43 +235,27 @@ class RaceState(SourceState):
         return families + super().sources()
 
     def choices(self, dial: str) -> Sequence[tuple[str, Any]]:
-        return self.roster.choices() if dial == "solvers" else super().choices(dial)
+        return self.offered.choices() if dial == "solvers" else super().choices(dial)
 
     def budget_group(self) -> tuple[str, str]:
         return ("families", "3.8 MB") if self.source in FAMILIES else super().budget_group()
 
-    def restore(self, link: Mapping[str, str]) -> list[str]:
-        """In a link without a total, the items take twice the budget."""
-        if (
-            "total" not in link
-            and "budget_text" in link
-            and link.get("source", self.source) in FAMILIES
-        ):
-            with suppress(ValueError):
-                budget = fields.size(link["budget_text"], "RAM budget")
-                link = {**link, "total": fields.size_text(2 * budget)}
-        return super().restore(link)
-
     def apply_preset(self, name: str) -> None:
-        """The user's own functions stay ticked."""
-        own = (name for name in self.solvers if name in self.roster.functions)
-        self.turn(**_OPENING | PRESETS[name][1], solvers=(*SOLVERS, *own))
+        """Set every dial as a preset says. The user's own functions stay ticked."""
+        own = (name for name in self.solvers if name in self.offered.functions)
+        defaults: Any = self.trait_defaults(*self.dials)
+        self.turn(**defaults | PRESETS[name][1] | {"solvers": (*SOLVERS, *own)})
 
     def prepare(self, problem: Problem) -> None:
         needs.shape(problem)
-
-    def receive(self, problem: Problem) -> None:
-        """Take a problem from another tab."""
-        self.adopt(problem)
 
     def read(self) -> None:
         make: Callable[[], Problem]
         if self.source in FAMILIES:
             items = fields.count(self.items, "Items", 10, 1_000_000)
             seed = fields.count(self.seed, "Seed", 0, 10**15)
-            make = partial(
-                _generated, self.source, items, fields.size(self.total, "Total size"), seed
-            )
+            total = fields.size(self.total, "Total size")
+            make = partial(_generated, self.source, items, total, seed)
             make = partial(make, fields.with_budget(make(), self.budget_text).budget)
         else:
             problem = fields.with_budget(self.chosen_problem(), self.budget_text)
@@ -301,19 +263,20 @@ class RaceState(SourceState):
         exact = self.cells.strip().lower() in ("", "exact")
         cells = None if exact else fields.count(self.cells, "Grid cells (or 'exact')", 1, 10**12)
         threads = fields.count(self.threads, "Threads", 1, max(2, os.cpu_count() or 1))
-        control = Control(
-            fields.seconds(self.time_limit), fields.ram_cap(self.ram_cap), cells, threads
-        )
+        seconds, ram_cap = fields.seconds(self.time_limit), fields.ram_cap(self.ram_cap)
+        control = Control(seconds, ram_cap, cells, threads)
         solvers = fields.some_solvers(self.solvers)
         shape = needs.shape(make(), cells or needs.exact_cells(make()))
         self.setup, self.shape = Setup.of(make, solvers, control), shape
-        self.forecast = {solver: self.roster.rows[solver].bytes_for(shape) for solver in solvers}
+        self.forecast = {solver: self.offered.rows[solver].bytes_for(shape) for solver in solvers}
 
     @property
     def coarser_cells(self) -> int | None:
         """A round grid on which every chosen solver fits its cap, if some do not on this one."""
         cap = self.setup.control.ram_cap or 0
-        on_grid = (size for name, size in self.forecast.items() if self.roster.rows[name].uses_grid)
+        on_grid = (
+            size for name, size in self.forecast.items() if self.offered.rows[name].uses_grid
+        )
         largest = max(filter(None, on_grid), default=0)
         fitting = int(0.8 * self.shape.cells * cap / largest) if largest > cap else 0
         return int(str(fitting)[0].ljust(len(str(fitting)), "0")) or None
@@ -326,10 +289,8 @@ class RaceState(SourceState):
     def run(self) -> None:
         """Start a race, unless one is running. Earlier ones are kept."""
         self.check_dials()
-        race, solvers = (
-            Race(len(self.races) + 1, self.setup),
-            self.roster.newest(self.setup.solvers),
-        )
+        race = Race(len(self.races) + 1, self.setup)
+        solvers = self.offered.newest(self.setup.solvers)
 
         def begin() -> None:
             self.races.append(race)
@@ -339,7 +300,7 @@ class RaceState(SourceState):
             problem, control = race.setup.problem, race.setup.control
             cells = control.cells
             if cells is None and any(solver.in_torch_form for solver in solvers):
-                cells = needs.exact_cells(problem)  # What "exact" says, and not compile's scale.
+                cells = needs.exact_cells(problem)  # They would default to torch.compile's grid.
             try:
                 racing.race(
                     problem,

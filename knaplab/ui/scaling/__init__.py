@@ -1,7 +1,4 @@
-"""The measurements that are shown: their charts, their tables and their files.
-
-The Scaling tab.
-"""
+"""The Scaling tab: how the solvers' time and memory grow with the problem."""
 
 from collections.abc import Iterable
 
@@ -33,11 +30,12 @@ _CREDIT = (
     "That solver, the window for short, is Jędrzej Maczan's (PyTorch pull request 160914). "
     "Its four claims are measured here at 1/100 of the reported scale, and on PyTorch's own grid."
 )
+_ACTIVITIES = {"sweep": "Sweeping", "map": "Mapping", "claims": "Checking the claims"}
 _VERDICTS = {True: "✓\u00a0holds", False: "✕\u00a0does\u00a0not\u00a0hold", None: "not decided"}
 
 
 class ScalingView(widgets.VBox):  # type: ignore[misc]
-    """The latest measurement is on top, beside the dials. Two sweeps get the same axes."""
+    """The measurements' charts, tables and downloads, latest first. Two sweeps share axes."""
 
     def __init__(self, state: ScalingState) -> None:
         self._state, self._drawn = state, list[object]([None])
@@ -76,9 +74,8 @@ class ScalingView(widgets.VBox):  # type: ignore[misc]
         beside = {state.beside.kind: state.beside} if state.beside else {}
         sweep, other = shown.get("sweep"), beside.get("sweep")
         self._time.figure, self._memory.figure = _lines(sweep, other)
-        self._other_time.figure, self._other_memory.figure = (
-            _lines(other, sweep) if other else ({}, {})
-        )
+        other_lines = _lines(other, sweep) if other else ({}, {})
+        self._other_time.figure, self._other_memory.figure = other_lines
         self._lines.children = self._apart if other else self._together
         self._map.figure = _map(shown.get("map"), "map" in beside)
         self._other_map.figure = _map(beside["map"], True) if "map" in beside else {}
@@ -115,10 +112,8 @@ def _table(measurement: Measurement) -> str:
     if not runs:
         return ""
     table = markup.table(*verdicts.table(runs, with_sizes=True))
-    folded = markup.folded(
-        f"Table of runs ({measurement})", table, is_open=measurement.kind == "runs"
-    )
-    return folded + verdicts.remarks_html(runs)
+    title, is_open = f"Table of runs ({measurement})", measurement.kind == "runs"
+    return markup.folded(title, table, is_open=is_open) + verdicts.remarks_html(runs)
 
 
 def _claims(check: Measurement | None) -> str:
@@ -139,9 +134,6 @@ def _claims(check: Measurement | None) -> str:
     )
 
 
-_ACTIVITIES = {"sweep": "Sweeping", "map": "Mapping", "claims": "Checking the claims"}
-
-
 class ScalingPanel(Panel):
     """Measure how time and memory grow, who is fastest where, and the published claims.
 
@@ -156,6 +148,7 @@ class ScalingPanel(Panel):
         "fastest at each size, and whether the published claims hold."
     )
     NOTEBOOK = "03_scaling.ipynb"
+    SOLVERS = USUAL_SOLVERS
 
     def __init__(self, solvers: Solver | Iterable[Solver] | None = None) -> None:
         super().__init__()
@@ -173,17 +166,11 @@ class ScalingPanel(Panel):
             text(state, "repeats", "Repeats", "Runs of each solver at each size of a sweep"),
             text(state, "seed", "Seed", "The same seed gives the same problems"),
         )
-        self._starts = [
-            button(state, "Run sweep", "Measure each size in turn", state.run_sweep, "primary"),
-            button(state, "Draw map", "Measure items against cells", state.draw_map),
-            button(
-                state,
-                "Check the published claims",
-                "Takes about a minute",
-                state.check_claims,
-                "small",
-            ),
-        ]
+        sweep = button(state, "Run sweep", "Measure each size in turn", state.run_sweep, "primary")
+        draw = button(state, "Draw map", "Measure items against cells", state.draw_map)
+        hint = "Takes about a minute"
+        claims = button(state, "Check the published claims", hint, state.check_claims, "small")
+        self._starts = sweep, draw, claims
         self._stop = button(state, "Stop", "End it and keep what was measured", state.stop)
         self._status, self._view = HTML().add_class("knap-line"), ScalingView(state)
         self._stale = HTML().add_class("knap-line")
@@ -194,13 +181,12 @@ class ScalingPanel(Panel):
         }
         hint = "Lay another sweep or map beside the one shown"
         self._beside = Menu(state, "Compare with", hint, state.lay_beside)
-        sweep, draw, claims = self._starts
         card = box(
             "card",
             box("row", sweep, draw, self._stop, claims, open_runs_button(state)),
             self._status,
             dials,
-            solver_picker(state, state.roster),
+            solver_picker(state),
             folded(state, ("repeats", "seed"), *rare),
             *self._menus.values(),
             self._beside,
@@ -229,9 +215,8 @@ class ScalingPanel(Panel):
         ]
         self._beside.offer([("nothing", None), *others] if others else [], state.beside)
         stale = " and ".join(f"{each.kind} {each.number}" for each in state.stale)
-        self._stale.value = markup.paragraph(
-            stale and f"The dials are not those of {stale} below.", "stale"
-        )
+        notice = f"The dials are not those of {stale} below." if stale else ""
+        self._stale.value = markup.paragraph(notice, "stale")
         self._view.draw()
 
     def _progress(self) -> str:

@@ -1,4 +1,4 @@
-"""Three measurements over many sizes: a sweep, a map, and the published claims."""
+"""The Scaling tab's dials and measurements: sweeps, maps and checks of the published claims."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from knaplab.experiments.run import Outcome
 from knaplab.formats.examples import FAMILIES
 from knaplab.solvers.registry import Solver
 from knaplab.ui.shared import fields
-from knaplab.ui.shared.panel_state import PanelState, Roster
+from knaplab.ui.shared.panel_state import OfferedSolvers, PanelState
 from knaplab.units import format_seconds, format_size
 
 USUAL_SOLVERS = ("dp", "hirschberg", "ilp")
@@ -25,9 +25,9 @@ _FEWEST = {"items": 10, "cells": 1000}
 
 @dataclass(eq=False)
 class Measurement:
-    """``kind`` is "sweep", "map", "claims", or "runs" for any others that a file held.
+    """The runs of one "sweep", "map" or "claims" check, or of other "runs" from a file.
 
-    ``setting`` names what stayed fixed, and ``details`` what else tells it from the rest.
+    ``setting`` names the size that stayed fixed, and ``details`` the limits, seed and solvers.
     """
 
     number: int
@@ -40,11 +40,11 @@ class Measurement:
     findings: list[claims.Finding] = field(default_factory=list)
     done: float = 0.0
     is_running: bool = False
-    dials: object = None  # What they said, for a sweep or a map that was measured here.
+    dials: object = None  # The dials' values, for a sweep or a map that was measured here.
 
     @property
     def is_stopped(self) -> bool:
-        """Whether it ended before it had measured all that it set out to."""
+        """Whether it was stopped before it was complete."""
         if self.kind == "claims":
             return not self.is_running and len(self.findings) < claims.finding_count()
         return any(run.outcome is Outcome.CANCELLED for run in self.results[-1:])
@@ -56,24 +56,13 @@ class Measurement:
 
 
 class ScalingState(PanelState):
-    """``items`` and ``cells`` are the largest sizes. A sweep holds the other one at its value.
+    """``items`` and ``cells`` are the largest sizes. A sweep varies one, and fixes the other.
 
-    Every measurement is kept. ``shown`` has one of each kind, the latest last. ``beside`` is one
-    more.
+    Every measurement is kept. ``shown`` has one of each kind, latest last, and ``beside`` is the
+    one chosen for comparison.
     """
 
     SHOWS = ("sweep", "runs")
-    DIALS = (
-        "axis",
-        "family",
-        "items",
-        "cells",
-        "repeats",
-        "ram_cap",
-        "time_limit",
-        "seed",
-        "solvers",
-    )
 
     axis = Unicode("items")
     family = Unicode("uncorrelated")
@@ -87,17 +76,17 @@ class ScalingState(PanelState):
 
     def __init__(self, solvers: Solver | Iterable[Solver] = USUAL_SOLVERS) -> None:
         super().__init__()
-        self.roster = Roster(solvers)
+        self.offered = OfferedSolvers(solvers)
         self.measurements: list[Measurement] = []
         self.shown: dict[str, Measurement] = {}
         self.beside: Measurement | None = None
-        self.turn(solvers=self.roster.opening)
+        self.turn(solvers=self.offered.initial)
 
     def choices(self, dial: str) -> Sequence[tuple[str, Any]]:
         return {
             "axis": [("Item count", "items"), ("Grid size", "cells")],
             "family": [(name, name) for name in FAMILIES],
-            "solvers": self.roster.choices(),
+            "solvers": self.offered.choices(),
         }.get(dial, ())
 
     def read(self) -> None:
@@ -138,12 +127,11 @@ class ScalingState(PanelState):
         self._begin(made, work)
 
     def take(self, file: str, experiment: Experiment) -> None:
-        """A sweep of both sizes is a map. It gets lines too, unless its file has others."""
+        """Show uploaded runs. A grid of sizes is a map, and also a sweep if the file has none."""
         details, kinds = f"from {file} ({where_and_when(experiment.origin)})", [experiment.kind]
         if experiment.kind == "sweep" and experiment.is_grid:
-            has_lines = "sweep" in self.shown and self.shown["sweep"].details.startswith(
-                f"from {file} "
-            )
+            shown = self.shown.get("sweep")
+            has_lines = shown and shown.details.startswith(f"from {file} ")
             kinds = ["map"] if has_lines else ["sweep", "map"]
         for kind in kinds:
             made = Measurement(len(self.measurements) + 1, kind, experiment.setting, details)
@@ -170,7 +158,11 @@ class ScalingState(PanelState):
         return Results(dict.fromkeys(run for each in self.on_page() for run in each.results))
 
     def _measure(self, kind: str, options: dict[str, Any]) -> None:
-        solvers, items, cells = self.roster.newest(self.solvers), options["items"], options["cells"]
+        solvers, items, cells = (
+            self.offered.newest(self.solvers),
+            options["items"],
+            options["cells"],
+        )
         limits = f"cap {format_size(options['ram_cap'])}, {format_seconds(options['time_limit'])}"
         draws = f"repeats {options['repeats']}, seed {options['seed']}"
         made = Measurement(
@@ -190,18 +182,18 @@ class ScalingState(PanelState):
         self._begin(made, lambda: sweep(solvers, **options, on_update=update, cancel=self.cancel))
 
     def _dials(self, kind: str) -> object:
-        """What a sweep or a map depends on."""
+        """The values of the dials that a sweep or a map depends on."""
         unused = {"repeats": 1} if kind == "map" else {"axis": self.axis}
         return self._options | unused, self._largest, set(self.solvers)
 
     @property
     def stale(self) -> list[Measurement]:
-        """Those shown that the dials would not give again."""
+        """The shown measurements whose dials have changed since."""
         return [
             each
             for each in self.shown.values()
             if each.kind in ("sweep", "map")
-            and (self.fault or each.dials != self._dials(each.kind))
+            and (self.dial_error or each.dials != self._dials(each.kind))
         ]
 
     def _keep(self, measurement: Measurement) -> None:

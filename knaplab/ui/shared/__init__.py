@@ -1,1 +1,1 @@
-"""What the tabs share: controls, fields, markup, chart styles and the browser's scripts."""
+"""What the tabs share: the base of their states, controls, charts and browser scripts."""

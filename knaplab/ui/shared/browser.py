@@ -1,4 +1,4 @@
-"""The widgets that have a half in the browser. Their scripts are in ``assets``."""
+"""Widgets with their own JavaScript, which is in ``assets``."""
 
 import asyncio
 import gzip
@@ -20,12 +20,9 @@ from knaplab.units import format_size
 _UNWATCHED_SECONDS = 1.5
 
 
-def _asset(name: str) -> str:
-    return (files("knaplab.ui.shared") / "assets" / name).read_text(encoding="utf-8")
-
-
 def _script(name: str) -> str:
-    return _asset(name) + _asset("widget.js")
+    assets = files("knaplab.ui.shared") / "assets"
+    return "".join((assets / each).read_text(encoding="utf-8") for each in (name, "widget.js"))
 
 
 @cache
@@ -75,10 +72,9 @@ class Chart(_Scripted):
             return
         with self.hold_sync():
             self.shown, self.version = self.figure, self.version + 1
-        if self._is_watched:  # A chart in a hidden tab never answers, so the wait has an end.
-            self._waiting = asyncio.get_running_loop().call_later(
-                _UNWATCHED_SECONDS, self._send_figure
-            )
+        if self._is_watched:  # A chart in a hidden tab never answers, so the wait times out.
+            loop = asyncio.get_running_loop()
+            self._waiting = loop.call_later(_UNWATCHED_SECONDS, self._send_figure)
 
 
 class Stylesheet(_Scripted):
@@ -93,8 +89,7 @@ class Masthead(_Scripted):
 class Page(_Scripted):
     """Keeps ``query`` in the URL, and detects a lost connection.
 
-    ``restore`` gets each URL that the user goes to, whether that was by a reload, and then the
-    last query of each tab.
+    On each navigation it calls ``restore(query, is_reload, last query of each tab)``.
     """
 
     _esm = _script("page.js")
@@ -112,7 +107,7 @@ class Page(_Scripted):
 
 
 class Download(_Scripted):
-    """A button whose file, a name and its bytes, is made only when it is pressed."""
+    """A button that saves a file. ``make`` returns its name and bytes when it is pressed."""
 
     _esm = _script("download.js")
     label = Unicode().tag(sync=True)
@@ -134,7 +129,7 @@ class Download(_Scripted):
 
 
 class Upload(_Scripted):
-    """A button that hands ``accept`` a file's name and bytes."""
+    """A button that calls ``accept`` with the name and bytes of a chosen file."""
 
     _esm = _script("upload.js")
     limit = Int(MAX_FILE_BYTES).tag(sync=True)

@@ -1,7 +1,4 @@
-"""Labelled controls tied to a state's traits, and the boxes that lay them out.
-
-Buttons that save a thing as CSV and as JSON, and runs as a report too.
-"""
+"""The base of every panel, controls that are tied to a state's dials, and layout boxes."""
 
 import math
 import re
@@ -16,21 +13,28 @@ from knaplab.errors import INSTALL_TORCH
 from knaplab.experiments.display import markup
 from knaplab.experiments.report import report
 from knaplab.experiments.results import Results
+from knaplab.problem import Problem
 from knaplab.solvers.registry import SOLVERS, TORCH_SOLVERS, has_torch
-from knaplab.ui import lessons
+from knaplab.solvers.support.integers import totals
+from knaplab.ui import NOTEBOOKS
 from knaplab.ui.shared.browser import Download, Stylesheet, Upload
-from knaplab.ui.shared.panel_state import PanelState, Roster
+from knaplab.ui.shared.panel_state import ROLES, PanelState, ParsedFile
+from knaplab.ui.shared.source_state import SourceState
+from knaplab.units import format_runtime, format_size
 
 Widget = Any
 
 _NOTCHES = 500
+_PREVIEW_ROWS = 4
+_UNITS = ("B", "kB", "MB", "GB", "KiB", "MiB", "GiB")
 
 
 class Panel(widgets.VBox):  # type: ignore[misc]
-    """A column of widgets that redraws when its state changes, under a word on what it is for."""
+    """A tab: an introduction and a column of widgets, redrawn when its ``state`` changes."""
 
     ABOUT: ClassVar[str]
     NOTEBOOK: ClassVar[str]
+    SOLVERS: ClassVar[tuple[str, ...]] = ()  # Ticked at first, in a panel that takes ``solvers=``.
 
     def show(self, state: PanelState, draw: Callable[[], None], *children: Widget) -> None:
         def redraw(_: object = None) -> None:
@@ -38,44 +42,39 @@ class Panel(widgets.VBox):  # type: ignore[misc]
                 draw()
 
         def notebook() -> tuple[str, bytes]:
-            return self.NOTEBOOK, (lessons.folder() / self.NOTEBOOK).read_bytes()
+            return self.NOTEBOOK, (NOTEBOOKS / self.NOTEBOOK).read_bytes()
 
         way = f"The notebook {self.NOTEBOOK} explains it: run knaplab lab, or download it."
         about = widgets.HTML(markup.paragraph(self.ABOUT, "lead") + markup.paragraph(way, "way"))
-        # It floats over the words above, so that no button moves under the pointer as it goes.
+        # The message floats over the introduction, so that no button moves when it appears.
         message = widgets.HTML().add_class("knap-message")
         widgets.dlink((state, "error"), (message, "value"), partial(markup.paragraph, kind="error"))
         download = Download(state, "Notebook", f"Download {self.NOTEBOOK}", notebook)
-        self.children = (
-            Stylesheet(),
-            message,
-            box("row", about, download).add_class("knap-about"),
-            *children,
-        )
+        header = box("row", about, download).add_class("knap-about")
+        self.children = Stylesheet(), message, header, *children
         self.add_class("knap")
         state.observe(redraw, "revision")
         draw()
 
 
 def box(kind: str, *children: Widget) -> Widget:
-    """``kind`` is "row", "columns", "fields", "card", "stack" or "bench".
+    """Lay out widgets as a "row", "columns", "fields", "card", "stack" or "bench".
 
-    A bench has a card of dials on its left, and what they give on its right.
+    A bench has a card of dials on its left, and the results on its right.
     """
     make = widgets.HBox if kind == "row" else widgets.VBox
     return make(children).add_class(f"knap-{kind}")
 
 
 def results(state: PanelState, *children: Widget) -> Widget:
-    """What follows from the dials. It is hidden while one is wrong, but keeps its place."""
+    """A box for results. While a dial is invalid they are hidden, but keep their space."""
     shown = widgets.VBox(children).add_class("knap")
     note = widgets.HTML().add_class("knap-over")
+    notice = markup.paragraph("The results return once the dials are right.")
 
     def follow(_: object = None) -> None:
-        set_shown_in_place(shown, not state.fault)
-        note.value = markup.paragraph(
-            "The results return once the dials are right." if state.fault else ""
-        )
+        set_shown_in_place(shown, not state.dial_error)
+        note.value = notice if state.dial_error else ""
 
     state.observe(follow, "revision")
     follow()
@@ -87,12 +86,12 @@ def set_visible(widget: Widget, visible: bool) -> None:
 
 
 def set_shown_in_place(widget: Widget, visible: bool) -> None:
-    """Unlike `set_visible`, this moves nothing else."""
+    """Show or hide a widget without moving its neighbours."""
     widget.layout.visibility = None if visible else "hidden"
 
 
 def folded(state: PanelState, traits: Sequence[str], *children: Widget) -> Widget:
-    """Rarely used dials. They unfold when a preset or a link turns one of ``traits``."""
+    """A "More dials" section. It opens when a preset or a link changes one of ``traits``."""
     content = box("fields", *children)
     toggle = widgets.ToggleButton(description="More dials", tooltip="Show or hide the other dials")
     widgets.dlink((toggle, "value"), (content.layout, "display"), lambda on: None if on else "none")
@@ -101,7 +100,7 @@ def folded(state: PanelState, traits: Sequence[str], *children: Widget) -> Widge
 
 
 def tie(state: PanelState, trait: str, widget: Widget) -> Widget:
-    """Keep a widget's value and a trait equal. Faults in what follows a change are shown."""
+    """Keep a widget's value and a trait equal, and show any error that a change causes."""
 
     def to_state(change: Any) -> None:
         with state.reporting():
@@ -114,7 +113,7 @@ def tie(state: PanelState, trait: str, widget: Widget) -> Widget:
 
 
 def text(state: PanelState, trait: str, label: str, hint: str) -> Widget:
-    """Numbers are typed as text too, so that a wrong one gets a message and is not dropped."""
+    """A text field. Numbers use it too, so that an invalid one gets a message."""
     field = widgets.Text(description=label, tooltip=hint, continuous_update=False)
     return tie(state, trait, field).add_class("knap-field")
 
@@ -141,7 +140,7 @@ class Menu(widgets.Dropdown):  # type: ignore[misc]
         self.observe(chosen, "value")
 
     def offer(self, options: Sequence[tuple[str, Any]], value: Any) -> None:
-        """With no options, the menu hides."""
+        """Set the options and the value. With no options, the menu is hidden."""
         self._offering = True
         try:
             with self.hold_sync():
@@ -171,7 +170,7 @@ def button(
     """``kind`` is "primary", "small" or nothing."""
 
     def pressed(_: object) -> None:
-        state.error = state.fault
+        state.error = state.dial_error
         with state.reporting():
             act()
 
@@ -212,12 +211,10 @@ class Dial(widgets.VBox):  # type: ignore[misc]
     def _slid(self, change: Any) -> None:
         if not self._pointing:
             (low, high), share = self._span, change.new / self.slider.max
-            value = (
-                float(f"{low * (high / low) ** share:.2g}")
-                if self._log
-                else low + share * (high - low)
-            )
-            self._written = self.write(value)
+            if self._log:
+                self._written = self.write(float(f"{low * (high / low) ** share:.2g}"))
+            else:
+                self._written = self.write(low + share * (high - low))
             self.field.value = self._written
 
     def point_at(self, value: float, low: float, high: float) -> None:
@@ -231,16 +228,16 @@ class Dial(widgets.VBox):  # type: ignore[misc]
         self._pointing = False
 
     def fix_at(self, value: str | None) -> None:
-        """Show a value that cannot be turned, or with None the dial's own again."""
+        """Show a read-only value, or with None the editable one again."""
         self._fixed.value, self.slider.disabled = value or "", value is not None
         set_visible(self._fixed, value is not None)
         set_visible(self.field, value is None)
 
 
-def solver_picker(state: PanelState, roster: Roster) -> Widget:
-    """A checkbox for each solver, tied to the state's ``solvers``."""
+def solver_picker(state: Any) -> Widget:
+    """A checkbox for each solver that is ``offered``, tied to the state's ``solvers``."""
     boxes = {}
-    for name, solver in roster.rows.items():
+    for name, solver in state.offered.rows.items():
         missing = name in TORCH_SOLVERS and not has_torch()
         hint = f"Needs PyTorch: {INSTALL_TORCH}" if missing else f"{solver.label}. {solver.method}"
         boxes[name] = widgets.Checkbox(
@@ -248,56 +245,42 @@ def solver_picker(state: PanelState, roster: Roster) -> Widget:
         )
 
     def from_state(_: object = None) -> None:
-        chosen = state.trait_values()["solvers"]
-        for solver, checkbox in boxes.items():
-            checkbox.value = solver in chosen
+        for name, checkbox in boxes.items():
+            checkbox.value = name in state.solvers
 
     def to_state(change: Any) -> None:
-        before = set(state.trait_values()["solvers"])
-        chosen = (
-            before | {change.owner.description}
-            if change.new
-            else before - {change.owner.description}
-        )
-        if chosen != before:
-            state.set_trait("solvers", tuple(solver for solver in boxes if solver in chosen))
+        if change.new != (change.owner.description in state.solvers):
+            state.solvers = tuple(name for name, checkbox in boxes.items() if checkbox.value)
 
     from_state()
     state.observe(from_state, "solvers")
     for checkbox in boxes.values():
         checkbox.observe(to_state, "value")
-    absent = (
-        "" if has_torch() else f"To race PyTorch's own solvers, {INSTALL_TORCH}".replace("`", '"')
-    )
-    ordered = (*roster.functions, *SOLVERS, *TORCH_SOLVERS)
+    ordered = (*state.offered.functions, *SOLVERS, *TORCH_SOLVERS)
     ticks = box("row", *map(boxes.get, ordered)).add_class("knap-solvers")
-    return box(
-        "stack", widgets.HTML("<b>Solvers</b>"), ticks, widgets.HTML(markup.paragraph(absent))
-    )
+    advice = "" if has_torch() else f"To race PyTorch's own solvers, {INSTALL_TORCH}"
+    note = widgets.HTML(markup.paragraph(advice.replace("`", '"')))
+    return box("stack", widgets.HTML("<b>Solvers</b>"), ticks, note)
 
 
 def file_name(subject: str, ending: str) -> str:
-    """Such as "knaplab-llama-3-8b-plan.json"."""
-    return (
-        f"knaplab-{'-'.join(re.findall(r'[a-z0-9]+(?:[.][0-9]+)?', subject.lower()))[:80]}-{ending}"
-    )
+    """Name a download, as in "knaplab-llama-3-8b-plan.json"."""
+    words = re.findall(r"[a-z0-9]+(?:[.][0-9]+)?", subject.lower())
+    return f"knaplab-{'-'.join(words)[:80]}-{ending}"
 
 
 class Downloads(widgets.HBox):  # type: ignore[misc]
-    """``get`` returns words that tell this thing from others of its kind, and the thing."""
+    """CSV and JSON buttons. ``get`` returns words for the file's name, and the thing to save."""
 
     def __init__(self, state: PanelState, what: str, get: Callable[[], tuple[str, Any]]) -> None:
         def file(ending: str) -> tuple[str, bytes]:
             subject, thing = get()
             return file_name(subject, f"{what.lower()}.{ending}"), formats.dumps(thing, ending)
 
-        hint = f"Download the {what.lower()} as"
-        super().__init__(
-            [
-                Download(state, f"{what} {e.upper()}", f"{hint} {e.upper()}", partial(file, e))
-                for e in ("csv", "json")
-            ]
-        )
+        super().__init__()
+        for kind in ("CSV", "JSON"):
+            hint = f"Download the {what.lower()} as {kind}"
+            self.children += (Download(state, f"{what} {kind}", hint, partial(file, kind.lower())),)
         self.add_class("knap-row")
 
     def enable(self, enabled: bool) -> None:
@@ -306,7 +289,7 @@ class Downloads(widgets.HBox):  # type: ignore[misc]
 
 
 class RunDownloads(Downloads):
-    """``preface`` gives HTML for the top of the report."""
+    """Adds a Report button. ``preface`` returns HTML for the top of the report."""
 
     def __init__(
         self,
@@ -327,3 +310,69 @@ class RunDownloads(Downloads):
 def open_runs_button(state: PanelState) -> Upload:
     hint = "Reopen a Runs JSON from another day or machine, to lay it beside these"
     return Upload(state, state.open_runs, hint, "Open runs")
+
+
+class SourcePicker(widgets.VBox):  # type: ignore[misc]
+    """A menu of problems and an upload button. The panel places ``menus`` and ``preview``."""
+
+    def __init__(self, state: SourceState, label: str, hint: str) -> None:
+        kinds = "A table, a workbook, a knaplab or benchmark file, or a PyTorch trace"
+        upload = Upload(
+            state, state.upload, f"{kinds}, up to {format_size(formats.MAX_FILE_BYTES)}"
+        )
+        upload.layout.margin = "4px 0 0"
+        super().__init__([choice(state, "source", label, hint), upload])
+        self._state = state
+        self._drawn: ParsedFile | None = None
+        hint = "Which of the file's problems to use"
+        self._instances = Menu(state, "Instance", hint, state.choose_instance)
+        self._columns = {}
+        for role in ROLES:
+            label, hint = f"{role.title()} column", f"The column with each item's {role}"
+            self._columns[role] = Menu(state, label, hint, partial(state.choose_column, role))
+        hint = "For sizes that have no unit of their own"
+        self._unit = Menu(state, "Unit of bare sizes", hint, state.choose_unit)
+        self.menus = box("fields", self._instances, *self._columns.values(), self._unit)
+        self.preview = widgets.HTML()
+
+    def draw(self) -> None:
+        parsed = self._state.parsed
+        for part in (self.menus, self.preview):
+            set_visible(part, parsed is not None)
+        if parsed is None or self._state.running or parsed is self._drawn:
+            return
+        self._drawn, (file, instances, layout, problem) = parsed, parsed
+        self._instances.offer([(name[:80], name) for name in instances], file.instance)
+        headings = [(each[:60], each) for each in layout.headings] if layout else []
+        for role, menu in self._columns.items():
+            menu.offer(headings, getattr(layout, role, None))
+        written = "bytes"
+        if layout and layout.memory_unit:
+            written = f"as the heading says ({layout.memory_unit})"
+        units = [(written, ""), *((unit, unit) for unit in _UNITS)]
+        self._unit.offer(units if layout else [], file.units.get("memory", ""))
+        self.preview.value = markup.paragraph(
+            f"{file.name} was not read, so the problem is unchanged. "
+            "Choose how to read it, or correct it."
+        )
+        if problem is not None:
+            self.preview.value = _preview(file.name, problem)
+
+
+def _preview(name: str, problem: Problem) -> str:
+    memory, runtime = totals(problem, problem.memory >= 0)
+    unit = problem.runtime_unit
+    rows = [
+        (
+            problem.names[item][:80] if problem.names else f"item {item}",
+            format_size(problem.memory[item].item()),
+            format_runtime(problem.runtime[item].item(), unit),
+        )
+        for item in range(min(_PREVIEW_ROWS, len(problem)))
+    ]
+    summary = (
+        f"{name} was read as {len(problem):,} items, with {format_size(memory)} of memory and a "
+        f"runtime of {format_runtime(runtime, unit)} in all. It begins:"
+    )
+    notes = markup.paragraph(problem.about.get("notes", ""), "warning")
+    return markup.paragraph(summary) + markup.table(("Name", "Memory", "Runtime"), rows) + notes

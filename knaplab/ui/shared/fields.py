@@ -1,7 +1,4 @@
-"""Reading what was typed into a field. Each error names the field as the page labels it.
-
-Sizes as the planner's tabs read and write them.
-"""
+"""Parse and format the text of dials. Each error names the field as the page labels it."""
 
 import math
 import re
@@ -13,6 +10,7 @@ from knaplab.problem import Problem
 from knaplab.units import format_size, parse_size
 
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:[, ]\d{3})+(?![\d,])")
+_LEAST_WITH_NO_UNIT = 1000  # Whoever types 80 means gigabytes or megabytes, not bytes.
 
 
 def count(text: str, label: str, low: int, high: int) -> int:
@@ -47,7 +45,7 @@ def ram_cap(text: str) -> int:
 
 
 def with_budget(problem: Problem, text: str) -> Problem:
-    """Where sizes are whole bytes, a bare 0.3 is 30%, as it is for PyTorch."""
+    """Apply a typed budget. Where sizes are whole bytes, a bare 0.3 is 30%, as in PyTorch."""
     if is_in_bytes(problem) and "." in text and 0 < _number(text) <= 1:
         text = f"{100 * Decimal(text.strip()):f}%"
     try:
@@ -63,13 +61,9 @@ def is_in_bytes(problem: Problem) -> bool:
 def size_text(size: float) -> str:
     """A size as briefly as it can be written without changing it."""
     brief = format_size(size)
-    return (
-        brief
-        if parse_size(brief, "size") == size
-        else f"{size:,}"
-        if isinstance(size, int)
-        else str(size)
-    )
+    if parse_size(brief, "size") == size:
+        return brief
+    return f"{size:,}" if isinstance(size, int) else str(size)
 
 
 def some_solvers(solvers: tuple[str, ...]) -> tuple[str, ...]:
@@ -79,7 +73,7 @@ def some_solvers(solvers: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _ungrouped(text: str) -> str:
-    """The page writes "3,800" for thousands, so that is what it means here."""
+    """Remove thousands separators, as in "3,800". A comma is never a decimal point here."""
     grouped = _GROUPED.match(text.strip())
     return re.sub("[, ]", "", grouped[0]) + text.strip()[grouped.end() :] if grouped else text
 
@@ -89,9 +83,6 @@ def _number(text: str) -> float:
         return float(text)
     except ValueError:
         return math.nan
-
-
-_LEAST_WITH_NO_UNIT = 1000  # Whoever types 80 means gigabytes or megabytes, not bytes.
 
 
 def read_limit(text: str) -> int:
@@ -112,7 +103,7 @@ def has_unit(text: str) -> bool:
 
 
 def format_peak(peak: int) -> str:
-    """Three digits, rounded up: typed as a limit, the text admits the plan that it describes."""
+    """Round up to three digits, so that the plan fits if the text is typed as a limit."""
     return format_size(round_up(peak, digits=3))
 
 

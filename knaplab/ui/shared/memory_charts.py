@@ -1,4 +1,4 @@
-"""The charts that both of the planner's tabs draw."""
+"""The memory charts of both the Peak tab and "Will it fit?"."""
 
 from collections.abc import Callable, Mapping
 
@@ -25,29 +25,30 @@ LEGEND_BELOW = {"orientation": "h", "x": 0, "y": 0, "yref": "container", "yancho
 _KINDS_LEGEND = LEGEND_BELOW | {"traceorder": "normal", "xref": "container", "font": {"size": 11}}
 MARGIN = {"l": 8, "r": 16, "t": 52, "b": 48}
 _ALARM = "#D55E00"
-_MOST_MOMENTS = 400
+_MOST_POSITIONS = 400
 _THINNEST_SEEN = 0.002  # Of a chart's height: about half a pixel.
 
 
 def stacked_timeline(
     title: str,
     kinds: Mapping[str, Integers],
-    turn: int,
+    backward_start: int,
     describe: Callable[[int], str],
     limit: int,
     top: int,
-    limit_name: str = "limit",
+    limit_name: str,
+    peak_label: Callable[[int], str],
 ) -> Figure:
-    """Stack each kind of memory. A long step is thinned to the fullest moment of each stretch."""
+    """Stack each kind of memory over time. A long step is thinned to each stretch's maximum."""
     total = np.sum(list(kinds.values()), axis=0)
-    width = -(-len(total) // _MOST_MOMENTS)
+    width = -(-len(total) // _MOST_POSITIONS)
     stretches = np.pad(total, (0, -len(total) % width)).reshape(-1, width)
-    moments = (stretches.argmax(axis=1) + width * np.arange(len(stretches))).tolist()
+    positions = (stretches.argmax(axis=1) + width * np.arange(len(stretches))).tolist()
     traces: list[Part] = [
         {
             "name": kind,
-            "x": moments,
-            "y": memory[moments].tolist(),
+            "x": positions,
+            "y": memory[positions].tolist(),
             "stackgroup": "memory",
             "mode": "none",
             "line": {"shape": "hvh"},
@@ -60,17 +61,17 @@ def stacked_timeline(
     traces.append(
         {
             "name": "total",
-            "x": moments,
-            "y": total[moments].tolist(),
-            "text": [style.plain(describe(moment)) for moment in moments],
+            "x": positions,
+            "y": total[positions].tolist(),
+            "text": [style.plain(describe(position)) for position in positions],
             "mode": "none",
             "showlegend": False,
             "hovertemplate": "%{y:.3s}B during %{text}<extra></extra>",
         }
     )
-    traces.append(_peak_mark(int(total.argmax()), int(total.max()), len(total)))
+    traces.append(_peak_mark(total, peak_label))
     top = max(top, int(total.max()))
-    shapes = [style.rule("x", turn, "backward pass begins")]
+    shapes = [style.rule("x", backward_start, "backward pass begins")]
     if 0 < limit <= 2 * top:
         top = max(top, limit)
         shapes.append(_limit_rule("y", limit, limit_name))
@@ -88,7 +89,7 @@ def stacked_timeline(
 
 
 def stacked_device(title: str, parts: Mapping[str, tuple[int, str]], capacity: int) -> Figure:
-    """Each part's bytes and colour, end to end against the size of a device."""
+    """One bar of parts, each given as (bytes, colour), against the size of a device."""
     traces = [
         {
             "name": name,
@@ -118,19 +119,20 @@ def stacked_device(title: str, parts: Mapping[str, tuple[int, str]], capacity: i
 
 
 def _limit_rule(axis: str, limit: int, name: str) -> Part:
-    """In front, because memory that passes a limit would cover it."""
+    """A limit's line, drawn in front so that memory above it does not cover it."""
     rule = style.rule(axis, limit, f"{name}, {format_size(limit)}")
     return rule | {"layer": "above", "line": rule["line"] | {"color": _ALARM, "width": 2}}
 
 
-def _peak_mark(at: int, size: int, length: int) -> Part:
+def _peak_mark(total: Integers, label: Callable[[int], str]) -> Part:
     """Point out the top of a timeline, where a limit's line may run close by."""
+    at, size = int(total.argmax()), int(total.max())
     return {
         "x": [at],
         "y": [size],
         "mode": "markers+text",
-        "text": [f"peak, {format_size(size)}"],
-        "textposition": "top left" if at > 0.6 * length else "top right",
+        "text": [label(size)],
+        "textposition": "top left" if at > 0.6 * len(total) else "top right",
         "marker": {"symbol": "triangle-down", "size": 10, "color": _ALARM},
         "cliponaxis": False,
         "showlegend": False,

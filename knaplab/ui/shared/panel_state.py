@@ -1,9 +1,4 @@
-"""What every panel's state shares: faults shown as messages, and work that does not block.
-
-What was uploaded on any of the lab's tabs, for the others to offer too.
-
-The solvers that a tab offers: ours, PyTorch's, and the functions that it was given.
-"""
+"""The base of every tab's state: dials, links, uploads, errors and background work."""
 
 import asyncio
 import logging
@@ -25,10 +20,15 @@ from knaplab.solvers.functions import following_edits
 from knaplab.solvers.registry import TABLE, Solver, SolverInfo, available_solvers, solver_infos
 
 ROLES = ("memory", "runtime", "name")
+OWN = "own"  # The value of the subject dial that stands for the user's own data.
+
+_REFRESH_SECONDS = 0.15
+_REST_SECONDS = 0.25
+_measuring = threading.Lock()
 
 
 @dataclass(frozen=True, eq=False)
-class File:
+class UploadedFile:
     """An upload, and the user's choices of how to read it."""
 
     name: str
@@ -42,12 +42,12 @@ class File:
         return f"{self.name}, {self.instance}" if self.instance else self.name
 
     def link(self) -> dict[str, str]:
-        """Its label and the choices, for an address."""
+        """The file's label and choices, as keys of a link."""
         unit = {"unit": self.units["memory"]} if self.units else {}
         return {"file": self.label} | {f"{k}_column": v for k, v in self.columns.items()} | unit
 
-    def as_linked(self, link: Mapping[str, str]) -> "File":
-        """With a link's choices, if the link is for a file of this name."""
+    def as_linked(self, link: Mapping[str, str]) -> "UploadedFile":
+        """Apply a link's choices, if the link is for a file of this name."""
         label = link.get("file", "")
         if label != self.name and not label.startswith(f"{self.name}, "):
             return self
@@ -59,39 +59,39 @@ class File:
         )
 
 
-class Reading(NamedTuple):
-    """What there is to choose about a file, and its problem if it could be read."""
+class ParsedFile(NamedTuple):
+    """An upload with its instances and column layout, and its problem if it could be read."""
 
-    file: File
+    file: UploadedFile
     instances: tuple[str, ...]
     layout: Layout | None
     problem: Problem | None = None
 
 
 @dataclass(eq=False)
-class Shelf:
-    """``readings`` go by their files' labels. Each experiment comes with the name of its file."""
+class SharedUploads:
+    """The uploads that tabs share: problem files by label, and experiments with file names."""
 
-    readings: dict[str, Reading] = field(default_factory=dict)
+    files: dict[str, ParsedFile] = field(default_factory=dict)
     experiments: list[tuple[str, Experiment]] = field(default_factory=list)
     watchers: list[Callable[[], object]] = field(default_factory=list)
-    is_shared: bool = False
+    send_to_race: Callable[[Problem], None] | None = None  # Only a dashboard has a Race tab.
 
     @property
     def problems(self) -> dict[str, Problem]:
-        return {k: each.problem for k, each in self.readings.items() if each.problem is not None}
+        return {k: each.problem for k, each in self.files.items() if each.problem is not None}
 
     def announce(self) -> None:
         for watcher in self.watchers:
             watcher()
 
 
-class Roster:
-    """A page deals only in these names, so nothing that it sends can become code."""
+class OfferedSolvers:
+    """The solvers that a tab offers. The browser sends only their names, and never code."""
 
     def __init__(self, solvers: Solver | Iterable[Solver]) -> None:
         given = solver_infos(solvers)
-        self.opening = tuple(info.name for info in given)
+        self.initial = tuple(info.name for info in given)
         self.functions = {info.name: info for info in given if info.name not in TABLE}
         self.rows = TABLE | self.functions
         self._newest = {name: following_edits(info) for name, info in self.functions.items()}
@@ -100,57 +100,53 @@ class Roster:
         return [(name, name) for name in (*available_solvers(), *self.functions)]
 
     def newest(self, names: Sequence[str]) -> list[SolverInfo]:
-        """The solvers to run now. A function that was edited is the new one."""
+        """Look up solvers by name. A function that was edited gives its latest version."""
         return [self._newest[name]() if name in self._newest else TABLE[name] for name in names]
 
 
-OWN = "own"  # The subject, when it is the user's own data.
-
-_REFRESH_SECONDS = 0.15
-_measuring = threading.Lock()
-
-
 class PanelState(HasTraits):
-    """Observers redraw when ``revision`` changes, always on the kernel's own event loop.
+    """A tab's logic. Observers redraw when ``revision`` changes, always on the event loop.
 
-    A *dial* is a trait that holds just what the user typed or chose. `read` works out all that
-    follows from the dials. While one is wrong, ``fault`` says why, and nothing may be started or
-    downloaded: the old values are not in force. So it is while ``missing`` holds the part of a link
-    that names data which this page lacks.
+    Every trait is a *dial*, unless it is tagged ``dial=False``. A dial holds exactly what the user
+    typed or chose, and is part of the tab's link.
+
+    While a dial is invalid, ``dial_error`` has the message, and runs and downloads are disabled.
+    The same holds until a linked file is uploaded: ``missing`` then has the link's keys for it.
     """
 
-    DIALS: ClassVar[tuple[str, ...]] = ()
     SUBJECT: ClassVar[str] = ""  # The dial that chooses what all the others are about.
-    SUBJECT_DETAILS: ClassVar[tuple[str, ...]] = ()  # What else a link may say about it.
-    SHOWS: ClassVar[tuple[str, ...]] = ()  # The kinds of experiment that it takes from the shelf.
+    SUBJECT_DETAILS: ClassVar[tuple[str, ...]] = ()  # Other keys of a link that describe it.
+    SHOWS: ClassVar[tuple[str, ...]] = ()  # The kinds of uploaded experiment that the tab shows.
 
-    error = Unicode()
-    running = Bool(False)
-    revision = Int()
+    error = Unicode().tag(dial=False)
+    running = Bool(False).tag(dial=False)
+    revision = Int().tag(dial=False)
 
     def __init__(self) -> None:
         super().__init__()
         self.cancel = threading.Event()
         self.task: asyncio.Task[None] | None = None
-        self.fault, self._turning = "", False
-        self.shelf, self._taken = Shelf(watchers=[self.look_at_shelf]), 0
+        self.follow_up: asyncio.Task[None] | None = None
+        self._pending: Iterator[bool] | None = None
+        self.dials = self.trait_names(dial=None)
+        self.dial_error, self._turning = "", False
+        self.uploads, self._taken = SharedUploads(watchers=[self.on_uploads_changed]), 0
         self.missing: dict[str, str] = {}
         if self.SUBJECT:
             self.observe(lambda _: self.missing.clear(), self.SUBJECT)
-        if self.DIALS:
-            self.observe(lambda _: None if self._turning else self.turn(), list(self.DIALS))
+        self.observe(lambda _: None if self._turning else self.turn(), self.dials)
 
     def read(self) -> None:
-        """Work out what follows from the dials, or raise `ValueError`."""
+        """Parse the dials and compute what depends on them, or raise `ValueError`."""
 
     def choices(self, dial: str) -> Sequence[tuple[str, Any]]:
-        """The labels and values of a dial that is a menu, and nothing for any other."""
+        """The labels and values that a menu offers. Empty for any other dial."""
         return ()
 
     def turn(self, **dials: Any) -> None:
         """Set several dials as one change. That also clears any earlier message."""
         self.set_quietly(**dials)
-        self.error = ""
+        self.error, self._pending = "", None
         with self.reporting():
             if self.missing:
                 name = self.missing.get("file") or self.missing[self.SUBJECT]
@@ -160,7 +156,7 @@ class PanelState(HasTraits):
                     "uploads. Upload it to go on with the link's dials, or choose something else."
                 )
             self.read()
-        self.fault = self.error
+        self.dial_error = self.error
         self.changed()
 
     def set_quietly(self, **dials: Any) -> None:
@@ -174,31 +170,29 @@ class PanelState(HasTraits):
             self._turning = turning
 
     def check_dials(self) -> None:
-        if self.fault:
-            raise InvalidProblem(self.fault)
+        if self.dial_error:
+            raise InvalidProblem(self.dial_error)
 
     def link(self) -> dict[str, str]:
-        """The dials as text, for an address."""
-        return {dial: _as_text(getattr(self, dial)) for dial in self.DIALS} | self.missing
+        """The dials as text, for a URL."""
+        return {dial: _as_text(getattr(self, dial)) for dial in self.dials} | self.missing
 
     def restore(self, link: Mapping[str, str]) -> list[str]:
-        """Turn the dials as a link says, and return the names of those that cannot be so."""
+        """Set the dials from a link. Return the names of those whose values are not on offer."""
         dials, refused = {}, list[str]()
         if self.link().items() <= link.items():  # A reload must not start anything over.
             return refused
-        for dial in (each for each in self.DIALS if each in link):
+        for dial in (each for each in self.dials if each in link):
             text, now = link[dial], getattr(self, dial)
             offered = {_as_text(value): value for _, value in self.choices(dial)}
             offered |= {"yes": True, "no": False} if isinstance(now, bool) else {}
             parts = list(filter(None, text.split(","))) if isinstance(now, tuple) else [text]
             if offered and not offered.keys() >= set(parts):
                 refused.append(dial)
+            elif isinstance(now, tuple):
+                dials[dial] = tuple(dict.fromkeys(parts))
             else:
-                dials[dial] = (
-                    tuple(dict.fromkeys(parts))
-                    if isinstance(now, tuple)
-                    else offered.get(text, text)
-                )
+                dials[dial] = offered.get(text, text)
         if self.SUBJECT in refused:
             refused.remove(self.SUBJECT)
             keys = (self.SUBJECT, *self.SUBJECT_DETAILS)
@@ -206,14 +200,14 @@ class PanelState(HasTraits):
         self.turn(**dials)
         return refused
 
-    def share(self, shelf: Shelf) -> None:
-        """Use the same shelf as other tabs."""
-        self.shelf, self._taken = shelf, 0
-        shelf.watchers.append(self.look_at_shelf)
-        self.look_at_shelf()
+    def share(self, uploads: SharedUploads) -> None:
+        """Use the same uploads as other tabs."""
+        self.uploads, self._taken = uploads, 0
+        uploads.watchers.append(self.on_uploads_changed)
+        self.on_uploads_changed()
 
-    def look_at_shelf(self) -> None:
-        for file, experiment in self.shelf.experiments[self._taken :]:
+    def on_uploads_changed(self) -> None:
+        for file, experiment in self.uploads.experiments[self._taken :]:
             self._taken += 1
             if experiment.kind in self.SHOWS:
                 self.take(file, experiment)
@@ -232,17 +226,20 @@ class PanelState(HasTraits):
             with naming(name):
                 found.extend(experiments(parse_runs(data)))
 
-        def shelve() -> None:
-            self.shelf.experiments += [(name, each) for each in found]
-            self.shelf.announce()
+        def publish() -> None:
+            self.uploads.experiments += [(name, each) for each in found]
+            self.uploads.announce()
             if others := [each.kind for each in found if each.kind not in self.SHOWS]:
-                what, tab = (
-                    ("a race", "Race") if "race" in others else ("runs of many sizes", "Scaling")
+                what = "a race" if "race" in others else "runs of many sizes"
+                tab = "Race" if "race" in others else "Scaling"
+                way = (
+                    f"see the {tab} tab"
+                    if self.uploads.send_to_race
+                    else f"open it in a {tab}Panel"
                 )
-                way = f"see the {tab} tab" if self.shelf.is_shared else f"open it in a {tab}Panel"
                 self.error = f"{name} holds {what}: {way}."
 
-        self.start(read, after=shelve)
+        self.start(read, after=publish)
 
     def check_idle(self, file: str) -> None:
         if self.running:
@@ -253,14 +250,14 @@ class PanelState(HasTraits):
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
-        """Show a fault on the page. Left alone, one in a callback would be seen nowhere."""
+        """Show an exception on the page. One raised in a callback is otherwise seen nowhere."""
         try:
             yield
-        except (ValueError, MemoryError, ImportError, OSError) as fault:
-            self.error = str(fault) or "There is not enough memory for that."
-        except Exception as fault:
+        except (ValueError, MemoryError, ImportError, OSError) as error:
+            self.error = str(error) or "There is not enough memory for that."
+        except Exception as error:
             logging.getLogger(__name__).exception("A panel failed")
-            self.error = f"Something went wrong in knaplab ({type(fault).__name__}: {fault})."
+            self.error = f"Something went wrong in knaplab ({type(error).__name__}: {error})."
 
     def start(
         self,
@@ -272,8 +269,8 @@ class PanelState(HasTraits):
     ) -> None:
         """Do ``work`` in a thread, redrawing as it goes. ``after`` runs only if it succeeds.
 
-        Nothing starts while other work runs. Work that ``measures`` also waits its turn among all
-        panels, since two at once would disturb each other's times. Await ``task`` for the end.
+        Nothing starts while other work runs. Only one panel at a time may do work that
+        ``measures``, as two would disturb each other's times. Await ``task`` for the end.
         """
         if self.running:
             return
@@ -281,7 +278,7 @@ class PanelState(HasTraits):
         if measures and not _measuring.acquire(blocking=False):
             raise ValueError("Another panel is measuring. Stop it or let it finish first.")
         self.cancel = threading.Event()
-        self.error, self.running = self.fault, True
+        self.error, self.running = self.dial_error, True
 
         async def follow() -> None:
             try:
@@ -304,6 +301,28 @@ class PanelState(HasTraits):
         before()
         self.changed()
 
+    def when_dials_rest(self, steps: Iterator[bool]) -> None:
+        """Run a slow generator in a thread once the dials rest, and drop it if one moves.
+
+        It yields whether to redraw. Await ``follow_up`` for its end. Scripts run it at once.
+        """
+        self._pending = steps
+        if not has_event_loop():
+            list(steps)
+        elif self.follow_up is None or self.follow_up.done():
+            self.follow_up = asyncio.create_task(self._run_pending())
+
+    async def _run_pending(self) -> None:
+        with self.reporting():
+            while steps := self._pending:
+                await asyncio.sleep(_REST_SECONDS)
+                while steps is self._pending:
+                    redraw = await asyncio.to_thread(next, steps, None)
+                    if redraw:
+                        self.changed()
+                    elif redraw is None and steps is self._pending:
+                        return
+
     def stop(self) -> None:
         self.cancel.set()
         self.changed()
@@ -311,6 +330,14 @@ class PanelState(HasTraits):
     @property
     def is_stopping(self) -> bool:
         return self.running and self.cancel.is_set()
+
+
+def has_event_loop() -> bool:
+    """True in a kernel, and False in a plain script."""
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False
 
 
 def _as_text(value: object) -> str:

@@ -1,4 +1,4 @@
-"""A state whose problem may be a bundled model or the user's own file."""
+"""The base of the states whose problem is a bundled model or an upload."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,15 +13,15 @@ from knaplab.formats.reader import parse, table_layout
 from knaplab.formats.tables.rows import Choices
 from knaplab.problem import Problem
 from knaplab.ui.shared import fields
-from knaplab.ui.shared.panel_state import OWN, ROLES, File, PanelState, Reading
+from knaplab.ui.shared.panel_state import OWN, ROLES, PanelState, ParsedFile, UploadedFile
 
-_SHELVED = "file:"  # Before the label of a file on the shelf.
+_UPLOADED = "file:"  # The prefix of a source that is a shared upload.
 
 
 class SourceState(PanelState):
-    """Each source keeps the budget that was typed for it: one's bytes mean nothing to another.
+    """Keeps a separate budget for each source, since their sizes differ.
 
-    The source `OWN` is what was last given to this tab. If that is a file, it is on the shelf too.
+    The source `OWN` is the problem last given to this tab. A file is also among the shared uploads.
     """
 
     SUBJECT = "source"
@@ -35,8 +35,8 @@ class SourceState(PanelState):
         self.own: Problem | None = None
         self._own_label = self._budget_of = self._last_source = ""
         self._budgets: dict[str, str] = {}
-        self._refused: Reading | None = None
-        self._next: File | None = None
+        self._refused: ParsedFile | None = None
+        self._next: UploadedFile | None = None
         self._is_reading = False
 
     def sources(self) -> list[tuple[str, str]]:
@@ -44,10 +44,10 @@ class SourceState(PanelState):
         listed = [(example(name).title or name, name) for name in example_names()]
         if self.own is not None:
             listed.append(((self._own_label or self.own.title)[:60] or "Your problem", OWN))
-        shelved = ((label, _SHELVED + label) for label in self.shelf.readings)
+        uploaded = ((label, _UPLOADED + label) for label in self.uploads.files)
         return listed + [
             (label[:60], key)
-            for label, key in shelved
+            for label, key in uploaded
             if label != self._own_label or key == self.source
         ]
 
@@ -56,49 +56,49 @@ class SourceState(PanelState):
 
     @property
     def is_users(self) -> bool:
-        """Whether the source is a problem of the user's, given here or on another tab."""
-        return self.source == OWN or self.source.startswith(_SHELVED)
+        """Whether the source is the user's own problem, from this tab or another."""
+        return self.source == OWN or self.source.startswith(_UPLOADED)
 
     @property
     def _label(self) -> str:
-        """That of the file which is the source, if one is."""
+        """The label of the source's file, or nothing if the source is not a file."""
         if self.source == OWN:
             return self._own_label
-        return self.source.removeprefix(_SHELVED) if self.is_users else ""
+        return self.source.removeprefix(_UPLOADED) if self.is_users else ""
 
     @property
-    def reading(self) -> Reading | None:
-        """The file that the menus are about: one that was just refused, or else the source."""
-        return self._refused or (None if self.missing else self.shelf.readings.get(self._label))
+    def parsed(self) -> ParsedFile | None:
+        """The file that the column menus edit: one that was just refused, or else the source."""
+        return self._refused or (None if self.missing else self.uploads.files.get(self._label))
 
     def chosen_problem(self) -> Problem:
         """The user's own problem or the bundled model, as ``source`` says."""
         if self._label:
-            return self.shelf.problems[self._label]
+            return self.uploads.problems[self._label]
         return self.own if self.source == OWN and self.own is not None else example(self.source)
 
-    def look_at_shelf(self) -> None:
-        if (label := self.missing.get("file", "")) in self.shelf.readings:
-            self.turn(source=_SHELVED + label, budget_text=self.budget_text)
+    def on_uploads_changed(self) -> None:
+        if (label := self.missing.get("file", "")) in self.uploads.files:
+            self.turn(source=_UPLOADED + label, budget_text=self.budget_text)
         elif self._label:  # Its file may have been uploaded again, or read in another way.
             self.turn()
-        super().look_at_shelf()
+        super().on_uploads_changed()
 
     def link(self) -> dict[str, str]:
-        """A link names an upload, so that it cannot be taken for another."""
+        """A link includes an upload's name, so that another file is not used in its place."""
         if self.missing:
             return super().link() | ({"source": OWN} if "file" in self.missing else {})
-        file = self.shelf.readings[self._label].file.link() if self._label else {}
+        file = self.uploads.files[self._label].file.link() if self._label else {}
         return super().link() | ({"source": OWN} | file if self.is_users else {})
 
     def restore(self, link: Mapping[str, str]) -> list[str]:
         if link.get("source") == OWN and link.get("file", self._own_label) != self._own_label:
-            link = {**link, "source": _SHELVED + link["file"]}
+            link = {**link, "source": _UPLOADED + link["file"]}
         return super().restore(link)
 
     def budget_group(self) -> tuple[str, str]:
-        """What the source shares its budget with, and that budget until one is typed."""
-        group = _SHELVED + self._label if self._label else self.source
+        """The key under which the source's budget is remembered, and its default budget."""
+        group = _UPLOADED + self._label if self._label else self.source
         return group, _own_budget(self.chosen_problem()) if self.is_users else "30%"
 
     def turn(self, **dials: Any) -> None:
@@ -108,14 +108,14 @@ class SourceState(PanelState):
         if self.missing:  # The link's budget is for its file alone.
             self._budget_of = ""
         else:
-            group, opening = self.budget_group()
+            group, initial = self.budget_group()
             if group != self._budget_of and "budget_text" not in dials:
-                self.set_quietly(budget_text=self._budgets.get(group, opening))
+                self.set_quietly(budget_text=self._budgets.get(group, initial))
             self._budget_of, self._budgets[group] = group, self.budget_text
         super().turn()
 
     def prepare(self, problem: Problem) -> None:
-        """Do the slow work that a new problem needs, or raise `ValueError` if it cannot serve."""
+        """Do a new problem's slow set-up, or raise `ValueError` if the tab cannot use it."""
 
     def adopt(self, problem: Problem, label: str = "", budget: str = "") -> None:
         """Switch to the user's own problem, by default under its own budget if it has one."""
@@ -125,18 +125,20 @@ class SourceState(PanelState):
     def upload(self, name: str, data: bytes) -> None:
         """Read a file in the background. If that fails, the problem stays as it was.
 
-        A file that was edited and uploaded again is read as it was before.
+        A file with the name of an earlier upload keeps that one's column choices.
         """
         if holds_runs(data):
             self.open_runs(name, data)
             return
-        known = filter(None, [self.reading, *reversed(self.shelf.readings.values())])
-        last = next((each.file for each in known if each.file.name == name), File(name, data))
+        known = filter(None, [self.parsed, *reversed(self.uploads.files.values())])
+        last = next(
+            (each.file for each in known if each.file.name == name), UploadedFile(name, data)
+        )
         self._read(replace(last, data=data).as_linked(self.missing))
 
     def choose_instance(self, instance: str) -> None:
         file = replace(self._latest(), instance=instance, columns={}, units={})
-        last = self.shelf.readings.get(file.label)
+        last = self.uploads.files.get(file.label)
         self._read_again(replace(last.file, data=file.data) if last else file)
 
     def choose_column(self, role: str, heading: str) -> None:
@@ -146,50 +148,50 @@ class SourceState(PanelState):
     def choose_unit(self, unit: str) -> None:
         self._read_again(replace(self._latest(), units={"memory": unit} if unit else {}))
 
-    def _latest(self) -> File:
-        assert self.reading is not None
-        return self._next or self.reading.file
+    def _latest(self) -> UploadedFile:
+        assert self.parsed is not None
+        return self._next or self.parsed.file
 
-    def _read_again(self, file: File) -> None:
+    def _read_again(self, file: UploadedFile) -> None:
         """A choice made while the file is being read waits for that to end."""
         if self._is_reading:
             self._next = file
         else:
             self._read(file)
 
-    def _read(self, file: File) -> None:
+    def _read(self, file: UploadedFile) -> None:
         self.check_idle(file.name)
-        last, found = self.reading, list[tuple[Reading, Problem]]()
+        last, found = self.parsed, list[tuple[ParsedFile, Problem]]()
 
         def read() -> None:
             is_again = last and last.file.data is file.data
             names = last.instances if last and is_again else formats.instance_names(file.data)
             instance = file.instance if file.instance in names else next(iter(names), None)
             layout = table_layout(file.data, instance, file.columns)
-            reading = Reading(replace(file, instance=instance), names, layout)
+            parsed = ParsedFile(replace(file, instance=instance), names, layout)
             choices = Choices(file.columns, file.units, "menus") if layout else Choices()
             try:
                 problem = parse(file.data, file.name, choices, instance, default_budget=0)
                 self.prepare(problem)
             except ValueError:
-                self._refused = reading if names or layout else None
+                self._refused = parsed if names or layout else None
                 raise
-            found.append((reading, problem))
+            found.append((parsed, problem))
 
-        self.start(read, after=lambda: self._shelve(*found[0]))
+        self.start(read, after=lambda: self._store(*found[0]))
         if self.task:
             self._is_reading = True
             self.task.add_done_callback(self._read_next)
 
-    def _shelve(self, reading: Reading, problem: Problem) -> None:
-        """A budget that was typed for a file of this name stays, and so does a waiting link's."""
-        label = reading.file.label
-        typed, before = self._budgets.get(_SHELVED + label, ""), self.shelf.problems.get(label)
+    def _store(self, parsed: ParsedFile, problem: Problem) -> None:
+        """Store and select a parsed file. Keep a budget that was typed or linked for it."""
+        label = parsed.file.label
+        typed, before = self._budgets.get(_UPLOADED + label, ""), self.uploads.problems.get(label)
         is_typed = before is not None and typed != _own_budget(before)
-        self.shelf.readings.pop(label, None)  # The latest goes last.
-        self.shelf.readings[label] = reading._replace(problem=problem)
+        self.uploads.files.pop(label, None)  # The latest goes last.
+        self.uploads.files[label] = parsed._replace(problem=problem)
         self.adopt(problem, label, self.budget_text if self.missing else typed * is_typed)
-        self.shelf.announce()
+        self.uploads.announce()
 
     def _read_next(self, _: object) -> None:
         file, self._next, self._is_reading = self._next, None, False

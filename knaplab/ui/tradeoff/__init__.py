@@ -1,14 +1,23 @@
-"""The Trade-off tab."""
+"""The Trade-off tab: recomputation against the budget, for every budget."""
 
 import ipywidgets as widgets
 
-from knaplab.experiments.display import markup, plan_charts
+from knaplab.experiments.display import markup, plan_charts, style
+from knaplab.experiments.display.style import NEUTRAL, SAVED, Figure, Part
 from knaplab.problem import Problem, checked_problem
 from knaplab.ui.shared import fields
 from knaplab.ui.shared.browser import Chart
-from knaplab.ui.shared.controls import Dial, Downloads, Panel, box, results, set_visible, tick
-from knaplab.ui.shared.source_picker import SourcePicker
-from knaplab.ui.tradeoff.state import TradeoffState, curve
+from knaplab.ui.shared.controls import (
+    Dial,
+    Downloads,
+    Panel,
+    SourcePicker,
+    box,
+    results,
+    set_visible,
+    tick,
+)
+from knaplab.ui.tradeoff.state import TradeoffCurve, TradeoffState
 from knaplab.units import format_runtime, format_share, format_size
 
 _NOT_THE_PEAK = (
@@ -22,8 +31,7 @@ class TradeoffPanel(Panel):
 
     ABOUT = (
         "How much recomputing does each gigabyte spare? "
-        "Drag the budget along a real model's curve, "
-        "which holds the best plan for every budget."
+        "Drag the budget along a real model's curve, which holds the best plan for every budget."
     )
     NOTEBOOK = "04_tradeoff.ipynb"
 
@@ -65,14 +73,11 @@ class TradeoffPanel(Panel):
         self.state.move(budget)
 
     def _written(self, budget: float) -> str:
-        """What the slider types. Its last notch must reach the end of the curve."""
-        if not fields.is_in_bytes(self.state.landscape.problem):
+        """Format the slider's value. At the last notch it is exact, to reach the curve's end."""
+        if not fields.is_in_bytes(self.state.tradeoff.problem):
             return f"{budget:.6g}"
-        return (
-            format_size(round(budget))
-            if budget < self.state.landscape.reach
-            else fields.size_text(round(budget))
-        )
+        write = format_size if budget < self.state.tradeoff.reach else fields.size_text
+        return write(round(budget))
 
     def _subject(self) -> str:
         self.state.check_dials()
@@ -80,35 +85,34 @@ class TradeoffPanel(Panel):
 
     def _draw(self) -> None:
         state = self.state
-        landscape, solution = state.landscape, state.solution
+        tradeoff, solution = state.tradeoff, state.solution
         self._source.draw()
-        self._dial.point_at(state.budget, 0, landscape.reach)
-        self._save_plan.enable(state.fits and not state.fault)
-        self._save_problem.enable(not state.fault)
+        self._dial.point_at(state.budget, 0, tradeoff.reach)
+        self._save_plan.enable(state.fits and not state.dial_error)
+        self._save_problem.enable(not state.dial_error)
         set_visible(self._keep, bool(state.chosen_problem().random))
         self._status.value = markup.progress("Reading the file", None) if state.running else ""
-        share = landscape.recomputed_share(solution.runtime_saved)
-        self._curve.figure = curve(landscape.stairs, state.problem, share, landscape.reach)
-        self._layers.figure = plan_charts.grouped("By layer", solution, landscape.layers)
-        self._kinds.figure = plan_charts.grouped("By kind", solution, landscape.kinds, across=True)
+        share = tradeoff.recomputed_share(solution.runtime_saved)
+        self._curve.figure = _curve_chart(tradeoff, state.budget, share)
+        self._layers.figure = plan_charts.grouped("By layer", solution, tradeoff.layers)
+        self._kinds.figure = plan_charts.grouped("By kind", solution, tradeoff.kinds, across=True)
         self._figures.value = markup.tiles(self._headlines(share))
-        self._meaning.value = markup.paragraph(
-            "" if state.fault else markup.what_a_share_means(state.problem)
-        )
+        meaning = "" if state.dial_error else markup.what_a_share_means(state.problem)
+        self._meaning.value = markup.paragraph(meaning)
         self._notes.value = self._remarks()
         self._snippet.value = markup.code(state.snippet())
 
     def _headlines(self, share: float) -> list[tuple[str, str, str]]:
-        state, problem, solution = self.state, self.state.landscape.problem, self.state.solution
+        state, problem, solution = self.state, self.state.tradeoff.problem, self.state.solution
         full = problem.full_memory
         fraction = f"PyTorch's fraction: {state.budget / full:.3f}" if full else ""
         if full and state.budget > full:
             fraction = "more than PyTorch ever saves"
-        work = format_runtime(state.landscape.total - solution.runtime_saved, problem.runtime_unit)
+        work = format_runtime(state.tradeoff.total - solution.runtime_saved, problem.runtime_unit)
         count = f"{solution.is_saved.sum():,} of {len(problem):,} operations"
 
         def loss(name: str) -> str:
-            if state.losses is None:
+            if not state.losses:
                 return "…"
             return format_share(state.losses[name]) if name in state.losses else "not tried"
 
@@ -121,7 +125,7 @@ class TradeoffPanel(Panel):
         ]
 
     def _remarks(self) -> str:
-        state, landscape, problem = self.state, self.state.landscape, self.state.landscape.problem
+        state, tradeoff, problem = self.state, self.state.tradeoff, self.state.tradeoff.problem
         notes, warnings = [_NOT_THE_PEAK], []
         limit = (problem.knapsack_used_up_to or 0) * (problem.full_memory or 0)
         if 0 < limit < state.budget:
@@ -130,20 +134,19 @@ class TradeoffPanel(Panel):
             )
         if not state.is_users:
             notes.append(markup.CPU_GRAPH)
-        if tolerance := landscape.curve.tolerance:
+        if tolerance := tradeoff.curve.tolerance:
             missing = format_runtime(tolerance, problem.runtime_unit)
             notes.append(f"This curve is thinned: a point may miss up to {missing} of runtime.")
         random = f"{len(problem.random):,} random operations"
         if not state.fits:
             warnings.append(
-                f"The {random} alone take {format_size(landscape.split.memory)}, more than this "
-                "budget. kt.compile saves them all the same, to keep the gradients right, "
-                "and so does "
-                "the plan drawn here. It is over budget, so there is no plan file."
+                f"The {random} alone take {format_size(tradeoff.split.memory)}, more than this "
+                "budget. kt.compile saves them all the same, to keep the gradients right, and so "
+                "does the plan drawn here. It is over budget, so there is no plan file."
             )
-        elif landscape.split.memory:
+        elif tradeoff.split.memory:
             notes.append(
-                f"The {random} are saved first, and take {format_size(landscape.split.memory)}."
+                f"The {random} are saved first, and take {format_size(tradeoff.split.memory)}."
             )
         elif not state.solution.is_saved[list(problem.random)].all():
             warnings.append("This plan redraws random operations, so its gradients would be wrong.")
@@ -152,3 +155,42 @@ class TradeoffPanel(Panel):
                 "kt.compile always saves random operations, so no line of code gives this plan."
             )
         return markup.paragraph(" ".join(warnings), "warning") + markup.paragraph(" ".join(notes))
+
+
+def _curve_chart(tradeoff: TradeoffCurve, budget: float, recomputed: float) -> Figure:
+    """Draw the curve, with a mark at the budget and the share that it recomputes."""
+    problem, reach, knee = tradeoff.problem, tradeoff.reach, tradeoff.knee
+    diamond = {"symbol": "diamond-open", "size": 12, "color": NEUTRAL, "line": {"width": 2}}
+    hover = "%{x:.3s}B: %{y:.1%} recomputed<extra></extra>"
+
+    def mark(name: str, x: float, y: float, marker: Part) -> Part:
+        point = {"name": name, "x": [x], "y": [y], "mode": "markers", "marker": marker}
+        return point | {"cliponaxis": False, "hovertemplate": hover}
+
+    traces: list[Part] = [
+        {
+            "name": "best plan for each budget",
+            "x": [*tradeoff.memory, reach],
+            "y": [*tradeoff.recomputed, tradeoff.recomputed[-1]],
+            "mode": "lines",
+            "line": {"color": SAVED, "shape": "hv"},
+            "hovertemplate": hover,
+        },
+        mark(f"knee, {format_size(knee[0])}", *knee, diamond),
+        mark("your budget", min(budget, reach), recomputed, {"size": 14, "color": SAVED}),
+    ]
+    memory, shapes = style.size_axis("RAM budget", reach), []
+    if full := problem.full_memory:
+        memory["title"] = {"text": "RAM budget, and PyTorch's activation_memory_budget"}
+        memory["ticktext"] = [
+            format_size(at) + f"<br>{at / full:.2f}" * (at <= full) for at in memory["tickvals"]
+        ]
+        if problem.knapsack_used_up_to:
+            shapes.append(
+                {"type": "rect", "x0": 0, "x1": full * problem.knapsack_used_up_to}
+                | {"yref": "paper", "y0": 0, "y1": 1, "layer": "below", "line": {"width": 0}}
+                | {"fillcolor": "rgba(132,139,148,0.13)"}
+                | {"label": {"text": "PyTorch uses its knapsack here", "textposition": "top right"}}
+            )
+    share = {"title": {"text": "Item runtime recomputed"}, "tickformat": ".0%", "range": [0, 1.03]}
+    return style.figure("What each budget buys", traces, memory, share, shapes=shapes, height=350)

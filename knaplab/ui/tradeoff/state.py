@@ -1,18 +1,13 @@
-"""A problem's whole curve, and the point on it that the user has chosen.
+"""The Trade-off tab's problem, its whole curve, and the budget chosen on it."""
 
-The curve of recompute against memory.
-"""
-
-import asyncio
 import json
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from traitlets import Bool
 
-from knaplab.experiments.display import markup, plan_charts, style
-from knaplab.experiments.display.style import NEUTRAL, SAVED, Figure, Part
+from knaplab.experiments.display import markup, plan_charts
 from knaplab.problem import Problem, Solution
 from knaplab.solvers.random_first import RandomFirst
 from knaplab.solvers.support import integers
@@ -20,90 +15,14 @@ from knaplab.solvers.support.needs import cells_in_compile
 from knaplab.solving import frontier, solve
 from knaplab.ui.shared import fields
 from knaplab.ui.shared.source_state import SourceState
-from knaplab.units import format_size
 
 _MOST_CORNERS = 700
 
 
-class Staircase(NamedTuple):
-    """Corners to draw, as memory and the share of runtime recomputed, and the curve's knee."""
+class TradeoffCurve:
+    """A problem's curve, computed once so that moving the budget is only a look-up.
 
-    memory: list[float]
-    recomputed: list[float]
-    knee: tuple[float, float]
-
-
-def staircase(memory: NDArray[Any], recomputed: NDArray[Any]) -> Staircase:
-    """Keep about a corner for each pixel. The knee lies furthest below the line from end to end."""
-    memory, recomputed = memory.astype(float), recomputed.astype(float)
-    across = (memory - memory[0]) / (memory[-1] - memory[0] or 1)
-    knee = int(np.argmin(across + recomputed / (recomputed[0] or 1)))
-    pixel = np.floor(_MOST_CORNERS * (across + 1 - recomputed) / 2)
-    kept = np.union1d(np.flatnonzero(np.diff(pixel, prepend=-1)), [knee, len(memory) - 1])
-    corner = float(memory[knee]), float(recomputed[knee])
-    return Staircase(memory[kept].tolist(), recomputed[kept].tolist(), corner)
-
-
-def curve(stairs: Staircase, problem: Problem, recomputed: float, reach: float) -> Figure:
-    """Mark the problem's budget, at which ``recomputed`` is the share to recompute."""
-    hover = "%{x:.3s}B: %{y:.1%} recomputed<extra></extra>"
-    traces: list[Part] = [
-        {
-            "name": "best plan for each budget",
-            "x": [*stairs.memory, reach],
-            "y": [*stairs.recomputed, stairs.recomputed[-1]],
-            "mode": "lines",
-            "line": {"color": SAVED, "shape": "hv"},
-            "hovertemplate": hover,
-        },
-        {
-            "name": f"knee, {format_size(stairs.knee[0])}",
-            "x": [stairs.knee[0]],
-            "y": [stairs.knee[1]],
-            "mode": "markers",
-            "marker": {
-                "symbol": "diamond-open",
-                "size": 12,
-                "color": NEUTRAL,
-                "line": {"width": 2},
-            },
-            "cliponaxis": False,
-            "hovertemplate": hover,
-        },
-        {
-            "name": "your budget",
-            "x": [min(problem.budget, reach)],
-            "y": [recomputed],
-            "mode": "markers",
-            "marker": {"size": 14, "color": SAVED},
-            "cliponaxis": False,
-            "hovertemplate": hover,
-        },
-    ]
-    memory, shapes = style.size_axis("RAM budget", reach), []
-    if full := problem.full_memory:
-        memory["title"] = {"text": "RAM budget, and PyTorch's activation_memory_budget"}
-        memory["ticktext"] = [
-            format_size(at) + f"<br>{at / full:.2f}" * (at <= full) for at in memory["tickvals"]
-        ]
-        if problem.knapsack_used_up_to:
-            shapes.append(
-                {"type": "rect", "x0": 0, "x1": full * problem.knapsack_used_up_to}
-                | {"yref": "paper", "y0": 0, "y1": 1, "layer": "below", "line": {"width": 0}}
-                | {"fillcolor": "rgba(132,139,148,0.13)"}
-                | {"label": {"text": "PyTorch uses its knapsack here", "textposition": "top right"}}
-            )
-    share = {"title": {"text": "Item runtime recomputed"}, "tickformat": ".0%", "range": [0, 1.03]}
-    return style.figure("What each budget buys", traces, memory, share, shapes=shapes, height=350)
-
-
-_REST_SECONDS = 0.25
-
-
-class Landscape:
-    """All that is worked out once for a problem, so that moving the budget is only a look-up.
-
-    Where random operations are kept, they come off the budget first and the rest are planned.
+    With ``keep_random``, random operations come off the budget first, and the rest are planned.
     """
 
     def __init__(self, problem: Problem, keep_random: bool) -> None:
@@ -111,43 +30,48 @@ class Landscape:
         self.split = RandomFirst(problem, enabled=keep_random)
         self.curve = frontier(self.split.rest)
         self.total = integers.totals(problem, problem.runtime > 0)[1]
-        self.stairs = staircase(
-            self.curve.memory + self.split.memory,
-            self.recomputed_share(self.curve.runtime_saved + self.split.runtime),
-        )
-        self.reach = max(self.stairs.memory[-1], problem.full_memory or 0) or 1
         self.layers, self.kinds = plan_charts.by_layer(problem), plan_charts.by_kind(problem)
+
+        memory = (self.curve.memory + self.split.memory).astype(float)
+        shares = self.recomputed_share(self.curve.runtime_saved + self.split.runtime).astype(float)
+        across = (memory - memory[0]) / (memory[-1] - memory[0] or 1)
+        # The knee lies furthest below the line from end to end.
+        knee = int(np.argmin(across + shares / (shares[0] or 1)))
+        self.knee = float(memory[knee]), float(shares[knee])
+        # Keep about one corner for each pixel.
+        pixel = np.floor(_MOST_CORNERS * (across + 1 - shares) / 2)
+        kept = np.union1d(np.flatnonzero(np.diff(pixel, prepend=-1)), [knee, len(memory) - 1])
+        self.memory, self.recomputed = memory[kept].tolist(), shares[kept].tolist()
+        self.reach = max(self.memory[-1], problem.full_memory or 0) or 1
 
     def recomputed_share(self, runtime_saved: Any) -> Any:
         return (self.total - runtime_saved) / (self.total or 1)
 
-    def losses(self, budget: float) -> dict[str, float]:
-        """The share of the curve's saving that a coarse grid, and greedy, would give up."""
+    def compare(self, budget: float, losses: dict[str, float]) -> Iterator[bool]:
+        """Fill in the share of the best saving that greedy and a coarse grid would each lose."""
         rest = self.split.rest.with_budget(self.split.room(budget))
         best = self.curve.at(rest.budget).runtime_saved
         found = {"greedy": solve(rest, "greedy").runtime_saved}
         if len(rest) <= 100_000:
             cells = cells_in_compile(self.problem.with_budget(rest.budget))
             found["grid"] = solve(rest, "hirschberg", cells=cells).runtime_saved
-        return {name: max(0, best - saved) / (best or 1) for name, saved in found.items()}
+        losses |= {name: max(0, best - saved) / (best or 1) for name, saved in found.items()}
+        yield True
 
 
 class TradeoffState(SourceState):
-    """``solution`` is over ``budget`` only where the random operations alone are."""
-
-    DIALS = ("source", "budget_text", "keep_random")
+    """``solution`` exceeds ``budget`` only if the random operations alone do."""
 
     keep_random = Bool(True)
 
-    landscape: Landscape
+    tradeoff: TradeoffCurve
     budget: int | float
     solution: Solution
 
     def __init__(self, problem: Problem | None = None) -> None:
         super().__init__()
-        self.losses: dict[str, float] | None = None
-        self.comparing: asyncio.Task[None] | None = None
-        self._prepared: Landscape | None = None
+        self.losses: dict[str, float] = {}  # Empty until the dials have rested.
+        self._prepared: TradeoffCurve | None = None
         if problem is None:
             self.turn(source="llama3-8b")
         else:
@@ -155,32 +79,24 @@ class TradeoffState(SourceState):
             self.adopt(problem)
 
     def prepare(self, problem: Problem) -> None:
-        self._prepared = Landscape(problem, self.keep_random)
+        self._prepared = TradeoffCurve(problem, self.keep_random)
 
     def read(self) -> None:
-        """The comparisons need solvers, so they wait for the dials to rest."""
         problem, ready = self.chosen_problem(), self._prepared
         if not (ready and ready.problem is problem and ready.keep_random == self.keep_random):
-            ready = self._prepared = Landscape(problem, self.keep_random)
+            ready = self._prepared = TradeoffCurve(problem, self.keep_random)
         budget = fields.with_budget(problem, self.budget_text).budget
-        self.landscape, self.budget, self.losses = ready, budget, None
+        self.tradeoff, self.budget, self.losses = ready, budget, {}
         self.solution = ready.split.solve(budget, ready.curve.at)
-        try:
-            loop = asyncio.get_running_loop()
-        except RuntimeError:
-            self.losses = ready.losses(budget)
-        else:
-            if self.comparing is None or self.comparing.done():
-                self.comparing = loop.create_task(self._compare())
+        self.when_dials_rest(ready.compare(budget, self.losses))
 
     def move(self, budget: float | str) -> None:
-        """Type a budget. A wrong one raises, and changes nothing."""
+        """Set the budget. An invalid one raises, and changes nothing."""
         problem = self.chosen_problem()
         if not isinstance(budget, str):  # A number is a size, even one below 1.
             size = problem.with_budget(budget).budget
-            budget = fields.size_text(
-                int(size) if size < 1 and fields.is_in_bytes(problem) else size
-            )
+            size = int(size) if size < 1 and fields.is_in_bytes(problem) else size
+            budget = fields.size_text(size)
         fields.with_budget(problem, budget)
         self.turn(budget_text=budget)
 
@@ -190,41 +106,24 @@ class TradeoffState(SourceState):
 
     @property
     def problem(self) -> Problem:
-        return self.landscape.problem.with_budget(self.budget)
-
-    async def _compare(self) -> None:
-        with self.reporting():
-            while self.losses is None:
-                point = self.solution
-                await asyncio.sleep(_REST_SECONDS)
-                if point is self.solution:
-                    losses = await asyncio.to_thread(self.landscape.losses, self.budget)
-                    self.losses = losses if point is self.solution else None
-            self.changed()
+        return self.tradeoff.problem.with_budget(self.budget)
 
     def snippet(self) -> str:
-        """The line that makes this plan for a model, where one can."""
-        problem = self.landscape.problem
-        if self.fault or not problem.full_memory or (problem.random and not self.keep_random):
+        """The `kt.compile` call that gives this plan, or nothing if no call does."""
+        problem = self.tradeoff.problem
+        if self.dial_error or not problem.full_memory or (problem.random and not self.keep_random):
             return ""
-        budget = f'"{int(self.budget)} B"'
-        if not fields.is_in_bytes(problem) or problem.full_memory == 1:
-            budget = str(float(min(self.budget / problem.full_memory, 1)))
-        share, remarks, backend = (
-            min(self.budget / problem.full_memory, 1),
-            [],
-            problem.about.get("backend"),
-        )
-        if budget.startswith('"'):
+        share = float(min(self.budget / problem.full_memory, 1))
+        options, comments = f"budget={share}", ""
+        if fields.is_in_bytes(problem) and problem.full_memory != 1:
+            options = f'budget="{int(self.budget)} B"'
             step = " ".join(markup.step_of(problem).split()) or "the step that was captured"
-            remarks.append(
-                f"These bytes are for {step}. For another shape, use budget={share:.3f}."
-            )
+            comments = f"# These bytes are for {step}. For another shape, use budget={share:.3f}.\n"
+        if backend := problem.about.get("backend"):
+            options += f", backend={json.dumps(backend)}"
         if backend not in (None, "inductor"):
-            remarks.append(
-                "This backend, which the curve is for, turns Inductor's generated kernels off."
+            comments += (
+                "# This backend, which the curve is for, turns Inductor's generated kernels off.\n"
+                "# Leave it out to use Inductor, whose items and curve differ.\n"
             )
-            remarks.append("Leave it out to use Inductor, whose items and curve differ.")
-        options = f"budget={budget}" + (f", backend={json.dumps(backend)}" if backend else "")
-        comments = "".join(f"# {remark}\n" for remark in remarks)
         return f"import knaplab.pytorch as kt\n\n{comments}step = kt.compile(model, {options})"

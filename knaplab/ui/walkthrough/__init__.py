@@ -1,4 +1,4 @@
-"""The "How it works" tab."""
+"""The "How it works" tab: the algorithms step by step, on a few items."""
 
 from functools import partial
 from typing import Any
@@ -63,22 +63,18 @@ class WalkthroughPanel(Panel):
             rows=7,
             continuous_update=False,
         ).add_class("knap-field")
-        budget = text(
-            state, "budget", "RAM budget", "Cells of memory for the saved items, up to 40"
-        )
+        hint = "Cells of memory for the saved items, up to 40"
+        budget = text(state, "budget", "RAM budget", hint)
         self._views = {
             view: button(state, label, hint, partial(state.set_trait, "view", view))
             for view, (label, hint) in _VIEWS.items()
         }
-        self._picks = [
-            widgets.ToggleButton(tooltip="Save this operation, or recompute it")
-            for _ in range(MOST_ITEMS)
-        ]
+        hint = "Save this operation, or recompute it"
+        self._picks = [widgets.ToggleButton(tooltip=hint) for _ in range(MOST_ITEMS)]
         for item, toggle in enumerate(self._picks):
             toggle.observe(partial(self._toggled, item), "value")
-        self._play = button(
-            state, "Play", "Play or pause the steps", state.play_or_pause, "primary"
-        )
+        hint = "Play or pause the steps"
+        self._play = button(state, "Play", hint, state.play_or_pause, "primary")
         self._place = widgets.IntSlider(
             description="Step slider", tooltip="Jump to a step", readout=False
         )
@@ -130,7 +126,7 @@ class WalkthroughPanel(Panel):
             self.state.position = min(change.new, self.state.last)
 
     def _draw(self) -> None:
-        """Setting a control makes it report a change, which is not the user's."""
+        """Redraw, ignoring the change events that setting the controls fires."""
         self._drawing = True
         try:
             self._draw_view()
@@ -138,7 +134,7 @@ class WalkthroughPanel(Panel):
             self._drawing = False
 
     def _draw_view(self) -> None:
-        self._save.enable(not self.state.fault)
+        self._save.enable(not self.state.dial_error)
         self._offer_uploads()
         state, problem, view = self.state, self.state.problem, self.state.view
         for name, tab in self._views.items():
@@ -167,23 +163,18 @@ class WalkthroughPanel(Panel):
         names = style.distinct_labels(problem.names or (), 14)
         saved = ", ".join(names[item] for item in frame.saved[:_MOST_NAMES])
         saved += f" and {len(frame.saved) - _MOST_NAMES} more" * (len(frame.saved) > _MOST_NAMES)
-        self._counter.value = markup.tiles(
-            [
-                ("Step", f"{state.position + 1} of {state.last + 1}", ""),
-                ("Cells alive", str(frame.alive), ""),
-                ("Most cells alive", str(most), f"the full table ends with {whole.alive}"),
-                (
-                    "Cells computed",
-                    str(frame.computed),
-                    f"the full table computes {whole.computed}",
-                ),
-                (
-                    "Optimum",
-                    "…" if frame.best is None else str(frame.best),
-                    saved and f"saving {saved}",
-                ),
-            ]
-        )
+        tiles = [
+            ("Step", f"{state.position + 1} of {state.last + 1}", ""),
+            ("Cells alive", str(frame.alive), ""),
+            ("Most cells alive", str(most), f"the full table ends with {whole.alive}"),
+            ("Cells computed", str(frame.computed), f"the full table computes {whole.computed}"),
+            (
+                "Optimum",
+                "…" if frame.best is None else str(frame.best),
+                saved and f"saving {saved}",
+            ),
+        ]
+        self._counter.value = markup.tiles(tiles)
 
     def _draw_pick(self) -> None:
         state, problem = self.state, self.state.problem

@@ -1,16 +1,9 @@
-"""One frame of an algorithm, drawn."""
+"""Charts of one step of an algorithm."""
 
 from collections.abc import Sequence
 
 from knaplab.experiments.display import style
-from knaplab.experiments.display.style import (
-    NEUTRAL,
-    RECOMPUTED,
-    SAVED,
-    SOLVER_COLOURS,
-    Figure,
-    Part,
-)
+from knaplab.experiments.display.style import NEUTRAL, RECOMPUTED, SAVED, SOLVER_COLOURS, Figure
 from knaplab.problem import Problem
 from knaplab.solvers.walkthrough import Frame
 
@@ -97,7 +90,7 @@ def rows(problem: Problem, frame: Frame, solver: str) -> Figure:
     )
 
 
-def _box(row: int, column: int, dash: str) -> Part:
+def _box(row: int, column: int, dash: str) -> style.Part:
     corners = {"x0": column - 0.47, "x1": column + 0.47, "y0": row - 0.46, "y1": row + 0.46}
     return {"type": "rect", "line": {"color": SAVED, "width": 3, "dash": dash}} | corners
 
@@ -114,7 +107,7 @@ def tree(problem: Problem, frame: Frame) -> Figure:
         leaves[part.start in frame.saved] if part.stop - part.start == 1 else "#CFE3F1"
         for part in frame.parts
     ]
-    traces: list[Part] = [
+    traces: list[style.Part] = [
         {"x": [x for x, _ in edges], "y": [y for _, y in edges], "mode": "lines"}
         | {"line": {"color": NEUTRAL, "width": 1}, "hoverinfo": "skip"},
         {

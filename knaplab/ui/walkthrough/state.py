@@ -1,4 +1,4 @@
-"""A small problem that the user edits, and a place in one algorithm's steps."""
+"""A small problem that the user edits, and the current step of an algorithm on it."""
 
 import asyncio
 from collections.abc import Sequence
@@ -35,13 +35,11 @@ logits, 7, 14"""
 class WalkthroughState(PanelState):
     """``view`` is "pick", or the name of an algorithm in ``frames``."""
 
-    DIALS = ("table", "budget", "view")
-
     table = Unicode(_EXAMPLE)
     budget = Unicode("12")
     view = Unicode("pick")
-    position = Int()
-    playing = Bool(False)
+    position = Int().tag(dial=False)
+    playing = Bool(False).tag(dial=False)
 
     problem: Problem
     frames: dict[str, list[Frame]]
@@ -60,18 +58,17 @@ class WalkthroughState(PanelState):
         budget = fields.count(self.budget, "RAM budget", 1, _MOST_CELLS)
         problem = parse(self.table.encode(), "Items", Choices(way="none"), budget=budget)
         _check_small(problem)
-        pairs = zip(problem.memory.astype(int), problem.runtime.astype(int), strict=True)
+        sizes, runtimes = problem.memory.astype(int), problem.runtime.astype(int)
+        pairs = zip(sizes, runtimes, strict=True)
         names = problem.names or [f"item {size}/{runtime}" for size, runtime in pairs]
-        self.problem = Problem(
-            problem.memory.astype(int), problem.runtime.astype(int), budget, names
-        )
+        self.problem = Problem(sizes, runtimes, budget, names)
         self.frames = {
             name: list(getattr(walkthrough, name)(self.problem)) for name in _STEP_SECONDS
         }
 
     def usable_uploads(self) -> list[str]:
         usable = []
-        for file, problem in self.shelf.problems.items():
+        for file, problem in self.uploads.problems.items():
             with suppress(InvalidProblem):
                 _check_small(problem)
                 usable.append(file)
@@ -79,19 +76,17 @@ class WalkthroughState(PanelState):
 
     def use_upload(self, file: str) -> None:
         """Fill in the items of a file from another tab, if they are few and small enough."""
-        problem = self.shelf.problems[file]
+        problem = self.uploads.problems[file]
         with naming(file):
             _check_small(problem)
         names = problem.names or [f"item {item}" for item in range(len(problem))]
-        sizes, costs = (
-            map(str, column.astype(int)) for column in (problem.memory, problem.runtime)
-        )
+        sizes, costs = map(str, problem.memory.astype(int)), map(str, problem.runtime.astype(int))
         rows = [("name", "memory", "runtime"), *zip(map(guard, names), sizes, costs, strict=True)]
         budget = str(int(problem.budget)) if 1 <= problem.budget <= _MOST_CELLS else self.budget
         self.turn(table=join_rows(rows).replace("\r\n", "\n"), budget=budget)
 
     def _keys(self) -> list[tuple[str, int]]:
-        """A pick follows its item's name through an edit. Equal names are told apart by count."""
+        """Identify items by name and occurrence, so that picks survive an edit of the table."""
         names = self.problem.names or ()
         return [(name, names[:item].count(name)) for item, name in enumerate(names)]
 

@@ -6,7 +6,8 @@ import pytest
 
 from knaplab import InvalidProblem
 from knaplab.peak import simulate
-from knaplab.peak.graph.saved_set import blocks_of, checkpoint_blocks, twins
+from knaplab.peak.graph.annealing import find_twins
+from knaplab.peak.graph.saved_set import blocks_of, checkpoint_blocks
 from tests.peak.graph.toy_steps import chain, replay, tangled
 
 
@@ -54,7 +55,7 @@ def test_a_fused_result_takes_no_memory_unless_it_is_saved():
 
 
 def test_layers_are_found_from_module_paths():
-    assert twins(chain())[1, :8].tolist() == [2, 3, 4, 5, 6, 7, -1, -1]
+    assert find_twins(chain())[1, :8].tolist() == [2, 3, 4, 5, 6, 7, -1, -1]
     assert checkpoint_blocks(chain()).saved == (1, 3, 5)
     assert checkpoint_blocks(tangled(0)) is None
     assert blocks_of(["h.0.ln_1", "h.0.mlp.2", "head"]) == ["h.0", "h.0", ""]

@@ -14,6 +14,7 @@ from torch._functorch import config, partitioners
 
 import knaplab
 import knaplab.pytorch as kt
+from knaplab import PlanWarning
 from knaplab.pytorch.measuring import loss_of
 from tests.pytorch.compiler import small_models as small
 
@@ -168,7 +169,7 @@ def test_each_graph_is_a_problem():
 def test_attention_priced_at_one_flop_is_reported_and_is_not_random():
     layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True)
     is_priced = torch.__version__ >= "2.15"
-    warning = pytest.warns(UserWarning, match=r"prices aten._scaled_dot_product.* at 1 FLOP")
+    warning = pytest.warns(PlanWarning, match=r"prices aten._scaled_dot_product.* at 1 FLOP")
     with contextlib.nullcontext() if is_priced else warning:
         found = capture(layer, torch.randn(2, 8, 16))
     assert len(found.unpriced_ops) == (0 if is_priced else 1)

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import knaplab
 import knaplab.pytorch as kt
+from knaplab import PlanWarning
 from tests.pytorch.compiler import small_models as small
 
 LAYER = 64 * 16 * 4  # The bytes of one activation of the small MLP.
@@ -49,7 +50,9 @@ def test_dropout_uses_the_same_mask_forward_and_backward(backend, budget, recwar
     (plan,) = step.plans
     random = plan.solution.problem.random
     assert random and set(random) <= set(plan.solution.saved)
-    was_warned = any("over its budget" in str(warning.message) for warning in recwarn)
+    was_warned = any(
+        "over its budget" in str(w.message) for w in recwarn if w.category is PlanWarning
+    )
     assert was_warned == (small.saved_bytes(model, step, x) > plan.budget)
     if was_warned:
         assert plan.solution.saved == random
@@ -177,7 +180,7 @@ def test_a_share_applies_to_each_graph():
 def test_bytes_are_shared_among_graphs():
     model, x = small.Broken(), small.mlp()[1]
     step = eager_kernels(model, 5 * LAYER)
-    with pytest.warns(UserWarning, match="share the budget of 20.5 kB.*6.14 kB, 14.3 kB"):
+    with pytest.warns(PlanWarning, match="share the budget of 20.5 kB.*6.14 kB, 14.3 kB"):
         small.assert_matches_eager(model, step, x)
     assert [plan.budget for plan in step.plans] == [LAYER * 3 // 2, LAYER * 7 // 2]
     assert [plan.saved_bytes for plan in step.plans] == [LAYER, 3 * LAYER]
@@ -204,7 +207,7 @@ def test_a_graph_that_runs_several_times_counts_each_time():
 
     model, x = Looping(), small.mlp()[1].requires_grad_()
     step = eager_kernels(model, 6 * LAYER)
-    with pytest.warns(UserWarning, match="8.19 kB for each of 3 runs"):
+    with pytest.warns(PlanWarning, match="8.19 kB for each of 3 runs"):
         small.assert_matches_eager(model, step, x)
     assert {plan.saved_bytes for plan in step.plans} == {2 * LAYER}
 
@@ -257,20 +260,20 @@ def test_bytes_under_dynamic_shapes_warn_once_when_inputs_grow(recwarn):
 def test_it_says_when_the_knapsack_was_not_needed():
     model, x = small.mlp()
     step = eager_kernels(model, 0.9)
-    with pytest.warns(UserWarning, match="never reached the knapsack.*That fits"):
+    with pytest.warns(PlanWarning, match="never reached the knapsack.*That fits"):
         step(x)
     assert step.plans[0].solution is None
 
 
 def test_it_says_when_the_backend_plans_nothing():
     model, x = small.mlp()
-    with pytest.warns(UserWarning, match="the budget had no effect"):
+    with pytest.warns(PlanWarning, match="the budget had no effect"):
         kt.compile(model, 0.3, backend="eager")(x)
 
 
 def test_bytes_hold_where_a_large_embedding_makes_pytorch_ignore_shares():
     model, x = nn.Sequential(nn.Embedding(5000, 16), *small.mlp()[0]), torch.arange(64)
-    with pytest.warns(UserWarning, match="give the budget in bytes"):
+    with pytest.warns(PlanWarning, match="give the budget in bytes"):
         assert small.saved_bytes(model, eager_kernels(model, 0.1), x) == 6 * LAYER
     step = eager_kernels(model, 2 * LAYER)
     small.assert_matches_eager(model, step, x)

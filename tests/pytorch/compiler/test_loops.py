@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 import knaplab.pytorch as kt
-from knaplab import InvalidProblem
+from knaplab import InvalidProblem, PlanWarning
 from knaplab.pytorch.compiler import within_peak
 from knaplab.pytorch.private.partitioner import JointGraph
 from knaplab.pytorch.small_models import build
@@ -29,7 +29,7 @@ def within(model, peak="3 MB", backend="aot_eager"):
 def test_accumulation_gives_a_warning_with_the_real_figure():
     model, x = perceptron(4)
     step = within(model)
-    with pytest.warns(UserWarning, match="While they accumulate.*kt.checkpoint") as heard:
+    with pytest.warns(PlanWarning, match="While they accumulate.*kt.checkpoint") as heard:
         real = kt.measure_peak(step, x, accumulate=True)
     said = str(heard.pop(UserWarning).message).split("about ")[1].split(",")[0]
     assert real > 3e6
@@ -118,7 +118,7 @@ def test_a_regions_own_budget_gives_a_warning(budget, rule):
         with torch.autograd.graph.region_activation_memory_budget(0.9):
             return model(x)
 
-    with pytest.warns(UserWarning, match=rule):
+    with pytest.warns(PlanWarning, match=rule):
         kt.compile(forward, budget, backend="aot_eager")(x)
 
 

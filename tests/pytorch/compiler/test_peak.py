@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import knaplab.pytorch as kt
-from knaplab import InvalidProblem, OutOfMemory
+from knaplab import InvalidProblem, OutOfMemory, PlanWarning
 from knaplab.pytorch import measure_peak
 from knaplab.pytorch.compiler import within_peak
 from knaplab.pytorch.measuring import loss_of
@@ -171,7 +171,7 @@ def test_each_shape_gets_its_own_plan():
         torch.testing.assert_close(step(x), model(x))
     with (
         torch._dynamo.config.patch(recompile_limit=2),
-        pytest.warns(UserWarning, match="3 kinds of input.*kt.checkpoint"),
+        pytest.warns(PlanWarning, match="3 kinds of input.*kt.checkpoint"),
     ):
         assert measure_peak(step, x[:100]) <= 1.6e6
 
@@ -207,7 +207,7 @@ def test_a_collective_is_saved_and_its_step_is_not_rehearsed(tmp_path):
     try:
         group = torch.distributed.group.WORLD
         step = within(lambda x: model(collectives.all_reduce(x, "sum", group)), "1.8 MB")
-        with pytest.warns(UserWarning, match="cannot be rehearsed"):
+        with pytest.warns(PlanWarning, match="cannot be rehearsed"):
             assert measure_peak(step, x) <= 0.85 * 1.8e6
     finally:
         torch.distributed.destroy_process_group()

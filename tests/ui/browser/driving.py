@@ -9,6 +9,7 @@ from pathlib import Path
 from tests.support import descendants, wait_until
 
 PATIENCE = int(os.environ.get("KNAPLAB_PATIENCE", 120))  # Seconds: a first run compiles.
+MEMORY = "memory over time"
 FOLDED = ("Seed", "Repeats", "Threads")
 FIGURE = """title => {
   const plots = [...document.querySelectorAll(".js-plotly-plot")];
@@ -130,3 +131,10 @@ class Dashboard:
             self.page.set_viewport_size(size)
             self.page.wait_for_timeout(1000)
             self.page.screenshot(path=Path(folder, f"{name}.png"))
+
+
+def start_a_long_race(board):
+    board.type("Items", "300,000")
+    board.text("300,000 items, RAM budget")
+    board.button("Run").click()
+    return board.trace(MEMORY, "hirschberg", lambda trace: len(trace["x"]) > 3)

@@ -10,8 +10,7 @@ import pytest
 from knaplab import generate
 from knaplab.solvers.registry import TORCH_SOLVERS
 from tests.formats.test_exports import workbook
-from tests.ui.browser.driving import Dashboard
-from tests.ui.browser.test_race import MEMORY
+from tests.ui.browser.driving import MEMORY, Dashboard
 
 OWN = [
     ["Step time per op"],
@@ -77,11 +76,11 @@ def test_the_budget_moves_over_the_same_items(dashboard, voila, context):
     dashboard.field("Race shown").select_option(index=2)
     dashboard.text("from race 1 to race 2: RAM budget from 4.1 MB to 4.2 MB.")
 
-    released = Dashboard(context.new_page()).open(
-        f"{voila.url}?tab=race&source=subset-sum&items=40&budget_text=5+MB&seed=2"
+    linked = Dashboard(context.new_page()).open(
+        f"{voila.url}?tab=race&source=subset-sum&items=40&total=10+MB&budget_text=5+MB&seed=2"
     )
-    released.text("40 items, RAM budget 5 MB")
-    problem = json.loads(released.download("Problem JSON"))
+    linked.text("40 items, RAM budget 5 MB")
+    problem = json.loads(linked.download("Problem JSON"))
     assert problem["memory"] == generate("subset-sum", 40, "5 MB", 2).memory.tolist()
 
 

@@ -1,8 +1,7 @@
 import pytest
 
 import knaplab
-from tests.ui.browser.driving import SCROLLS_SIDEWAYS, Dashboard, Server
-from tests.ui.browser.test_race import MEMORY
+from tests.ui.browser.driving import MEMORY, SCROLLS_SIDEWAYS, Dashboard, Server
 
 SOLVER = """
 import time

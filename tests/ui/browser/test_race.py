@@ -6,9 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests.support import wait_until
-from tests.ui.browser.driving import Dashboard, Server
+from tests.ui.browser.driving import MEMORY, Dashboard, Server, start_a_long_race
 
-MEMORY = "memory over time"
 MESSY = (
     "\ufeffActivations of one block\r\n\r\nName;Memory (MiB);Runtime\r\n"
     "<img src=x onerror=alert(1)>;48;7,5\r\n=attn_out;16;4,25\r\nmlp_up;64;16,0\r\n"
@@ -35,13 +34,6 @@ def watch_the_table_die(board):
     row = board.page.get_by_role("row").filter(has_text="hirschberg").first.inner_text()
     assert "done" in row
     assert "optimal" in row
-
-
-def start_a_long_race(board):
-    board.type("Items", "300,000")
-    board.text("300,000 items, RAM budget")
-    board.button("Run").click()
-    return board.trace(MEMORY, "hirschberg", lambda trace: len(trace["x"]) > 3)
 
 
 def test_the_opening_race_and_llama(dashboard):

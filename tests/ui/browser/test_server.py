@@ -5,8 +5,7 @@ import pytest
 
 from knaplab.cli import main
 from tests.support import descendants, is_gone, wait_until
-from tests.ui.browser.driving import FIGURE, Dashboard, Server
-from tests.ui.browser.test_race import MEMORY, start_a_long_race
+from tests.ui.browser.driving import FIGURE, MEMORY, Dashboard, Server, start_a_long_race
 
 
 def status(port, path, host):

@@ -1,10 +1,7 @@
-"""Turn PyTorch's joint graph into a `Step`, and a plan back into the nodes to save.
-
-The workspaces of a graph's nodes.
-"""
+"""Turn PyTorch's joint graph into a `Step`, and a plan back into the nodes to save."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,9 +24,11 @@ from knaplab.pytorch.private.partitioner import (
 )
 from knaplab.pytorch.private.shape_only import layout_of, real_tensors
 
+aten = torch.ops.aten
+
 
 class Workspaces:
-    """Finds a node's workspace by running it on zeros, once for each operator and layout."""
+    """Measures scratch memory by running a node on zeros, once for each operator and layout."""
 
     def __init__(self) -> None:
         self._peaks: dict[str, int | None] = {}
@@ -51,14 +50,9 @@ class Workspaces:
             with real_tensors():
                 self._peaks[key] = peak_on_zeros(node.target, args, kwargs, device_of(results))
         made, peak = sum(result.untyped_storage().nbytes() for result in results), self._peaks[key]
-        return (
-            estimated_workspace(str(node.target), tensors, made)
-            if peak is None
-            else max(peak - made, 0)
-        )
-
-
-aten = torch.ops.aten
+        if peak is None:
+            return estimated_workspace(str(node.target), tensors, made)
+        return max(peak - made, 0)
 
 
 class NoFixedSize(InvalidProblem):
@@ -66,7 +60,7 @@ class NoFixedSize(InvalidProblem):
 
 
 @dataclass(frozen=True)
-class Recording:
+class StepWithNodes:
     """A step, with the node behind each of its tensors, and the inputs that it writes to."""
 
     step: Step
@@ -79,26 +73,17 @@ class Recording:
         return [*self.inputs, *(self.tensors[tensor] for tensor in plan.saved)]
 
 
-def record(
+def build_step(
     joint: JointGraph,
-    *,
     fused: bool,
-    workspace: Callable[[fx.Node], int] | None = None,
-    stock: dict[float, list[fx.Node]] | None = None,
+    stock: dict[float, list[fx.Node]],
+    workspace: Workspaces | None = None,
     **description: Any,
-) -> Recording:
+) -> StepWithNodes:
     """Describe a joint graph as a step, after two rewrites that change no result.
 
-    Parameters
-    ----------
-    fused
-        Whether the backend fuses pointwise operations.
-    workspace
-        The bytes that a node holds only while it runs.
-    stock
-        The nodes that PyTorch saves at each budget.
-    **description
-        The step's ``title`` and ``about``.
+    ``fused`` says whether the backend fuses pointwise operations, and ``stock`` has the nodes that
+    PyTorch saves at each budget. ``description`` is the step's ``title`` and ``about``.
     """
     forward = set(joint.forward)
     renamed = _split_dropout(joint.graph, forward)
@@ -121,12 +106,9 @@ def record(
         return table.tensors_of(renamed.get(node, node) for node in nodes)
 
     ops, size = table.ops, [_storage_bytes(node) for node in table.tensors]
-    rules = [
-        _rule(ops[op], value, table)
-        for op, value in zip(table.producer, table.tensors, strict=True)
-    ]
+    rules = [_rule(ops[table.producer[n]], value, table) for n, value in enumerate(table.tensors)]
     step = Step(
-        # The last operation hands the gradients over, and so keeps them alive.
+        # A final operation returns the gradients, and so keeps them alive.
         ops=[*map(_name, ops), "return"],
         modules=[*_modules(ops), ""],
         flops=[*map(flops, ops), 0],
@@ -143,10 +125,10 @@ def record(
         pointwise=[op for op, node in enumerate(ops) if fused and _is_pointwise(node)],
         reductions=[op for op, node in enumerate(ops) if fused and _has_tag(node, "reduction")],
         parameter_bytes=sum(map(_storage_bytes, joint.parameters)),
-        stock={budget: tensors_of(nodes) for budget, nodes in (stock or {}).items()},
+        stock={budget: tensors_of(nodes) for budget, nodes in stock.items()},
         **description,
     )
-    return Recording(step, joint.inputs, table.tensors, [*table.mutated])
+    return StepWithNodes(step, joint.inputs, table.tensors, [*table.mutated])
 
 
 def flops(node: fx.Node) -> int:
@@ -228,9 +210,8 @@ def _split_dropout(graph: fx.Graph, forward: set[fx.Node]) -> dict[fx.Node, fx.N
             continue
         result, mask = picks[0], picks[1]
         drops = training is not False and isinstance(chance, float) and chance < 1
-        same_layout = (source.meta["val"] * mask.meta["val"]).stride() == result.meta[
-            "val"
-        ].stride()
+        product = source.meta["val"] * mask.meta["val"]
+        same_layout = product.stride() == result.meta["val"].stride()
         if drops and same_layout and graph.output_node() not in result.users:
             node.append(mask)
             renamed[result] = multiply(multiply(source, mask, result), 1 / (1 - chance), result)
@@ -239,7 +220,7 @@ def _split_dropout(graph: fx.Graph, forward: set[fx.Node]) -> dict[fx.Node, fx.N
 
 
 def _hoist(graph: fx.Graph, backward: set[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
-    """Order the graph so that all that needs no gradient comes first, and return both parts.
+    """Move the nodes that need no gradient to the front. Return those, and then the rest.
 
     PyTorch then runs such a node only when the backward pass needs it.
     """
