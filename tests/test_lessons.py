@@ -8,8 +8,6 @@ from pathlib import Path
 
 import pytest
 
-import knaplab.peak.fit
-
 ROOT = Path(__file__).parents[1]
 FOLDER = ROOT / "notebooks"
 LAB, PLANNER = (
@@ -42,7 +40,6 @@ def test_a_lesson_of_the_lab_ends_with_exercises_that_mark_themselves(name):
 @pytest.mark.parametrize("name", LAB + PLANNER)
 def test_a_lesson_uses_only_public_names(name):
     public = set(re.findall(r"^[\w.]+", (ROOT / "tests/public_surface.txt").read_text(), re.M))
-    public |= {f"knaplab.peak.fit.{each}" for each in knaplab.peak.fit.__all__}
     code = "\n".join("".join(each["source"]) for each in cells(name) if each["cell_type"] == "code")
     imported = [
         f"{node.module}.{alias.name}"

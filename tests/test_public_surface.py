@@ -1,104 +1,79 @@
-"""What is listed here is released. Lines may be added, but none changed or removed."""
+"""The names, arguments and flags that the docs and notebooks show, which programs may rely on."""
 
 import dataclasses
-import importlib
 import inspect
+import pkgutil
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
 
+import knaplab
 from knaplab.cli import main
-from knaplab.experiments.run import Outcome, Run, Sample
-from knaplab.problem import Status
-from knaplab.solvers.frontier import Frontier
-from knaplab.solvers.registry import SOLVERS
+from knaplab.peak import fit
 
 PINNED = Path(__file__).with_name("public_surface.txt").read_text().splitlines()
-MODULES = [
-    "knaplab",
-    "knaplab.compat",
-    "knaplab.formats",
-    "knaplab.ui",
-    "knaplab.peak",
-    "knaplab.pytorch",
-]
-LOOSE = {
-    "knaplab.instances.steps": ["example_step"],
-    "knaplab.formats.step": ["read_step", "write_step"],
-}
-# The partitioner calls these. They are not for users.
-HOOKS = ("choose_cut", "cut_by_knapsack", "record")
 
 
-def call(function):
-    parameters = inspect.signature(function).parameters.values()
-    bare = [one.replace(annotation=one.empty) for one in parameters if one.name != "self"]
-    return str(inspect.Signature(bare))
+def resolved(name):
+    path, _, member = name.rpartition(".")
+    owner = pkgutil.resolve_name(path)
+    is_field = dataclasses.is_dataclass(owner) and member in owner.__dataclass_fields__
+    return None if is_field else getattr(owner, member)
 
 
-def members(name, kind):
-    fields = (
-        [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    )
-    for member in sorted({*vars(kind), *fields}):
-        if not member.startswith("_") and member not in HOOKS:
-            value = vars(kind).get(member)
-            yield f"{name}.{member}{call(value) if inspect.isfunction(value) else ''}"
+def parameters_of(function):
+    parameters = inspect.signature(function.__init__ if isinstance(function, type) else function)
+    bare = [p.replace(annotation=p.empty) for p in parameters.parameters.values()]
+    return split(str(inspect.Signature([each for each in bare if each.name != "self"]))[1:])
 
 
-def surface(module):
-    for name in module.__all__:
-        value, full = getattr(module, name), f"{module.__name__}.{name}"
-        is_error = isinstance(value, type) and issubclass(value, Exception)
-        made_by_us = (
-            name in ("Solution", "Capture", "Compiled", "Plan") or is_error or not callable(value)
-        )
-        yield (
-            full
-            if made_by_us
-            else full + call(value.__init__ if isinstance(value, type) else value)
-        )
-        if isinstance(value, type) and not is_error:
-            yield from members(full, value)
+def split(text):
+    return [each for each in text.removesuffix(")").split(", ") if each]
 
 
-@pytest.mark.parametrize("name", MODULES)
-def test_names_and_arguments(name):
-    if name == "knaplab.pytorch":
+def by_position(parameters):
+    return list(takewhile(lambda each: not each.startswith("*"), parameters))
+
+
+@pytest.mark.parametrize("line", PINNED, ids=lambda line: line.partition("(")[0])
+def test_a_documented_name_exists_and_takes_the_same_calls(line):
+    name, is_called, arguments = line.partition("(")
+    if name.startswith("knaplab.pytorch."):
         pytest.importorskip("torch")
-    deeper = tuple(f"{other}." for other in MODULES if len(other) > len(name))
-    pinned = [
-        line for line in PINNED if line.startswith(f"{name}.") and not line.startswith(deeper)
-    ]
-    assert list(surface(importlib.import_module(name))) == pinned
+    value = resolved(name)
+    if is_called:
+        before, now = split(arguments), parameters_of(value)
+        assert [each for each in now if each in before] == before
+        assert by_position(now)[: len(by_position(before))] == by_position(before)
+        assert all(each in before or each == "*" or "=" in each for each in now)
 
 
-def others():
-    yield from [*members("Run", Run), *members("Frontier", Frontier)]
-    for module, names in LOOSE.items():
-        yield from (name + call(getattr(importlib.import_module(module), name)) for name in names)
-
-
-def test_results():
-    assert list(others()) == [line for line in PINNED if not line.startswith("knaplab")]
-    assert Sample._fields == ("seconds", "bytes", "progress")
-    assert list(Status) == ["optimal", "feasible"]
-    assert list(Outcome) == ["done", "out_of_memory", "timed_out", "cancelled", "crashed"]
-    assert SOLVERS == ("dp", "hirschberg", "ilp", "greedy", "core")
+def test_documented_values():
+    assert list(knaplab.Status) == ["optimal", "feasible"]
+    assert list(knaplab.Outcome) == ["done", "out_of_memory", "timed_out", "cancelled", "crashed"]
+    run = knaplab.measure(knaplab.generate("uncorrelated", 20, 99), "greedy")
+    assert run.samples[0]._fields == ("seconds", "bytes", "progress")
+    models = "bert-base gemma3-1b gpt2 llama3-8b llama3.2-1b llama3.2-3b mistral-7b qwen3-0.6b"
+    assert {*models.split(), "qwen3-8b", "vit-base"} <= {*fit.model_names()}
 
 
 @pytest.mark.parametrize(
     ("command", "flags"),
     [
-        ("", "--port --host --no-browser --token --solver"),
+        ("", "--port --host --no-browser --token --solver --version"),
         ("check", "--gap --skip --seed --time-limit --ram-cap"),
         ("lab", "--port --host --no-browser"),
         ("solve", "--budget --instance --solver --time-limit --ram-cap --cells --json --output"),
-        ("capture", "--output --backend --list"),
+        ("solve", "--memory-column --runtime-column --name-column --memory-unit --runtime-unit"),
+        ("capture", "--output --backend --list --step --measure"),
+        ("fit", "--list --regenerate --memory --batch --tokens --precision --optimizer --lora"),
+        ("fit", "--no-accumulate --devices --device --json --output"),
         ("bench", "startup grid models audit scale public hard dashboard published peak inductor"),
+        ("bench", "ratios checkpoints steptime fit"),
     ],
 )
-def test_commands_and_flags(command, flags, capsys):
+def test_documented_flags(command, flags, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([*command.split(), "--help"])
     assert set(flags.split()) <= set(capsys.readouterr().out.replace(",", " ").split())

@@ -22,7 +22,7 @@ from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.peak.checkpoints.planner import Planner
 from knaplab.pytorch.building import RECIPES
 from knaplab.pytorch.comparison import MeasuredPlan, measured, under
-from knaplab.pytorch.guard.request import Request, signed
+from knaplab.pytorch.guard.request import Options, Request
 from knaplab.pytorch.measuring import measure_peak, seconds_of
 from knaplab.pytorch.runtime.patch import skip_caches
 from knaplab.pytorch.runtime.recompute import VERIFY_EVERY
@@ -51,12 +51,12 @@ def checkpoints(report: Report) -> None:
     rows, over, errors, ratios = [], 0, {}, {}
     for name in counting(ARCHITECTURES, "checkpoints"):
         model, inputs = build(name)
-        batch, request = Batch.of(inputs), Request.of(model, "min", None, None, True, None, None)
-        step = request.traced(model, batch)
-        planner, lowest, plans = step.whole, request.plan(step), {}
+        batch, request = Batch.of(inputs), Request.of(model, Options("min"))
+        step = request.trace(model, batch).planner
+        planner, lowest, plans = step.whole, request.search(step), {}
         for limit in np.linspace(lowest.limit, lowest.peak_without_checkpoints, 6)[:-1]:
             request.peak = int(limit)
-            plans[str(limit)] = request.plan(step)
+            plans[str(limit)] = request.search(step)
         runs = [(row.plan, row.peak or 0) for row in measured(model, batch, plans, 0)]
         over += sum(peak > plan.limit for plan, peak in runs)
         errors[name] = max(abs(plan.peak / peak - 1) for plan, peak in runs)
@@ -123,7 +123,8 @@ def steptime(report: Report) -> None:
     for name, sizes in counting(_TIMED.items(), "step time"):
         model, inputs = build(name, *sizes)
         batch = Batch.of(inputs)
-        planner = Request.of(model, "min", None, None, False, None, None).traced(model, batch).whole
+        request = Request.of(model, Options("min", accumulate=False))
+        planner = request.trace(model, batch).planner.whole
         second, every = (
             planner.plan(each, 0) for each in (planner.every_second_block, planner.every_block)
         )
@@ -178,10 +179,10 @@ def overhead(report: Report, models: dict[str, Sizes], rounds: int) -> None:
 def _times(name: str, sizes: Sizes, rounds: int) -> list[list[float]]:
     """Steps under PyTorch's checkpoints, under ours, and under ours with every pass compared."""
     stock, inputs = build(name, *sizes)
-    batch, request = Batch.of(inputs), Request.of(stock, "min", None, None, True, None, None)
-    planner = request.traced(stock, batch).whole
-    plan = planner.plan(planner.every_block, 2**60)
-    plan = signed(plan, request.signature(stock, batch), planner.trace)
+    batch, request = Batch.of(inputs), Request.of(stock, Options("min"))
+    traced = request.trace(stock, batch)
+    planner = traced.planner.whole
+    plan = traced.sign(planner.plan(planner.every_block, 2**60))
     ours, verified = copy.deepcopy(stock), copy.deepcopy(stock)
     kt.apply(ours, plan, verify_every=0)
     kt.apply(verified, plan, verify_every=1)
@@ -294,7 +295,7 @@ def _peaks(report: Report, cases: dict[str, _Case]) -> None:
 
 
 def _case(model: nn.Module, batch: Batch) -> _Case:
-    step = Request.of(model, "min", None, None, False, None, None).traced(model, batch)
+    step = Request.of(model, Options("min", accumulate=False)).trace(model, batch).planner
     seconds = seconds_of(lambda: step.plan(None, chunks=True), torch.device("cpu"))
     whole, lowest = step.whole, step.plan(None, chunks=True)
     plain, every = (whole.plan(each, 0) for each in (whole.no_checkpoints, whole.every_block))

@@ -203,7 +203,7 @@ def _fields(answer: Any) -> dict[str, Any]:
 
 
 def _report(answer: Any) -> str:
-    from knaplab.peak.fit.wording import shape_of
+    from knaplab.peak.fit.answer import shape_of
 
     every = "with every block" + " and chunks" * bool(answer.question.chunks)
     rows = {name: format_size(size) for name, size in answer.parts.items()} | {

@@ -1,4 +1,4 @@
-"""`checkpoint`: trace a model, choose its checkpoints, and set them."""
+"""`checkpoint`: read the options, trace the step, choose a plan, and install it."""
 
 from collections.abc import Callable
 from types import EllipsisType
@@ -7,16 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from knaplab.errors import InvalidProblem
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.problem import whole_number
 from knaplab.pytorch.guard import applying
-from knaplab.pytorch.guard.request import Request, signed
+from knaplab.pytorch.guard.request import Options, Request
 from knaplab.pytorch.huggingface import REPLACED, is_trainer, own_checkpointing
 from knaplab.pytorch.runtime.recompute import VERIFY_EVERY
-from knaplab.pytorch.trace.batch import Batch, Blocks
-from knaplab.pytorch.trace.signing import with_choices
-from knaplab.pytorch.trainers.planning import Options, checkpoint_trainer
+from knaplab.pytorch.trace.batch import Batch
+from knaplab.pytorch.trace.blocks import Blocks
+from knaplab.pytorch.trainers.planning import checkpoint_trainer
 
 
 def checkpoint(
@@ -69,30 +68,25 @@ def checkpoint(
     passes
         The forward passes before each backward pass, as in preference training.
     verify_every
-        A block's two passes are compared in its first three calls, and then in one of this many.
-        0 never compares them.
+        A block's recomputed values are compared with the original ones in its first three calls,
+        and then in one call of this many. 0 never compares them.
 
     Raises
     ------
     OutOfMemory
         If no plan fits. The model then stays as it was.
     """
-    every = whole_number(verify_every, "verify_every", 0)
     chunks = (is_trainer(model) or None) if chunks is ... else chunks
+    options = Options(peak, memory, optimizer, accumulate, blocks, loss, chunks)
+    passes = whole_number(passes, "passes", 1)
+    verify_every = whole_number(verify_every, "verify_every", 0)
     if is_trainer(model):
-        if loss is not None or not accumulate:
-            raise InvalidProblem(
-                "A trainer has its own loss and accumulation: leave out loss= and accumulate=."
-            )
-        passes = whole_number(passes, "passes", 1)
-        options = Options(peak, memory, optimizer, blocks, chunks, passes, every)
-        return checkpoint_trainer(model, batch, options)
+        return checkpoint_trainer(model, batch, options, passes, verify_every)
     model = applying.unwrapped(model)
-    request = Request.of(model, peak, memory, optimizer, accumulate, blocks, loss, chunks)
-    given = Batch.of(batch, loss, passes)
-    with applying.lifted(model):
-        step = request.traced(model, given)
-        plan = request.plan(step, [REPLACED] if own_checkpointing(model.modules()) else [])
-    plan = signed(plan, with_choices(request.signature(model, given), plan), step.whole.trace)
-    applying.install(model, plan, request, every)
+    request, batch = Request.of(model, options), Batch.of(batch, loss, passes)
+
+    with applying.suspended(model):
+        step = request.trace(model, batch)
+        plan = request.choose(step, [REPLACED] if own_checkpointing(model.modules()) else [])
+    applying.install(model, plan, request, verify_every)
     return plan

@@ -1,4 +1,4 @@
-"""Real steps under our plan and under the usual choices, side by side."""
+"""`compare`: measure real steps under our plan and under the usual choices."""
 
 import html
 import statistics
@@ -6,20 +6,23 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from knaplab.errors import PlanWarning
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.problem import whole_number
 from knaplab.pytorch import huggingface, stand_ins
 from knaplab.pytorch.guard import applying
-from knaplab.pytorch.guard.request import Request
+from knaplab.pytorch.guard.request import Options, Request
 from knaplab.pytorch.measuring import device_of, measure_peak, seconds_of
 from knaplab.pytorch.runtime.patch import ModelLock, Patch, skip_caches
 from knaplab.pytorch.runtime.recompute import Checkpoint
-from knaplab.pytorch.trace.batch import Batch, Blocks
+from knaplab.pytorch.trace.batch import Batch
+from knaplab.pytorch.trace.blocks import Blocks
 from knaplab.pytorch.trace.tracing import patched
 from knaplab.units import format_seconds, format_share, format_size
 
@@ -113,10 +116,10 @@ def compare(
     """
     model, given = applying.unwrapped(model), Batch.of(batch, loss, passes)
     repeats = whole_number(repeats, "repeats", 1)
-    request = Request.of(model, peak, memory, optimizer, accumulate, blocks, loss, chunks)
-    with applying.lifted(model):
-        step = request.traced(model, given)
-        ours, planner = request.plan(step), step.whole
+    request = Request.of(model, Options(peak, memory, optimizer, accumulate, blocks, loss, chunks))
+    with applying.suspended(model):
+        step = request.trace(model, given)
+        ours, planner = request.choose(step), step.planner.whole
     plans = {
         "no checkpoints": planner.plan(planner.no_checkpoints, ours.limit),
         "every block": planner.plan(planner.every_block, ours.limit),
@@ -129,9 +132,9 @@ def compare(
 def measured(
     model: nn.Module, batch: Batch, plans: dict[str, CheckpointPlan], repeats: int
 ) -> tuple[MeasuredPlan, ...]:
-    """Train on copies of the buffers, and restore the modes, gradients and random state."""
+    """Measure some plans. The model's buffers, modes, gradients and random state are restored."""
     with ExitStack() as stack:
-        stack.enter_context(applying.lifted(model))
+        stack.enter_context(applying.suspended(model))
         stack.enter_context(torch.enable_grad())
         for parameter in model.parameters():
             stack.callback(setattr, parameter, "grad", parameter.grad)
@@ -169,9 +172,10 @@ def _rows(
 
 @contextmanager
 def under(model: nn.Module, plan: CheckpointPlan) -> Iterator[None]:
-    """As in nearly all steps of a long run, the two passes are not compared."""
+    """Run a model under a plan for a while. As in most steps of a long run, nothing is verified."""
+    warn = partial(warnings.warn, category=PlanWarning)
     with ExitStack() as stack:
-        for patch in patched(model, plan.splits, warnings.warn, lambda *_: None):
+        for patch in patched(model, plan.splits, warn, lambda *_: None):
             stack.callback(patch.remove)
         for block in (block for block in plan.blocks if block.checkpoint):
             around = Checkpoint(block.path, block.saved, block.buffers, ModelLock(), verify_every=0)

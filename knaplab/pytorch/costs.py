@@ -1,6 +1,6 @@
-"""The memory that an operation holds only while it runs, which no trace shows.
+"""What one call of an operator costs: its FLOPs, and its workspace.
 
-The FLOPs of one call of an operator, by PyTorch's formulas and those that it lacks.
+The workspace is memory that it holds only while it runs, which no trace shows.
 """
 
 import math
@@ -16,10 +16,12 @@ from knaplab.pytorch.private.eager import named_arguments
 from knaplab.pytorch.private.shape_only import TensorLayout
 
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+# Efficient attention reads these on the host, though a trace puts them on the GPU.
+_ON_THE_HOST = ("philox_seed", "philox_offset")
 
 
 def flops_of(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
-    """Products, convolutions and attention count. Everything else is 0."""
+    """Count the FLOPs of products, convolutions and attention. Other operators count as 0."""
     packet = getattr(operator, "overloadpacket", None)
     name = getattr(packet, "__name__", "")
     if packet is CPU_ATTENTION:
@@ -38,10 +40,6 @@ def flops_of(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
 def attention_flops(query: Sequence[int], key: Sequence[int], value: Sequence[int]) -> int:
     """The two products of attention, from the shapes of its arguments."""
     return int(2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1]))
-
-
-# Efficient attention reads these on the host, though a trace puts them on the GPU.
-_ON_THE_HOST = ("philox_seed", "philox_offset")
 
 
 def peak_on_zeros(operator: Any, args: Any, kwargs: Any, device: torch.device) -> int | None:
@@ -74,12 +72,15 @@ def zero_arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 
 
 def has_opaque_results(operator: Any) -> bool:
-    """Only the real kernel knows what these leave for their backward pass, and its size."""
+    """Whether only the real kernel knows the size of what it keeps for the backward pass."""
     return any(word in str(operator) for word in ("rnn", "embedding_bag", "ctc_loss"))
 
 
 def can_run_on_zeros(operator: Any) -> bool:
-    """Zeros are no distribution to draw from, and on CUDA a failed check ends the process."""
+    """Whether it is safe to run an operator on zeros.
+
+    Zeros are no distribution to draw from, and on CUDA a failed assertion ends the process.
+    """
     name, is_random = str(operator), torch.Tag.nondeterministic_seeded in operator.tags
     is_safe = not is_random or any(word in name for word in ("dropout", "attention", "bernoulli"))
     return (
@@ -91,7 +92,7 @@ def can_run_on_zeros(operator: Any) -> bool:
 
 
 def estimated_workspace(name: str, inputs: list[Tensor], results: int) -> int:
-    """For an operation that is not run: the copies that kernels commonly make of their inputs."""
+    """Estimate a workspace without running: the copies that kernels commonly make of inputs."""
     sizes = [math.prod(tensor.shape) * tensor.element_size() for tensor in inputs]
     if "convolution" in name or "rnn" in name:
         return sum(sizes) + results
@@ -105,7 +106,7 @@ def estimated_workspace(name: str, inputs: list[Tensor], results: int) -> int:
 
 
 def promoted_copies(operator: Any, inputs: list[Tensor]) -> int:
-    """The CPU copies the narrower inputs of a pointwise operation. A GPU converts as it reads."""
+    """The bytes that the CPU copies to widen a pointwise operation's inputs. A GPU needs none."""
     floats = [tensor for tensor in inputs if tensor.is_floating_point() and tensor.ndim]
     if len(floats) < 2 or torch.Tag.pointwise not in operator.tags:
         return 0

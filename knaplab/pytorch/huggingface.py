@@ -28,7 +28,7 @@ def fuses_loss(arguments: dict[str, Any]) -> bool:
 
 
 def copy_quantisation(weight: Tensor, stand_in: Tensor) -> None:
-    """bitsandbytes keeps the scales of a 4-bit weight in an attribute of it."""
+    """Give a stand-in the scales that bitsandbytes keeps in an attribute of a 4-bit weight."""
     if state := getattr(weight, "quant_state", None):
         vars(stand_in)["quant_state"] = state
 
@@ -60,8 +60,8 @@ def attentions_serving(model: nn.Module) -> list[str]:
     return [own, "sdpa"] if "flash" in own else [own]
 
 
-def as_they_count(model: nn.Module, arguments: dict[str, Any]) -> dict[str, Any]:
-    """A call's arguments, with those that the config supplies and without those that are free."""
+def arguments_that_count(model: nn.Module, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call that affect memory, including those that the config supplies."""
     config = getattr(model, "config", None)
     if not hasattr(config, "_attn_implementation"):
         return arguments
@@ -73,7 +73,7 @@ def as_they_count(model: nn.Module, arguments: dict[str, Any]) -> dict[str, Any]
 
 
 def with_padding(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """transformers drops a mask that hides nothing. A later, padded batch needs more memory."""
+    """Hide one token in each mask. transformers drops a full mask, and padding needs more."""
     padded = dict(kwargs)
     for name, mask in kwargs.items():
         if name.endswith("attention_mask") and isinstance(mask, Tensor) and mask.ndim == 2:

@@ -1,7 +1,4 @@
-"""Measure the memory that real work allocates.
-
-A model's output as something to differentiate.
-"""
+"""Measure the memory and the time of real steps."""
 
 import gc
 import itertools
@@ -17,6 +14,9 @@ from knaplab.errors import InvalidProblem
 from knaplab.pytorch import stand_ins
 from knaplab.pytorch.private.eager import cpu_allocations, is_profiling, tensors_in
 
+# The profiler misses a tensor that one of gloo's threads happens to free, and then reads high.
+_TRIES_BESIDE_GLOO = 7
+
 
 def loss_of(output: Any) -> torch.Tensor:
     """Return the output's own loss, or else the sum of its tensors that need gradients."""
@@ -29,10 +29,6 @@ def loss_of(output: Any) -> torch.Tensor:
         )
     first, *others = (part.sum() if part.ndim else part for part in parts)
     return sum(others, first)
-
-
-# The profiler misses a tensor that one of gloo's threads happens to free, and then reads high.
-_TRIES_BESIDE_GLOO = 7
 
 
 def measure_peak(
@@ -73,7 +69,7 @@ def measure_peak(
 
     def warm_up() -> None:
         _, loss = forward()
-        # The graph reaches leaves that a function only closes over, and the tensors FSDP2's shards.
+        # The graph has the leaves that a function closes over. `tensors` has FSDP2's shards.
         leaves = [node.variable for node in graph_of(loss) if hasattr(node, "variable")]
         for leaf in (*leaves, *(tensor for tensor in tensors if tensor.is_leaf)):
             before.setdefault(leaf, leaf.grad)
@@ -112,7 +108,7 @@ def graph_of(loss: Tensor) -> set[Any]:
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """Older garbage that was freed during a measurement would be subtracted from its peak."""
+    """Pause the collector. Older garbage that it freed would be subtracted from the peak."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -151,7 +147,7 @@ def device_of(tensors: Iterable[Tensor]) -> torch.device:
 
 
 def keeping_random_state(device: torch.device) -> AbstractContextManager[Any]:
-    """Undo the draws that are made meanwhile."""
+    """Restore the random state afterwards."""
     return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 

@@ -1,21 +1,21 @@
 """Stand-ins for a model's tensors, so that it can be run without being changed.
 
-Hold Ctrl-C back while a model is being changed, and raise it where that is safe.
-
-Python drops an exception that falls in a finalizer, and one in a clean-up leaves that half done.
+Ctrl-C is deferred while a model is in that state: Python drops an exception that falls in a
+finalizer, and one that falls in a clean-up leaves it half done.
 """
 
-import functools
 import inspect
 import signal
 import threading
+from collections import UserDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from knaplab.pytorch.closures import captured_by
 from knaplab.pytorch.private.eager import (
     hook_tables,
     leaves_in,
@@ -29,17 +29,13 @@ from knaplab.pytorch.runtime.snapshot import Snapshot
 
 T = TypeVar("T")
 
+_interrupted = threading.Event()
+
 
 def modules_of(model: Callable[..., Any]) -> list[nn.Module]:
-    """Every module of a model, or of the modules that a function or method names."""
-    roots: list[Any] = [model, getattr(model, "__self__", None)]
-    if isinstance(model, functools.partial):
-        roots += [*modules_of(model.func), *model.args, *model.keywords.values()]
-    elif inspect.isfunction(model):
-        names = inspect.getclosurevars(model)
-        roots += [*names.nonlocals.values(), *names.globals.values()]
-    found = (m for root in roots if isinstance(root, nn.Module) for m in root.modules())
-    return list({id(module): module for module in found}.values())
+    """Every module of a model, or of the models that a function or method refers to."""
+    roots = (root for root in (model, *captured_by(model)) if isinstance(root, nn.Module))
+    return list({id(module): module for root in roots for module in root.modules()}.values())
 
 
 def tensors_of(model: Callable[..., Any], inputs: Any) -> list[Tensor]:
@@ -131,49 +127,79 @@ def replaced(
 
 
 def _kept_by(hook: Any) -> list[Any]:
-    """Where a user's hook may log what it sees."""
+    """The objects in which a user's hook may log what it sees."""
     if isinstance(hook, OwnHook):
         return []
-    if isinstance(hook, functools.partial):
-        return [*_kept_by(hook.func), *hook.args, *hook.keywords.values()]
-    if not inspect.isfunction(hook):
-        return [getattr(hook, "__self__", hook)]
-    with suppress(ValueError):  # A variable of its closure has no value yet.
-        names = inspect.getclosurevars(hook)
-        values = (*names.nonlocals.values(), *names.globals.values(), *(hook.__defaults__ or ()))
-        return [each for each in values if not isinstance(each, nn.Module)]
-    return []
+    if inspect.isfunction(hook):  # It may name a whole other model, which is no log.
+        return [each for each in captured_by(hook) if not isinstance(each, nn.Module)]
+    return [hook, *captured_by(hook)]
 
 
-_waiting = threading.Event()
+def in_this_thread_only(model: nn.Module, run: Callable[[], T]) -> T:
+    """Call ``run``, and hide from other threads any parameter or buffer that it replaces.
+
+    Another thread may be reading the weights meanwhile, to differentiate by them or to save them.
+    """
+    tables = [
+        (vars(module), name, table)
+        for module in model.modules()
+        for name in ("_parameters", "_buffers")
+        if isinstance(table := vars(module).get(name), dict)
+    ]
+    try:
+        for attributes, name, table in tables:
+            attributes[name] = _ThreadTable(table)
+        # On a GPU the backward pass would otherwise run in a thread of its own.
+        with torch.autograd.set_multithreading_enabled(False):
+            return run()
+    finally:
+        for attributes, name, table in tables:
+            attributes[name] = table
+
+
+class _ThreadTable(UserDict[str, Any], dict[str, Any]):  # type: ignore[misc]
+    """A dict that is a private copy in the thread that made it, and the original in any other."""
+
+    def __init__(self, shared: dict[str, Any]) -> None:
+        self._shared, self._private = shared, {threading.get_ident(): dict(shared)}
+
+    @property
+    def data(self) -> dict[str, Any]:  # type: ignore[override]
+        return self._private.get(threading.get_ident(), self._shared)
+
+    def copy(self) -> Any:
+        return self.data.copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self.data,)
 
 
 @contextmanager
-def deferred() -> Iterator[None]:
-    """A second Ctrl-C is raised at once. A program's own handler of the signal is left alone."""
+def deferring_interrupts() -> Iterator[None]:
+    """Hold Ctrl-C back until `poll` or the end. A second one, or a program's own handler, wins."""
     if not _is_main_thread() or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
         return
-    _waiting.clear()
+    _interrupted.clear()
     try:
         signal.signal(signal.SIGINT, _hold)
         yield
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        if _waiting.is_set():
-            _waiting.clear()
+        if _interrupted.is_set():
+            _interrupted.clear()
             raise KeyboardInterrupt from None
 
 
 def poll() -> None:
     """Raise a Ctrl-C that is being held back."""
-    if _waiting.is_set() and _is_main_thread():
+    if _interrupted.is_set() and _is_main_thread():
         raise KeyboardInterrupt
 
 
 def _hold(*_: object) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    _waiting.set()
+    _interrupted.set()
 
 
 def _is_main_thread() -> bool:

@@ -7,7 +7,7 @@ import threading
 import psutil
 import pytest
 
-from knaplab import InvalidProblem, Problem, generate, measure, solve, sweep
+from knaplab import InvalidProblem, Problem, example, generate, measure, solve, sweep
 from knaplab.experiments.run import judge
 from knaplab.experiments.supervisor import Supervisor
 from knaplab.solvers.support.control import Control
@@ -149,3 +149,9 @@ def test_pytorch_plans_are_audited():
         "over budget by 300%",
         "100% short of the optimum",
     ]
+
+
+@pytest.mark.parametrize("problem", [generate("uncorrelated"), example("gpt2")])
+def test_pytorchs_solvers_get_the_exact_grid(problem):
+    pytest.importorskip("torch")
+    assert measure(problem, "torch-dp", ram_cap="50 MB").outcome == "out_of_memory"

@@ -34,7 +34,7 @@ def halves(rank, **sizes):
 
 @contextmanager
 def hearing(messages):
-    with warnings.catch_warnings(trace=True, action="always") as caught:
+    with warnings.catch_warnings(record=True, action="always") as caught:
         yield
     messages += [str(each.message) for each in caught if "knaplab" in each.filename]
 

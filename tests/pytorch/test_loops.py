@@ -16,7 +16,7 @@ import knaplab.pytorch as kt
 from knaplab.pytorch.measuring import peak_of
 from knaplab.pytorch.small_models import build
 from tests.pytorch.ranks import on_two_ranks
-from tests.pytorch.training import assert_trains_alike, peak, planned_midway
+from tests.pytorch.training import assert_trains_alike, distilgpt2, peak, planned_midway
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.filterwarnings("error:.*(planned|may not hold)")
@@ -53,15 +53,6 @@ def test_the_trainer_trains_accumulates_evaluates_saves_resumes_and_generates(tm
         torch.testing.assert_close(other.state_dict(), model.state_dict())
     prompt = {"input_ids": batch["input_ids"][:1, :4], "max_new_tokens": 8}
     assert torch.equal(model.generate(**prompt), eager.generate(**prompt))
-
-
-def distilgpt2():
-    import transformers
-
-    try:
-        return transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    except OSError:
-        pytest.skip("the Hugging Face Hub cannot be reached")
 
 
 @pytest.mark.slow

@@ -1,13 +1,31 @@
 """Real steps, and what must be the same after them."""
 
 import copy
-from contextlib import nullcontext
+import warnings
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
+import pytest
 import torch
 from torch import nn
 
 import knaplab.pytorch as kt
+from knaplab import PlanWarning
 from knaplab.pytorch.measuring import loss_of
+from knaplab.pytorch.small_models import build
+
+small = partial(build, width=64, batch=2, tokens=96, layers=4)
+
+
+@contextmanager
+def told(*patterns):
+    """Expect exactly these warnings, in this order, and each as a `PlanWarning`."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield
+    ours = [each for each in caught if each.category is PlanWarning or "knaplab" in each.filename]
+    assert len(ours) == len(patterns), [str(each.message) for each in ours]
+    for each, pattern in zip(ours, patterns, strict=True):
+        assert pytest.RaisesExc(PlanWarning, match=pattern).matches(each.message), each.message
 
 
 def call(model, batch):
@@ -51,3 +69,12 @@ def perceptron(layers=6, width=64, inside=nn.GELU):
         for _ in range(layers)
     ]
     return nn.Sequential(*blocks), torch.randn(512, width)
+
+
+def distilgpt2():
+    import transformers
+
+    try:
+        return transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    except OSError:
+        pytest.skip("the Hugging Face Hub cannot be reached")

@@ -22,7 +22,7 @@ from knaplab.formats.writer import ENCODERS
 from knaplab.peak.checkpoints.choices import Chunks, Splits, Tiles
 from knaplab.peak.checkpoints.device import Device
 from knaplab.peak.checkpoints.export import Names, source_of
-from knaplab.peak.checkpoints.signature import USUAL, StepSignature
+from knaplab.peak.checkpoints.signature import CHOICES, USUAL, StepSignature, checksum
 from knaplab.peak.checkpoints.simulation import Loop
 from knaplab.problem import Problem, Status, summary_html, summary_text
 from knaplab.units import format_seconds, format_share, format_size
@@ -81,7 +81,7 @@ class CheckpointPlan:
     problem
         The plan's knapsack, without the rule that a block is checkpointed as a whole.
     signature
-        The step that it was traced on. A plan from ``knaplab fit`` has none.
+        The step that it was made for. A version 1 file has none.
     chunks, tiles
         How the loss is split, if it is, and each block with parts that run in tiles.
     """
@@ -170,6 +170,13 @@ def _encode(plans: list[CheckpointPlan], format: str) -> bytes:
 
 
 ENCODERS[CheckpointPlan] = _encode
+
+
+def with_choices(step: StepSignature, plan: CheckpointPlan) -> StepSignature:
+    """Add a checksum of a plan's choices to a signature, so that an edited plan is noticed."""
+    choices = [(block.path, block.checkpoint, block.saved) for block in plan.blocks]
+    words = f"the plan's choices {checksum((choices, plan.splits))}"
+    return step._replace(settings=step.settings | {CHOICES: words})
 
 
 def _plain(value: Any) -> Any:

@@ -1,35 +1,42 @@
-"""What a plan was made for, and the one comparison that says whether a step is that."""
+"""A step's signature, which describes what a plan was made for, and how two of them differ.
 
-import math
+Settings are stored in plan files as the words that warnings quote. Changing those words makes
+every stored plan differ from its own step.
+"""
+
+import zlib
+from collections.abc import Sequence
 from enum import Enum
 from typing import NamedTuple
 
 from knaplab.peak.checkpoints.simulation import Loop
+from knaplab.peak.checkpoints.trace import Trace
 
 Shapes = dict[str, tuple[int, ...]]
+Dropouts = Sequence[tuple[int, str]]  # Each rate above 0: its module's number, and its attribute.
 
-AUTOCAST, CHOICES, DROPOUT, MODE, WRAPPER = "autocast", "choices", "dropout", "mode", "wrapper"
-ATTENTION = "attention"
+ATTENTION, AUTOCAST, CHOICES, DROPOUT = "attention", "autocast", "choices", "dropout"
+MODE, TRAINED, WRAPPER, UNSIGNED = "mode", "trained", "wrapper", "unsigned"
 USUAL = {MODE: "training mode", WRAPPER: "its own forward"}
 
 
 class StepSignature(NamedTuple):
-    """All that is known to decide a step's memory. What a table leaves out is not compared.
+    """Everything that is known to decide a step's memory.
 
     Attributes
     ----------
     shapes
-        Of the model's tensor arguments, or None where a plan knows only those of its blocks.
+        The shapes of the model's tensor arguments. None for a version 1 file, which lacks them.
     arguments
         What each argument is, such as "True" or "a 2-D int64 tensor". None and defaults are absent.
     values
-        Those of the arguments that are numbers or text.
+        The values of the arguments that are numbers or text.
     settings
         In words: autocast as the blocks see it, the mode, the weights, which of them are trained,
         the kernels, the attention, where dropout is on, FSDP2's precision, any wrapper around
         ``forward``, and the plan's own choices, which may have been edited.
     load
-        The elements of all tensors that one forward pass gives to blocks, or 0 if that is unknown.
+        The number of elements that one forward pass gives to blocks, or 0 if that is unknown.
     has_own_loss
         Whether the step includes a loss that was given with ``loss=``.
     """
@@ -43,13 +50,35 @@ class StepSignature(NamedTuple):
     has_own_loss: bool = False
 
     def under(self, autocast: str) -> "StepSignature":
-        """With autocast's dtype, or with "" for none."""
+        """Return it with autocast set to a dtype's name, or to "" for none."""
         words = f"{autocast or 'no'} autocast"
         return self._replace(settings=self.settings | {AUTOCAST: words})
 
+    def completed_by(self, trace: Trace) -> "StepSignature":
+        """Return it with what only a trace shows: the blocks' autocast, and their load."""
+        return self.under(trace.structure.autocast)._replace(load=trace.load)
+
+
+def operator_settings(kernels: str, attention: str, dropouts: Dropouts) -> dict[str, str]:
+    """Word the settings that decide which operators run."""
+    return {
+        "kernels": f"{kernels} kernels",
+        ATTENTION: f"{attention or 'its own'} attention",
+        DROPOUT: f"{len(dropouts)} dropout rates above 0 (set {checksum(list(dropouts))})",
+    }
+
+
+def gathered_in(dtype: str) -> dict[str, str]:
+    """Word the dtype in which FSDP2 gathers weights. It is "" if no policy names one."""
+    return {"precision": f"weights gathered in {dtype or 'their own dtype'}"}
+
+
+def checksum(value: object) -> str:
+    return f"{zlib.crc32(ascii(value).encode()):08x}"
+
 
 class Effect(Enum):
-    """What a difference does to a plan."""
+    """What a difference means for a plan."""
 
     LARGER = "the batch is larger"
     CHANGED = "the plan is for another step"
@@ -57,7 +86,7 @@ class Effect(Enum):
 
 
 class Difference(NamedTuple):
-    """``name`` is an argument or a setting."""
+    """One way in which a step differs from the planned one. ``name`` is an argument or setting."""
 
     effect: Effect
     name: str
@@ -65,39 +94,21 @@ class Difference(NamedTuple):
 
 
 def differences(planned: StepSignature, step: StepSignature) -> list[Difference]:
-    """All that keeps a plan from covering a step."""
+    """List everything that keeps a plan from covering a step."""
     found = [
-        Difference(
-            _effect_of(name, planned.settings[name], words),
-            name,
-            f"it has {words}, not {planned.settings[name]}",
-        )
+        _setting_difference(name, planned.settings.get(name), words)
         for name, words in step.settings.items()
-        if planned.settings.get(name, words) != words
+        if planned.settings.get(name) != words
     ]
-    found += [Difference(Effect.CHANGED, "loop", each) for each in _loops(planned.loop, step.loop)]
-    return found + larger(planned.shapes or {}, step.shapes or {}) + _arguments(planned, step)
-
-
-def _effect_of(name: str, was: str, now: str) -> Effect:
-    is_still_fused = name == ATTENTION and was == "sdpa attention" and "flash" in now
-    is_unsure = is_still_fused or name in (CHOICES, DROPOUT, MODE, WRAPPER)
-    return Effect.UNSURE if is_unsure else Effect.CHANGED
-
-
-def growth(traced: Shapes, shapes: Shapes) -> float:
-    """The most that memory can grow by, between tensors of the same names and ranks.
-
-    The dimension that grew most counts twice, as masks and attention's scores are square.
-    """
-    ratios = [
-        [max(1, now / max(1, was)) for now, was in zip(shape, traced[name], strict=True)]
-        for name, shape in shapes.items()
-    ]
-    return max((math.prod(each) * max(each) for each in ratios), default=1)
+    found += _loop_differences(planned.loop, step.loop)
+    if planned.shapes is None:
+        stated = [each for each in found if each.name in ("loop", *planned.settings)]
+        return [*stated, Difference(Effect.UNSURE, UNSIGNED, "the plan's file has no signature")]
+    return found + larger(planned.shapes, step.shapes or {}) + _argument_differences(planned, step)
 
 
 def larger(planned: Shapes, shapes: Shapes) -> list[Difference]:
+    """List the tensors that are larger than planned in some dimension."""
     return [
         Difference(
             Effect.LARGER,
@@ -109,11 +120,18 @@ def larger(planned: Shapes, shapes: Shapes) -> list[Difference]:
     ]
 
 
-def _arguments(planned: StepSignature, step: StepSignature) -> list[Difference]:
+def _setting_difference(name: str, was: str | None, now: str) -> Difference:
+    if was is None:
+        return Difference(Effect.UNSURE, name, f"it has {now}, which the plan does not state")
+    is_still_fused = name == ATTENTION and was == "sdpa attention" and "flash" in now
+    is_unsure = is_still_fused or name in (CHOICES, DROPOUT, MODE, WRAPPER)
+    effect = Effect.UNSURE if is_unsure else Effect.CHANGED
+    return Difference(effect, name, f"it has {now}, not {was}")
+
+
+def _argument_differences(planned: StepSignature, step: StepSignature) -> list[Difference]:
     found = []
     for name in planned.arguments | step.arguments:
-        if planned.shapes is None and name in (step.shapes or {}):
-            continue
         was, now = (each.arguments.get(name, "left out") for each in (planned, step))
         if was == now and name in step.values:
             was, now = planned.values.get(name, step.values[name]), step.values[name]
@@ -123,7 +141,7 @@ def _arguments(planned: StepSignature, step: StepSignature) -> list[Difference]:
     return found
 
 
-def _loops(planned: Loop, loop: Loop) -> list[str]:
+def _loop_differences(planned: Loop, loop: Loop) -> list[Difference]:
     changes = {
         f"it runs on {_devices(loop)}, not {_devices(planned)}": loop.shards != planned.shards,
         f"it has {loop.passes} forward passes before a backward pass, not {planned.passes}": (
@@ -137,7 +155,7 @@ def _loops(planned: Loop, loop: Loop) -> list[str]:
             loop.stays_gathered > planned.stays_gathered
         ),
     }
-    return [words for words, differs in changes.items() if differs]
+    return [Difference(Effect.CHANGED, "loop", words) for words, is_so in changes.items() if is_so]
 
 
 def _devices(loop: Loop) -> str:

@@ -118,6 +118,10 @@ class SplitPlanner:
             peak_without_checkpoints=self.whole.peak_without_checkpoints,
         )
 
+    def has_head(self, chunks: Chunks | None) -> bool:
+        """Whether some chunks belong to a head that treats this step's rows separately."""
+        return chunks is not None and chunks.head == self._survey.head
+
     def need_of(self, plan: CheckpointPlan) -> int:
         """The least limit that leaves a plan its margin."""
         return margin_of(self.planner(plan.splits)).limit_for(plan.peak)

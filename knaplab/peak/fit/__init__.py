@@ -1,10 +1,14 @@
 """Will it fit? Answers for any batch and device, from traces of the real model.
 
-question, variant          the dials, and those of them that change a step's operators
-formulas, parts, template  a trace whose sizes are formulas, and whose layers repeat
-configuration, families    a config.json, and whether the bundled templates cover it
-models, finding, hub       a model by name or path: bundled, fetched, or traced in a worker
-answer, routes, wording    the verdict, the changes that would fit, and both in words
+question       the training set-up that is asked about
+template       a trace whose sizes are formulas, and whose layers repeat
+configuration  what is read from a config.json
+families       the bundled templates, and the configurations that they cover
+models         a configuration with its templates
+estimate       the figures for one model and question
+suggestions    changes that would make it fit
+answer         the verdict in words, and the plan
+loading        a model from a name or a path: bundled, fetched, or traced in a child process
 """
 
 from knaplab.peak.fit.answer import Answer

@@ -1,194 +1,68 @@
-"""Whether a set-up fits, and all that follows from the same figures."""
+"""The answer to "Will it fit?": the verdict in words, what it assumes, and its plan."""
 
-import bisect
-from collections.abc import Callable
+import json
+import math
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, lru_cache
-from typing import Any
+from functools import cached_property
 
 from knaplab.errors import OutOfMemory
-from knaplab.peak.catalogue import CARDS
-from knaplab.peak.checkpoints.choices import Choice, Splits
-from knaplab.peak.checkpoints.device import Device, device_for, optimizer_named
-from knaplab.peak.checkpoints.plan import CheckpointPlan
-from knaplab.peak.checkpoints.planner import Planner, margin_of
-from knaplab.peak.checkpoints.simulation import Loop, Usage
-from knaplab.peak.checkpoints.splitting import WHOLE, SplitPlanner
-from knaplab.peak.fit import wording
-from knaplab.peak.fit.models import Model
-from knaplab.peak.fit.question import MOST_BATCH, NOWHERE, Question
-from knaplab.peak.fit.suggestions import Route, routes_from
+from knaplab.peak.checkpoints.device import CUDA_CONTEXT, NCCL_BUFFERS, PAGED, RESERVE_SHARE
+from knaplab.peak.checkpoints.plan import CheckpointPlan, with_choices
+from knaplab.peak.fit.estimate import Estimate
+from knaplab.peak.fit.families import FAMILIES
+from knaplab.peak.fit.question import (
+    ALL_LINEAR,
+    EVERYWHERE,
+    IF_GROUPED,
+    NO_MASK,
+    NOWHERE,
+    PADDED,
+    PRECISIONS,
+    WINDOW,
+)
+from knaplab.peak.fit.suggestions import Suggestion, suggestions_for
+from knaplab.peak.fit.template import ROUTING
 from knaplab.problem import summary_html, summary_text
+from knaplab.units import format_seconds, format_share, format_size, parse_size
 
-UPDATE = "optimizer's update"
+EXPANDABLE = "PYTORCH_ALLOC_CONF=expandable_segments:True"
+_USUAL_EXCESS = 0.16  # In published runs, the median of what nvidia-smi showed above the tensors.
+_SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size")
+_MASKS = {
+    NO_MASK: "Sequences are not padded, so attention has no mask.",
+    WINDOW: "Sequences reach the sliding window, so attention has a mask. flash-attn needs none.",
+    PADDED: "Sequences are padded, so attention has a mask. flash-attn needs none.",
+}
+_KERNELS = {
+    NOWHERE: "It uses a GPU's fused kernels, which keep no scores.",
+    IF_GROUPED: "Without flash attention no fused kernel takes grouped heads, so it keeps its "
+    "scores wherever it has no mask.",
+    EVERYWHERE: "This card has no fused kernel for bfloat16, so it keeps its scores. It is also "
+    "slow in bfloat16: fp16 suits it better.",
+}
 
 
-class Answer:
-    """An estimate for one model and one question. Each figure is computed on first use."""
-
-    def __init__(self, model: Model, question: Question) -> None:
-        self.model, self.question = model, question
-        self.optimizer = optimizer_named(question.optimizer)
-        any_device: Any = "T4" if question.is_old_card else 10**9
-        step = replace(question, memory=any_device, optimizer="sgd", chunks=None)
-        self.split_planner = _split_planner(model, step)
-        whole = self.split_planner.whole
-        self.bare = device_for(whole.trace, question.memory, self.optimizer, whole.loop)
-
-    def but(self, **changes: Any) -> "Answer":
-        """The answer with some dials turned."""
-        return Answer(self.model, replace(self.question, **changes))
-
-    def fits_with(self, **changes: Any) -> bool:
-        """False also where the model would need a new trace to tell."""
-        changed = replace(self.question, **changes)
-        return self.model.knows(changed) and Answer(self.model, changed).fits
-
-    @property
-    def fits_freely(self) -> bool:
-        """Whether it fits with no checkpoints."""
-        whole, room = self.split_planner.whole, self.bare.room
-        aim = margin_of(whole).peak_within(room)
-        return self.bare.update <= room and whole.peak_without_checkpoints <= aim
-
-    @cached_property
-    def fits(self) -> bool:
-        room = self.bare.room
-        return self.bare.update <= room and self.split_planner.fits(room, self.question.chunks)
-
-    @cached_property
-    def splits(self) -> Splits:
-        """The plan's chunks and tiles. If nothing fits, those that come nearest."""
-        step, chunks = self.split_planner, self.question.chunks
-        return (
-            step.chosen(self._room, chunks)
-            if step.fits(self._room, chunks)
-            else step.nearest(chunks)
-        )
-
-    @property
-    def _room(self) -> int:
-        """Below the update's own need, a lower peak frees nothing."""
-        return max(self.bare.room, self.bare.update)
-
-    @property
-    def planner(self) -> Planner:
-        return self.split_planner.planner(self.splits)
-
-    @cached_property
-    def _chosen(self) -> list[Choice]:
-        """The quickest choices that fit, or else the ones with the lowest peak."""
-        within = self.planner.choices_within(margin_of(self.planner).peak_within(self._room))
-        return self.planner.lowest_choices if within is None else within
-
-    @cached_property
-    def usage(self) -> Usage:
-        return self.planner.usage(self._chosen)
-
-    @cached_property
-    def device(self) -> Device:
-        """What the device holds besides the step. Its reserve includes the plan's margin."""
-        bare, peak = self.bare, self.usage.peak
-        with_margin = bare.tensor_bytes(margin_of(self.planner).limit_for(peak))
-        return bare._replace(reserve=bare.reserve + with_margin - bare.tensor_bytes(peak))
-
-    @property
-    def bytes(self) -> int:
-        """The most that tensors take on one device: under the plan, or the lowest plan."""
-        return self.bare.tensor_bytes(self.usage.peak)
-
-    @property
-    def reserve(self) -> int:
-        """What is kept free beside the tensors."""
-        return self.device.reserve
-
-    @property
-    def bytes_without_checkpoints(self) -> int:
-        return self.bare.tensor_bytes(self.split_planner.whole.peak_without_checkpoints)
-
-    @property
-    def bytes_with_all_checkpoints(self) -> int:
-        """With every block checkpointed. With ``chunks=True`` the loss is in chunks too."""
-        splits = self.split_planner.finest_chunks if self.question.chunks else WHOLE
-        return self.bare.tensor_bytes(self.split_planner.planner(splits).peak_with_every_block)
-
-    @cached_property
-    def _cost(self) -> tuple[float, float]:
-        planner, chosen = self.planner, self._chosen
-        return self.split_planner.cost(
-            self.splits, planner.recompute(chosen), planner.seconds(chosen)
-        )
-
-    @property
-    def recompute(self) -> float:
-        """The share of the forward FLOPs that runs twice."""
-        return self._cost[0]
-
-    @property
-    def seconds(self) -> float:
-        """An estimate, from fixed prices, of the time that the plan adds to a step."""
-        return self._cost[1]
-
-    @property
-    def is_unfused(self) -> bool:
-        """Whether attention keeps its scores on this card, where on others it might not."""
-        return self.model.variant(self.question).unfused != NOWHERE
-
-    @property
-    def gradient_bytes(self) -> int:
-        """On one device."""
-        return self.split_planner.whole.trace.gradient_bytes // self.question.devices
-
-    @cached_property
-    def parts(self) -> dict[str, int]:
-        """What fills the device at its fullest. With the reserve, they add up to all of it."""
-        device, usage = self.device, self.usage
-        at = int(usage.total.argmax())
-        kinds = {kind: int(own[at]) for kind, own in usage.kinds.items()}
-        if device.update > usage.peak:
-            kinds = {"gradient": self.gradient_bytes, UPDATE: device.update - self.gradient_bytes}
-        parts = {
-            "weights": device.weights,
-            "optimizer state": device.optimizer_state,
-            "gradients": kinds["gradient"],
-            "activations": kinds.get("saved", 0) + kinds.get("recomputed", 0),
-            UPDATE: kinds.get(UPDATE, 0),
-            "temporaries": kinds.get("temporary", 0),
-            "FSDP2 buffers": kinds.get("exchanged", 0),
-            "other buffers": device.others,
-        }
-        return {name: size for name, size in parts.items() if size}
+class Answer(Estimate):
+    """An estimate for one model and one question, with its verdict, suggestions and plan."""
 
     def plan(self) -> CheckpointPlan:
         """The plan, for `knaplab.pytorch.apply`."""
         if not self.fits:
             raise OutOfMemory(self.sentence())
-        return replace(self.split_planner.plan(self.bare, self.question.chunks), device=self.device)
+        plan, whole = (
+            self.split_planner.plan(self.bare, self.question.chunks),
+            self.split_planner.whole,
+        )
+        blocks = (plan.blocks[call.block] for call in whole.trace.structure.calls)
+        load = sum(math.prod(shape) for block in blocks for shape in block.shapes.values())
+        step = self.model.step(self.question).signature(whole.loop)._replace(load=load)
+        return replace(plan, device=self.device, signature=with_choices(step, plan))
 
     @cached_property
-    def largest_batch(self) -> int:
-        """The largest batch that fits with a plan, or 0 if none does."""
-        return _largest(lambda batch: self.fits_with(batch=batch), range(1, MOST_BATCH + 1), 1)
-
-    @cached_property
-    def longest_tokens(self) -> int | None:
-        """The longest sequences that fit with a plan, or 0. None if the length cannot vary."""
-        model = self.model
-        if model.only_tokens or not model.most_tokens:
-            return None
-        lengths = range(model.fewest_tokens(self.question), model.most_tokens + 1)
-        return _largest(lambda tokens: self.fits_with(tokens=tokens), lengths, 1024)
-
-    @cached_property
-    def smallest_card(self) -> str | None:
-        """The card with the least memory on which it fits, if there is one."""
-        cards = CARDS if self.question.kernels == "cuda" else ()
-        return next((name for name in cards if self.fits_with(memory=name)), None)
-
-    @cached_property
-    def routes(self) -> list[Route]:
+    def routes(self) -> list[Suggestion]:
         """If it does not fit, up to three changes with which it does. The same card comes first."""
-        return [] if self.fits else routes_from(self)
+        return [] if self.fits else suggestions_for(self)
 
     @property
     def nearest_change(self) -> str:
@@ -196,14 +70,14 @@ class Answer:
 
     def sentence(self, *, with_change: bool = True) -> str:
         """The verdict. The nearest change takes longer to find than the rest."""
-        return wording.sentence(self, with_change=with_change)
+        return _sentence(self, with_change=with_change)
 
     def assumptions(self) -> list[str]:
-        return wording.assumptions(self)
+        return _assumptions(self)
 
     def snippet(self) -> str:
         """The call that plans the same set-up on the user's own model."""
-        return wording.snippet(self)
+        return _snippet(self)
 
     def _summary(self) -> dict[str, str]:
         return {"model": self.model.title, "verdict": self.sentence()}
@@ -215,19 +89,169 @@ class Answer:
         return summary_html("Answer", self._summary())
 
 
-@lru_cache(maxsize=8)
-def _split_planner(model: Model, question: Question) -> SplitPlanner:
-    """Answers that differ only in the device or the optimizer share this."""
-    step, loop = model.step(question), Loop(question.accumulate, question.devices)
-    return SplitPlanner(Planner(step.trace(WHOLE), loop), step.survey, step.trace)
+def shape_of(answer: Answer) -> str:
+    question, model = answer.question, answer.model
+    if not model.most_tokens:
+        return f"{question.batch:,} image{'s' * (question.batch != 1)}"
+    images = f", with {question.images} image{'s' * (question.images != 1)} each"
+    return f"{question.batch:,} x {question.tokens:,} tokens{images * model.has_images}"
 
 
-def _largest(fits: Callable[[int], bool], numbers: range, usual: int) -> int:
-    """The largest of some numbers that fits, or 0. The search doubles from a usual one."""
-    low, tried = 0, min(max(usual, numbers[0]), numbers[-1])
-    while low < numbers[-1] and fits(tried):
-        low, tried = tried, min(2 * tried, numbers[-1])
-    if not low and (tried == numbers[0] or not fits(low := numbers[0])):
-        return 0
-    between = range(low + 1, tried)
-    return low + bisect.bisect_left(between, True, key=lambda number: not fits(number))
+def device_of(answer: Answer) -> str:
+    size, card = format_size(answer.question.memory), answer.question.card
+    return f"the {card}'s {size}" if card else size
+
+
+def _sentence(answer: Answer, *, with_change: bool) -> str:
+    title, memory = answer.model.title[:80], device_of(answer)
+    tensors, reserve = format_size(answer.bytes), format_size(answer.reserve)
+    needs = f"an estimated {tensors} of tensors and a reserve of {reserve}"
+    if not answer.fits:
+        largest = sorted(answer.parts.items(), key=lambda part: -part[1])[:4]
+        mostly = ", ".join(
+            f"{name} {format_size(size)}" for name, size in largest if size > answer.bytes / 20
+        )
+        if answer.is_unfused:
+            mostly += "; no fused kernel applies here, so attention keeps all its scores"
+        change = f"; the nearest change that fits is {answer.nearest_change}" if with_change else ""
+        return f"It does not fit in {memory}: {title} needs at least {needs} ({mostly}){change}."
+    is_close = answer.bytes * (1 + _USUAL_EXCESS) > answer.question.memory
+    advice = f" Run it with {EXPANDABLE}." * (is_close and answer.question.kernels == "cuda")
+    if answer.fits_freely:
+        return f"It fits as it is: {title} needs {needs}, in {memory}.{advice}"
+    work = f"{format_share(answer.recompute)} of the forward FLOPs"
+    work = work if answer.recompute >= 1e-5 else "only cheap operations"
+    pieces = f", and {kinds}" if (kinds := answer.splits.kinds()) else ""
+    return (
+        f"It fits with {work} recomputed{pieces}: {title} needs {needs}, in {memory}, "
+        f"for about {format_seconds(answer.seconds)} more a step.{advice}"
+    )
+
+
+def _assumptions(answer: Answer) -> list[str]:
+    question, model, trace = answer.question, answer.model, answer.split_planner.whole.trace
+    lines = [
+        f"{model.architecture} from transformers in eager mode, with its own loss, and its outputs "
+        "kept until the step ends.",
+        *_weights(answer),
+        *_attention(answer),
+    ]
+    family = FAMILIES.get(model.config["model_type"])
+    if family and family.has_widths and (missing := [n for n in _SIZES if n not in model.config]):
+        lines.append(
+            f"The configuration lacks {', '.join(missing)}: transformers' default is used."
+        )
+    if model.has_images:
+        each = f"{question.images * model.image_tokens:,} of each sequence's tokens are images."
+        lines.append(each if question.images else "Batches hold only text.")
+    if autocast := PRECISIONS[question.precision].autocast:
+        lines.append(f"The forward pass runs under {autocast} autocast.")
+    if question.kernels == "cpu" and question.precision != "fp32":
+        lines.append(
+            "In 16 bits, some processors' kernels use scratch memory that is not counted, so a "
+            "step can take more. kt.checkpoint measures it on the real model."
+        )
+    if question.accumulate:
+        lines.append("Gradients accumulate over batches, so they are in memory throughout.")
+    if question.devices > 1:
+        lines.append(
+            f"FSDP2 shards each block over {question.devices} devices, and gathers weights in "
+            "their own precision. The batch and every figure are for one device."
+        )
+    return [*lines, *trace.notes, _reserve(answer)]
+
+
+def _weights(answer: Answer) -> Iterator[str]:
+    question, optimizer, trace = answer.question, answer.optimizer, answer.split_planner.whole.trace
+    trained = trace.parameters(trainable=True)
+    width = trace.gradient_bytes // max(trained, 1)
+    state = optimizer.state_bytes(trace) / max(trained, 1)
+    yield (
+        f"{trained:,} trained weights take {width} bytes each, {width} more for a gradient, "
+        f"and {state:.2g} for the state of {optimizer.label}."
+    )
+    yield from [PAGED] * optimizer.is_paged
+    if question.lora:
+        targets = question.lora_targets.replace(ALL_LINEAR, "every linear layer").replace(",", ", ")
+        dropout = f", with a dropout of {question.lora_dropout:g}" * (question.lora_dropout > 0)
+        yield f"LoRA of rank {question.lora} is peft's, on {targets}{dropout}."
+    packed = int(trace.sizes.resident[trace.structure.resident_width == 1].sum())
+    if quantization := answer.model.quantization(question):
+        yield (
+            f"{2 * packed:,} frozen weights take 4 bits each, in bitsandbytes's format "
+            f"{'with' if quantization.is_double else 'without'} double quantization."
+            + " It quantizes only linear layers, and so no experts."
+            * (ROUTING in trace.notes)
+        )
+    if frozen := trace.parameters() - trained - packed:
+        each = (trace.weight_bytes - trace.gradient_bytes - packed) // frozen
+        yield f"{frozen:,} frozen weights take {each} bytes each."
+
+
+def _attention(answer: Answer) -> Iterator[str]:
+    variant = answer.model.variant(answer.question)
+    if variant.kernels == "cpu":
+        kernel = "Operators are the CPU's, whose attention keeps its scores under dropout."
+    elif answer.model.step(answer.question).template.attention == "eager":
+        kernel = "This model runs transformers' eager attention, which keeps its scores."
+    else:
+        kernel = _KERNELS[variant.unfused]
+    yield f"{_MASKS[variant.mask]} {kernel}" if answer.model.most_tokens else kernel
+    if variant.kernels == "cuda" and not answer.question.card:
+        yield "The card has flash attention, as any since Ampere does. For a T4, give its name."
+
+
+def _reserve(answer: Answer) -> str:
+    is_gpu = answer.question.kernels == "cuda"
+    libraries = f", and {format_size(CUDA_CONTEXT)} for CUDA itself" * is_gpu
+    libraries += f" and {format_size(NCCL_BUFFERS)} for NCCL" * (
+        is_gpu and answer.question.devices > 1
+    )
+    allocator = (
+        f" Set {EXPANDABLE}: without it, published runs took a median {_USUAL_EXCESS:.0%} more "
+        "than their tensors."
+    )
+    margin = answer.reserve - answer.bare.reserve
+    includes = f" It includes a margin of {format_size(margin)} for what the estimate may miss."
+    return (
+        f"The reserve is {RESERVE_SHARE:.0%} of the device, for fragmentation{libraries}."
+        f"{includes * (margin > 0)}{allocator * is_gpu}"
+    )
+
+
+def _snippet(answer: Answer) -> str:
+    question, model = answer.question, answer.model
+    precision = PRECISIONS[question.precision]
+    about = [f"{model.architecture} with {precision.weights(question.lora > 0)} weights"]
+    if quantization := model.quantization(question):
+        dtype = (
+            "float32"
+            if quantization.computes_in_float32
+            else precision.autocast or precision.frozen
+        )
+        skipped = ", llm_int8_skip_modules=<the configuration's>" * bool(quantization.skipped)
+        about.append(
+            f"BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.{dtype}, "
+            f"bnb_4bit_use_double_quant={quantization.is_double}{skipped})"
+        )
+    if question.lora:
+        names = question.lora_targets
+        targets = json.dumps(names if names == ALL_LINEAR else names.split(","))
+        dropout = f", lora_dropout={question.lora_dropout:g}" * (question.lora_dropout > 0)
+        about.append(f"peft.LoraConfig(r={question.lora}, target_modules={targets}{dropout})")
+    about += [f"fully_shard over {question.devices} devices"] * (question.devices > 1)
+    memory = format_size(question.memory)
+    memory = memory if parse_size(memory, "memory") == question.memory else f"{question.memory} B"
+    options = f"memory={json.dumps(memory)}, optimizer={json.dumps(question.optimizer)}"
+    options += ", accumulate=False" * (not question.accumulate)
+    options += f", chunks={question.chunks}" * (question.chunks is not None)
+    call = f"plan = kt.checkpoint(model, batch, {options})"
+    imports = "import knaplab.pytorch as kt"
+    if precision.autocast:
+        imports = f"import torch\n{imports}"
+        call = f'with torch.autocast("{question.kernels}", torch.{precision.autocast}):\n    {call}'
+    mask = " and an attention mask" * (model.variant(question).mask == PADDED)
+    described = "\n#   ".join(about)
+    return (
+        f"{imports}\n\n# model: {described}\n# batch: {shape_of(answer)}, with labels{mask}\n{call}"
+    )

@@ -51,6 +51,7 @@ class Quantization(NamedTuple):
 
 
 def parsed(name: str, data: bytes) -> Config:
+    """Parse and check a ``config.json``."""
     if len(data) > MOST_BYTES:
         raise InvalidProblem(f"{name} is over {format_size(MOST_BYTES)}, so it is no config.json.")
     try:

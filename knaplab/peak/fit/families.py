@@ -85,7 +85,7 @@ FAMILIES = {
 
 
 class Member(NamedTuple):
-    """A configuration that its family's templates cover. For ``layers``, see `Step`."""
+    """A configuration that its family's templates cover. ``layers`` is as in `SizedTemplate`."""
 
     family: str
     widths: dict[str, float]
@@ -98,7 +98,7 @@ class Member(NamedTuple):
 
 
 def member_of(name: str, given: Config) -> Member | None:
-    """None if a field is not known to leave the family's step as it was traced."""
+    """Place a configuration in its family. Return None if a field might change the traced step."""
     if (kind := given["model_type"]) not in FAMILIES:
         return None
     family = FAMILIES[kind]
@@ -137,7 +137,7 @@ def _is_as_traced(key: str, config: Config, traced: Config, family: Family) -> b
 
 
 def _is_plain_rope(rope: Any) -> bool:
-    """These change the table's values, and not its size. Gemma has one for each kind of layer."""
+    """Whether rotary settings change only the table's values. Gemma has one for each layer type."""
     if not isinstance(rope, dict):
         return rope is None
     is_plain = rope.get("rope_type", rope.get("type", "default")) in _ROPE_TYPES
@@ -146,7 +146,7 @@ def _is_plain_rope(rope: Any) -> bool:
 
 
 def _layers(name: str, config: Config, family: Family) -> tuple[int, ...] | None:
-    """A template has the first layer, a layer like it, and for Gemma one without a window."""
+    """Each layer's position in the template: the first, a later one, or one without a window."""
     period = config.get("sliding_window_pattern") or family.sliding
     count = _size(name, config, "num_hidden_layers")
     usual = [SLIDING if family.sliding > 1 and (n + 1) % period else FULL for n in range(count)]

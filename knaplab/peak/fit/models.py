@@ -154,7 +154,7 @@ def configured(name: str, data: bytes) -> Model:
 
 
 def in_its_family(model: Model) -> Model:
-    """With all that its family's templates tell, if they cover it."""
+    """Add what a model's family tells about it, if bundled templates cover it."""
     if (member := member_of(model.title, model.config)) is None:
         return model
     return replace(

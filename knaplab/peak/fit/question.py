@@ -1,7 +1,4 @@
-"""A training set-up, apart from its model.
-
-All that changes which operators a step runs, and so needs a trace of its own.
-"""
+"""The question that `fit` answers: a training set-up, apart from its model."""
 
 import numbers
 import re
@@ -127,7 +124,7 @@ class Question:
 
 
 def _targets(given: object) -> str:
-    """In one spelling, so that equal sets of layers are equal."""
+    """Normalise LoRA's targets, so that equal sets of layers are equal."""
     listed = given if isinstance(given, list | tuple | set) else [given]
     names = set(" ".join(map(str, listed)).replace(",", " ").split())
     is_named = given is not None and all(re.fullmatch(r"[\w.]{1,80}", name) for name in names)
@@ -145,12 +142,14 @@ NOWHERE, IF_GROUPED, EVERYWHERE = "fused", "unfused-if-grouped", "unfused"
 
 
 class Variant(NamedTuple):
-    """``targets`` are LoRA's, or "" if every weight is trained.
+    """All that changes which operators a step runs. Each variant needs a template of its own.
 
     Attributes
     ----------
+    targets
+        LoRA's target layers, or "" if every weight is trained.
     mask
-        Why attention is given one: the sequence is as long as a sliding window, or it is padded.
+        Why attention has a mask: the sequence is as long as a sliding window, or it is padded.
     is_tied, has_one_head
         Where it matters: whether the head shares the embedding's weight, and whether there is only
         one head of keys and values.

@@ -1,89 +1,87 @@
-"""The changes that people would make to a set-up that does not fit."""
+"""Suggest changes that would make a set-up fit."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from knaplab.peak.catalogue import CARDS
 from knaplab.peak.checkpoints.device import RESERVE_SHARE
+from knaplab.peak.fit.estimate import Estimate
 from knaplab.peak.fit.question import FOUR_BIT, PRECISIONS
 from knaplab.units import format_size, parse_size
 
-if TYPE_CHECKING:
-    from knaplab.peak.fit.answer import Answer
-
 Changes = dict[str, Any]
 
-_USUAL_RANK, _MOST_ROUTES, _MOST_IN_A_NODE = 16, 3, 8
+_USUAL_RANK, _MOST_SUGGESTIONS, _MOST_IN_A_NODE = 16, 3, 8
 _LEAST_SHARE_OF_TOKENS = 1 / 8  # A shorter sequence is another task.
 
 
-class Route(NamedTuple):
-    """``answer.but(**route.changes)`` fits."""
+class Suggestion(NamedTuple):
+    """A change, in words and as fields of the question. ``answer.but(**changes)`` fits."""
 
     words: str
     changes: Changes
 
 
-def routes_from(answer: "Answer") -> list[Route]:
-    """Up to two on the same device, and then other hardware."""
-    found = list(islice(_on_this_device(answer), _MOST_ROUTES - 1))
-    found += [] if found else _leanest_on_a_larger_card(answer)
-    found += islice(_on_other_devices(answer), _MOST_ROUTES - len(found))
-    return [Route(_words(each), each) for each in found or [_enough_memory(answer)]]
+def suggestions_for(estimate: Estimate) -> list[Suggestion]:
+    """Suggest up to two changes on the same device, and then other hardware."""
+    found = list(islice(_on_this_device(estimate), _MOST_SUGGESTIONS - 1))
+    found += [] if found else _leanest_on_a_larger_card(estimate)
+    found += islice(_on_other_devices(estimate), _MOST_SUGGESTIONS - len(found))
+    return [Suggestion(_words(each), each) for each in found or [_enough_memory(estimate)]]
 
 
-def _methods(answer: "Answer") -> list[Changes]:
+def _methods(estimate: Estimate) -> list[Changes]:
     """The ways to train, from the one that was asked for to the leanest."""
-    lora = {} if answer.question.lora else {"lora": _USUAL_RANK}
+    lora = {} if estimate.question.lora else {"lora": _USUAL_RANK}
     methods: list[Changes] = [{}, *([lora] if lora else [])]
-    if not answer.model.quantization(answer.question):
+    if not estimate.model.quantization(estimate.question):
         methods.append(lora | {"quantize": FOUR_BIT})
     return methods
 
 
-def _on_this_device(answer: "Answer") -> Iterator[Changes]:
-    """A leaner method is no use if it allows a smaller batch than one before it."""
+def _on_this_device(estimate: Estimate) -> Iterator[Changes]:
+    """Yield each method that fits, unless it allows a smaller batch than an earlier one."""
     most = 0
-    for method in _methods(answer):
-        if changes := _with_least_else(answer, method):
-            changed = replace(answer.question, **changes)
+    for method in _methods(estimate):
+        if changes := _with_fewest_savings(estimate, method):
+            changed = replace(estimate.question, **changes)
             if changed.batch * changed.tokens >= most:
                 most = changed.batch * changed.tokens
                 yield changes
 
 
-def _leanest_on_a_larger_card(answer: "Answer") -> list[Changes]:
-    method = _methods(answer)[-1]
-    if not (method and answer.model.knows(replace(answer.question, **method))):
+def _leanest_on_a_larger_card(estimate: Estimate) -> list[Changes]:
+    method = _methods(estimate)[-1]
+    if not (method and estimate.model.knows(replace(estimate.question, **method))):
         return []
-    card = answer.but(**method).smallest_card
-    return [method | {"memory": card}] if card and card != answer.smallest_card else []
+    card = estimate.but(**method).smallest_card
+    return [method | {"memory": card}] if card and card != estimate.smallest_card else []
 
 
-def _with_least_else(answer: "Answer", method: Changes) -> Changes | None:
-    """Pull levers in turn until it fits, and then let go of those that are not needed."""
-    pulled: Changes = {}
-    for lever in [{}, *_levers(answer)]:
-        pulled |= lever
-        if answer.fits_with(**method, **pulled):
+def _with_fewest_savings(estimate: Estimate, method: Changes) -> Changes | None:
+    """Add savings in turn until a method fits, and then drop those that are not needed."""
+    taken: Changes = {}
+    for saving in [{}, *_savings(estimate)]:
+        taken |= saving
+        if estimate.fits_with(**method, **taken):
             break
     else:
         return None
-    for dial in reversed(list(pulled)):
-        without = {name: value for name, value in pulled.items() if name != dial}
-        pulled = without if answer.fits_with(**method, **without) else pulled
-    if "tokens" in pulled:
-        pulled["tokens"] = answer.but(**method, **pulled).longest_tokens
-    elif "batch" in pulled:
-        pulled["batch"] = answer.but(**method, **pulled).largest_batch
-    return method | pulled
+    for field in reversed(list(taken)):
+        without = {name: value for name, value in taken.items() if name != field}
+        taken = without if estimate.fits_with(**method, **without) else taken
+    if "tokens" in taken:
+        taken["tokens"] = estimate.but(**method, **taken).longest_tokens
+    elif "batch" in taken:
+        taken["batch"] = estimate.but(**method, **taken).largest_batch
+    return method | taken
 
 
-def _levers(answer: "Answer") -> Iterator[Changes]:
-    """Those that leave the training much as it is come first."""
-    question, optimizer, model = answer.question, answer.optimizer, answer.model
+def _savings(estimate: Estimate) -> Iterator[Changes]:
+    """Yield ways to save memory. Those that change the training least come first."""
+    question, optimizer, model = estimate.question, estimate.optimizer, estimate.model
     is_adam = optimizer.label.startswith("Adam") and not optimizer.state_width
     if question.chunks is False:
         yield {"chunks": True}
@@ -91,7 +89,7 @@ def _levers(answer: "Answer") -> Iterator[Changes]:
         yield {"optimizer": "adamw-fused"}
     if question.is_old_card:
         yield {"precision": "fp16"}
-    if answer.is_unfused and model.is_grouped:
+    if estimate.is_unfused and model.is_grouped:
         yield {"padded": True}  # With a mask, transformers repeats the heads for a fused kernel.
     if question.batch > 1:
         yield {"batch": 1}
@@ -104,31 +102,32 @@ def _levers(answer: "Answer") -> Iterator[Changes]:
         yield {"tokens": max(model.fewest_tokens(question), share)}
 
 
-def _on_other_devices(answer: "Answer") -> Iterator[Changes]:
-    question = answer.question
-    if answer.smallest_card:
-        yield {"memory": answer.smallest_card}
+def _on_other_devices(estimate: Estimate) -> Iterator[Changes]:
+    question = estimate.question
+    if estimate.smallest_card:
+        yield {"memory": estimate.smallest_card}
     counts = [2**power for power in range(1, 7) if 2**power > question.devices]
     here = ({"devices": n} for n in counts if n <= _MOST_IN_A_NODE)
     larger = question.kernels == "cuda" and question.memory < CARDS["A100-80GB"].memory
     rented: Changes = {"memory": "A100-80GB"} if larger else {}
-    many = (rented | {"devices": n} for n in counts if not answer.smallest_card)
+    many = (rented | {"devices": n} for n in counts if not estimate.smallest_card)
     for options in (here, many):
-        if changes := next((each for each in options if answer.fits_with(**each)), None):
+        if changes := next((each for each in options if estimate.fits_with(**each)), None):
             yield changes
             return
 
 
-def _enough_memory(answer: "Answer") -> Changes:
-    fixed = answer.reserve - int(RESERVE_SHARE * answer.question.memory)
-    least = 1.005 * (answer.bytes + fixed) / (1 - RESERVE_SHARE)  # Printing rounds.
+def _enough_memory(estimate: Estimate) -> Changes:
+    """The last resort: a device that is just large enough."""
+    fixed = estimate.reserve - int(RESERVE_SHARE * estimate.question.memory)
+    least = 1.005 * (estimate.bytes + fixed) / (1 - RESERVE_SHARE)  # Printing rounds.
     return {"memory": min(int(parse_size(format_size(int(least)), "memory")), 10**15)}
 
 
 def _words(changes: Changes) -> str:
     words = []
-    for dial, value in changes.items():
-        match dial:
+    for field, value in changes.items():
+        match field:
             case "lora":
                 words.append(f"{'4-bit Q' * ('quantize' in changes)}LoRA of rank {value}")
             case "quantize" if "lora" not in changes:

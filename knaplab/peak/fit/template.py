@@ -1,11 +1,10 @@
-"""A step in parts, which join into the record of a model of any depth.
+"""A template: one traced step, from which the trace of any shape, depth, chunks and tiles follows.
 
-The parts nest, as the two passes do. The *root* is all that comes before the first layer and after
-its backward pass, each layer has a stretch of both passes, and the *head* lies between the passes.
+Its sizes are formulas: sums of products, such as "2*batch*tokens*hidden + 4*hidden".
 
-Sizes as sums of products, such as "2*batch*tokens*hidden + 4*hidden".
-
-One variant of a step, from which the record of any shape, depth, chunks and tiles follows.
+It is cut into parts that nest, as the forward and backward passes do. The *root* is all that comes
+before the first layer and after that layer's backward pass. Each layer has a stretch of both
+passes, and the *head* lies between them. A deeper model repeats the layers' parts.
 """
 
 import math
@@ -17,6 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from knaplab.peak.checkpoints.choices import CannotSplit, Splits, Splittable
+from knaplab.peak.checkpoints.signature import USUAL, StepSignature, gathered_in, operator_settings
+from knaplab.peak.checkpoints.simulation import Loop
 from knaplab.peak.checkpoints.trace import (
     OUTSIDE,
     Block,
@@ -28,6 +29,20 @@ from knaplab.peak.checkpoints.trace import (
 )
 from knaplab.units import Integers
 
+MORE_CHUNKS, MORE_TILES = "(chunks-1)", "(tiles-1)"
+CHUNK, TILE = "chunk", "tile"
+ROUTING = (
+    "Each token goes to its full number of experts, in grouped products, so it does not matter "
+    "which experts it chooses."
+)
+
+# The owner of a tensor that a part refers to: that part, the root, the head or a neighbour.
+OWN, ROOT, HEAD, OUTER, INNER = "own", "root", "head", "outer", "inner"
+LAYER = "#"  # In a path, in place of the layer's number.
+NEVER = -1
+_OF_OPERATIONS = ("flops", "moved", "drawn", "workspace")
+
+Reference = tuple[str, int]
 Values = Mapping[str, float]
 
 
@@ -44,32 +59,25 @@ def _terms(formula: str) -> list[tuple[float, list[str]]]:
     return [(float(coefficient), names) for coefficient, *names in products]
 
 
-# Whose a tensor is: this part's, the root's, the head's, or that of a neighbour.
-OWN, ROOT, HEAD, OUTER, INNER = "own", "root", "head", "outer", "inner"
-LAYER = "#"  # In a path, in place of the layer's number.
-NEVER = -1
-_OF_OPERATIONS = ("flops", "moved", "drawn", "workspace")
-
-Reference = tuple[str, int]
-
-
 @dataclass(frozen=True, eq=False)
 class Part:
-    """The columns of a `Structure` for some of its moments, numbered from 0.
+    """The columns of a `Structure` for some of its operations, numbered from 0.
 
-    A part lists what happens during its moments, also to tensors of other parts. So it stays right
-    beside any neighbour. Whatever ends is given the last moment in which it is alive.
+    A part lists what happens during its operations, also to tensors of other parts. So it stays
+    right beside any neighbour. Whatever ends is given the last operation at which it is alive.
 
     Attributes
     ----------
     turn
-        How many of its moments come before those of the parts inside it.
+        How many of its operations come before those of the parts inside it.
     backward_start
-        Its moment at which the backward pass begins, or `NEVER`.
+        Its operation at which the backward pass begins, or `NEVER`.
     shared
         Its tensors that another part refers to, by what this part is to that one.
     classes
         The path and the class of each of its modules.
+    dropouts
+        As in a signature, with its modules numbered from 0.
     sizes
         The formulas for each column of `Sizes`.
     """
@@ -89,11 +97,12 @@ class Part:
     blocks: list[Block]
     residents: list[tuple[int, int, bool]]
     classes: list[str]
+    dropouts: list[tuple[int, str]]
     sizes: dict[str, list[str]]
 
 
 class Joined(NamedTuple):
-    """A structure, and for each of its sizes a place in ``formulas``."""
+    """The structure of some joined parts, with an index into ``formulas`` for each size."""
 
     structure: Structure
     formulas: list[str]
@@ -108,12 +117,12 @@ class Joined(NamedTuple):
 
 
 def named(path: str, position: int) -> str:
-    """A path in the part at some position. The root is at 0, and the first layer at 1."""
+    """Fill in a path's layer number. The root is at position 0, and the first layer at 1."""
     return path.replace(LAYER, str(position - 1))
 
 
 def joined(parts: Sequence[Part], device: str, autocast: str, digest: str) -> Joined:
-    """``parts`` go from the root to the head."""
+    """Join parts, from the root to the head, into one step."""
     operations = _nested([(part.turn, len(part.ops)) for part in parts])
     tensors = _nested([(sum(n < part.turn for n in part.born), len(part.born)) for part in parts])
     end = sum(map(len, operations))
@@ -189,7 +198,7 @@ def joined(parts: Sequence[Part], device: str, autocast: str, digest: str) -> Jo
 
 
 def _nested(counts: Sequence[tuple[int, int]]) -> list[Integers]:
-    """Number each part's things, given how many precede the inner parts, and how many in all."""
+    """Number the items of nested parts. Each count is (those before the inner parts, all)."""
     low, high, numbers = 0, sum(total for _, total in counts), []
     for early, total in counts:
         late = total - early
@@ -204,14 +213,6 @@ def _moved(number: int, offset: int) -> int:
 
 def _columns(rows: Sequence[tuple[int, ...]], width: int) -> Integers:
     return np.array(rows, np.int64).reshape(-1, width).T.copy()
-
-
-MORE_CHUNKS, MORE_TILES = "(chunks-1)", "(tiles-1)"
-CHUNK, TILE = "chunk", "tile"
-ROUTING = (
-    "Each token goes to its full number of experts, in grouped products, so it does not matter "
-    "which experts it chooses."
-)
 
 
 def shape_values(batch: int, tokens: int, rank: int) -> dict[str, float]:
@@ -235,6 +236,8 @@ class Template:
         For each part, the modules that ``split`` has in tiles.
     head_rows, tiled_rows
         Formulas for the rows that those are given.
+    arguments, shapes
+        As in a signature, with a formula for each dimension.
     """
 
     whole: list[Part]
@@ -247,11 +250,13 @@ class Template:
     device: str
     autocast: str
     attention: str
+    arguments: dict[str, str]
+    shapes: dict[str, list[str]]
     notes: list[str]
 
 
 class SizedTemplate(NamedTuple):
-    """A template at some sizes. ``layers`` has the position in it of each layer's part."""
+    """A template with values for its symbols. ``layers`` has each layer's position in it."""
 
     template: Template
     layers: tuple[int, ...]
@@ -265,7 +270,7 @@ class SizedTemplate(NamedTuple):
             for position, kind in enumerate(self.layers, start=1)
             if template.tiled[kind]
         }
-        rows = self._rows(template.head_rows), self._rows(template.tiled_rows)
+        rows = self._value(template.head_rows), self._value(template.tiled_rows)
         return Splittable(template.head, rows[0], template.obstacle, parts, rows[1])
 
     def trace(self, splits: Splits) -> Trace:
@@ -276,16 +281,31 @@ class SizedTemplate(NamedTuple):
         tiled = tuple(self._path(n + 1) in paths for n in range(len(self.layers)))
         whole = _joined(template, self.layers, chunks is not None, tiled)
         tiles = max((each.pieces for each in splits.tiles), default=1)
-        pieces = {TILE: -(-self._rows(template.tiled_rows) // tiles), MORE_TILES: tiles - 1}
+        pieces = {TILE: -(-self._value(template.tiled_rows) // tiles), MORE_TILES: tiles - 1}
         if chunks:
             pieces |= {CHUNK: chunks.rows, MORE_CHUNKS: chunks.pieces - 1}
         sizes = whole.sizes({**self.values, **pieces})
         return Trace(whole.structure, sizes, self.title, tuple(template.notes))
 
+    def signature(self, loop: Loop) -> StepSignature:
+        """The step's signature, without its load and weights, which a plan and a model add."""
+        template, dropouts, modules = self.template, [], 0
+        for position in (0, *self.layers, -1) if self.layers else (0,):
+            part = template.whole[position]
+            dropouts += [(modules + number, name) for number, name in part.dropouts]
+            modules += len(part.classes)
+        settings = USUAL | operator_settings(template.device, template.attention, dropouts)
+        if loop.shards == 1:  # Otherwise the first step is traced, under its own policy.
+            settings |= gathered_in("")
+        shapes = {name: tuple(map(self._value, own)) for name, own in template.shapes.items()}
+        return StepSignature(shapes, template.arguments, {}, settings, loop).under(
+            template.autocast
+        )
+
     def _path(self, position: int) -> str:
         return named(self.template.whole[1].blocks[0][0], position)
 
-    def _rows(self, formula: str) -> int:
+    def _value(self, formula: str) -> int:
         return int(value_of(formula, self.values))
 
 

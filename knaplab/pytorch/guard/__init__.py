@@ -1,4 +1,10 @@
-"""A plan on a model: the hooks and patches that run its checkpoints and show each step to it."""
+"""The guard: the hooks and patches that run a plan on a model, and have each step checked.
+
+request     the options of `checkpoint`, and the trace and the search that they ask for
+applying    install a guard, and remove it
+checks      compare each step with its plan
+replanning  choose the plan for a step that differs
+"""
 
 from functools import partial
 from typing import Any
@@ -10,7 +16,7 @@ from knaplab.peak.checkpoints.choices import Chunks, Tiles
 from knaplab.peak.checkpoints.plan import BlockPlan, CheckpointPlan
 from knaplab.pytorch import huggingface
 from knaplab.pytorch.guard.checks import Checks
-from knaplab.pytorch.guard.replanning import Plans
+from knaplab.pytorch.guard.replanning import Replanner
 from knaplab.pytorch.private.eager import is_replica
 from knaplab.pytorch.runtime.logits import InChunks
 from knaplab.pytorch.runtime.patch import Patch, skip_caches
@@ -19,15 +25,15 @@ from knaplab.pytorch.runtime.recompute import Checkpoint
 
 
 class Guard:
-    """It holds no closures, so a copy of the model runs its own weights."""
+    """A plan that is installed on a model. It holds no closures, so the model can be copied."""
 
-    # Without a __dict__, no snapshot of the model's attributes turns this back.
-    __slots__ = ("_arounds", "_hooks", "_patches", "_switched_off", "_verify_every", "checks")
+    # With no __dict__, restoring a snapshot of the model's attributes leaves the guard alone.
+    __slots__ = ("_hooks", "_patches", "_switched_off", "_verify_every", "_wrappers", "checks")
 
-    def __init__(self, model: nn.Module, plans: Plans, verify_every: int) -> None:
-        self.checks, self._verify_every = Checks(model, plans), verify_every
+    def __init__(self, model: nn.Module, replanner: Replanner, verify_every: int) -> None:
+        self.checks, self._verify_every = Checks(model, replanner), verify_every
         self._switched_off: list[nn.Module] = []
-        self._arounds: dict[tuple[Any, ...], Any] = {}  # Each counts its own calls.
+        self._wrappers: dict[tuple[Any, ...], Any] = {}  # Each counts its own calls.
         self._patches: dict[str, Patch] = {}
         self._adopt(dict(model.named_modules()))
         self._hooks = [
@@ -44,13 +50,13 @@ class Guard:
         huggingface.switch_own_checkpointing(self._switched_off, on=True)
 
     def _adopt(self, modules: dict[str, nn.Module]) -> bool:
-        """Patch the blocks, and any that has taken another's place.
+        """Patch the blocks, including any module that has replaced one since the last step.
 
-        Turn the model's own checkpointing off, and return whether it was on.
+        Also turn the model's own checkpointing off, and return whether it was on.
         """
         for number, block in enumerate(self.checks.plan.blocks):
             if self._patch(block.path, modules.get(block.path), partial(self._run_block, number)):
-                self._checkpoint_of(block)  # The compiler could not make one.
+                self._checkpoint_of(block)  # Now, as that cannot be done under the compiler.
         if chunks := self.checks.plan.chunks:
             self._patch(chunks.head, modules.get(chunks.head), partial(self._run_head, chunks.head))
         own = huggingface.own_checkpointing(modules.values())
@@ -60,24 +66,24 @@ class Guard:
 
     def _checkpoint_of(self, block: BlockPlan) -> Checkpoint:
         key = block.path, block.saved, block.buffers
-        if key not in self._arounds:
-            self._arounds[key] = Checkpoint(*key, self.checks.lock, self._verify_every)
-        checkpoint: Checkpoint = self._arounds[key]
+        if key not in self._wrappers:
+            self._wrappers[key] = Checkpoint(*key, self.checks.lock, self._verify_every)
+        checkpoint: Checkpoint = self._wrappers[key]
         return checkpoint
 
-    def _pieces_of(self, split: Chunks | Tiles) -> Any:
-        if split not in self._arounds:
+    def _splitter_of(self, split: Chunks | Tiles) -> Any:
+        if split not in self._wrappers:
             checks = self.checks
-            shared = checks.lock, self._verify_every, checks.warn_of_whole
-            self._arounds[split] = (
+            shared = checks.lock, self._verify_every, checks.warn_of_unsplit
+            self._wrappers[split] = (
                 InTiles(*split, *shared)
                 if isinstance(split, Tiles)
                 else InChunks(checks.model, split.head, split.rows, *shared, checks.before_reading)
             )
-        return self._arounds[split]
+        return self._wrappers[split]
 
     def _patch(self, path: str, module: nn.Module | None, around: Any) -> bool:
-        """Return whether the module is new."""
+        """Patch a module unless that is done already. Return whether it was new."""
         patch = self._patches.get(path)
         if module is None or (patch and patch.module is module):
             return False
@@ -87,14 +93,14 @@ class Guard:
         return True
 
     def _patch_head(self, plan: CheckpointPlan) -> None:
-        """A plan that is made during a step may be the first with chunks."""
+        """Patch the head, if a plan that was made during a step is the first with chunks."""
         if plan.chunks and (path := plan.chunks.head) not in self._patches:
             self._patch(path, self.checks.model.get_submodule(path), partial(self._run_head, path))
 
     def _before_forward(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         if not (torch.compiler.is_compiling() or is_replica(model)):
             self._begin(model, args, kwargs)
-        elif torch.is_grad_enabled() and not self.checks.is_lifted:
+        elif torch.is_grad_enabled() and not self.checks.is_suspended:
             _warn(self.checks, "compile" if torch.compiler.is_compiling() else "replica")
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -103,7 +109,7 @@ class Guard:
             if needs_checks:
                 modules = dict(model.named_modules())
                 if self._adopt(modules):
-                    self.checks.plans.say(huggingface.REPLACED, huggingface.REPLACED)
+                    self.checks.replanner.warn_once(huggingface.REPLACED, huggingface.REPLACED)
                 self.checks.before_forward(list(modules.values()), args, kwargs)
                 self._patch_head(self.checks.plan)
 
@@ -114,7 +120,7 @@ class Guard:
     def _run_block(
         self, number: int, block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        if self.checks.is_lifted or not torch.is_grad_enabled() or self._is_in_head(number):
+        if self.checks.is_suspended or not torch.is_grad_enabled() or self._is_in_head(number):
             return forward(*args, **kwargs)
         running = None
         if torch.compiler.is_compiling():
@@ -126,7 +132,7 @@ class Guard:
         if not torch.compiler.is_compiling():
             self._patch_head(plan)
             for tiles in (each for each in plan.tiles if each.block == choice.path):
-                forward = partial(self._pieces_of(tiles), block, forward)
+                forward = partial(self._splitter_of(tiles), block, forward)
         if choice.checkpoint:
             output = self._checkpoint_of(choice)(block, forward, *args, **kwargs)
         else:
@@ -144,7 +150,7 @@ class Guard:
     ) -> Any:
         plan = None if torch.compiler.is_compiling() else self.checks.plan_of_this_pass()
         if plan and plan.chunks and plan.chunks.head == path:
-            return self._pieces_of(plan.chunks)(head, forward, *args, **kwargs)
+            return self._splitter_of(plan.chunks)(head, forward, *args, **kwargs)
         return forward(*args, **kwargs)
 
 
@@ -159,5 +165,5 @@ def guard_of(module: nn.Module) -> Guard | None:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _warn(checks: Checks, topic: str) -> None:
-    """The compiler calls this as it compiles each model, and leaves it out of its graph."""
+    """Warn once. The compiler calls this as it compiles, and leaves it out of its graph."""
     checks.warn(topic)

@@ -1,26 +1,27 @@
-"""Set a plan on a model, in place, and take it off again."""
+"""Install a plan on a model, in place, and remove it again."""
 
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
 from torch import nn
 
-from knaplab.errors import InvalidProblem
+from knaplab.errors import InvalidProblem, PlanWarning
 from knaplab.peak.checkpoints.plan import BlockPlan, CheckpointPlan, Identity, check_plan, read_plan
-from knaplab.peak.checkpoints.signature import Difference, Effect
+from knaplab.peak.checkpoints.signature import TRAINED
 from knaplab.problem import whole_number
 from knaplab.pytorch import stand_ins
 from knaplab.pytorch.guard import Guard, guard_of
-from knaplab.pytorch.guard.replanning import Plans
+from knaplab.pytorch.guard.replanning import Replanner
 from knaplab.pytorch.guard.request import Request
 from knaplab.pytorch.huggingface import REPLACED, attentions_serving, is_trainer, own_checkpointing
 from knaplab.pytorch.private.eager import uncompiled
 from knaplab.pytorch.runtime.recompute import VERIFY_EVERY
-from knaplab.pytorch.trace.signing import digest_of
+from knaplab.pytorch.trace.signing import digest_of, parameters_in, weight_settings
 
 _ATTRIBUTE = "_knaplab_checkpoints"
 ON_TRAINER = "_knaplab_steps"
@@ -56,8 +57,8 @@ def apply(
                 "A trainer's plan is made from its own step: call kt.checkpoint(trainer), or set "
                 "this plan on trainer.model."
             )
-        if steps := vars(model).get(ON_TRAINER):
-            steps.remove()
+        if hooks := vars(model).get(ON_TRAINER):
+            hooks.remove()
         model = model.model
     model = unwrapped(model)
     if isinstance(plan, str | os.PathLike):
@@ -71,8 +72,8 @@ def apply(
             f"plan is {plan!r:.60}: give what kt.checkpoint returns, a file or None."
         )
     check_plan(plan)
-    doubts = _check_model(model, plan)
-    install(model, plan, None, whole_number(verify_every, "verify_every", 0), doubts=doubts)
+    verify_every = whole_number(verify_every, "verify_every", 0)
+    install(model, _matched_to(model, plan), None, verify_every)
     return plan
 
 
@@ -93,20 +94,20 @@ def install(
     verify_every: int,
     *,
     replaces_quietly: bool = False,
-    doubts: Sequence[Difference] = (),
 ) -> Guard:
-    plans = Plans(plan, request, doubts)
+    """Replace any plan on a model with this one, and turn its own checkpointing off."""
+    replanner = Replanner(plan, request)
     if replaces_quietly:
-        plans.said.add(REPLACED)
+        replanner.warned.add(REPLACED)
     elif own_checkpointing(model.modules()):
-        warnings.warn(REPLACED, stacklevel=3)
-    with stand_ins.deferred():
+        warnings.warn(REPLACED, PlanWarning, stacklevel=3)
+    with stand_ins.deferring_interrupts():
         remove(model)
-        guard = vars(model)[_ATTRIBUTE] = Guard(model, plans, verify_every)
+        guard = vars(model)[_ATTRIBUTE] = Guard(model, replanner, verify_every)
     return guard
 
 
-@stand_ins.deferred()
+@stand_ins.deferring_interrupts()
 def remove(model: nn.Module) -> None:
     for guard in _guards_in(model):
         guard.remove()
@@ -114,22 +115,39 @@ def remove(model: nn.Module) -> None:
 
 
 @contextmanager
-def lifted(model: nn.Module) -> Iterator[None]:
-    """Take any plan off for a while, and then put it back."""
+def suspended(model: nn.Module) -> Iterator[None]:
+    """Let a model run as if it had no plan, for a while."""
     with ExitStack() as stack:
         for guard in _guards_in(model):
-            stack.enter_context(guard.checks.lifted())
+            stack.enter_context(guard.checks.suspended())
         yield
 
 
 def _guards_in(model: nn.Module) -> list[Guard]:
-    """Also those of a wrapper that is gone, as peft's is after merging, or of a copied block."""
+    """The guards in a model, with any left by a wrapper that is gone, as after peft's merge."""
     found = (vars(module).get(_ATTRIBUTE) or guard_of(module) for module in model.modules())
     return list(dict.fromkeys(filter(None, found)))
 
 
-def _check_model(model: nn.Module, plan: CheckpointPlan) -> list[Difference]:
-    """Refuse another model. Return what only a trace of its steps can judge."""
+def _matched_to(model: nn.Module, plan: CheckpointPlan) -> CheckpointPlan:
+    """Refuse a plan for another model, and add the weights to a signature that lacks them.
+
+    `knaplab fit` has only a configuration, so it knows the weights' totals and not their layout.
+    """
+    trains_fewer = _check_model(model, plan)
+    _check_paths(model, plan)
+    if plan.signature is None:
+        return plan
+    modules = list(model.modules())
+    weights = weight_settings(modules, parameters_in(modules), is_sharded=plan.shards > 1)
+    if trains_fewer:
+        del weights[TRAINED]  # So the first step is traced.
+    settings = weights | plan.signature.settings
+    return replace(plan, signature=plan.signature._replace(settings=settings))
+
+
+def _check_model(model: nn.Module, plan: CheckpointPlan) -> bool:
+    """Refuse another model. Return whether this one trains fewer parameters than planned."""
     parameters = [
         (p.numel(), p.numel() * p.element_size(), p.requires_grad) for p in model.parameters()
     ]
@@ -143,7 +161,9 @@ def _check_model(model: nn.Module, plan: CheckpointPlan) -> list[Difference]:
     paths = dict(model.named_modules())
     missing = [block.path for block in plan.blocks if block.path not in paths]
     # More trained weights also need more optimizer state, which a step's trace does not show.
-    trains_fewer = plan.signature is None and found.gradient_bytes < plan.model.gradient_bytes
+    trains_fewer = (
+        TRAINED not in plan.step.settings and found.gradient_bytes < plan.model.gradient_bytes
+    )
     differences = {
         f"has no block {missing[0] if missing else ''!r:.80}": bool(missing),
         f"has {found.parameters:,} parameters, not {plan.model.parameters:,}": found.parameters
@@ -158,6 +178,12 @@ def _check_model(model: nn.Module, plan: CheckpointPlan) -> list[Difference]:
             f"The plan was made for another model ({plan.title[:80]}): this one {difference}. "
             "Make a plan for it with kt.checkpoint."
         )
+    return trains_fewer
+
+
+def _check_paths(model: nn.Module, plan: CheckpointPlan) -> None:
+    """Refuse a plan that names a module or a buffer which the model lacks."""
+    paths = dict(model.named_modules())
     for block in plan.blocks:
         _check_names(paths[block.path], block)
     named = [f"{tiles.block}.{part}".rstrip(".") for tiles in plan.tiles for part in tiles.parts]
@@ -167,7 +193,6 @@ def _check_model(model: nn.Module, plan: CheckpointPlan) -> list[Difference]:
                 f"The plan splits {path!r:.80}, and the model has no such module: "
                 "write the plan again."
             )
-    return [Difference(Effect.UNSURE, "trained", "it trains fewer parameters")] * trains_fewer
 
 
 def _check_names(module: nn.Module, block: BlockPlan) -> None:

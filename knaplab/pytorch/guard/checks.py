@@ -1,14 +1,12 @@
 """Check each step against its plan: at the model's call, at each block and at the backward pass.
 
-Each fact is checked at the first moment that shows it, which is before it can pass the limit.
-
-A model's forward passes, from their start until a backward pass has used their graph.
+Each fact is checked as soon as it is visible, which is before it can take the step over its limit.
 """
 
 import math
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,19 +14,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from knaplab.errors import OutOfMemory
-from knaplab.peak.checkpoints.plan import BlockPlan, CheckpointPlan
-from knaplab.peak.checkpoints.signature import (
-    AUTOCAST,
-    Difference,
-    Effect,
-    Shapes,
-    StepSignature,
-    larger,
-)
-from knaplab.peak.checkpoints.trace import ON_DATA
-from knaplab.pytorch.guard.replanning import UNPLANNED, Plans, runs
-from knaplab.pytorch.private import eager
+from knaplab.peak.checkpoints.plan import CheckpointPlan, with_choices
+from knaplab.peak.checkpoints.signature import AUTOCAST, Shapes, StepSignature
+from knaplab.pytorch.guard.replanning import OnSuccess, Replanner, larger_block_input
 from knaplab.pytorch.private.eager import retains_graph, running_backward, sharding_of, tensors_in
 from knaplab.pytorch.runtime.patch import ModelLock, holds_cache
 from knaplab.pytorch.trace.batch import Batch
@@ -38,16 +26,46 @@ from knaplab.pytorch.trace.signing import (
     parameters_in,
     shapes_in,
     signature_of,
-    with_choices,
 )
+from knaplab.pytorch.trace.tracing import accepts
 from knaplab.units import format_size
+
+_MOST_PASSES = 16  # More than this are graphs that a loop keeps by mistake.
+# The cases in which no plan can keep the limit: their causes, and what the user can do.
+_WARNINGS = {
+    "compile": ("The model runs under torch.compile, which decides for itself what to keep", ""),
+    "replica": ("The model runs under DataParallel", "Use DistributedDataParallel."),
+    "threads": ("Several threads run steps of this model at once, and the plan is for one", ""),
+    "cache": (
+        "This step has a key-value cache, which cannot be checkpointed",
+        "Hugging Face's models make one after eval(): pass use_cache=False, or use torch.no_grad.",
+    ),
+    "bypass": (
+        "A block ran outside a call of the planned model, so only its shapes can be checked",
+        "Call model(...), not model.forward(...), and plan the module that your loop calls.",
+    ),
+    "load": (
+        "The blocks' inputs are larger than when the plan was made",
+        "Plan with the batch that makes the model do the most.",
+    ),
+    "retain": (
+        "This backward pass keeps its graph (retain_graph or create_graph), which no plan counts",
+        "Allow twice the planned peak, or more with create_graph.",
+    ),
+    "graphs": (
+        f"The graphs of over {_MOST_PASSES} forward passes are alive",
+        "Detach the results that you keep, or use torch.no_grad.",
+    ),
+    "accumulate": ("Gradients accumulate, and the plan was made with accumulate=False", ""),
+    "unsynced": ("FSDP2 accumulates whole gradients, without synchronising them", ""),
+}
 
 
 class AutogradGraph:
-    """Stands for one forward pass's graph. Only that graph holds it, so it dies with it."""
+    """A marker for one forward pass's graph. Only the graph holds it, so they die together."""
 
     def __init__(self, before_backward: Callable[[int], None]) -> None:
-        # Weakly, as no collector sees a cycle that runs through autograd's nodes.
+        # Weak, because the garbage collector cannot see a cycle through autograd's nodes.
         self._before_backward = weakref.WeakMethod(before_backward)
         self.thread, self.is_built, self.is_used = threading.get_ident(), False, False
 
@@ -58,9 +76,9 @@ class AutogradGraph:
 
     def _enter(self, _: Any) -> None:
         number = running_backward()
-        if self.is_built and number is not None and (tell := self._before_backward()):
+        if self.is_built and number is not None and (notify := self._before_backward()):
             self.is_used = not retains_graph()
-            tell(number)
+            notify(number)
 
 
 @dataclass
@@ -72,8 +90,8 @@ class ForwardPass:
     autocast
         The dtype that the model itself was called under. Its blocks may see another.
     load
-        The elements that its blocks have been given so far, or None before the first.
-    on_success, is_told
+        The number of elements that its blocks have been given so far, or None before the first.
+    on_success, already_warned
         What to call if it returns, and whether the user has been warned of it.
     """
 
@@ -84,13 +102,16 @@ class ForwardPass:
     kernels: str
     autocast: str
     load: int | None = None
-    on_success: Callable[[bool], object] | None = None
-    is_told: bool = False
+    on_success: OnSuccess | None = None
+    already_warned: bool = False
 
 
 @dataclass
 class Passes:
-    """``running`` holds each thread's pass, or None for one that needs no checks."""
+    """A model's forward passes, from their start until a backward pass has used their graph.
+
+    ``running`` holds each thread's current pass, or None for one that needs no checks.
+    """
 
     running: dict[int, ForwardPass | None] = field(default_factory=dict)
     last_backward: int | None = None
@@ -111,78 +132,55 @@ class Passes:
         return Passes, ()
 
 
-_MOST_PASSES = 16  # More than this are graphs that a loop keeps by mistake.
-# What no new plan can mend in time, and what the user can do about it.
-_WARNINGS = {
-    "compile": ("The model runs under torch.compile, which decides for itself what to keep", ""),
-    "replica": ("The model runs under DataParallel", "Use DistributedDataParallel."),
-    "threads": ("Several threads run steps of this model at once, and the plan is for one", ""),
-    "cache": (
-        "This step has a key-value cache, which cannot be checkpointed",
-        "Hugging Face's models make one after eval(): pass use_cache=False, or use torch.no_grad.",
-    ),
-    "bypass": (
-        "A block ran outside a call of the planned model, so only its shapes can be checked",
-        "Call model(...), not model.forward(...), and plan the module that your loop calls.",
-    ),
-    "load": (
-        "The blocks were given more elements than in the traced step",
-        "Plan with the batch that makes the model do the most.",
-    ),
-    "retain": (
-        "This backward pass keeps its graph (retain_graph or create_graph), which no plan counts",
-        "Allow twice the planned peak, or more with create_graph.",
-    ),
-    "graphs": (
-        f"The graphs of over {_MOST_PASSES} forward passes are alive",
-        "Detach the results that you keep, or use torch.no_grad.",
-    ),
-    "accumulate": ("Gradients accumulate, and the plan was made with accumulate=False", ""),
-    "unsynced": ("FSDP2 accumulates whole gradients, without synchronising them", ""),
-}
-
-
 class Checks:
-    """``plan`` is the latest step's, and ``loop`` the most demanding one that steps have shown."""
+    """The checks of one model's steps.
 
-    def __init__(self, model: nn.Module, plans: Plans) -> None:
-        self.model, self.plans, self.is_lifted = model, plans, False
-        self.plan, self.loop = plans.first, plans.first.step.loop
+    ``plan`` is the latest step's plan, and ``loop`` the most demanding loop that has been seen.
+    """
+
+    def __init__(self, model: nn.Module, replanner: Replanner) -> None:
+        self.model, self.replanner, self.is_suspended = model, replanner, False
+        self.plan, self.loop = replanner.first, replanner.first.step.loop
         self.lock, self._passes = ModelLock(), Passes()
-        self._given: Batch | None = None
+        self._trainer_batch: Batch | None = None
 
     @contextmanager
-    def lifted(self) -> Iterator[None]:
+    def suspended(self) -> Iterator[None]:
         """Let the model run as if it had no plan. Other threads wait."""
         with self.lock.held_for(threading.current_thread()):
-            was_lifted = self.is_lifted
+            was_suspended = self.is_suspended
             try:
-                self.is_lifted = True
+                self.is_suspended = True
                 yield
             finally:
-                self.is_lifted = was_lifted
+                self.is_suspended = was_suspended
 
     @contextmanager
     def within(self, batch: Batch) -> Iterator[None]:
-        """Have a trainer's whole step stand for each call of the model that it makes."""
-        earlier = self._given
+        """Compare the model's calls by a trainer's inputs, and not by their own arguments."""
+        earlier = self._trainer_batch
         try:
-            self._given = batch
+            self._trainer_batch = batch
             yield
         finally:
-            self._given = earlier
+            self._trainer_batch = earlier
 
     def warn(self, topic: str) -> None:
         (cause, advice), limit = _WARNINGS[topic], format_size(self.plan.limit)
-        self.plans.say(topic, f"{cause}. The limit of {limit} may not hold. {advice}".strip())
+        self.replanner.warn_once(
+            topic, f"{cause}. The limit of {limit} may not hold. {advice}".strip()
+        )
 
-    def warn_of_whole(self, sentence: str) -> None:
+    def warn_of_unsplit(self, sentence: str) -> None:
         limit = format_size(self.plan.limit)
-        self.plans.say(sentence.split()[-1], f"{sentence}. The limit of {limit} may not hold.")
+        self.replanner.warn_once(
+            sentence.split()[-1], f"{sentence}. The limit of {limit} may not hold."
+        )
 
     def before_reading(self, operation: str, size: int) -> None:
+        """Warn if the limit has no room for reading ``size`` bytes of chunked logits at once."""
         if self.plan.peak + size > self.plan.limit:
-            self.plans.say(
+            self.replanner.warn_once(
                 "logits",
                 f"The plan computes the loss in chunks, but {operation.strip('_')} needs "
                 f"{format_size(size)} of logits at once. The limit of "
@@ -191,20 +189,22 @@ class Checks:
             )
 
     def plan_of_this_pass(self) -> CheckpointPlan | None:
-        """None outside a checked step, such as for a call of the head alone."""
+        """The plan of this thread's step, or None outside one, as when the head is called alone."""
         running = self._passes.running.get(threading.get_ident())
-        if self.is_lifted or not running:
-            return self.plan if "bypass" in self.plans.said and not self.is_lifted else None
+        if self.is_suspended or not running:
+            return (
+                self.plan if "bypass" in self.replanner.warned and not self.is_suspended else None
+            )
         return running.plan
 
     @contextmanager
     def beginning(self) -> Iterator[bool]:
         """Take this thread's turn, and yield whether a call of the model may be a training step."""
         with self.lock.held_for(threading.current_thread()):
-            if not self.is_lifted:
+            if not self.is_suspended:
                 self._passes.running[threading.get_ident()] = None
-            is_forward = eager.running_backward() is None
-            yield is_forward and torch.is_grad_enabled() and not self.is_lifted
+            is_forward = running_backward() is None
+            yield is_forward and torch.is_grad_enabled() and not self.is_suspended
 
     def before_forward(self, modules: list[nn.Module], args: Any, kwargs: dict[str, Any]) -> None:
         parameters = parameters_in(modules)
@@ -214,19 +214,24 @@ class Checks:
             self.warn("cache")
             return
         self._count_passes()
-        request, first, kernels = self.plans.request, self.plans.first, kernels_of(parameters)
+        request, first, kernels = (
+            self.replanner.request,
+            self.replanner.first,
+            kernels_of(parameters),
+        )
         loss, paths = request.loss if request else None, [block.path for block in first.blocks]
-        batch = self._given or Batch(args, kwargs, loss, keeps_mode=True)
+        batch = self._trainer_batch or Batch(args, kwargs, loss, keeps_mode=True)
         step = with_choices(signature_of(modules, batch, self.loop, paths), first)
         step = step._replace(has_own_loss=first.step.has_own_loss)
         self.loop, graph = step.loop, AutogradGraph(self._before_backward)
         running = ForwardPass(batch, step, self.plan, graph, kernels, autocast_of(kernels))
         if not first.blocks:
             running.step = step.under(running.autocast)
-        self._settle(running)
+        self._choose_plan(running)
         self._passes.running[threading.get_ident()] = running
 
     def _count_passes(self) -> None:
+        """Count the forward passes that await a backward pass, and plan for them if need be."""
         running = [each.graph for each in list(self._passes.running.values()) if each]
         waiting = self._passes.waiting() + running
         passes, planned = len(waiting) + 1, self.plan.step.loop.passes
@@ -239,30 +244,26 @@ class Checks:
         else:
             self.loop = self.loop._replace(passes=passes)
 
-    def _settle(self, running: ForwardPass, doubts: Sequence[Difference] = ()) -> None:
-        may_trace = not self.lock.is_shared  # A trace swaps the weights that others are using.
-        with self.lifted() if may_trace else nullcontext():
-            running.plan, running.on_success = self.plans.for_step(
-                self.model, running.batch, running.step, doubts, may_trace=may_trace
+    def _choose_plan(self, running: ForwardPass) -> None:
+        may_trace = not self.lock.is_shared  # A trace patches modules that others are running.
+        with self.suspended() if may_trace else nullcontext():
+            running.plan, running.on_success = self.replanner.plan_for(
+                self.model, running.batch, running.step, may_trace=may_trace
             )
         self.plan = running.plan
 
-    def _settle_again(self, running: ForwardPass, doubts: Sequence[Difference] = ()) -> None:
-        """From inside the pass, under the autocast that the model was called with."""
-        dtype = getattr(torch, running.autocast, None)
-        with torch.autocast(running.kernels, dtype, enabled=dtype is not None):
-            self._settle(running, doubts)
-
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def after_forward(self, output: Any) -> None:
-        """``output`` is None if the model raised."""
-        running = None if self.is_lifted else self._passes.running.pop(threading.get_ident(), None)
+        """Note the end of a forward pass. ``output`` is None if the model raised."""
+        running = (
+            None if self.is_suspended else self._passes.running.pop(threading.get_ident(), None)
+        )
         if running and output is not None:
             running.graph.attach(output)
             with self.lock.held_for(threading.current_thread()):
                 self._passes.add(running.graph)
                 if running.on_success:
-                    running.on_success(running.is_told)
+                    running.on_success(running.already_warned)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_block(
@@ -270,71 +271,50 @@ class Checks:
     ) -> ForwardPass | None:
         running = self._passes.running.get(threading.get_ident())
         is_bypass = threading.get_ident() not in self._passes.running
-        if not (running or is_bypass) or eager.running_backward() is not None:
+        if not (running or is_bypass) or running_backward() is not None:
             return None
         if holds_cache(args, kwargs):
             self.warn("cache")
             if running:
-                running.is_told = True
+                running.already_warned = True
             return None
-        shapes = shapes_in(args, kwargs)
         if running:
-            self._check_pass(running, shapes)
-        elif "compile" not in self.plans.said:
-            self.warn("bypass")
-        first = self.plans.first
-        plan = first if first.step.shapes is None else (running or self).plan
-        # Where the data decides, as in a loop over experts,
-        # a block's shapes say nothing about the batch.
-        if block.training and (is_bypass or plan.step.shapes is None) and ON_DATA not in plan.notes:
-            self._check_shapes(plan.blocks[number], block, Batch(args, kwargs), running)
+            self._check_pass(running, shapes_in(args, kwargs))
+        else:
+            self._check_bypass(number, block, Batch(args, kwargs))
         return running
 
     def _check_pass(self, running: ForwardPass, shapes: Shapes) -> None:
-        if running.load is None:  # Only a block sees autocast that is entered inside forward.
+        """Check what only the blocks show: the autocast that they run under, and their load."""
+        if running.load is None:
             running.step = running.step.under(autocast_of(running.kernels))
             if running.step.settings[AUTOCAST] != running.plan.step.settings.get(AUTOCAST):
-                self._settle_again(running)
+                # A trace calls the model anew, so it needs the autocast of the outer call.
+                dtype = getattr(torch, running.autocast, None)
+                with torch.autocast(running.kernels, dtype, enabled=dtype is not None):
+                    self._choose_plan(running)
         running.load = load = (running.load or 0) + sum(map(math.prod, shapes.values()))
         plan, planned = running.plan, running.plan.step.load
         is_over = 0 < planned < load and load * plan.peak > planned * plan.limit
         if is_over and not running.on_success:
             self.warn("load")
 
-    def _check_shapes(
-        self, choice: BlockPlan, block: nn.Module, batch: Batch, running: ForwardPass | None
-    ) -> None:
-        """For a step whose own arguments the plan does not know."""
-        planned, shapes = choice.shapes, shapes_in(batch.args, batch.kwargs)
-        is_settled = running is not None and running.plan.step.shapes is not None
-        # A step that was traced may have its elements in another shape, as when it is packed.
-        found = [] if is_settled else [each.name for each in larger(planned, shapes)]
-        most = max(map(math.prod, planned.values()), default=0)
-        found += [name for name in planned if math.prod(shapes.get(name, (0,))) > most]
-        unknown = [name for name in shapes if len(planned.get(name, ())) != len(shapes[name])]
-        if found:
-            with self.lifted():
-                if self.lock.is_shared or runs(block, batch):
-                    raise OutOfMemory(
-                        "This batch is larger than the one that the plan for "
-                        f"{format_size(self.plan.limit)} was made for. In the block "
-                        f"{choice.path!r}, its argument {found[0]} has the shape "
-                        f"{list(shapes[found[0]])}, not {list(planned[found[0]])}. "
-                        "Call kt.checkpoint with your largest batch."
-                    )
-        elif planned and unknown and running and not (is_settled or running.on_success):
-            words = (
-                f"the block {choice.path!r} is given {unknown[0]} in the shape "
-                f"{list(shapes[unknown[0]])}, where the plan has no such tensor"
-            )
-            self._settle_again(running, [Difference(Effect.UNSURE, UNPLANNED, words)])
+    def _check_bypass(self, number: int, block: nn.Module, batch: Batch) -> None:
+        """Check a block that runs outside a call of the model, where only its shapes are known."""
+        if "compile" not in self.replanner.warned:
+            self.warn("bypass")
+        error = larger_block_input(self.plan, number, shapes_in(batch.args, batch.kwargs))
+        if error and block.training:
+            with self.suspended():
+                if self.lock.is_shared or accepts(block, batch):
+                    raise error
 
     def _before_backward(self, number: int) -> None:
-        """What shows only now is told now, and planned for from the next step on."""
+        """Warn about changes that first show in the backward pass, and plan for them later."""
         if number == self._passes.last_backward:
             return
         self._passes.last_backward, plan, loop = number, self.plan, self.loop
-        if eager.retains_graph() and (torch.is_grad_enabled() or 2 * plan.peak > plan.limit):
+        if retains_graph() and (torch.is_grad_enabled() or 2 * plan.peak > plan.limit):
             self.warn("retain")
         is_synced = loop.shards > 1 and not loop.is_unsynced
         if is_synced and sharding_of(list(self.model.modules())).is_unsynced:

@@ -1,253 +1,256 @@
-"""The plans of one model, and what happens to a step that none of them covers."""
+"""Choose the plan that each training step runs under.
 
+A step is compared with the nearest plan so far. There are four cases:
+
+1. Nothing differs. The step runs under that plan.
+2. Something differs, and no trace can show its effect. The user is warned.
+3. A trace shows that the limit still holds. The step runs, and nothing is said.
+4. A trace shows that it does not. After `checkpoint` the step gets a new plan. After `apply`,
+   which never searches, a larger batch is refused and any other step gives a warning.
+
+Each outcome is remembered as a plan with the step's signature, so the next such step is case 1.
+"""
+
+import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from torch import nn
 
-from knaplab.errors import OutOfMemory
+from knaplab.errors import OutOfMemory, PlanWarning
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.peak.checkpoints.signature import (
+    UNSIGNED,
     WRAPPER,
-    Difference,
     Effect,
+    Shapes,
     StepSignature,
     differences,
-    growth,
+    larger,
 )
 from knaplab.peak.checkpoints.splitting import SplitPlanner
-from knaplab.pytorch.guard.request import Request, signed
+from knaplab.peak.checkpoints.trace import ON_DATA
+from knaplab.pytorch.guard.request import Request
 from knaplab.pytorch.trace.batch import Batch
-from knaplab.pytorch.trace.tracing import planner_for, trace_step
+from knaplab.pytorch.trace.tracing import accepts, planner_for
 from knaplab.units import format_size
 
-_TRACES_TO_FREE = 3  # An argument whose value changed so often, to no effect, is a counter or name.
 _MOST_PLANS, _MOST_NAMED = 64, 4
-UNPLANNED = "a tensor that a block was not planned with"
+_TRACES_TO_IGNORE = 3  # An argument that changed so often with no effect is a counter or a name.
+_USE_LARGEST = "Call kt.checkpoint with your largest batch."
+
+OnSuccess = Callable[[bool], object]  # It receives `already_warned`.
 
 
-class Plans:
-    """With a ``request`` new plans are made. Without one, as after `apply`, the user is told.
-
-    Attributes
-    ----------
-    said
-        The topics of the warnings so far. Each is given once.
-    doubts
-        How the model differs from one whose plan has no signature to show that.
-    """
-
-    def __init__(
-        self, plan: CheckpointPlan, request: Request | None, doubts: Sequence[Difference] = ()
-    ) -> None:
-        self.first, self.request, self.doubts = plan, request, doubts
-        self.said: set[str] = set()
-        self._later: list[CheckpointPlan] = []
-        self._roomy: list[tuple[CheckpointPlan, float]] = []  # With its limit over its need.
-        self._without_effect: Counter[str] = Counter()
-
-    def say(self, topic: str, message: str) -> None:
-        if topic not in self.said:
-            warnings.warn(message, stacklevel=2)
-            self.said.add(topic)
-
-    def for_step(
-        self,
-        model: nn.Module,
-        batch: Batch,
-        step: StepSignature,
-        doubts: Sequence[Difference] = (),
-        *,
-        may_trace: bool,
-    ) -> tuple[CheckpointPlan, Callable[[bool], object] | None]:
-        """The plan to run a step under, and anything to call if its forward pass succeeds.
-
-        That is given whether the user has been warned of this step meanwhile. ``doubts`` are what a
-        block has shown of it.
-        """
-        free = {name for name, count in self._without_effect.items() if count >= _TRACES_TO_FREE}
-        step = step._replace(values={k: v for k, v in step.values.items() if k not in free})
-        plans = (*reversed(self._later), self.first)
-        gaps = (_Gap(plan, step, model.training, [*self.doubts, *doubts]) for plan in plans)
-        gap = min(gaps, key=_Gap.distance)
-        if not gap.found:
-            return gap.plan, None
-        # A plan without the model's shapes is traced on whatever comes, not on the largest batch.
-        if gap.plan.step.shapes is None and (plan := self._without_trace(gap)):
-            return plan, None
-        # Without the caller's loss a trace shows too little.
-        can_check = self.request or not (gap.has(Effect.CHANGED) or step.has_own_loss)
-        if not may_trace or not (can_check or gap.is_too_large):
-            return self._unchecked(gap, "Make a plan for this step."), None
-        batch = replace(batch, passes=step.loop.passes)
-        try:
-            traced = planner_for(model, batch, [b.path for b in self.first.blocks], step.loop)
-        except Exception as error:
-            cause = f"It could not be traced: {error!r:.300}"
-            if batch.loss is None or not runs(model, batch):
-                # The fault is most likely the call's own, and the model is about to raise it.
-                return gap.plan, partial(self._unchecked, gap, cause)
-            if gap.is_too_large:
-                raise gap.too_large(
-                    f"{cause}. Call kt.checkpoint with your largest batch."
-                ) from error
-            return self._unchecked(gap, cause), None
-        plan = signed(self._checked(gap, traced), step, traced.whole.trace)
-        if gap.plan.step.shapes is None:
-            if gap.warning in self.said:
-                return gap.as_it_is(), None
-            room = plan.limit / traced.need_of(plan)
-            self._roomy = [*self._roomy[1 - _MOST_PLANS :], (plan, room)]
-        return self._remembered(plan), None
-
-    def _without_trace(self, gap: "_Gap") -> CheckpointPlan | None:
-        """The plan of a smaller step that left room for this one, or one that was warned of."""
-        for plan, room in reversed(self._roomy):
-            if all(each.effect is Effect.LARGER for each in differences(plan.step, gap.step)):
-                factor = growth(plan.step.shapes or {}, gap.step.shapes or {})
-                if factor <= room:
-                    step = plan.step._replace(shapes=gap.step.shapes, load=0)
-                    return replace(plan, peak=int(factor * plan.peak), signature=step)
-        return gap.as_it_is() if gap.warning in self.said else None
-
-    def _checked(self, gap: "_Gap", traced: SplitPlanner) -> CheckpointPlan:
-        """The nearest plan if it holds for a traced step, or else a new one."""
-        if self.request and (gap.has(Effect.CHANGED) or gap.has(Effect.LARGER)):
-            return self._anew(self.request, gap, traced)
-        if gap.is_too_large:
-            raise gap.too_large("Call kt.checkpoint with your largest batch.")
-        kept = traced.kept(gap.plan)
-        if traced.need_of(kept) <= kept.limit:
-            if gap.is_without_effect(kept):
-                self._without_effect.update(each.name for each in gap.found)
-            return kept
-        if gap.is_only_wrapped:
-            with suppress(OutOfMemory):
-                chunks = self.request.chunks if self.request else any(gap.plan.splits)
-                return traced.plan(kept.limit, chunks)
-        if self.request:
-            return self._anew(self.request, gap, traced)
-        self._warn_of(gap, f"Its predicted peak is {format_size(kept.peak)}. Make a plan for it.")
-        return kept
-
-    def _anew(self, request: Request, gap: "_Gap", traced: SplitPlanner) -> CheckpointPlan:
-        is_only_larger = all(each.effect is Effect.LARGER for each in gap.found)
-        if is_only_larger and not request.grows and (request.peak, request.memory) == (None, None):
-            # "min" was for the largest batch.
-            request = replace(request, peak=gap.plan.limit, chunks=bool(request.chunks))
-        try:
-            plan = request.plan(traced)
-        except OutOfMemory as error:
-            if gap.is_too_large:
-                raise gap.too_large(str(error)) from None
-            self._warn_of(gap, f"It runs under the plan with the lowest peak. {error}")
-            return traced.plan(None, request.may_split)
-        if is_only_larger and request.grows and plan.limit <= self.first.limit:
-            return plan
-        message = f"{gap.sentence}. It was planned anew, within {format_size(plan.limit)}."
-        if (passes := gap.step.loop.passes) > gap.plan.step.loop.passes:
-            message += (
-                " The passes that ran before this one may still take this step over the limit: "
-                f"give kt.checkpoint passes={passes}."
-            )
-        self.say(gap.topic, message)
-        return plan
-
-    def _unchecked(self, gap: "_Gap", advice: str, is_told: bool = False) -> CheckpointPlan:
-        if not is_told:
-            self._warn_of(gap, advice)
-        planned, step = gap.plan.step, gap.step
-        # A plan that knows only its blocks' shapes must go on checking those.
-        shapes = None if planned.shapes is None else planned.shapes | (step.shapes or {})
-        step = step._replace(shapes=shapes, settings=planned.settings | step.settings)
-        return self._remembered(replace(gap.plan, signature=step))
-
-    def _warn_of(self, gap: "_Gap", advice: str) -> None:
-        limit = format_size(gap.plan.limit)
-        if gap.may_be_padded:
-            advice += " If your batches have padding, plan with knaplab fit --padded."
-        self.say(gap.warning, f"{gap.sentence}. The limit of {limit} may not hold. {advice}")
-
-    def _remembered(self, plan: CheckpointPlan) -> CheckpointPlan:
-        self._later = [*self._later[1 - _MOST_PLANS :], plan]
-        return plan
-
-
-def runs(module: nn.Module, batch: Batch) -> bool:
-    """Whether a module takes a batch at all. A wrong shape is its error to raise, not ours."""
-    try:
-        trace_step(module, replace(batch, loss=None, passes=1), [])
-    except Exception:
-        return False
-    return True
-
-
-class _Gap:
+class Mismatch:
     """How a step differs from a plan."""
 
-    def __init__(
-        self, plan: CheckpointPlan, step: StepSignature, is_training: bool, doubts: list[Difference]
-    ) -> None:
+    def __init__(self, plan: CheckpointPlan, step: StepSignature, is_training: bool) -> None:
         self.plan, self.step = plan, step
-        self.found: list[Difference] = differences(plan.step, step)
-        if plan.step.shapes is None:  # Any other was made from a trace of this model.
-            self.found += doubts
-        # accelerate wraps forward to enter autocast and widen the outputs. That is no change.
-        self.is_only_wrapped = [each.name for each in self.found] == [WRAPPER]
+        self.differences = differences(plan.step, step)
         self.is_too_large = is_training and self.has(Effect.LARGER)
 
     def has(self, effect: Effect) -> bool:
-        return any(each.effect is effect for each in self.found)
+        return any(each.effect is effect for each in self.differences)
 
     def distance(self) -> tuple[bool, bool, int]:
-        return self.has(Effect.LARGER), self.has(Effect.CHANGED), len(self.found)
+        return self.has(Effect.LARGER), self.has(Effect.CHANGED), len(self.differences)
+
+    @property
+    def is_only_wrapped(self) -> bool:
+        """Whether, apart from which tensors it is given, only a wrapper around forward is new."""
+        tensors = {UNSIGNED, *(self.plan.step.shapes or ()), *(self.step.shapes or ())}
+        return {each.name for each in self.differences} - tensors == {WRAPPER}
 
     @property
     def topic(self) -> str:
-        """The same for steps that differ in the same way, whatever their sizes."""
-        return str(
-            [each.words if each.effect is Effect.CHANGED else each.name for each in self.found]
-        )
-
-    @property
-    def warning(self) -> str:
-        """The topic of the warning that the limit may not hold."""
-        return f"{self.topic}!"
-
-    @property
-    def may_be_padded(self) -> bool:
-        names = [*self.step.arguments, *(each.name for each in self.found)]
-        has_mask = any(name == UNPLANNED or name.endswith("attention_mask") for name in names)
-        return has_mask and self.plan.step.shapes is None
-
-    def as_it_is(self) -> CheckpointPlan:
-        """The plan, taken to be for this step."""
-        settings = self.plan.step.settings | self.step.settings
-        return replace(self.plan, signature=self.step._replace(settings=settings))
+        """A key that is the same for steps that differ in the same way, whatever their sizes."""
+        changes = (d.words if d.effect is Effect.CHANGED else d.name for d in self.differences)
+        return ", ".join(changes)
 
     @property
     def sentence(self) -> str:
-        more = "; and more" if len(self.found) > _MOST_NAMED else ""
-        words = "; ".join(each.words for each in self.found[:_MOST_NAMED])
+        more = "; and more" if len(self.differences) > _MOST_NAMED else ""
+        words = "; ".join(each.words for each in self.differences[:_MOST_NAMED])
         return f"This step differs from the planned one: {words}{more}"
-
-    def is_without_effect(self, kept: CheckpointPlan) -> bool:
-        """Whether only arguments' values differ, and the step has not grown."""
-        planned = self.plan.step
-        now, was = kept.peak_without_checkpoints, self.plan.peak_without_checkpoints
-        return planned.arguments == self.step.arguments and (
-            now == was if planned.shapes == self.step.shapes else now <= was
-        )
 
     def too_large(self, advice: str) -> OutOfMemory:
         shapes = dict.fromkeys(str(list(shape)) for shape in (self.step.shapes or {}).values())
-        first = next(each for each in self.found if each.effect is Effect.LARGER)
+        first = next(each for each in self.differences if each.effect is Effect.LARGER)
         return OutOfMemory(
             f"This step, on the shapes {', '.join(list(shapes)[:_MOST_NAMED])}, is larger than the "
             f"one that the plan for {format_size(self.plan.limit)} was made for: {first.words}. "
             f"{advice}"
         )
+
+
+class Replanner:
+    """One model's first plan, and the plans for the steps that it did not cover.
+
+    ``request`` is what `checkpoint` was asked for. After `apply` it is None.
+    """
+
+    def __init__(self, plan: CheckpointPlan, request: Request | None) -> None:
+        self.first, self.request = plan, request
+        self.warned: set[str] = set()
+        self._later: list[CheckpointPlan] = []
+        self._without_effect: Counter[str] = Counter()
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self.warned:
+            warnings.warn(message, PlanWarning, stacklevel=2)
+            self.warned.add(topic)
+
+    def plan_for(
+        self, model: nn.Module, batch: Batch, step: StepSignature, *, may_trace: bool
+    ) -> tuple[CheckpointPlan, OnSuccess | None]:
+        """Return the plan for a step, and anything to call if its forward pass succeeds."""
+        mismatch = self._nearest(step, model.training)
+        if not mismatch.differences:
+            return mismatch.plan, None
+        if not (may_trace and self._needs_trace(mismatch)):
+            return self._unverified(mismatch, "Make a plan for this step."), None
+        batch = replace(batch, passes=step.loop.passes)
+        try:
+            planner = planner_for(model, batch, [b.path for b in self.first.blocks], step.loop)
+        except Exception as error:
+            cause = f"It could not be traced: {error!r:.300}"
+            if batch.loss is None or not accepts(model, batch):
+                # The call itself is probably wrong, and the model is about to say so.
+                return mismatch.plan, partial(self._unverified, mismatch, cause)
+            if mismatch.is_too_large:
+                raise mismatch.too_large(f"{cause}. {_USE_LARGEST}") from error
+            return self._unverified(mismatch, cause), None
+        if self.request:
+            plan = self._after_checkpoint(self.request, mismatch, planner)
+        else:
+            plan = self._after_apply(mismatch, planner, model.training)
+        return self._remember(plan, mismatch.step.completed_by(planner.whole.trace)), None
+
+    def _nearest(self, step: StepSignature, is_training: bool) -> Mismatch:
+        compared = (name for name in step.values if self._without_effect[name] < _TRACES_TO_IGNORE)
+        step = step._replace(values={name: step.values[name] for name in compared})
+        plans = (*reversed(self._later), self.first)
+        return min((Mismatch(plan, step, is_training) for plan in plans), key=Mismatch.distance)
+
+    def _needs_trace(self, mismatch: Mismatch) -> bool:
+        # A trace also tells a batch that is too large from one that the model itself refuses.
+        if self.request or mismatch.is_too_large or mismatch.plan.signature is None:
+            return True
+        # `apply` does not have the user's loss, and a trace without it would show too little.
+        return not (mismatch.has(Effect.CHANGED) or mismatch.step.has_own_loss)
+
+    def _after_checkpoint(
+        self, request: Request, mismatch: Mismatch, planner: SplitPlanner
+    ) -> CheckpointPlan:
+        may_hold = not (mismatch.has(Effect.CHANGED) or mismatch.has(Effect.LARGER))
+        if may_hold and (plan := self._within_limit(mismatch, planner, request.chunks)):
+            return plan
+        is_only_larger = all(each.effect is Effect.LARGER for each in mismatch.differences)
+        if is_only_larger and request.is_lowest and not request.grows:
+            # "min" was meant for the largest batch, so a larger one may not raise the limit.
+            request = replace(request, peak=mismatch.plan.limit, chunks=bool(request.chunks))
+        try:
+            plan = request.search(planner)
+        except OutOfMemory as error:
+            if mismatch.is_too_large:
+                raise mismatch.too_large(str(error)) from None
+            self._warn_of_limit(mismatch, f"It runs under the plan with the lowest peak. {error}")
+            return planner.plan(None, request.may_split)
+        if not (is_only_larger and request.grows and plan.limit <= self.first.limit):
+            self._warn_of_new_plan(mismatch, plan)
+        return plan
+
+    def _after_apply(
+        self, mismatch: Mismatch, planner: SplitPlanner, is_training: bool
+    ) -> CheckpointPlan:
+        if mismatch.is_too_large:
+            raise mismatch.too_large(_USE_LARGEST)
+        planned, kept = mismatch.plan, planner.kept(mismatch.plan)
+        if planned.signature is None and is_training:
+            for number, block in enumerate(kept.blocks):
+                if error := larger_block_input(planned, number, block.shapes):
+                    raise error
+        may_hold = not mismatch.has(Effect.CHANGED)
+        if may_hold and (plan := self._within_limit(mismatch, planner, any(planned.splits))):
+            return plan
+        advice = f"Its predicted peak is {format_size(kept.peak)}. Make a plan for it."
+        self._warn_of_limit(mismatch, advice)
+        # The trace lacks a loss that is computed outside the model, which chunks may still serve.
+        return replace(kept, chunks=planned.chunks) if planner.has_head(planned.chunks) else kept
+
+    def _within_limit(
+        self, mismatch: Mismatch, planner: SplitPlanner, chunks: bool | None
+    ) -> CheckpointPlan | None:
+        """The nearest plan with the traced step's figures, if it keeps its limit."""
+        kept = planner.kept(mismatch.plan)
+        if planner.need_of(kept) <= kept.limit:
+            if _is_without_effect(mismatch, kept):
+                self._without_effect.update(each.name for each in mismatch.differences)
+            return kept
+        # accelerate wraps forward to widen the outputs. The user changed nothing, so say nothing.
+        if mismatch.is_only_wrapped:
+            with suppress(OutOfMemory):
+                return planner.plan(kept.limit, chunks)
+        return None
+
+    def _unverified(
+        self, mismatch: Mismatch, advice: str, already_warned: bool = False
+    ) -> CheckpointPlan:
+        """Warn, and accept the step under the nearest plan."""
+        if not already_warned:
+            self._warn_of_limit(mismatch, advice)
+        planned, step = mismatch.plan.step, mismatch.step
+        shapes = (planned.shapes or {}) | (step.shapes or {})
+        step = step._replace(shapes=shapes, settings=planned.settings | step.settings)
+        return self._remember(mismatch.plan, step)
+
+    def _remember(self, plan: CheckpointPlan, step: StepSignature) -> CheckpointPlan:
+        self._later = [*self._later[1 - _MOST_PLANS :], replace(plan, signature=step)]
+        return self._later[-1]
+
+    def _warn_of_new_plan(self, mismatch: Mismatch, plan: CheckpointPlan) -> None:
+        message = f"{mismatch.sentence}. It was planned anew, within {format_size(plan.limit)}."
+        if (passes := mismatch.step.loop.passes) > mismatch.plan.step.loop.passes:
+            message += (
+                " The passes that ran before this one may still take this step over the limit: "
+                f"give kt.checkpoint passes={passes}."
+            )
+        self.warn_once(f"new plan: {mismatch.topic}", message)
+
+    def _warn_of_limit(self, mismatch: Mismatch, advice: str) -> None:
+        unplanned = mismatch.step.arguments.keys() - mismatch.plan.step.arguments.keys()
+        if any(name.endswith("attention_mask") for name in unplanned):
+            advice += " For padded batches, plan with a mask, or with knaplab fit --padded."
+        limit = format_size(mismatch.plan.limit)
+        message = f"{mismatch.sentence}. The limit of {limit} may not hold. {advice}"
+        self.warn_once(f"limit: {mismatch.topic}", message)
+
+
+def _is_without_effect(mismatch: Mismatch, kept: CheckpointPlan) -> bool:
+    """Whether only the values of arguments differ, and the step's memory has not grown."""
+    planned, step = mismatch.plan.step, mismatch.step
+    now, was = kept.peak_without_checkpoints, mismatch.plan.peak_without_checkpoints
+    has_not_grown = now == was if planned.shapes == step.shapes else now <= was
+    return planned.arguments == step.arguments and has_not_grown
+
+
+def larger_block_input(plan: CheckpointPlan, number: int, shapes: Shapes) -> OutOfMemory | None:
+    """The error for a block with larger inputs than planned, where the model's are unknown."""
+    if ON_DATA in plan.notes:  # In a loop over experts, the shapes say nothing about the batch.
+        return None
+    path, planned = plan.blocks[number].path, plan.blocks[number].shapes
+    most = max(map(math.prod, planned.values()), default=0)
+    names = [each.name for each in larger(planned, shapes)]
+    names += [name for name in planned if math.prod(shapes.get(name, (0,))) > most]
+    if not names:
+        return None
+    return OutOfMemory(
+        f"This batch is larger than the one that the plan for {format_size(plan.limit)} was made "
+        f"for. In the block {path!r}, its argument {names[0]} has the shape "
+        f"{list(shapes[names[0]])}, not {list(planned[names[0]])}. {_USE_LARGEST}"
+    )

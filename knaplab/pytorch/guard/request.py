@@ -1,33 +1,63 @@
-"""What the caller of `checkpoint` asked for, and a plan that answers it."""
+"""The options of `checkpoint`, and the trace and the search that they ask for."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from knaplab.errors import InvalidProblem
 from knaplab.peak.checkpoints.device import PAGED, Optimizer, device_for
-from knaplab.peak.checkpoints.plan import CheckpointPlan
+from knaplab.peak.checkpoints.plan import CheckpointPlan, with_choices
 from knaplab.peak.checkpoints.signature import StepSignature
 from knaplab.peak.checkpoints.simulation import Loop
 from knaplab.peak.checkpoints.splitting import SplitPlanner
-from knaplab.peak.checkpoints.trace import Trace
 from knaplab.pytorch.measuring import is_distributed
-from knaplab.pytorch.trace.batch import Batch, Blocks, block_paths
+from knaplab.pytorch.trace.batch import Batch
+from knaplab.pytorch.trace.blocks import Blocks, block_paths
 from knaplab.pytorch.trace.optimizers import optimizer_of
 from knaplab.pytorch.trace.signing import signature_of
 from knaplab.pytorch.trace.tracing import planner_for
 from knaplab.units import parse_size
 
 
+class Options(NamedTuple):
+    """The options that decide a plan, as `checkpoint` was given them."""
+
+    peak: float | str | None = None
+    memory: float | str | None = None
+    optimizer: object = None
+    accumulate: bool = True
+    blocks: Blocks | None = None
+    loss: Callable[..., Tensor] | None = None
+    chunks: bool | None = None
+
+
+class TracedStep(NamedTuple):
+    """A step that has been traced: a planner for it, and its signature."""
+
+    planner: SplitPlanner
+    signature: StepSignature
+
+    def sign(self, plan: CheckpointPlan) -> CheckpointPlan:
+        return replace(plan, signature=with_choices(self.signature, plan))
+
+
 @dataclass
 class Request:
-    """``peak`` and ``memory`` are both None for the lowest peak.
+    """Options that have been checked, and read for one model.
 
-    A request ``grows`` if its batch was not known to be the largest, so a larger one is no news.
-    For ``is_unsynced``, see `Loop`.
+    Attributes
+    ----------
+    peak, memory
+        The limit in bytes. Both are None for the lowest peak.
+    paths
+        The paths of the blocks.
+    grows
+        Whether larger batches are expected, so that they are planned without a warning.
+    is_unsynced
+        As in `Loop`.
     """
 
     peak: int | None
@@ -36,22 +66,13 @@ class Request:
     accumulate: bool
     paths: list[str]
     loss: Callable[..., Tensor] | None
-    chunks: bool | None = None
+    chunks: bool | None
     grows: bool = False
     is_unsynced: bool = False
 
     @classmethod
-    def of(
-        cls,
-        model: nn.Module,
-        peak: float | str | None,
-        memory: float | str | None,
-        optimizer: object,
-        accumulate: bool,
-        blocks: Blocks | None,
-        loss: Callable[..., Tensor] | None,
-        chunks: bool | None = None,
-    ) -> "Request":
+    def of(cls, model: nn.Module, options: Options) -> "Request":
+        peak, memory, optimizer, accumulate, blocks, loss, chunks = options
         if not (chunks is None or isinstance(chunks, bool)):
             raise InvalidProblem(
                 f"chunks is {chunks!r:.60}: give True, False or None. The planner chooses how many."
@@ -76,40 +97,43 @@ class Request:
         )
 
     @property
+    def is_lowest(self) -> bool:
+        return self.peak is None and self.memory is None
+
+    @property
     def may_split(self) -> bool:
-        return self.chunks or (self.chunks is None and (self.peak, self.memory) != (None, None))
+        return not self.is_lowest if self.chunks is None else self.chunks
 
-    def signature(self, model: nn.Module, batch: Batch) -> StepSignature:
+    def trace(self, model: nn.Module, batch: Batch) -> TracedStep:
+        """Trace a step. Any plan on the model must stay suspended until `choose` has returned."""
         loop = Loop(self.accumulate, passes=batch.passes, is_unsynced=self.is_unsynced)
-        return signature_of(list(model.modules()), batch, loop, self.paths)
+        step = signature_of(list(model.modules()), batch, loop, self.paths)
+        planner = planner_for(model, batch, self.paths, step.loop)
+        step = step._replace(loop=step.loop._replace(passes=batch.traced_passes))
+        return TracedStep(planner, step.completed_by(planner.whole.trace))
 
-    def traced(self, model: nn.Module, batch: Batch) -> SplitPlanner:
-        """Trace a model, on which any plan must stay lifted until `plan` has returned."""
-        return planner_for(model, batch, self.paths, self.signature(model, batch).loop)
+    def choose(self, step: TracedStep, notes: Sequence[str] = ()) -> CheckpointPlan:
+        """Return the quickest plan within the limit, signed for the step."""
+        return step.sign(self.search(step.planner, notes))
 
-    def plan(self, step: SplitPlanner, notes: Sequence[str] = ()) -> CheckpointPlan:
+    def search(self, planner: SplitPlanner, notes: Sequence[str] = ()) -> CheckpointPlan:
+        """Return the quickest plan within the limit, with no signature."""
         if self.memory is None or self.optimizer is None:
-            return step.plan(self.peak, self.chunks, notes)
-        trace, loop = step.whole.trace, step.whole.loop
+            return planner.plan(self.peak, self.chunks, notes)
+        trace, loop = planner.whole.trace, planner.whole.loop
         ranks = torch.distributed.get_world_size() if is_distributed() else 1
         is_replicated = ranks > 1 and loop.shards == 1
         device = device_for(trace, self.memory, self.optimizer, loop, is_replicated=is_replicated)
         if self.optimizer.is_paged and trace.structure.device == "cpu":
             notes = [*notes, PAGED]
-        return step.plan(device, self.chunks, notes)
+        return planner.plan(device, self.chunks, notes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A loss may be a lambda, which no pickle holds. A saved model then keeps only its plan."""
+        """A loss may be a lambda, which pickle refuses. A saved model then keeps only its plan."""
         return (Request, tuple(vars(self).values())) if self.loss is None else (type(None), ())
 
     def __deepcopy__(self, _: object) -> "Request":
         return replace(self)
-
-
-def signed(plan: CheckpointPlan, step: StepSignature, trace: Trace) -> CheckpointPlan:
-    """A plan with the signature of the step that was traced, and what only the trace shows."""
-    traced = step.under(trace.structure.autocast)._replace(load=trace.load)
-    return replace(plan, signature=traced)
 
 
 def _size(size: float | str, name: str) -> int:

@@ -1,24 +1,13 @@
-"""`checkpoint`: selective activation checkpoints, planned for a limit and set in place.
+"""Trace one eager training step, on shape-only tensors if the model allows that.
 
-planning    `checkpoint` itself
-request     what was asked for, and a plan that answers it
-applying    a plan on a model, and off it
-guard       the hooks and patches that run that plan
-checks      each step, checked against it
-signatures  what a step is, for comparing it with the planned one
-passes      the forward passes that wait for their backward pass
-plans       what happens to a step that no plan covers
-comparing   real steps under several plans
+tracing           trace a step, whole and with chunks and tiles
+batch, blocks     the call that is traced, and the modules that may be checkpointed
+traced_pass       one forward and backward pass on stand-ins
+recorder          what each operator allocates, and what autograd saves
+meta_ops          operators on shape-only tensors, and a GPU's operators without a GPU
+row_independence  which modules can be split into chunks or tiles
+signing           a step's signature
+optimizers        an optimizer's memory
 
-The trace:
-
-tracing     one pass without data, or on data if it must
-watching    that pass, as a record
-recorder    what each operator allocates, and what autograd saves
-shapes      operators on tensors without data
-draws       random numbers that decide what runs
-gpu         a GPU's kernels, for a trace without one
-blocks      which modules repeat
-inputs      a batch and its loss
-optimizers  an optimizer's memory
+`knaplab fit`'s templates come from template_jobs, template_tracer and symbolic.
 """

@@ -1,12 +1,7 @@
-"""Find the modules that a model repeats.
+"""A batch and its loss: how the model is called in the step that is traced."""
 
-What is traced: a batch, its loss, and how the model is run on it.
-"""
-
-import fnmatch
 import inspect
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
@@ -29,9 +24,10 @@ class Batch:
     passes
         The forward passes before the backward pass.
     keeps_mode
-        Whether a model in evaluation mode stays so. After ``from_pretrained``, a trainer switches.
+        Whether a model in evaluation mode is traced in it. Otherwise it is switched to training
+        mode, since ``from_pretrained`` returns models in evaluation mode.
     others, other_bytes
-        Further models that the step runs, and all that the device holds for it beside the model.
+        Other models that the step runs, and the bytes that it keeps on the device beside the model.
     logs_values
         Whether a float that is read outside the model is only logged, so a trace may invent it.
     """
@@ -60,12 +56,17 @@ class Batch:
             )
         return cls((batch,) if isinstance(batch, Tensor) else tuple(batch), {}, loss, passes)
 
-    def fullest(self) -> dict[str, Any]:
-        """The keyword arguments, with the values that make a step of these shapes take the most."""
+    @property
+    def traced_passes(self) -> int:
+        """The number of forward passes that its traces have had."""
+        return self.passes
+
+    def worst_case(self) -> dict[str, Any]:
+        """The keyword arguments, with the values that need the most memory at these shapes."""
         return with_padding(self.kwargs)
 
     def settings(self) -> dict[str, str]:
-        """What else belongs in its signature."""
+        """Further settings for the step's signature."""
         return {}
 
     def undoing(self, run: Callable[[], T]) -> T:
@@ -73,7 +74,7 @@ class Batch:
         return run()
 
     def loss_of(self, output: Any) -> Tensor:
-        """A function with two parameters is also given the batch, as the model was."""
+        """Compute the loss. A function with two parameters is also given the batch."""
         if self.loss is None:
             return loss_of(output)
         parameters = inspect.signature(getattr(self.loss, "forward", self.loss)).parameters.values()
@@ -92,105 +93,3 @@ class Batch:
             outputs.append(model(*self.args, **self.kwargs))
             losses.append(self.loss_of(outputs[-1]))
         return outputs, sum(losses[1:], losses[0])
-
-
-Blocks = str | type | nn.Module | Iterable[str | type | nn.Module]
-
-_LISTS = nn.ModuleList | nn.ModuleDict
-
-
-def block_paths(model: nn.Module, blocks: Blocks | None) -> list[str]:
-    """The paths of the blocks that the caller names, or else of those that repeat."""
-    paths = {module: path for path, module in model.named_modules()}
-    if blocks is None:
-        found = _repeated(model, in_stage=False)
-    else:
-        is_one = isinstance(blocks, str | type) or not isinstance(blocks, Iterable)
-        wishes: Any = (
-            [blocks] if is_one else blocks.values() if isinstance(blocks, nn.ModuleDict) else blocks
-        )
-        found = [module for wish in wishes for module in _named(wish, paths)]
-    chosen = {paths[module] for module in found}
-    for path in chosen:
-        outer = next((other for other in chosen if path.startswith(f"{other}.")), None)
-        if outer is not None and blocks is not None:
-            raise InvalidProblem(
-                f"The block {path!r} lies inside the block {outer!r}: give only one."
-            )
-    return [
-        p for p in paths.values() if p in chosen and not any(p.startswith(f"{o}.") for o in chosen)
-    ]
-
-
-def _named(wish: object, paths: dict[nn.Module, str]) -> list[nn.Module]:
-    if isinstance(wish, str):  # A star stands for one level of the path.
-        levels = wish.count(".")
-        found = [
-            m for m, p in paths.items() if p.count(".") == levels and fnmatch.fnmatchcase(p, wish)
-        ]
-    elif isinstance(wish, type):
-        found = [module for module in paths if isinstance(module, wish)]
-    else:
-        found = [module for module in paths if module is wish]
-    found = [inner for module in found if paths[module] for inner in _callable(module)]
-    if not found:
-        raise InvalidProblem(
-            f"blocks holds {wish!r:.60}, which is no part of this model: give its submodules, "
-            "their classes, or paths such as 'model.layers.*'."
-        )
-    return found
-
-
-def _callable(module: nn.Module) -> list[nn.Module]:
-    """A list of modules is never called itself, so its members stand for it."""
-    if isinstance(module, _LISTS):
-        return [inner for child in module.children() for inner in _callable(child)]
-    return [module]
-
-
-def _repeated(module: nn.Module, *, in_stage: bool) -> list[nn.Module]:
-    parts = [child for child in module.children() if is_composite(child)]
-    # One module that a list holds several times repeats too.
-    listed = list(module) if isinstance(module, nn.Sequential) else parts
-    classes = Counter(class_name(part) for part in listed if part in parts)
-    alike = [part for part in parts if classes[class_name(part)] > 1]
-    is_list = isinstance(module, nn.ModuleList) or (
-        isinstance(module, nn.Sequential) and (alike or in_stage)
-    )
-    if not (is_list and parts):
-        inside = [block for part in parts for block in _repeated(part, in_stage=in_stage)]
-        return inside or [block for part in alike for block in _callable(part)]
-    are_stages = not in_stage and _are_stages(alike)
-    found = []
-    for part in parts:
-        is_block = (part in alike and not are_stages) or in_stage or len(parts) == 1
-        inside = [] if is_block else _repeated(part, in_stage=are_stages)
-        found += inside or _callable(part)
-    return found
-
-
-def _are_stages(parts: list[nn.Module]) -> bool:
-    """Stages, as in ResNet or Swin, differ in width and are mostly lists of smaller blocks."""
-    sizes = list(map(_size, parts))
-    inner = sum(_size(block) for part in parts for block in _repeated(part, in_stage=True))
-    return len(set(sizes)) == len(sizes) and 2 * inner > sum(sizes)
-
-
-def is_composite(module: nn.Module) -> bool:
-    """Checkpointing one of PyTorch's own single layers would keep just what it saves anyway."""
-    is_custom = not type(module).__module__.startswith("torch.nn") and _size(module) > 0
-    return any(True for _ in module.children()) or (is_custom and not hasattr(module, "weight"))
-
-
-def _size(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
-
-
-def class_name(module: nn.Module) -> str:
-    """FSDP2 gives a module a new class with a prefix, and peft has a wrapper for each task."""
-    name = type(module).__name__.removeprefix("FSDP")
-    return "PeftModel" if name.startswith("PeftModel") else name
-
-
-def class_lines(model: nn.Module) -> list[str]:
-    return [f"{path} {class_name(module)}" for path, module in model.named_modules()]

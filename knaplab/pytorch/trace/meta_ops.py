@@ -1,8 +1,7 @@
-"""Run operators on hollow tensors. Small tensors, such as token ids and masks, keep their data.
+"""Run operators on shape-only tensors. Small tensors, such as token ids and masks, keep their data.
 
-Call the operators that a GPU would, on tensors without data that say they are on the CPU.
-
-Autograd cannot run on CUDA tensors without a GPU, but CUDA's own operators can be traced anywhere.
+`GpuKernels` also picks the operators that a GPU would. Autograd cannot run on CUDA tensors without
+a GPU, but CUDA's operators can be traced on shape-only tensors that claim to be on the CPU.
 """
 
 import weakref
@@ -19,6 +18,11 @@ from knaplab.pytorch.private.shape_only import NeedsData, ShapeOnly, TensorLayou
 
 _MOST_REAL_BYTES = 32 * 2**20
 FEW_ELEMENTS = 1024
+# CUDA's autocast runs these in float32, and the CPU's does not.
+_IN_FLOAT32 = {"pow", "__pow__", "rsqrt", "exp", "log", "sum", "cumsum", "softplus"}
+_IN_FLOAT32 |= {"softmax", "log_softmax", "layer_norm", "group_norm"}
+
+aten = torch.ops.aten
 
 
 class _Result(NamedTuple):
@@ -51,13 +55,13 @@ def without_offsets(value: Any) -> Any:
 
 
 class MetaOps:
-    """Asks the meta device once for each operator and layout of its arguments."""
+    """Computes results' layouts on the meta device, once for each operator and input layout."""
 
     def __init__(self, home: torch.device) -> None:
         self._home = home
         self._results: dict[Any, Any] = {}
-        # By identity, the real storages that were written to from hollow tensors.
-        self._spoilt: dict[int, weakref.ref[Any]] = {}
+        # By identity, the real storages that were written to from shape-only tensors.
+        self._stale: dict[int, weakref.ref[Any]] = {}
 
     def run(self, key: Any, tensors: list[Tensor], writes: list[Tensor], call: Any) -> Any:
         """``key`` is the operator and its described arguments. ``call`` runs it for real."""
@@ -71,11 +75,11 @@ class MetaOps:
         if is_real and all(_is_small(result) for result in _flat(results)):
             return call()
         storages = (storage_of(tensor) for tensor in writes if type(tensor) is not ShapeOnly)
-        self._spoilt |= {id(storage): weakref.ref(storage) for storage in storages}
+        self._stale |= {id(storage): weakref.ref(storage) for storage in storages}
         return self._built(results, tensors)
 
     def _results_of(self, key: Any, tensors: list[Tensor]) -> Any:
-        """Unless it makes a view, one answer serves every piece of a tensor."""
+        """The cached layouts of the results. Offsets matter only to operators that make views."""
         if key in self._results:
             return self._results[key]
         if (general := (without_offsets(key),)) in self._results:
@@ -87,8 +91,8 @@ class MetaOps:
         return results
 
     def _has_data(self, tensor: Tensor) -> bool:
-        spoilt = self._spoilt.get(id(storage_of(tensor)))
-        return type(tensor) is not ShapeOnly and (spoilt is None or spoilt() is None)
+        stale = self._stale.get(id(storage_of(tensor)))
+        return type(tensor) is not ShapeOnly and (stale is None or stale() is None)
 
     def _built(self, result: Any, tensors: list[Tensor]) -> Any:
         if isinstance(result, _Result):
@@ -103,10 +107,10 @@ class MetaOps:
     def _on_meta(
         self, operator: Any, args: Any, kwargs: Any, layouts: tuple[TensorLayout, ...]
     ) -> Any:
-        """It is given no tensor: its recursive functions would keep one alive."""
+        """Run an operator on meta tensors. It takes layouts, as its closures would keep tensors."""
         if torch.Tag.data_dependent_output in operator.tags or has_opaque_results(operator):
             raise NeedsData
-        if operator is torch.ops.aten._grouped_mm.default and layouts[0].dtype != torch.bfloat16:
+        if operator is aten._grouped_mm.default and layouts[0].dtype != torch.bfloat16:
             # The meta device knows this product in bfloat16 only. Its shape is the same.
             narrow = [a._replace(dtype=torch.bfloat16) for a in args[:2]] + list(args[2:])
             result = self._on_meta(operator, tuple(narrow), kwargs, tuple(narrow[:2]))
@@ -133,7 +137,7 @@ class MetaOps:
             source = next((n for n, t in enumerate(inputs) if t.untyped_storage() is storage), None)
             is_source = source is not None and value is inputs[source]
             if is_source and layout.shape != layouts[source or 0].shape:
-                raise NeedsData  # A hollow tensor cannot change its shape in place.
+                raise NeedsData  # A shape-only tensor cannot be reshaped in place.
             return _Result(layout, source, is_source)
 
         return kept(operator(*positional, **named))
@@ -158,27 +162,8 @@ def _is_small(result: _Result) -> bool:
     return elements * dtype.itemsize <= _MOST_REAL_BYTES
 
 
-aten = torch.ops.aten
-
-# CUDA's autocast runs these in float32, and the CPU's does not.
-_IN_FLOAT32 = {
-    "pow",
-    "__pow__",
-    "rsqrt",
-    "exp",
-    "log",
-    "sum",
-    "cumsum",
-    "softmax",
-    "log_softmax",
-    "softplus",
-    "layer_norm",
-    "group_norm",
-}
-
-
 class GpuKernels(TorchFunctionMode):
-    """For ``unfused``, see `Variant`."""
+    """Replaces calls by the operators that a GPU would run. For ``unfused``, see `Variant`."""
 
     def __init__(self, unfused: str) -> None:
         self._unfused = unfused
@@ -202,7 +187,7 @@ class GpuKernels(TorchFunctionMode):
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
-    """On a GPU the mask takes one byte an element."""
+    """A GPU's dropout, whose mask takes one byte an element."""
     if training and 0 < p < 1 and not inplace:
         return torch.native_dropout(input, p, True)[0]
     return functional.dropout(input, p, training, inplace)

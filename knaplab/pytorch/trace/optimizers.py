@@ -34,7 +34,7 @@ class _Kind(NamedTuple):
 
 
 def optimizer_of(optimizer: Any, model: nn.Module) -> Optimizer:
-    """An optimizer's own state and parameters are not touched."""
+    """Measure an optimizer, or look it up by name. Its own state and parameters are not touched."""
     if isinstance(optimizer, str):
         return _named(optimizer_named(optimizer), model)
     if isinstance(optimizer, type) and issubclass(optimizer, torch.optim.Optimizer):
@@ -61,7 +61,7 @@ def optimizer_of(optimizer: Any, model: nn.Module) -> Optimizer:
 
 
 def _named(optimizer: Optimizer, model: nn.Module) -> Optimizer:
-    """With a model at hand, Adafactor's rows and columns can be counted."""
+    """Refine a named optimizer for a model: Adafactor's state follows from the weights' shapes."""
     if optimizer is not OPTIMIZERS["adafactor"]:
         return optimizer
     shapes = (each.shape for each in model.parameters() if each.requires_grad)

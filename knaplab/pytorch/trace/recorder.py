@@ -1,9 +1,7 @@
-"""Watch one pass: what each operator allocates, when that is freed, and what autograd saves.
+"""Record one pass: what each operator allocates, when that is freed, and what autograd saves.
 
-Autograd is given a note of each saved tensor's layout, and gets a blank tensor back.
-So a pass holds almost no memory even on real data, and a tensor's life ends when Python frees it.
-
-Pin the random numbers by which a model may decide what to run, as layer drop does.
+Autograd is given only the layout of each saved tensor, and gets a blank tensor back. So a pass
+holds almost no memory even on real data, and a tensor's life ends when Python frees it.
 """
 
 import math
@@ -28,6 +26,9 @@ from knaplab.pytorch.private.eager import is_view, named_arguments, written_argu
 from knaplab.pytorch.private.shape_only import ShapeOnly, TensorLayout, TorchDispatchMode
 from knaplab.pytorch.trace.meta_ops import MetaOps, described, storage_of, without_offsets
 
+aten = torch.ops.aten
+
+NEVER = -1
 HIGH, LOW = 0.999, 0.001
 _MOST_AT_ONCE, _MOST_DRAWS = 256, 2048
 _UNIFORM = ("rand", "rand_like", "uniform_", "bernoulli", "bernoulli_")
@@ -41,11 +42,14 @@ _FUNCTIONS = (
 
 
 class Endless(Exception):
-    """The model draws until it gets another number than the pinned one."""
+    """The model keeps drawing until it gets a number other than the pinned one."""
 
 
 class Draws:
-    """Every small uniform draw falls at the share ``at`` of its range. None leaves it to chance."""
+    """Pins the random numbers by which a model may decide what to run, as layer drop does.
+
+    Every small uniform draw falls at the share ``at`` of its range. None leaves it to chance.
+    """
 
     def __init__(self, at: float | None) -> None:
         self._at, self._thread = at, threading.get_ident()
@@ -83,13 +87,9 @@ class Draws:
         return low + (high - low) * (self._at or 0)
 
 
-NEVER = -1
-aten = torch.ops.aten
-
-
 @dataclass
 class Operation:
-    """``key`` is the operator with the layouts of its arguments, and ``made`` its new bytes."""
+    """One operator's call. ``key`` is the operator and its layouts, and ``made`` its new bytes."""
 
     module: str
     op: str
@@ -119,7 +119,7 @@ class Save:
 
 @dataclass
 class OpenCall:
-    """The backward pass has ``returned`` to its outputs at one moment, and ``left`` at another."""
+    """A block's call. The backward pass enters it at ``returned``, and leaves at ``left``."""
 
     block: int
     start: int
@@ -133,7 +133,7 @@ class OpenCall:
 
 
 @dataclass
-class _Note:
+class _SavedLayout:
     """What autograd holds in a saved tensor's place."""
 
     layout: TensorLayout
@@ -142,9 +142,9 @@ class _Note:
 
 
 class Recorder(TorchDispatchMode):
-    """With ``shapes`` it computes nothing large. Without, operators really run.
+    """The dispatch mode that records a pass.
 
-    For ``logs_values``, see `Batch`.
+    With ``shapes`` nothing large is computed. For ``logs_values``, see `Batch`.
     """
 
     def __init__(
@@ -157,7 +157,7 @@ class Recorder(TorchDispatchMode):
         self.saves: list[Save] = []
         self.calls: list[OpenCall] = []
         self.modules, self.call = [""], OUTSIDE
-        self.writes: list[tuple[int, int, Any]] = []  # A moment, its call, and a storage's key.
+        self.writes: list[tuple[int, int, Any]] = []  # An operation, its call, a storage's key.
         self.is_summing = False  # Between two nodes, where autograd adds up gradients.
         self.sums: list[tuple[int, int]] = []  # Each such sum, and the tensor that it adds to.
         self._shapes, self._dispatches, self._is_paused = shapes, 0, False
@@ -170,7 +170,7 @@ class Recorder(TorchDispatchMode):
 
     def number_of(self, tensor: Tensor) -> int | None:
         """A tensor's place in ``tensors``, or None if it existed before the step."""
-        self.note_deaths()
+        self._record_deaths()
         return self._numbers.get(id(storage_of(tensor)))
 
     def key_of(self, tensor: Tensor) -> Any:
@@ -178,8 +178,8 @@ class Recorder(TorchDispatchMode):
         return ("resident", id(storage_of(tensor))) if number is None else number
 
     def mark(self, op: str) -> int:
-        """Add a moment at which nothing runs."""
-        self.note_deaths()
+        """Add an operation in which nothing runs, as a marker, and return its number."""
+        self._record_deaths()
         self.operations.append(Operation(self.modules[-1], op))
         return len(self.operations) - 1
 
@@ -209,7 +209,7 @@ class Recorder(TorchDispatchMode):
             result = func(*args, **kwargs)
         self._draws.pin(func, args, kwargs, result)
         if not self._is_paused:
-            self._note(key, (args, kwargs), inputs, writes, result)
+            self._record(key, (args, kwargs), inputs, writes, result)
         return result
 
     def _is_only_logged(self, tensor: Tensor) -> bool:
@@ -217,7 +217,7 @@ class Recorder(TorchDispatchMode):
         return is_outside and isinstance(tensor, ShapeOnly) and tensor.is_floating_point()
 
     def _keep_originals(self, writes: list[Tensor]) -> None:
-        """A model may write to its own weights, or to a tensor that has no stand-in."""
+        """Copy the user's own tensors before an operator overwrites them, for `undo_writes`."""
         for tensor in writes:
             key = id(storage_of(tensor)), described(tensor, [])
             is_users = type(tensor) is not ShapeOnly and self.number_of(tensor) is None
@@ -230,10 +230,10 @@ class Recorder(TorchDispatchMode):
                 tensor.data.copy_(original)
         self._overwritten.clear()
 
-    def _note(
+    def _record(
         self, key: Any, arguments: Any, inputs: list[Tensor], writes: list[Tensor], result: Any
     ) -> None:
-        self.note_deaths()
+        self._record_deaths()
         func, now, outputs = key[0], len(self.operations), list[Tensor]()
         self._dispatches += func is not aten.detach.default
         described(result, outputs)
@@ -281,8 +281,8 @@ class Recorder(TorchDispatchMode):
         reference = weakref.ref(thing, self._dead.append)
         self._watched[id(reference)] = reference, id(thing), entry
 
-    def note_deaths(self) -> None:
-        """Called before each new moment, so all that died since the last one has the same time."""
+    def _record_deaths(self) -> None:
+        """Date the tensors that were freed since the last operation."""
         while self._dead:
             _, identity, entry = self._watched.pop(id(self._dead.pop()))
             if isinstance(entry, Save):
@@ -291,27 +291,27 @@ class Recorder(TorchDispatchMode):
                 entry.dies = len(self.operations)
                 del self._numbers[identity]
 
-    def pack(self, tensor: Tensor) -> _Note:
+    def pack(self, tensor: Tensor) -> _SavedLayout:
         number, value = self.number_of(tensor), None
         if type(tensor) is not ShapeOnly and (number is None or not tensor.is_floating_point()):
             with self.paused():  # Indices and masks decide the backward pass's shapes.
                 value = tensor.detach() if number is None else tensor.detach().clone()
-        note = _Note(described(tensor, []), self.call, value)
+        saved = _SavedLayout(described(tensor, []), self.call, value)
         if self.call != OUTSIDE:
             self.calls[self.call].stop = len(self.operations)
         self.saves.append(Save(NEVER if number is None else number, self.call))
-        self._watch(note, self.saves[-1])
-        return note
+        self._watch(saved, self.saves[-1])
+        return saved
 
-    def unpack(self, note: _Note) -> Tensor:
-        if note.call != OUTSIDE and self.backward_start == NEVER:
-            self.calls[note.call].is_used_early = True
-        elif note.call != OUTSIDE and self.calls[note.call].replay == NEVER:
-            self.calls[note.call].replay = self.mark("recompute")
-        if note.value is not None:
-            return note.value
+    def unpack(self, saved: _SavedLayout) -> Tensor:
+        if saved.call != OUTSIDE and self.backward_start == NEVER:
+            self.calls[saved.call].is_used_early = True
+        elif saved.call != OUTSIDE and self.calls[saved.call].replay == NEVER:
+            self.calls[saved.call].replay = self.mark("recompute")
+        if saved.value is not None:
+            return saved.value
         with self.paused():
-            return ShapeOnly(note.layout) if self._shapes else note.layout.zeros()
+            return ShapeOnly(saved.layout) if self._shapes else saved.layout.zeros()
 
 
 def _bytes(tensor: Tensor) -> int:

@@ -1,10 +1,8 @@
-"""Prove from a module's operators that it treats rows separately.
+"""Find the modules that can run in chunks or tiles, by proving that they treat rows separately.
 
 A row is a vector along the input's last dimension. The invariant: the memory of each tensor that
 is derived from the input holds one equal stretch for each row, in order, and a stretch depends on
-its own row alone. An operator that is not known to keep this up ends the proof.
-
-Find a model's head, and the parts of its blocks that could run in tiles.
+its own row alone. An operator that is not known to preserve this ends the proof.
 """
 
 import math
@@ -27,7 +25,7 @@ from knaplab.pytorch.runtime.block_inputs import no_autocast_cache
 from knaplab.pytorch.runtime.patch import OwnHook, Patch
 from knaplab.pytorch.runtime.pieces import DRAWS, HOOKED, obstacle_in
 from knaplab.pytorch.runtime.snapshot import Snapshot
-from knaplab.pytorch.trace.batch import is_composite
+from knaplab.pytorch.trace.blocks import is_composite
 from knaplab.pytorch.trace.meta_ops import described, storage_of
 from knaplab.pytorch.trace.recorder import Draws, is_random
 
@@ -41,18 +39,18 @@ _ALONG_A_DIMENSION = frozenset(
 
 
 class Unproved(Exception):
-    """Its text ends a sentence that begins with the module's name."""
+    """The proof failed. The message completes a sentence that begins with the module's name."""
 
 
 class Proof(NamedTuple):
-    """``saved`` are the bytes that autograd keeps of the rows, besides the input and the output."""
+    """What a proof found. ``saved`` is the bytes that autograd keeps, besides input and output."""
 
     saved: int
     has_products: bool
 
 
 def prove(module: nn.Module, forward: Callable[[Tensor], Any], given: Tensor) -> Proof:
-    """Run a module on such rows, and on two as a piece holds them. It must do the same to both."""
+    """Run a module on all rows and on two of them, and check that it does the same to both."""
     piece = given.reshape(-1, given.shape[-1])[:2][(None,) * (given.ndim - 2)]
     if piece.shape[-2] < 2:
         raise Unproved("is given a single row")
@@ -87,7 +85,7 @@ def _followed(module: nn.Module, forward: Callable[[Tensor], Any], given: Tensor
 
 
 def _has_own_backward(node: Any) -> bool:
-    """The proof holds for the derivatives of its operators, which bitsandbytes writes by hand."""
+    """Whether a node's backward is custom code, which no proof covers. We trust bitsandbytes's."""
     function = getattr(node, "_forward_cls", None)
     return function is not None and not function.__module__.startswith("bitsandbytes.")
 
@@ -105,7 +103,7 @@ def _is_changed(live: Any, copy: Any) -> bool:
 
 
 class _Follower(TorchDispatchMode):
-    """``log`` has each operator that computes, with all its arguments but the rows."""
+    """Checks the invariant at each operator, and logs it with all its arguments but the rows."""
 
     def __init__(self, rows: Tensor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -213,7 +211,7 @@ class _Seen(NamedTuple):
 
 
 class Surveyor:
-    """Tries each module as a traced pass calls it."""
+    """Finds a model's head and the parts to tile, by trying the proof on each module that runs."""
 
     def __init__(self, model: nn.Module, paths: list[str]) -> None:
         self._model, self._is_proving, self._is_fused = model, False, False
@@ -225,7 +223,7 @@ class Surveyor:
         self._after_blocks: dict[str, int] = {}  # The elements that each returned.
 
     def attach(self, draws: Draws) -> set[str]:
-        """The trace takes the patches off again."""
+        """Patch the model for a traced pass, which removes the patches again."""
         self._model.register_forward_pre_hook(OwnHook(self._before_model), with_kwargs=True)
         for path, module in self._model.named_modules():
             holds_blocks = not path or any(block.startswith(f"{path}.") for block in self._paths)

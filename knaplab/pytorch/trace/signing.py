@@ -1,9 +1,8 @@
-"""Read a step's signature off a model and its arguments."""
+"""Read a step's signature from a model and its arguments."""
 
 import dataclasses
 import inspect
 import numbers
-import zlib
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from functools import cache
@@ -12,22 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.peak.checkpoints.signature import (
-    ATTENTION,
-    CHOICES,
-    DROPOUT,
     MODE,
+    TRAINED,
     USUAL,
     WRAPPER,
+    Dropouts,
     Shapes,
     StepSignature,
+    checksum,
+    gathered_in,
+    operator_settings,
 )
 from knaplab.peak.checkpoints.simulation import Loop
 from knaplab.peak.checkpoints.trace import digest_from
-from knaplab.pytorch.huggingface import as_they_count, attention_of
+from knaplab.pytorch.huggingface import arguments_that_count, attention_of
 from knaplab.pytorch.private.eager import leaves_in, sharding_of, tensor_tables, tensors_in
-from knaplab.pytorch.trace.batch import Batch, class_lines
+from knaplab.pytorch.trace.batch import Batch
+from knaplab.pytorch.trace.blocks import class_lines
 
 _LONGEST_VALUE = 40
 _WRAPPED = "a wrapper around forward (accelerate's makes the outputs float32)"
@@ -36,17 +37,25 @@ _WRAPPED = "a wrapper around forward (accelerate's makes the outputs float32)"
 def signature_of(
     modules: list[nn.Module], batch: Batch, loop: Loop, paths: list[str]
 ) -> StepSignature:
-    """``modules`` are the model's, itself first. Autocast is left out: only the blocks see it."""
-    sharding = sharding_of(modules, paths)
+    """Describe a step. ``modules`` are the model's, itself first, and ``paths`` its blocks'.
+
+    Autocast is left out, because a model may enter it inside ``forward``.
+    """
+    model, parameters, sharding = modules[0], parameters_in(modules), sharding_of(modules, paths)
     loop = loop._replace(
         shards=sharding.shards,
         is_unsynced=sharding.is_unsynced or loop.is_unsynced,
         stays_gathered=sharding.stays_gathered or loop.stays_gathered,
     )
-    settings = _settings(modules, batch.keeps_mode, is_sharded=sharding.shards > 1)
-    settings |= batch.settings()
-    settings["precision"] = f"weights gathered in {_name(sharding.dtype or 'their own dtype')}"
-    named = dict(_flattened(as_they_count(modules[0], _by_name(modules[0], batch))))
+    settings = {
+        MODE: _mode(modules, batch.keeps_mode),
+        **weight_settings(modules, parameters, is_sharded=sharding.shards > 1),
+        **operator_settings(kernels_of(parameters), attention_of(model), dropouts_in(modules)),
+        WRAPPER: _WRAPPED if "forward" in vars(model) else USUAL[WRAPPER],
+        **batch.settings(),
+        **gathered_in(_name(sharding.dtype or "")),
+    }
+    named = dict(_flattened(arguments_that_count(model, _by_name(model, batch))))
     arguments = {name: _kind(value) for name, value in named.items() if value is not None}
     values = {name: words for name, value in named.items() if (words := _value(value))}
     has_own_loss = batch.loss is not None or batch.logs_values
@@ -65,7 +74,7 @@ def shapes_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Shapes:
 
 
 def digest_of(model: nn.Module, attention: str | None = None) -> str:
-    """Of the modules' paths and classes, and of the settings that change what they save."""
+    """Hash a model's module paths and classes, and its attention implementation."""
     return digest_from(class_lines(model), attention or attention_of(model))
 
 
@@ -75,7 +84,7 @@ def autocast_of(kernels: str) -> str:
 
 
 def parameters_in(modules: list[nn.Module]) -> list[Tensor]:
-    """Quicker than ``model.parameters()``, as this runs on every step."""
+    """List the modules' parameters. It runs on every step, and `parameters()` is too slow."""
     tables = (tensor_tables(module)[0] for module in modules)
     return list({id(p): p for table in tables for p in table.values() if p is not None}.values())
 
@@ -84,37 +93,35 @@ def kernels_of(parameters: list[Tensor]) -> str:
     return "cuda" if any(parameter.is_cuda for parameter in parameters) else "cpu"
 
 
-def _settings(modules: list[nn.Module], keeps_mode: bool, *, is_sharded: bool) -> dict[str, str]:
-    model, parameters = modules[0], parameters_in(modules)
-    sizes, trains = [p.numel() for p in parameters], [p.requires_grad for p in parameters]
-    trained = sum(size for size, is_trained in zip(sizes, trains, strict=True) if is_trained)
-    # FSDP2 changes a weight's dtype as it gathers it.
-    dtypes = ["sharded"] if is_sharded else sorted(map(_name, {p.dtype for p in parameters}))
-    modes = [module.training or not (keeps_mode or model.training) for module in modules]
-    mode = USUAL[MODE] if modes[0] else "evaluation mode, as after eval()"
-    if others := modes.count(not modes[0]):
-        mode += f" with {others} modules in the other mode (set {_checksum(modes)})"
-    rates = [
+def dropouts_in(modules: list[nn.Module]) -> Dropouts:
+    return [
         (number, name)
         for number, module in enumerate(modules)
         for name, value in vars(module).items()
         if type(value) is float and value and (name == "p" or "drop" in name)
     ]
+
+
+def weight_settings(
+    modules: list[nn.Module], parameters: list[Tensor], *, is_sharded: bool
+) -> dict[str, str]:
+    """Word a model's weights, and which of them are trained."""
+    sizes, trains = [p.numel() for p in parameters], [p.requires_grad for p in parameters]
+    trained = sum(size for size, is_trained in zip(sizes, trains, strict=True) if is_trained)
+    # FSDP2 changes a weight's dtype as it gathers it.
+    dtypes = ["sharded"] if is_sharded else sorted(map(_name, {p.dtype for p in parameters}))
     return {
-        MODE: mode,
-        "kernels": f"{kernels_of(parameters)} kernels",
         "weights": f"{sum(sizes):,} {' and '.join(dtypes)} weights in {len(modules):,} modules",
-        "trained": f"{trained:,} trained parameters (set {_checksum(trains)})",
-        ATTENTION: f"{attention_of(model) or 'its own'} attention",
-        DROPOUT: f"{len(rates)} dropout rates above 0 (set {_checksum(rates)})",
-        WRAPPER: _WRAPPED if "forward" in vars(model) else USUAL[WRAPPER],
+        TRAINED: f"{trained:,} trained parameters (set {checksum(trains)})",
     }
 
 
-def with_choices(step: StepSignature, plan: CheckpointPlan) -> StepSignature:
-    choices = [(block.path, block.checkpoint, block.saved) for block in plan.blocks]
-    words = f"the plan's choices {_checksum((choices, plan.splits))}"
-    return step._replace(settings=step.settings | {CHOICES: words})
+def _mode(modules: list[nn.Module], keeps_mode: bool) -> str:
+    modes = [module.training or not (keeps_mode or modules[0].training) for module in modules]
+    mode = USUAL[MODE] if modes[0] else "evaluation mode, as after eval()"
+    if others := modes.count(not modes[0]):
+        mode += f" with {others} modules in the other mode (set {checksum(modes)})"
+    return mode
 
 
 def _by_name(model: nn.Module, batch: Batch) -> dict[str, Any]:
@@ -143,7 +150,7 @@ def _parameters_of(forward: Any) -> tuple[list[str], dict[str, Any]]:
 
 
 def _flattened(named: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The entries of a dict or a dataclass count as arguments of their own."""
+    """Yield arguments by name. Each entry of a dict or a dataclass counts as one of its own."""
     for key, value in named.items():
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
@@ -171,18 +178,14 @@ def _kind(value: Any) -> str:
 
 
 def _value(value: Any) -> str:
-    """Empty unless the value is, or is a list of, numbers or text."""
+    """Word a number, a text or a list of those. Any other value gives ""."""
     leaves = leaves_in(value) if isinstance(value, list | tuple) else [value]
     words = ", ".join(
         repr(leaf)
         for leaf in leaves
         if isinstance(leaf, numbers.Real | str) and not isinstance(leaf, bool)
     )
-    return words if len(words) <= _LONGEST_VALUE else f"a long value ({_checksum(words)})"
-
-
-def _checksum(value: object) -> str:
-    return f"{zlib.crc32(ascii(value).encode()):08x}"
+    return words if len(words) <= _LONGEST_VALUE else f"a long value ({checksum(words)})"
 
 
 def _name(dtype: object) -> str:

@@ -1,6 +1,7 @@
 """Cut a trace into its root, its layers and its head, with a formula for each size.
 
-Give each dimension a prime of its own. A size in the trace then factors into their names.
+Each dimension of the traced model is a multiple of a prime of its own, so factoring a size in the
+trace shows which dimensions it is a product of.
 """
 
 import itertools
@@ -17,11 +18,15 @@ from knaplab.errors import InvalidProblem
 from knaplab.peak.checkpoints.trace import OUTSIDE, Sizes, Trace
 from knaplab.peak.fit.template import HEAD, INNER, LAYER, NEVER, OUTER, OWN, ROOT, Part, Reference
 from knaplab.pytorch.private.shape_only import TensorLayout
-from knaplab.pytorch.trace.batch import class_lines
+from knaplab.pytorch.trace.blocks import class_lines
 from knaplab.pytorch.trace.recorder import Operation
+from knaplab.pytorch.trace.signing import dropouts_in
 from knaplab.pytorch.trace.traced_pass import TracedPass
 
 _LEAST_PRIME = 11  # Smaller ones turn up as constants.
+_UNLIKE = "its layers do not repeat"
+
+Pieces = Mapping[str, tuple[int, int]]  # The two traced sizes, by the symbol for the later pieces.
 
 
 class NoFormula(InvalidProblem):
@@ -37,7 +42,7 @@ class _Symbol(NamedTuple):
 
 
 class Primes:
-    """No prime is chosen that divides one of ``constants``."""
+    """The primes that stand for dimensions. None of them divides one of ``constants``."""
 
     def __init__(self, constants: Iterable[int], earlier: "Primes | None" = None) -> None:
         self._constants: set[int] = {*filter(None, constants)}
@@ -69,7 +74,7 @@ class Primes:
         raise NoFormula("it has too few rows")
 
     def formula(self, terms: Iterable[int], *factors: str) -> str:
-        """For the sum of some sizes, times some more factors."""
+        """The formula for the sum of some sizes, times some named factors."""
         sums: Counter[tuple[str, ...]] = Counter()
         for size in filter(None, terms):
             names, units = list(factors), 1
@@ -87,12 +92,8 @@ class Primes:
         return is_prime and all(constant % number for constant in self._constants)
 
 
-Pieces = Mapping[str, tuple[int, int]]  # By the name for all but one piece: the two traced sizes.
-_UNLIKE = "its layers do not repeat"
-
-
 def parts_of(done: TracedPass, layers: Sequence[str], primes: Primes, pieces: Pieces) -> list[Part]:
-    """``layers`` are the paths of the blocks that repeat. With none, the one part is the root."""
+    """Cut a pass into parts. ``layers`` are the blocks that repeat: with none, it is all root."""
     trace = done.trace([])
     cut = _Cut(done, trace, layers)
     formulas = _formulas(done.recorder.operations, trace, primes, pieces)
@@ -130,7 +131,7 @@ def _bytes_in(key: Any) -> Iterator[int]:
 
 
 def _repeats(touched: list[tuple[int, ...]], pieces: Pieces) -> list[list[str]]:
-    """The second of two pieces takes the memory of any later one, and stands for all their work."""
+    """The counts that multiply each operation's work. The second piece stands for later ones."""
     repeats: list[list[str]] = [[] for _ in touched]
     for name, (first, second) in pieces.items():
         marked = [
@@ -146,7 +147,7 @@ def _repeats(touched: list[tuple[int, ...]], pieces: Pieces) -> list[list[str]]:
 
 
 class _Cut:
-    """Which part each moment, tensor, block and module belongs to, by its position."""
+    """Which part each operation, tensor, block and module belongs to, by its position."""
 
     def __init__(self, done: TracedPass, trace: Trace, layers: Sequence[str]) -> None:
         structure = self._structure = trace.structure
@@ -156,6 +157,7 @@ class _Cut:
         self._of_operation = np.repeat(positions, np.diff(self._edges))
         self._of_tensor = self._of_operation[structure.born]
         self._classes = class_lines(done.model)
+        self._dropouts = dropouts_in(list(done.model.modules()))
         self._of_class = self._by_path([line.partition(" ")[0] for line in self._classes])
         self._of_block = self._by_path([block.path for block in structure.blocks])
         self._of_call = self._of_block[[call.block for call in structure.calls]]
@@ -188,7 +190,7 @@ class _Cut:
             self._shared[self._of_tensor[tensor], self._whose(user, tensor)].append(tensor)
 
     def _stretches(self, done: TracedPass) -> list[int]:
-        """The first moment of each stretch, and the end."""
+        """The first operation of each stretch, and the end."""
         end = len(self._structure.ops)
         calls = [call for call in done.recorder.calls if done.paths[call.block] in self._layers]
         if not self._layers:
@@ -293,6 +295,7 @@ class _Cut:
                 for n in residents
             ],
             classes=[general(self._classes[n]) for n in classes],
+            dropouts=[(classes.index(n), name) for n, name in self._dropouts if n in classes],
             sizes={
                 name: [formulas[name][n] for n in rows.get(name, operations)]
                 for name in Sizes._fields

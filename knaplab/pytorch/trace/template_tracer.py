@@ -1,4 +1,4 @@
-"""A configuration's model on the meta device, and its traces: as records, or as a template."""
+"""Build a configuration's model on the meta device, and trace it: plainly, or as a template."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -12,6 +12,7 @@ import torch
 
 from knaplab.errors import InvalidProblem
 from knaplab.peak.checkpoints.choices import CannotSplit, Chunks, Splits, Splittable, Tiles
+from knaplab.peak.checkpoints.simulation import Loop
 from knaplab.peak.checkpoints.trace import ESTIMATED, OUTSIDE, Trace
 from knaplab.peak.fit.configuration import Config, Quantization, quantization_of
 from knaplab.peak.fit.question import PADDED, PRECISIONS, Variant
@@ -19,14 +20,17 @@ from knaplab.peak.fit.template import CHUNK, MORE_CHUNKS, MORE_TILES, ROUTING, T
 from knaplab.pytorch import building
 from knaplab.pytorch.building import Stack
 from knaplab.pytorch.huggingface import attention_of
-from knaplab.pytorch.trace.batch import Batch, block_paths
+from knaplab.pytorch.trace.batch import Batch
+from knaplab.pytorch.trace.blocks import block_paths
 from knaplab.pytorch.trace.meta_ops import GpuKernels
 from knaplab.pytorch.trace.row_independence import Surveyor
+from knaplab.pytorch.trace.signing import signature_of
 from knaplab.pytorch.trace.symbolic import NoFormula, Primes, parts_of
 from knaplab.pytorch.trace.traced_pass import Prepare, TracedPass
 from knaplab.pytorch.trace.tracing import preparing, traced_pass
 
 _ANY_DROPOUT = 0.1
+_IDS = re.compile("token_i|label2id")  # Fields whose numbers are names, not sizes.
 
 
 class Shape(NamedTuple):
@@ -35,7 +39,11 @@ class Shape(NamedTuple):
 
 
 class Tracer:
-    """``keep`` chooses the layers to leave, if any. ``widths`` bypass transformers' checks."""
+    """Traces one configuration's model.
+
+    ``keep`` chooses the layers of a shortened model. ``widths`` replace the configuration's, after
+    transformers has checked those.
+    """
 
     def __init__(
         self,
@@ -73,12 +81,12 @@ class Tracer:
 
     def trace(self, variant: Variant, shape: Shape, splits: Splits) -> Trace:
         """A plain trace. It leaves out the scales of 4-bit weights."""
-        return self._watched(variant, shape, preparing(self.model, self.paths, splits)).trace([])
+        return self._pass(variant, shape, preparing(self.model, self.paths, splits)).trace([])
 
     def survey(self, variant: Variant, shape: Shape) -> Splittable:
-        """Only the layers that repeat get tiles, and so not those of a vision tower."""
+        """Find what can be split. Only repeated layers get tiles, so a vision tower has none."""
         surveyor = Surveyor(self.model, self.paths)
-        self._watched(variant, shape, surveyor.attach)
+        self._pass(variant, shape, surveyor.attach)
         found = surveyor.survey()
         parts = {path: own for path, own in found.parts.items() if path in self.layers}
         rows = shape.batch * shape.tokens if variant.images else found.part_rows
@@ -87,10 +95,11 @@ class Tracer:
     def template(
         self, variant: Variant, shape: Shape, primes: Primes, survey: Splittable
     ) -> Template:
-        """``primes`` names the shape, the rank and any widths."""
-        done = self._watched(variant, shape, lambda _: ())
+        """Make a template. ``primes`` must name the shape, the rank and any widths."""
+        done = self._pass(variant, shape, lambda _: ())
         whole = list(map(_with_scales, parts_of(done, self.layers, primes, {})))
         has_experts = any("grouped_mm" in op for part in whole for op in part.ops)
+        step = signature_of(list(self.model.modules()), self._batch(variant, shape), Loop(), [])
         template = Template(
             whole,
             split=whole,
@@ -102,6 +111,11 @@ class Tracer:
             device=done.kernels,
             autocast=done.autocast,
             attention=attention_of(self.model),
+            arguments=step.arguments,
+            shapes={
+                name: [primes.formula([side]) for side in sides]
+                for name, sides in (step.shapes or {}).items()
+            },
             notes=[ESTIMATED, *[ROUTING] * has_experts],
         )
         for head, tiled in ((survey.head, survey.parts), (survey.head, {}), ("", survey.parts)):
@@ -122,24 +136,25 @@ class Tracer:
             pieces[MORE_TILES] = primes.halve(TILE, survey.part_rows)
             count: Any = Fraction(survey.part_rows, pieces[MORE_TILES][0])
             tiles = tuple(Tiles(*each, count) for each in survey.parts.items())
-        done = self._watched(
-            variant, shape, preparing(self.model, self.paths, Splits(chunks, tiles))
-        )
+        done = self._pass(variant, shape, preparing(self.model, self.paths, Splits(chunks, tiles)))
         split = list(map(_with_scales, parts_of(done, self.layers, primes, pieces)))
         tiled = [[], *(list(survey.parts.get(path, ())) for path in self.layers), []]
         return replace(template, split=split, head=survey.head, tiled=tiled)
 
-    def _watched(self, variant: Variant, shape: Shape, prepare: Prepare) -> TracedPass:
+    def _batch(self, variant: Variant, shape: Shape) -> Batch:
         with torch.device("meta"):
             inputs = building.batch_for(
                 self.config, self._dtype, *shape, padded=variant.mask == PADDED
             )
-            inputs = building.with_images(self.config, inputs, self._dtype, variant.images)
+            return Batch.of(building.with_images(self.config, inputs, self._dtype, variant.images))
+
+    def _pass(self, variant: Variant, shape: Shape, prepare: Prepare) -> TracedPass:
+        batch = self._batch(variant, shape)
         dtype = getattr(torch, PRECISIONS[variant.precision].autocast, None)
         as_gpu = GpuKernels(variant.unfused) if variant.kernels == "cuda" else None
         with torch.autocast("cpu", dtype, enabled=dtype is not None), _experts_summed_at_once():
             try:
-                return traced_pass(self.model, Batch.of(inputs), self.paths, prepare, as_gpu=as_gpu)
+                return traced_pass(self.model, batch, self.paths, prepare, as_gpu=as_gpu)
             except InvalidProblem as error:
                 cause = str(error).replace("Build it and its batch on a real device.", "")
                 raise InvalidProblem(f"{cause}Load the model and call kt.checkpoint.") from None
@@ -147,7 +162,7 @@ class Tracer:
 
 @contextmanager
 def _experts_summed_at_once() -> Iterator[None]:
-    """transformers adds up a large batch's experts in pieces, whose number follows no formula."""
+    """Stop transformers from adding up experts in pieces, whose number follows no formula."""
     from transformers import integrations
 
     summing = getattr(getattr(integrations, "moe", None), "_weighted_sum", None)
@@ -156,7 +171,7 @@ def _experts_summed_at_once() -> Iterator[None]:
 
 
 def _with_scales(part: Part) -> Part:
-    """Add those of the part's 4-bit weights, which are the ones that take a byte an element."""
+    """Add the scales of a part's 4-bit weights, which are those with one byte an element."""
     sizes = part.sizes["resident"]
     packed = [size for size, (_, width, _) in zip(sizes, part.residents, strict=True) if width == 1]
     if not packed:
@@ -175,7 +190,8 @@ def primes_for(fields: Config) -> Primes:
 
 def _numbers_in(value: Any) -> Iterator[int]:
     if isinstance(value, dict):
-        yield from _numbers_in([each for key, each in value.items() if "token_i" not in str(key)])
+        sizes = [each for key, each in value.items() if not _IDS.search(str(key))]
+        yield from _numbers_in([*sizes, len(value.get("label2id") or ())])
         if all(type(value.get(key)) is int for key in ("image_size", "patch_size")):
             yield (value["image_size"] // value["patch_size"]) ** 2 + 1
     elif isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""Run one forward and backward pass on stand-in tensors, and turn what was seen into a record."""
+"""Run one forward and backward pass on stand-in tensors, and turn it into a `Trace`."""
 
 import math
 from collections.abc import Callable, Container, Iterator
@@ -22,7 +22,8 @@ from knaplab.pytorch.runtime.block_inputs import is_copied, no_autocast_cache, r
 from knaplab.pytorch.runtime.patch import OwnHook, Patch, holds_cache, skip_caches
 from knaplab.pytorch.runtime.recompute import saves_unfinished
 from knaplab.pytorch.runtime.snapshot import Snapshot
-from knaplab.pytorch.trace.batch import Batch, class_name
+from knaplab.pytorch.trace.batch import Batch
+from knaplab.pytorch.trace.blocks import class_name
 from knaplab.pytorch.trace.meta_ops import FEW_ELEMENTS, GpuKernels, MetaOps
 from knaplab.pytorch.trace.recorder import NEVER, Draws, OpenCall, Recorder
 from knaplab.pytorch.trace.signing import autocast_of, digest_of, shapes_in
@@ -31,9 +32,9 @@ Prepare = Callable[[Draws], Container[str]]
 
 
 class TracedPass:
-    """Runs the pass when it is made.
+    """One pass, which runs as this is constructed.
 
-    ``prepare`` may patch the model for that time. It returns any blocks that are to be left alone.
+    ``prepare`` may patch the model for the pass. It returns the paths of any blocks to leave out.
     """
 
     def __init__(
@@ -62,16 +63,17 @@ class TracedPass:
         self.dtype = sharding_of(list(model.modules())).dtype
         self.residents = self._residents(batch)
         self.passes, self.prepare = batch.passes, prepare
-        models, inputs = nn.ModuleList([model, *batch.others]), (batch.args, batch.fullest())
+        models, inputs = nn.ModuleList([model, *batch.others]), (batch.args, batch.worst_case())
         run = partial(self._run, batch, as_gpu)
-        batch.undoing(lambda: stand_ins.replaced(models, inputs, self._stand_in, run))
+        on_stand_ins = partial(stand_ins.replaced, models, inputs, self._stand_in, run)
+        batch.undoing(partial(stand_ins.in_this_thread_only, models, on_stand_ins))
         self._zeros.clear()
 
     def _run(self, batch: Batch, as_gpu: GpuKernels | None, inputs: Any) -> None:
         recorder, get_rng_state = self.recorder, torch.get_rng_state
         for model in (self.model, *batch.others):
             _remove_fsdps_hooks(model)
-        self._watch(batch.keeps_mode)
+        self._instrument(batch.keeps_mode)
         torch.clear_autocast_cache()
         with ExitStack() as stack:
             stack.callback(recorder.undo_writes)
@@ -117,13 +119,13 @@ class TracedPass:
         return made.requires_grad_(tensor.requires_grad)
 
     def _shared_zeros(self, layout: TensorLayout) -> Tensor:
-        """Weights of one shape share their memory, as the whole model may not fit on one device."""
+        """Zeros that all weights of one layout share, as a sharded model may not fit one device."""
         if layout not in self._zeros:
             self._zeros[layout] = layout.zeros()
         return self._zeros[layout].detach()
 
     def _residents(self, batch: Batch) -> list[tuple[int, int, int, bool]]:
-        """The bytes of each tensor that exists before the step, its block, width and training."""
+        """For each tensor that exists before the step: bytes, block, element size and training."""
         owners = {
             tensor: number
             for number, block in enumerate(map(self.model.get_submodule, self.paths))
@@ -143,8 +145,8 @@ class TracedPass:
         more = batch.other_bytes + huggingface.quantisation_bytes(self.model)
         return rows + [(more, OUTSIDE, 0, False)] * bool(more)
 
-    def _watch(self, keeps_mode: bool) -> None:
-        """`stand_ins.replaced` undoes all that is set on the modules here."""
+    def _instrument(self, keeps_mode: bool) -> None:
+        """Hook and patch the model for the pass. `stand_ins.replaced` undoes all of that."""
         model, modules = self.model, self.recorder.modules
         if not (model.training or keeps_mode):
             model.train()
@@ -196,7 +198,7 @@ class TracedPass:
         return output
 
     def _reached(self, call: OpenCall, name: str, nodes: set[Any]) -> None:
-        """Note the moment at which the first of some nodes runs."""
+        """Set a field of a call to the operation at which the first of some nodes runs."""
         operations = self.recorder.operations
 
         def note(_: object) -> None:
@@ -215,7 +217,7 @@ class TracedPass:
     def _count_kept(
         self, number: int, before: dict[str, Tensor], after: dict[str, Tensor], writes: list[Any]
     ) -> None:
-        """What a checkpoint keeps of a block's own tensors: copies, and those that it replaces."""
+        """Count what a checkpoint keeps of a block's own tensors: copies, and replaced ones."""
         written, buffers = {key for _, _, key in writes}, self.buffers[number]
         buffers |= {name: None for name, t in before.items() if self.recorder.key_of(t) in written}
         copies = sum(t.nbytes for name, t in before.items() if is_copied(name, t, buffers))
@@ -258,7 +260,7 @@ class TracedPass:
         for total, first in recorder.sums:
             if dies[first] == born[total] + 1 and tensors[first].size == tensors[total].size:
                 dies[first] = born[total]
-        # A policy's cache refuses a result that is changed later, and a checkpoint such an input.
+        # A result that is written to later cannot be saved, and such an input bars a checkpoint.
         barred = {call.block for call in recorder.calls if call.is_used_early}
         for operation, _, key in (write for write in recorder.writes if write[0] < start):
             if isinstance(key, int):
@@ -325,7 +327,7 @@ class TracedPass:
 
 
 def _remove_fsdps_hooks(model: nn.Module) -> None:
-    """They would gather weights that are not there."""
+    """Remove FSDP2's hooks, which would gather weights that are not there."""
     for table in (table for module in model.modules() for table in hook_tables(module)):
         for key in [key for key, hook in table.items() if _is_fsdps(hook)]:
             del table[key]

@@ -1,7 +1,4 @@
-"""Record a model's step, without data if it allows that. The model is left as it was.
-
-A step's traces, whole and in pieces, and how a plan's chunks and tiles are set on a model.
-"""
+"""Trace a model's step, whole or with chunks and tiles. The model is left as it was."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -34,11 +31,10 @@ from knaplab.pytorch.trace.traced_pass import Prepare, TracedPass
 # On the CPU, a larger operator would take too long to run once.
 _MOST_BYTES, _MOST_FLOPS = 2**30, 10**11
 
-
 Workspaces = dict[Any, int | None]  # By operator and layouts: the peak of running it once.
 
 
-@stand_ins.deferred()
+@stand_ins.deferring_interrupts()
 def trace_step(
     model: nn.Module,
     batch: Batch,
@@ -47,7 +43,10 @@ def trace_step(
     prepare: Prepare = lambda _: (),
     workspaces: Workspaces | None = None,
 ) -> Trace:
-    """Traces of one step can share their ``workspaces``. For ``prepare``, see `TracedPass`."""
+    """Trace a step, and measure its operators' workspaces if the model has data.
+
+    Traces of one step can share ``workspaces``. For ``prepare``, see `TracedPass`.
+    """
     done = traced_pass(model, batch, paths, prepare)
     notes = [] if done.is_shape_only else [ON_DATA]
     known = {} if workspaces is None else workspaces
@@ -57,7 +56,7 @@ def trace_step(
     return done.trace(notes)
 
 
-@stand_ins.deferred()
+@stand_ins.deferring_interrupts()
 def traced_pass(
     model: nn.Module,
     batch: Batch,
@@ -72,9 +71,9 @@ def traced_pass(
     """
     tensors = stand_ins.tensors_of(model, (batch.args, batch.kwargs))
     home = device_of(tensor for tensor in tensors if not tensor.is_meta)
-    watch = partial(TracedPass, model, batch, paths, home, prepare, as_gpu=as_gpu)
+    run_pass = partial(TracedPass, model, batch, paths, home, prepare, as_gpu=as_gpu)
     try:
-        return _largest(partial(watch, is_shape_only=True))
+        return _largest(partial(run_pass, is_shape_only=True))
     except CannotSplit:
         raise
     except Exception as error:
@@ -87,26 +86,35 @@ def traced_pass(
         if not _has_data(model, batch):
             raise
     # An error that was not about missing data comes again here, in its plainest form.
-    return _largest(partial(watch, is_shape_only=False))
+    return _largest(partial(run_pass, is_shape_only=False))
+
+
+def accepts(module: nn.Module, batch: Batch) -> bool:
+    """Whether a module can run on a batch at all. If not, the error is the module's to raise."""
+    try:
+        trace_step(module, replace(batch, loss=None, passes=1), [])
+    except Exception:
+        return False
+    return True
 
 
 def _has_data(model: nn.Module, batch: Batch) -> bool:
     return not any(each.is_meta for each in stand_ins.tensors_of(model, (batch.args, batch.kwargs)))
 
 
-def _largest(watch: Callable[[Draws], TracedPass]) -> TracedPass:
-    """Where chance decides what runs, the larger of the passes with high and with low draws."""
+def _largest(run_pass: Callable[[Draws], TracedPass]) -> TracedPass:
+    """Run a pass. If chance decides what runs, return the larger with high and with low draws."""
     passes = []
     for draws in (Draws(HIGH), Draws(LOW)):
         try:
-            passes.append(watch(draws))
+            passes.append(run_pass(draws))
         except (Endless, InvalidProblem):  # With every layer dropped, nothing may need a gradient.
             if not draws.count:
                 raise
         if not draws.count:
             break
     return max(
-        passes or [watch(Draws(None))],
+        passes or [run_pass(Draws(None))],
         key=lambda done: sum(tensor.size for tensor in done.recorder.tensors),
     )
 
@@ -133,7 +141,7 @@ def _measure_workspaces(
 
 
 def planner_for(model: nn.Module, batch: Batch, paths: list[str], loop: Loop) -> SplitPlanner:
-    """Any plan on the model must be lifted for as long as the result is used."""
+    """Trace a step for planning. Any plan must stay suspended while the planner is in use."""
     workspaces: Workspaces = {}
 
     def survey() -> Splittable:
@@ -156,7 +164,7 @@ def planner_for(model: nn.Module, batch: Batch, paths: list[str], loop: Loop) ->
 
 
 def preparing(model: nn.Module, paths: list[str], splits: Splits) -> Prepare:
-    """Sets chunks and tiles for a trace, which raises `CannotSplit` if one has to run whole."""
+    """Set chunks and tiles for a trace, which raises `CannotSplit` if one has to run whole."""
 
     def prepare(_: object) -> list[str]:
         patched(model, splits, _refuse, _refuse_reading)
@@ -168,17 +176,17 @@ def preparing(model: nn.Module, paths: list[str], splits: Splits) -> Prepare:
 def patched(
     model: nn.Module,
     splits: Splits,
-    tell: Callable[[str], object],
+    on_unsplit: Callable[[str], object],
     on_read: Callable[[str, int], object],
 ) -> list[Patch]:
-    """Chunks and tiles whose passes are never compared. Checkpoints must be set after them."""
+    """Patch in chunks and tiles, with no verification. Checkpoints must be set after them."""
     lock = ModelLock()
     patches = [
-        Patch(model.get_submodule(tiles.block), InTiles(*tiles, lock, 0, tell))
+        Patch(model.get_submodule(tiles.block), InTiles(*tiles, lock, 0, on_unsplit))
         for tiles in splits.tiles
     ]
     if chunks := splits.chunks:
-        around = InChunks(model, chunks.head, chunks.rows, lock, 0, tell, on_read)
+        around = InChunks(model, chunks.head, chunks.rows, lock, 0, on_unsplit, on_read)
         patches.append(Patch(model.get_submodule(chunks.head), around))
     return patches
 

@@ -1,11 +1,8 @@
-"""`checkpoint` for a Hugging Face or TRL trainer. Nothing here imports either library.
+"""`checkpoint` for a Hugging Face or TRL trainer. Importing this loads neither library.
 
-planning  the call, and the plan that it sets or puts off
-setup     what the trainer's arguments say about the device, and what `train` does to the model
-step      the trainer's own loss, as a batch that can be traced
-snapshots what planning must not change in the trainer and the user's functions
-largest   the largest batch that its data and its length limit can give
-rows      the search of a data set for that batch
-tokens    batches of tokens: fuller, longer, or with fewer rows
-report    the summary, and the advice if nothing fits
+planning       plan at once or at the first step, and report the plan
+setup          what the trainer's arguments say about the device and the model
+trainer_step   the trainer's loss, as a batch that can be traced
+largest_batch  the largest batch that its data and its length limit can give
+tokens         batches of tokens, made fuller, longer or smaller
 """

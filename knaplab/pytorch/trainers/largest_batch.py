@@ -1,7 +1,4 @@
-"""The largest batch that a trainer's data and its length limit can give.
-
-Search a data set for the rows that make the largest batch under any collator.
-"""
+"""Find the largest batch that a trainer's data and its length limit can give."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sized
@@ -18,12 +15,12 @@ from knaplab.pytorch.trace.signing import shapes_in
 from knaplab.pytorch.trainers import tokens
 from knaplab.units import Integers
 
-# Rows that must be read one by one. Images and sound are slow to decode.
+# Limits on the rows that are read one by one. Images and sound are slow to decode.
 _MOST_ROWS, _MOST_HEAVY_ROWS, _HEAVY_BYTES = 200_000, 256, 2**16
-_ROWS_AT_ONCE = 10_000
+_ROWS_AT_ONCE, _PROMPTS_AT_ONCE = 10_000, 1000
 
 
-class Rows:
+class DatasetRows:
     """The sizes of a data set's rows.
 
     Attributes
@@ -51,7 +48,7 @@ class Rows:
         return tokens.as_inputs(self._collate([self._dataset[int(number)] for number in numbers]))
 
     def largest(self, size: int, *, has_decoder_side: bool) -> tokens.Inputs:
-        """A collator may pad each field, join two, or join all rows, so each order is tried."""
+        """The largest batch. A collator may pad each field, or join two or all: try each."""
         columns, total = list(self._sizes.T), self._sizes.sum(axis=1)
         scores = [total, *columns, *(a + b for a, b in itertools.combinations(columns, 2))]
         picks = [np.argsort(-score, kind="stable")[:size].tolist() for score in scores]
@@ -76,7 +73,7 @@ class Rows:
 
 
 def _stored_lengths(dataset: Any) -> Integers | None:
-    """A `datasets.Dataset` of tokens knows its lists' lengths without reading them."""
+    """The lengths that a `datasets.Dataset` of tokens knows without reading its rows, or None."""
     if not hasattr(dataset, "with_transform") or dataset.format["type"] == "custom":
         return None
     import pyarrow as pa
@@ -110,14 +107,13 @@ def _elements(batch: tokens.Inputs) -> int:
     return sum(tensor.numel() for tensor in tensors_in(batch) if tensor.ndim > 1)
 
 
-_PROMPTS_AT_ONCE = 1000
-
-
-class Largest(NamedTuple):
-    """``of`` gives the inputs for the trainer's batch ``size``, or for a smaller one.
+class LargestBatch(NamedTuple):
+    """The largest batch of a trainer.
 
     Attributes
     ----------
+    of, size
+        A function from a batch size to the inputs, and the trainer's own batch size.
     kind
         The class of mapping that the trainer's inputs come in.
     source
@@ -154,27 +150,27 @@ def why_unknown(trainer: Any) -> str:
     return "" if has_size else "the batches differ in size"
 
 
-def from_rows(trainer: Any) -> Largest:
+def from_rows(trainer: Any) -> LargestBatch:
     loader = trainer.get_train_dataloader()
-    rows, size = Rows(loader.dataset, loader.collate_fn), _batch_size(trainer, loader)
+    rows, size = DatasetRows(loader.dataset, loader.collate_fn), _batch_size(trainer, loader)
     if trainer.accelerator.num_processes == 1:  # Several ranks fill a batch up by repeating rows.
         size = min(size, len(loader.dataset))
     config = getattr(trainer.model, "config", None)
     of = partial(rows.largest, has_decoder_side=getattr(config, "is_encoder_decoder", False))
-    found = Largest(of, size, rows.kind, "the largest batch of a sample of its data")
+    found = LargestBatch(of, size, rows.kind, "the largest batch of a sample of its data")
     if not rows.are_all_seen:
         return _to_the_limit(trainer, found)
     source = "the largest batch of its data"
     return found._replace(source=source, is_sure=True, with_mask=rows.need_mask(size))
 
 
-def given(trainer: Any, batch: Any) -> Largest:
+def given(trainer: Any, batch: Any) -> LargestBatch:
     size = trainer.args.train_batch_size
     of = partial(tokens.with_fewer_rows, tokens.as_inputs(batch), size)
-    return Largest(of, size, type(batch), "your batch", is_sure=True)
+    return LargestBatch(of, size, type(batch), "your batch", is_sure=True)
 
 
-def from_first(trainer: Any, batch: Any) -> Largest:
+def from_first(trainer: Any, batch: Any) -> LargestBatch:
     first = given(trainer, batch)._replace(source="its first batch", is_sure=False)
     if "completion_ids" not in batch:
         return _to_the_limit(trainer, first)
@@ -188,7 +184,7 @@ def from_first(trainer: Any, batch: Any) -> Largest:
     )
 
 
-def _to_the_limit(trainer: Any, found: Largest) -> Largest:
+def _to_the_limit(trainer: Any, found: LargestBatch) -> LargestBatch:
     limit, whole = getattr(trainer.args, "max_length", None), found.of(found.size)
     if not limit or "input_ids" not in whole:
         return found
@@ -205,7 +201,7 @@ def _to_the_limit(trainer: Any, found: Largest) -> Largest:
 
 
 def _batch_size(trainer: Any, loader: Any) -> int:
-    """Of one rank, or 0 if a sampler of its own decides."""
+    """The batch size of one rank, or 0 if a custom sampler decides it."""
     with suppress(AttributeError, TypeError):
         return int(loader.total_batch_size // trainer.accelerator.num_processes)
     return int(getattr(loader, "batch_size", None) or 0)
@@ -217,7 +213,7 @@ def _padded(trainer: Any, length: int) -> int:
 
 
 def _longest_prompt(trainer: Any) -> int:
-    """In tokens, or 0 if that is unknown, as for streams, images and environments."""
+    """The longest prompt in tokens, or 0 if unknown, as for streams, images and environments."""
     dataset = trainer.train_dataset
     if not isinstance(dataset, Sized) or {"image", "images"} & set(trainer.train_dataset[0]):
         return 0

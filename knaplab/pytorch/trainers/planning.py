@@ -1,35 +1,31 @@
-"""Plan a trainer's step, at once or when training starts, and show each step to that plan.
-
-What the user is told: a plan beside the trainer's own checkpointing, or what would fit.
-"""
+"""Plan a trainer's step, at once or when training starts, and report the plan."""
 
 import bisect
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from torch import nn
 
 from knaplab.errors import InvalidProblem, OutOfMemory
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.peak.checkpoints.planner import Planner
-from knaplab.peak.checkpoints.splitting import SplitPlanner
 from knaplab.pytorch.guard import Guard, applying
-from knaplab.pytorch.guard.request import Request, signed
+from knaplab.pytorch.guard.request import Options, Request
 from knaplab.pytorch.private.eager import tensors_in
 from knaplab.pytorch.runtime.snapshot import Snapshot
-from knaplab.pytorch.trace.batch import Blocks
-from knaplab.pytorch.trace.signing import with_choices
 from knaplab.pytorch.trainers import largest_batch, setup, tokens
-from knaplab.pytorch.trainers.largest_batch import Largest, generates
-from knaplab.pytorch.trainers.trainer_step import TrainerBatch, aside
+from knaplab.pytorch.trainers.largest_batch import LargestBatch, generates
+from knaplab.pytorch.trainers.trainer_step import TrainerBatch, isolated
 from knaplab.units import format_share, format_size
 
 _MOST_SHAPES = 2
+_WRAPPED = ("compute_loss", "training_step")
 
 
-def summary(trainer: Any, plan: CheckpointPlan, whole: Planner, largest: Largest) -> str:
+def summary(trainer: Any, plan: CheckpointPlan, whole: Planner, largest: LargestBatch) -> str:
+    """Describe a plan beside the trainer's own checkpointing."""
     shapes = [f"{name} {list(own)}" for name, own in (plan.step.shapes or {}).items()]
     shapes = [each for each in shapes if "mask" not in each][:_MOST_SHAPES]
     pieces = plan.splits.kinds()
@@ -57,7 +53,7 @@ def _figures(peak: int, recompute: float) -> str:
 
 
 def smaller_batch(trainer: Any, size: int, fits: Callable[[int], bool]) -> str:
-    """The largest batch size below ``size`` that fits, and that keeps the effective batch."""
+    """Advise the largest batch size below ``size`` that fits and keeps the effective batch."""
     args = trainer.args
     effective = args.per_device_train_batch_size * args.gradient_accumulation_steps
     sizes = [fewer for fewer in range(size - 1, 0, -1) if effective % fewer == 0]
@@ -70,23 +66,8 @@ def smaller_batch(trainer: Any, size: int, fits: Callable[[int], bool]) -> str:
     )
 
 
-_WRAPPED = ("compute_loss", "training_step")
-
-
-class Options(NamedTuple):
-    """As `checkpoint` was given them."""
-
-    peak: float | str | None
-    memory: float | str | None
-    optimizer: object
-    blocks: Blocks | None
-    chunks: bool | None
-    passes: int
-    verify_every: int
-
-
 class PendingPlan:
-    """Stands for a plan that is made at the first step. From then on it has that plan's names.
+    """A plan that will be made at the first step. From then on it has that plan's attributes.
 
     Attributes
     ----------
@@ -109,46 +90,54 @@ class PendingPlan:
         return f"knaplab plans the step when training starts, because {self.reason}."
 
 
-def checkpoint_trainer(trainer: Any, batch: Any, options: Options) -> CheckpointPlan:
+def checkpoint_trainer(
+    trainer: Any, batch: Any, options: Options, passes: int, verify_every: int
+) -> CheckpointPlan:
+    """Plan a trainer's step now, or return a `PendingPlan` if it is not known yet."""
+    if options.loss is not None or not options.accumulate:
+        raise InvalidProblem(
+            "A trainer has its own loss and accumulation: leave out loss= and accumulate=."
+        )
     setup.check_supported(trainer)
     given = None if batch is None else largest_batch.given(trainer, batch)
     if options.peak is None and options.memory is None:
         options = options._replace(memory=setup.whole_memory(trainer))
-    steps = TrainerHooks(trainer, options)
-    unknown = "" if given else aside(trainer, partial(largest_batch.why_unknown, trainer))
+    hooks = TrainerHooks(trainer, options, passes, verify_every)
+    unknown = "" if given else isolated(trainer, partial(largest_batch.why_unknown, trainer))
     if not unknown:
-        steps.largest = given or aside(trainer, partial(largest_batch.from_rows, trainer))
+        hooks.largest = given or isolated(trainer, partial(largest_batch.from_rows, trainer))
     if not (reason := setup.later_change(trainer) or unknown):
         try:
-            plan = steps.plan(is_training=False)
+            plan = hooks.plan(is_training=False)
         except (InvalidProblem, OutOfMemory):
             raise
         except Exception as error:  # It may need what train() sets, such as state.max_steps.
             reason = f"its loss does not run before that ({error!r:.200})"
         else:
-            steps.attach()
+            hooks.attach()
             return plan
-    steps.pending = PendingPlan(reason)
-    steps.attach()
+    hooks.pending = PendingPlan(reason)
+    hooks.attach()
     applying.remove(applying.unwrapped(trainer.model))
-    steps.tell(repr(steps.pending))
-    return cast(CheckpointPlan, steps.pending)
+    hooks.report(repr(hooks.pending))
+    return cast(CheckpointPlan, hooks.pending)
 
 
 class TrainerHooks:
-    """Wraps a trainer's ``training_step`` and ``compute_loss``."""
+    """Wraps a trainer's ``training_step`` and ``compute_loss``, to plan and check its steps."""
 
-    def __init__(self, trainer: Any, options: Options) -> None:
+    def __init__(self, trainer: Any, options: Options, passes: int, verify_every: int) -> None:
         self._trainer, self._options = trainer, options
+        self._passes, self._verify_every = passes, verify_every
         earlier: TrainerHooks | None = vars(trainer).get(applying.ON_TRAINER)
         own = {name: vars(trainer)[name] for name in _WRAPPED if name in vars(trainer)}
-        self._users: dict[str, Any] = earlier._users if earlier else own
+        self._users_methods: dict[str, Any] = earlier._users_methods if earlier else own
         self._request = self._new_request()  # Bad options are refused now, in any case.
         self._guard: Guard | None = None
         self._is_in_step = self._has_loss = self._with_mask = False
         self._others: tuple[nn.Module, ...] = ()
         self._other_bytes = 0
-        self.largest: Largest | None = None
+        self.largest: LargestBatch | None = None
         self.pending: PendingPlan | None = None
 
     def attach(self) -> None:
@@ -159,9 +148,9 @@ class TrainerHooks:
     def remove(self) -> None:
         for name in (*_WRAPPED, applying.ON_TRAINER):
             del vars(self._trainer)[name]
-        vars(self._trainer).update(self._users)
+        vars(self._trainer).update(self._users_methods)
 
-    def tell(self, text: str) -> None:
+    def report(self, text: str) -> None:
         if self._trainer.is_world_process_zero():
             print(text, flush=True)
 
@@ -171,13 +160,13 @@ class TrainerHooks:
 
     def _original(self, name: str) -> Any:
         trainer = self._trainer
-        return self._users.get(name) or partial(getattr(type(trainer), name), trainer)
+        return self._users_methods.get(name) or partial(getattr(type(trainer), name), trainer)
 
     def _new_request(self) -> Request:
-        peak, memory, optimizer, blocks, chunks, *_ = self._options
-        if memory is not None and peak is None and optimizer is None:
-            optimizer = setup.optimizer_in(self._trainer)
-        request = Request.of(self._model, peak, memory, optimizer, False, blocks, None, chunks)
+        options = self._options._replace(accumulate=False)
+        if options.memory is not None and options.peak is None and options.optimizer is None:
+            options = options._replace(optimizer=setup.optimizer_in(self._trainer))
+        request = Request.of(self._model, options)
         accumulates = self._trainer.args.gradient_accumulation_steps > 1
         return self._accumulating(request) if accumulates else request
 
@@ -216,7 +205,7 @@ class TrainerHooks:
         trainer = self._trainer
         if self._guard or setup.later_change(trainer):  # The weights may be other ones now.
             self._request = self._new_request()
-        self.largest = self.largest or aside(
+        self.largest = self.largest or isolated(
             trainer, partial(largest_batch.from_first, trainer, inputs)
         )
         plan = self.plan(is_training=True)
@@ -227,7 +216,7 @@ class TrainerHooks:
         return TrainerBatch(
             (),
             dict(inputs),
-            passes=self._options.passes,
+            passes=self._passes,
             keeps_mode=True,
             others=self._others,
             other_bytes=self._other_bytes,
@@ -238,55 +227,52 @@ class TrainerHooks:
         )
 
     def plan(self, *, is_training: bool) -> CheckpointPlan:
-        model, biggest = self._model, self.largest
-        assert biggest is not None
-        request = replace(self._request, grows=not biggest.is_sure)
-        self._with_mask, self._others = biggest.with_mask, setup.other_models(self._trainer, model)
+        model, largest = self._model, self.largest
+        assert largest is not None
+        request = replace(self._request, grows=not largest.is_sure)
+        self._with_mask, self._others = largest.with_mask, setup.other_models(self._trainer, model)
 
-        def planned() -> tuple[CheckpointPlan, SplitPlanner]:
+        def planned() -> tuple[CheckpointPlan, Planner]:
             if not is_training:
-                setup.dress(self._trainer, model)
+                setup.prepare_as_train_does(self._trainer, model)
             try:
-                return self._answer(request, biggest, biggest.size)
+                return self._plan_for(request, largest, largest.size)
             except OutOfMemory as error:
-                fits = partial(self._fits, self._accumulating(request), biggest)
-                advice = smaller_batch(self._trainer, biggest.size, fits)
+                fits = partial(self._fits, self._accumulating(request), largest)
+                advice = smaller_batch(self._trainer, largest.size, fits)
                 raise OutOfMemory(f"{error} {advice}") from None
 
-        with applying.lifted(model):
-            plan, step = Snapshot(model.named_modules()).run(planned)
-        every = self._options.verify_every
+        with applying.suspended(model):
+            plan, whole = Snapshot(model.named_modules()).run(planned)
+        every = self._verify_every
         self._guard = applying.install(model, plan, request, every, replaces_quietly=True)
-        self.tell(summary(self._trainer, plan, step.whole, biggest))
+        self.report(summary(self._trainer, plan, whole, largest))
         return plan
 
-    def _answer(
-        self, request: Request, biggest: Largest, size: int
-    ) -> tuple[CheckpointPlan, SplitPlanner]:
+    def _plan_for(
+        self, request: Request, largest: LargestBatch, size: int
+    ) -> tuple[CheckpointPlan, Planner]:
         trainer, model, args = self._trainer, self._model, self._trainer.args
 
         def prepared() -> tuple[Any, Any]:
-            inputs = biggest.kind(biggest.of(size))
+            inputs = largest.kind(largest.of(size))
             _, count = trainer.get_batch_samples(iter([inputs]), 1, args.device)
             # Its own _prepare_inputs would make a generating trainer generate.
             return trainer._prepare_input(inputs), count
 
-        inputs, count = aside(trainer, prepared)
-        waiting = args.gradient_accumulation_steps * biggest.size // size  # And one is prefetched.
+        inputs, count = isolated(trainer, prepared)
+        waiting = args.gradient_accumulation_steps * largest.size // size  # And one is prefetched.
         self._other_bytes = setup.bytes_of(self._others, model, args.device)
         self._other_bytes += waiting * sum(each.nbytes for each in tensors_in(dict(inputs)))
         batch = self._batch(
             inputs, partial(self._original("compute_loss"), num_items_in_batch=count)
         )
-        step = request.traced(model, batch)
-        plan = request.plan(step)
-        batch = replace(batch, passes=max(batch.passes, *batch.calls))
-        signature = with_choices(request.signature(model, batch), plan)
-        return signed(plan, signature, step.whole.trace), step
+        step = request.trace(model, batch)
+        return request.choose(step), step.planner.whole
 
-    def _fits(self, request: Request, biggest: Largest, size: int) -> bool:
+    def _fits(self, request: Request, largest: LargestBatch, size: int) -> bool:
         try:
-            self._answer(request, biggest, size)
+            self._plan_for(request, largest, size)
         except OutOfMemory:
             return False
         return True

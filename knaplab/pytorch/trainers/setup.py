@@ -8,7 +8,7 @@ from torch import nn
 from knaplab.errors import InvalidProblem
 from knaplab.pytorch import stand_ins
 from knaplab.pytorch.huggingface import quantisation_bytes
-from knaplab.pytorch.trainers.trainer_step import aside
+from knaplab.pytorch.trainers.trainer_step import isolated
 
 _SPLITS = ("tp", "cp", "sp")
 _MOST_MODELS = 100  # A longer list is a data set.
@@ -34,7 +34,7 @@ def check_supported(trainer: Any) -> None:
 
 
 def later_change(trainer: Any) -> str:
-    """What `train` does to the model that `dress` cannot, in words, or ""."""
+    """Word any change that `train` makes to the model and that cannot be imitated, or return ""."""
     elsewhere = any(p.device.type != trainer.args.device.type for p in trainer.model.parameters())
     changes = {
         "the model is sharded": trainer.is_fsdp_enabled or stand_ins.is_sharded(trainer.model),
@@ -45,7 +45,7 @@ def later_change(trainer: Any) -> str:
     return next((words for words, is_so in changes.items() if is_so), "")
 
 
-def dress(trainer: Any, model: nn.Module) -> None:
+def prepare_as_train_does(trainer: Any, model: nn.Module) -> None:
     """Do to the model what `train` does before the first step. The caller undoes it."""
     from accelerate.utils import convert_outputs_to_fp32
     from transformers.integrations.neftune import activate_neftune
@@ -62,13 +62,13 @@ def dress(trainer: Any, model: nn.Module) -> None:
 
 
 def leave_out_fsdps_checkpoints(trainer: Any) -> None:
-    """Unlike the model's own, they could not be turned off once they are set."""
+    """Turn off FSDP's own checkpoints now, since they cannot be removed once they are set."""
     if trainer.is_fsdp_enabled:
         trainer.accelerator.state.fsdp_plugin.activation_checkpointing = False
 
 
 def keeps_whole_gradients(trainer: Any) -> bool:
-    """Whether FSDP2 would not synchronise them while they accumulate."""
+    """Whether FSDP2 skips synchronising gradients while they accumulate."""
     syncs = trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
     return stand_ins.is_sharded(trainer.model) and not syncs
 
@@ -98,18 +98,18 @@ def optimizer_in(trainer: Any) -> Any:
         trainer.create_optimizer()
         return trainer.optimizer
 
-    return trainer.optimizer or aside(trainer, created)
+    return trainer.optimizer or isolated(trainer, created)
 
 
 def other_models(trainer: Any, model: nn.Module) -> tuple[nn.Module, ...]:
-    """Those that the trainer holds beside the trained one: a reference, a teacher, rewards."""
+    """The models that a trainer holds beside the trained one: a reference, a teacher, rewards."""
     lists = (each if isinstance(each, list) else [each] for each in vars(trainer).values())
     found = (each for own in lists for each in own[:_MOST_MODELS] if isinstance(each, nn.Module))
     return tuple(each for each in dict.fromkeys(found) if model not in each.modules())
 
 
 def bytes_of(others: tuple[nn.Module, ...], model: nn.Module, device: torch.device) -> int:
-    """A sharded one counts whole, which also covers the weights that it gathers."""
+    """The other models' bytes on a device. A sharded one counts whole, to cover what it gathers."""
     tensors = {t for other in others for t in (*other.parameters(), *other.buffers())}
     tensors -= {*model.parameters(), *model.buffers()}
     here = (each for each in tensors if each.device.type == device.type)

@@ -35,8 +35,8 @@ def needs_mask(inputs: Mapping[str, Any]) -> bool:
     return bool(is_packed) or not all(found[name].all() for name in _HIDE_PADDING if name in found)
 
 
-def fullest(inputs: Inputs, *, with_mask: bool) -> Inputs:
-    """Every token counts, as some kernels skip those that do not. One may still ask for a mask."""
+def worst_case(inputs: Inputs, *, with_mask: bool) -> Inputs:
+    """Make every token count, since some kernels skip ignored ones. ``with_mask`` hides one."""
     found, full = matrices(inputs), {}
     if "labels" in found and not found["labels"].is_floating_point():
         full["labels"] = found["labels"].masked_fill(found["labels"] == _IGNORED, 0)
@@ -51,7 +51,7 @@ def fullest(inputs: Inputs, *, with_mask: bool) -> Inputs:
 
 
 def with_length(inputs: Inputs, length: int) -> Inputs:
-    """With ``input_ids``, and all that has an entry for each of them, so long."""
+    """Cut or extend ``input_ids``, and all that has an entry for each token, to a length."""
     shape, changed = inputs["input_ids"].shape, {}
     for name, value in inputs.items():
         if name.startswith("cu_seq_lens_"):

@@ -5,7 +5,7 @@ import numpy as np
 from knaplab.experiments.display import style
 from knaplab.experiments.display.style import NEUTRAL, SAVED, Figure, Part
 from knaplab.peak.fit import Answer
-from knaplab.peak.fit.answer import UPDATE
+from knaplab.peak.fit.estimate import UPDATE
 from knaplab.ui.fit.state import FREELY, NOT_AT_ALL, WITH_A_PLAN, Cost, FitDetails
 from knaplab.ui.shared.memory_charts import (
     KIND_COLOURS,

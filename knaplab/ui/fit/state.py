@@ -16,7 +16,7 @@ from knaplab.peak.checkpoints.choices import Choice, Splits
 from knaplab.peak.checkpoints.device import OPTIMIZERS
 from knaplab.peak.checkpoints.splitting import WHOLE
 from knaplab.peak.fit import Answer, Model, Question, loading, models, question
-from knaplab.peak.fit.suggestions import Route
+from knaplab.peak.fit.suggestions import Suggestion
 from knaplab.solvers.support.child import Stopped
 from knaplab.ui.shared import fields
 from knaplab.ui.shared.panel_state import OWN, PanelState
@@ -42,7 +42,7 @@ class FitDetails:
     """
 
     sentence: str = ""
-    routes: list[Route] = field(default_factory=list)
+    routes: list[Suggestion] = field(default_factory=list)
     limits: dict[str, int | str | None] = field(default_factory=dict)
     curve: list[Cost] = field(default_factory=list)
     rivals: dict[str, Cost] = field(default_factory=dict)
@@ -220,7 +220,7 @@ class FitState(PanelState):
             raise InvalidProblem("No other length fits.")
         self.tokens = f"{longest:,}"
 
-    def take_route(self, route: Route) -> None:
+    def take_route(self, route: Suggestion) -> None:
         changed, dials = replace(self.current().question, **route.changes), dict[str, Any]()
         for name, value in route.changes.items():
             if name in ("lora", "quantize"):

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import knaplab.pytorch as kt
 from knaplab.peak.checkpoints import selection
 from knaplab.peak.checkpoints.candidates import Candidates
-from knaplab.pytorch.guard.request import Request
+from knaplab.pytorch.guard.request import Options, Request
 from knaplab.pytorch.small_models import build
 from knaplab.pytorch.trace.batch import Batch
 from tests.pytorch.training import assert_trains_alike, peak, perceptron, planned_midway
@@ -68,8 +68,8 @@ def test_long_chains_agree_with_integer_programming(seed):
 @pytest.mark.parametrize("name", ["Llama", "T5", "ResNet"])
 def test_the_menus_never_promise_less_than_the_simulation(name, accumulate):
     model, batch = build(name, width=64, batch=2, tokens=64, layers=4)
-    request = Request.of(model, "min", None, None, accumulate, None, None)
-    planner, random = request.traced(model, Batch.of(batch)).whole, np.random.default_rng(0)
+    request = Request.of(model, Options("min", accumulate=accumulate))
+    planner, random = request.trace(model, Batch.of(batch)).planner.whole, np.random.default_rng(0)
     for _ in range(30):
         picks = [int(random.integers(len(m.choices)) * random.integers(2)) for m in planner.menus]
         simulated = planner.usage(planner._choices(picks)).peak
@@ -113,8 +113,8 @@ def test_more_memory_never_gives_a_slower_plan(name):
         model, batch = llava()
     else:
         model, batch = perceptron() if name == "two passes" else build(name, 64, 2, 96, 4)
-    request = Request.of(model, "min", None, None, True, None, None)
-    planner = request.traced(model, Batch.of(batch, passes=1 + (name == "two passes"))).whole
+    request = Request.of(model, Options("min"))
+    planner = request.trace(model, Batch.of(batch, passes=1 + (name == "two passes"))).planner.whole
     limits = np.linspace(planner.lowest_peak, planner.peak_without_checkpoints, 60)
     seconds = [planner.seconds(planner.choices_within(int(limit))) for limit in limits]
     assert seconds == sorted(seconds, reverse=True)

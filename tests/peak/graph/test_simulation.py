@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from knaplab import InvalidProblem
-from knaplab.peak import simulate
+from knaplab.peak import example_step, simulate
 from knaplab.peak.graph.annealing import find_twins
 from knaplab.peak.graph.saved_set import blocks_of, checkpoint_blocks
 from tests.peak.graph.toy_steps import chain, replay, tangled
@@ -88,3 +88,8 @@ def test_a_bad_step_names_its_fault(change, message):
 def test_a_saved_set_must_name_tensors():
     with pytest.raises(InvalidProblem, match="saved holds"):
         simulate(chain(), np.array([99]))
+
+
+def test_simulate_takes_a_set():
+    step = example_step("small-llama")
+    assert simulate(step, set(step.stock[0.3])) == simulate(step, step.stock[0.3])

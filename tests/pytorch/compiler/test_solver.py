@@ -183,3 +183,11 @@ def test_a_function_that_overspends_stops_the_compilation():
 
 def test_no_cached_plan_stands_in_for_a_function():
     assert kt.Solver(lambda problem: []).uuid() is None
+
+
+def test_nothing_is_planned_before_the_first_call():
+    solver, model = kt.Solver(), torch.nn.Linear(2, 2)
+    assert (solver.plans, solver.problems, solver.solutions) == ([], [], [])
+    step = kt.compile(model, peak="1 MB")
+    assert isinstance(step, torch.nn.Module)
+    assert (step.model, step.plans) == (model, [])

@@ -1,6 +1,8 @@
-"""A plan from ``knaplab fit`` knows only its blocks' shapes, and must serve the real model."""
+"""Plans from ``knaplab fit``, and version 1 files with no signature, on the real model."""
 
 import copy
+import itertools
+import json
 import random
 from dataclasses import replace
 
@@ -16,12 +18,24 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.masking_utils import flash_attention_mask
 
+import knaplab
 import knaplab.pytorch as kt
 from knaplab import InvalidProblem, OutOfMemory
 from knaplab.peak.checkpoints import timeline
+from knaplab.peak.fit import Answer, Question
+from knaplab.peak.fit.models import configured
+from knaplab.pytorch import building
+from knaplab.pytorch.fit_accuracy import SMALL, real_model, traced_here
 from knaplab.pytorch.runtime import recompute
-from tests.pytorch.guard.test_limits import small, told
-from tests.pytorch.training import assert_trains_alike, peak, perceptron, planned_midway
+from knaplab.pytorch.trace.template_jobs import with_templates
+from tests.pytorch.training import (
+    assert_trains_alike,
+    peak,
+    perceptron,
+    planned_midway,
+    small,
+    told,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:.*(planned|may not hold)")
 FUSED = "_scaled_dot_product_flash_attention"
@@ -33,10 +47,22 @@ NAMES = [
 ]
 
 
-def downloaded(model, batch, share=0.5):
+def unsigned(model, batch, share=0.5):
     """Set a plan without a signature. Return it, and the model as it was."""
     plan, plain = planned_midway(model, batch, share)
     return kt.apply(model, replace(plan, signature=None)), plain
+
+
+def fitted(config, share=None, **dials):
+    """Return fit's plan for the CPU, the real model and a batch. ``share`` tightens the limit."""
+    asked = Question("1 TB", 2, 256, "fp32", kernels="cpu", **{"chunks": False} | dials)
+    answer = Answer(traced_here(config, asked), asked)
+    if share:
+        room = share * answer.usage.peak
+        answer = answer.but(memory=int(1.06 * (answer.bytes - answer.usage.peak + room)))
+    model = real_model(config, asked)
+    batch = building.batch_for(model.config, torch.float32, 2, 256, padded=asked.padded)
+    return answer.plan(), model, batch
 
 
 def padded(batch, length):
@@ -97,42 +123,136 @@ def switch(monkeypatch):
     return to
 
 
+@pytest.mark.parametrize(
+    ("name", "dials"),
+    [
+        ("Llama", {}),
+        ("Llama", {"lora": 4, "lora_dropout": 0.1, "padded": True}),
+        ("GPT-2", {"accumulate": False}),
+        ("ViT", {}),
+    ],
+)
+def test_fits_plan_has_the_signature_of_the_real_step(name, dials, tmp_path, traces):
+    plan, model, batch = fitted(SMALL[name], **dials)
+    real = kt.checkpoint(model, batch, peak="1 TB", accumulate=plan.accumulate).signature
+    stated = {k: v for k, v in real.settings.items() if k not in ("weights", "trained")}
+    assert plan.signature == real._replace(settings=stated)
+    knaplab.write(plan, tmp_path / "plan.json")
+    kt.apply(model, tmp_path / "plan.json")
+    model(**batch).loss.backward()
+    assert not traces
+
+
+@pytest.mark.parametrize(
+    ("config", "dials"),
+    [
+        (SMALL["Llama"], {"lora": 8, "lora_dropout": 0.1, "padded": True}),
+        (SMALL["Llama"], {"lora": 8, "lora_dropout": 0.1, "quantize": "4bit"}),
+        (SMALL["Llama"] | {"model_type": "gemma3_text", "num_hidden_layers": 7}, {}),
+        ({"model_type": "gpt2", "n_layer": 3}, {}),
+        ({"model_type": "bert", "num_hidden_layers": 3}, {"lora": 4, "lora_dropout": 0.1}),
+        ({"model_type": "vit", "num_hidden_layers": 3, "num_labels": 1000}, {}),
+    ],
+    ids=lambda each: each.get("model_type") or " ".join(each),
+)
+def test_a_bundled_template_has_the_signature_of_a_fresh_one(config, dials):
+    asked = Question("1 TB", 3, 100, **dials)
+    bundled = configured("small", json.dumps(config).encode())
+    fresh = with_templates(replace(bundled, member=None), asked, lambda _: None)
+    assert Answer(bundled, asked).plan().signature == Answer(fresh, asked).plan().signature
+
+
+@pytest.mark.parametrize("is_signed", [True, False])
+def test_dropout_that_fit_did_not_know_is_told(is_signed):
+    plan, model, batch = fitted(SMALL["Llama"], share=0.8)
+    assert plan.limit < plan.peak_without_checkpoints
+    kt.apply(model, plan if is_signed else replace(plan, signature=None))
+    assert peak(model, batch) <= plan.limit
+    for layer in model.model.layers:
+        layer.self_attn.attention_dropout = 0.1
+    with told("may not hold.*predicted peak"):
+        assert peak(model, batch) > plan.limit
+
+
+def test_fits_plan_notices_an_edit_a_larger_batch_and_later_freezing():
+    plan, model, batch = fitted(SMALL["Llama"], share=0.8)
+    kt.apply(model, replace(plan, blocks=tuple(b._replace(checkpoint=False) for b in plan.blocks)))
+    with told("the plan's choices.*may not hold"):
+        assert peak(model, batch) > plan.limit
+    kt.apply(model, plan)
+    with pytest.raises(OutOfMemory, match="larger than"):
+        model(**{name: torch.cat([tensor] * 2) for name, tensor in batch.items()})
+    model.lm_head.requires_grad_(False)
+    with told("trained parameters.*may not hold"):
+        model(**batch)
+
+
+def test_fits_plan_serves_accelerates_wrapper_with_a_mask():
+    from accelerate.utils import convert_outputs_to_fp32
+
+    plan, model, batch = fitted(SMALL["Llama"], share=0.8)
+    kt.apply(model, plan)
+    model.forward = convert_outputs_to_fp32(model.forward)
+    assert peak(model, padded(batch, 256)) <= plan.limit
+
+
+def test_fits_chunks_serve_a_loss_outside_the_model():
+    plan, model, batch = fitted(SMALL["Llama"] | {"vocab_size": 32000}, share=0.5, chunks=True)
+    assert plan.chunks
+    kt.apply(model, plan)
+
+    def step():
+        logits = model(batch["input_ids"]).logits
+        return functional.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten())
+
+    with told("labels is left out.*may not hold"):
+        assert kt.measure_peak(step, accumulate=True) <= plan.limit
+
+
+def test_a_version_1_file_is_traced_at_its_first_step_only(traces):
+    model, batch = small("Llama")
+    plan, _ = unsigned(model, batch)
+    for each in (batch, batch, {name: tensor[:1] for name, tensor in batch.items()}):
+        assert peak(model, each) <= plan.limit
+    assert len(traces) == 1
+
+
 def test_whisper_trains_its_positions_only_when_it_is_loaded(tmp_path, traces):
     built, batch = small("Whisper")
     built.save_pretrained(tmp_path)
     loaded = type(built).from_pretrained(tmp_path).train()
     frozen = [name for name, p in built.named_parameters() if not p.requires_grad]
     assert frozen == ["model.encoder.embed_positions.weight"]
-    plan, _ = downloaded(loaded, batch)
+    plan, _ = unsigned(loaded, batch)
     assert peak(loaded, batch) <= plan.limit
-    assert not traces
+    traces.clear()
     plain = copy.deepcopy(built)
     kt.apply(built, plan)
     assert peak(built, batch) <= plan.limit
     assert_trains_alike(built, plain, batch)
     assert len(traces) == 1
-    with pytest.raises(OutOfMemory, match="larger than"), told("trains fewer"):
+    with pytest.raises(OutOfMemory, match="larger than"):
         built(**{name: torch.cat([tensor] * 2) for name, tensor in batch.items()})
     with pytest.raises(InvalidProblem, match="trains other parameters"):
-        kt.apply(loaded, downloaded(plain, batch)[0])
+        kt.apply(loaded, unsigned(plain, batch)[0])
 
 
 def test_fewer_parameters_that_need_more_memory_are_told():
     model, batch = perceptron()
     model.requires_grad_(False)[-1].requires_grad_(True)
-    plan, _ = downloaded(model, batch, 1)
+    plan, _ = unsigned(model, batch, 1)
     model.requires_grad_(False)[0][0].requires_grad_(True)
     kt.apply(model, plan)
-    with told("trains fewer.*may not hold"):
+    with told("no signature.*may not hold"):
         assert peak(model, batch) > plan.limit
 
 
 @pytest.mark.parametrize("order", ["rising", "falling", "shuffled"])
 @pytest.mark.parametrize("is_wrapped", [False, True])
 @pytest.mark.slow
-def test_small_padded_batches_are_silent_and_seldom_traced(order, is_wrapped, traces):
+def test_small_padded_batches_are_silent_and_traced_only_at_a_new_length(order, is_wrapped, traces):
     model, batch = small("Llama")
-    plan, plain = downloaded(model, batch)
+    plan, plain = unsigned(model, batch)
     if is_wrapped:  # As by accelerate.
         model.forward = lambda **batch: type(model).forward(model, **batch)
     lengths = sorted(range(16, 72, 2), reverse=order == "falling")
@@ -140,21 +260,21 @@ def test_small_padded_batches_are_silent_and_seldom_traced(order, is_wrapped, tr
         random.Random(0).shuffle(lengths)
     for length in lengths:
         assert peak(model, padded(batch, length)) <= plan.limit
-    assert 1 <= len(traces) <= (1 if order == "falling" else 5)
+    assert len(traces) == len(set(itertools.accumulate(lengths, max)))
     assert_trains_alike(model, plain, padded(batch, 40))
     assert peak(model, batch) <= plan.limit
 
 
-def test_padding_that_passes_the_limit_is_told_once_and_traced_no_more(traces):
+def test_padding_that_passes_the_limit_is_told_once(traces):
     model, batch = small("Llama")
-    plan, plain = downloaded(model, batch, 0.9)
+    plan, plain = unsigned(model, batch, 0.9)
     plan = kt.apply(model, replace(plan, limit=plan.peak + 10**4))
     assert peak(model, padded(batch, 40)) <= plan.limit
-    with told("attention_mask.*may not hold.*knaplab fit --padded"):
+    with told("may not hold.*knaplab fit --padded"):
         for length in (95, 96):
             assert peak(model, padded(batch, length)) > plan.limit
         assert_trains_alike(model, plain, padded(batch, 96))
-    assert len(traces) == 2
+    assert len(traces) == 3
 
 
 @pytest.mark.parametrize("grown", [0, 1])
@@ -169,7 +289,7 @@ def test_a_larger_padded_batch_is_refused(grown):
 
 def test_a_larger_batch_of_another_rank_is_refused():
     model, batch = perceptron()
-    plan, _ = downloaded(model, batch)
+    plan, _ = unsigned(model, batch)
     assert peak(model, batch.view(4, 128, 64)[:3]) <= plan.limit
     with pytest.raises(OutOfMemory, match=r"\[2, 512, 64\], not \[512, 64\]"):
         model(torch.stack([batch, batch]))
@@ -177,10 +297,10 @@ def test_a_larger_batch_of_another_rank_is_refused():
 
 def test_a_plan_for_padding_takes_unpadded_batches_and_a_flat_mask(switch, traces):
     model, batch = small("Llama")
-    plan, _ = downloaded(model, padded(batch, 96))
+    plan = kt.apply(model, planned_midway(model, padded(batch, 96))[0])
     for each in (batch, padded(batch, 96), padded(batch, 50)):
         assert peak(model, each) <= plan.limit
-    assert not traces
+    assert len(traces) == 1
     switch(model, "flash_attention_2")
     for each in (batch, padded(batch, 96), padded(batch, 50)):
         assert peak(model, each) <= plan.limit
@@ -241,6 +361,7 @@ def test_flash_attns_operator_is_saved_unless_it_draws(dropout, calls, switch):
         for layer in each.model.layers:
             layer.self_attn.attention_dropout = dropout
     kt.apply(model, plan)
+    model(**batch).loss.backward()  # The first step is traced, which calls it too.
     CALLS.clear()
     model(**batch).loss.backward()
     assert len(CALLS) == calls

@@ -5,6 +5,7 @@ import itertools
 import json
 import signal
 import sys
+import threading
 import warnings
 from pathlib import Path
 
@@ -57,7 +58,7 @@ def test_no_exception_at_any_line_of_the_swap_loses_a_weight():
     for line in itertools.count():
         arrived, _ = interrupted_at(
             line,
-            ("stand_ins.py", "plain/state.py"),
+            ("stand_ins.py", "snapshot.py"),
             interrupt,
             lambda: stand_ins.replaced(model, (), lambda t: t.to("meta"), lambda _: None),
         )
@@ -72,7 +73,8 @@ def test_no_exception_at_any_line_of_the_swap_loses_a_weight():
 def test_ctrl_c_is_never_swallowed_and_leaves_the_model_whole():
     model, batch = perceptron(2, width=16)
     plan, plain = planned_midway(model, batch)
-    files = ("stand_ins.py", "state.py", "watching.py", "recorder.py", "applying.py", "guard.py")
+    files = ("stand_ins.py", "snapshot.py", "traced_pass.py", "recorder.py", "applying.py")
+    files += ("guard/__init__.py",)
     default = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         for line in itertools.count(0, 97):
@@ -91,6 +93,28 @@ def test_ctrl_c_is_never_swallowed_and_leaves_the_model_whole():
         signal.signal(signal.SIGINT, default)
     assert line > 5000
     assert peak(model, batch) <= plan.limit
+
+
+@pytest.mark.parametrize("reads_data", [False, True])
+def test_another_thread_never_sees_a_stand_in(reads_data):
+    model = nn.Sequential(*perceptron(2)[0], nn.BatchNorm1d(64))
+    real, seen = model.state_dict(keep_vars=True), []
+
+    def look():
+        now = model.state_dict(keep_vars=True)
+        is_real = all(now[name] is real[name] for name in real)
+        seen.append(is_real and model[0][0].weight is real["0.0.weight"])
+
+    def loss(output):
+        (thread := threading.Thread(target=look)).start()
+        thread.join()
+        look()
+        return output.sum() * (output.sum().item() if reads_data else 1)
+
+    kt.checkpoint(model, torch.randn(512, 64), peak="min", loss=loss)
+    assert seen[-2:] == [True, False]
+    assert all(seen[::2])
+    assert all(type(module._parameters) is dict for module in model.modules())
 
 
 def test_a_trace_on_data_undoes_what_the_model_writes():
@@ -162,7 +186,8 @@ def test_a_stored_plan_of_version_2(tmp_path):
     with warnings.catch_warnings(action="error"):
         assert kt.measure_peak(lambda: [model(batch), model(batch)]) <= plan.limit
     knaplab.write(plan, tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(SAMPLE.read_text())
+    upgraded = json.loads(SAMPLE.read_text()) | {"version": 3, "chunks": None, "tiles": []}
+    assert json.loads((tmp_path / "again.json").read_text()) == upgraded
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,6 @@
 import copy
 import random
 import threading
-import warnings
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -17,23 +15,18 @@ from torch import nn
 
 import knaplab.pytorch as kt
 from knaplab import OutOfMemory
-from knaplab.pytorch.small_models import build
-from tests.pytorch.training import assert_trains_alike, peak, perceptron, planned_midway, train
+from tests.pytorch.training import (
+    assert_trains_alike,
+    peak,
+    perceptron,
+    planned_midway,
+    small,
+    told,
+    train,
+)
 
-small = partial(build, width=64, batch=2, tokens=96, layers=4)
 bfloat16 = partial(torch.autocast, "cpu", torch.bfloat16)
 pytestmark = pytest.mark.filterwarnings("error:.*(planned|may not hold)")
-
-
-@contextmanager
-def told(*patterns):
-    """Exactly these warnings, in this order."""
-    with warnings.catch_warnings(trace=True, action="always") as caught:
-        yield
-    ours = [str(each.message) for each in caught if "knaplab" in each.filename]
-    assert len(ours) == len(patterns), ours
-    for message, pattern in zip(ours, patterns, strict=True):
-        assert pytest.RaisesExc(match=pattern).matches(Exception(message)), message
 
 
 class Net(nn.Module):
@@ -210,7 +203,7 @@ def test_more_work_that_no_argument_shows_is_told_before_the_backward_pass():
     model, batch = Net(), torch.randn(512, 64)
     planned_midway(model, batch)
     model.loops = 3
-    with told("more elements than in the traced step"):
+    with told("inputs are larger than in the traced step"):
         model(batch)
 
 

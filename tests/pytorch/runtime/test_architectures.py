@@ -12,7 +12,7 @@ import knaplab.pytorch as kt
 from knaplab.pytorch.measuring import peak_of
 from tests.pytorch.ranks import on_two_ranks
 from tests.pytorch.runtime.models import assert_agrees, assert_holds
-from tests.pytorch.test_loops import distilgpt2
+from tests.pytorch.training import distilgpt2
 
 pytestmark = pytest.mark.filterwarnings("error:.*(planned|may not hold)")
 

@@ -13,9 +13,8 @@ import knaplab
 import knaplab.pytorch as kt
 from knaplab import InvalidProblem, OutOfMemory
 from knaplab.peak.checkpoints.plan import read_plan
-from tests.pytorch.guard.test_limits import told
 from tests.pytorch.runtime.models import SAMPLE, assert_agrees, assert_holds, gpt, lowest, shifted
-from tests.pytorch.training import peak
+from tests.pytorch.training import peak, told
 
 pytestmark = [
     pytest.mark.filterwarnings("error:.*(planned|may not hold)"),

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import knaplab.pytorch as kt
-from tests.pytorch.guard.test_limits import told
 from tests.pytorch.runtime.models import SAMPLE, gpt
+from tests.pytorch.training import told
 
 
 @pytest.fixture

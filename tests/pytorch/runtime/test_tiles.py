@@ -10,9 +10,8 @@ from torch.nn import functional as F
 
 import knaplab.pytorch as kt
 from knaplab.pytorch.trace.row_independence import Unproved, prove
-from tests.pytorch.guard.test_limits import told
 from tests.pytorch.runtime.models import assert_agrees, assert_holds, gpt, lowest
-from tests.pytorch.training import peak, perceptron, train
+from tests.pytorch.training import peak, perceptron, told, train
 
 pytestmark = pytest.mark.usefixtures("few_counts")
 OUTSIDE = nn.Parameter(torch.ones(8))
