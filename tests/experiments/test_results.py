@@ -147,6 +147,15 @@ def test_stored_runs_open_with_what_they_have(path, tmp_path):
     assert b"To repeat it" in report(results)
 
 
+def test_stored_plans_and_a_functions_source_open_whole(tmp_path):
+    path = SAMPLES / "runs_with_a_function.json"
+    results = read_runs(path)
+    assert [run.solution.saved for run in results] == [(0,), (0,), (1, 2)]
+    assert "import math\n\ndef by_ratio(memory, runtime, budget):" in results.code()
+    write(results, tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(path.read_text())
+
+
 def test_a_problem_that_a_file_lacks_is_not_made_up(tmp_path):
     results = read_runs(SAMPLES / "runs_of_the_race_tab.json")
     assert (results[0].solution, results[0].within_budget) == (None, True)

@@ -1,9 +1,9 @@
-"""The choices worth considering for each call of a block, with what each costs and holds.
+"""The candidate choices for each call of a block, with the time and the memory of each.
 
 Calls nest: the first to run forward is the last to run backward. So each call has a *window*, its
 part of both passes, in which every earlier call adds only the bytes that it holds in between. A
 plan fits if, for each call, those bytes and the peak of its own window are within the limit.
-Memory is counted from the step with every block checkpointed.
+Memory is counted relative to the step with every block checkpointed.
 """
 
 from collections import defaultdict
@@ -50,10 +50,10 @@ class _Window(NamedTuple):
     """How a call's choices change its window, as intervals that each add or take away a value.
 
     Row 0 is no checkpoint, and each further row an item. Column ``between`` stands for all the
-    points between the two passes. ``values`` are places in `amounts_of`.
+    positions between the two passes. ``values`` are indices in `amounts_of`.
     """
 
-    timeline: Integers
+    positions: Integers
     between: int
     rows: int
     starts: Integers
@@ -63,17 +63,18 @@ class _Window(NamedTuple):
 
 
 def candidates_of(trace: Trace, loop: Loop) -> list[Candidates]:
+    """Return the candidates of each call, in order."""
     structure, prices = trace.structure, PRICES[trace.structure.device]
-    base = simulate(trace, everything(structure), loop).total
-    values, times, menus = amounts_of(trace), kernel_times(trace), []
+    base = simulate(trace, all_checkpointed(structure), loop).total
+    values, times, candidates = amounts_of(trace), kernel_times(trace), []
     spans = timeline_of(structure).spans
     used = {call.block for call in structure.calls if call.replay >= 0}
     for call, span, window in zip(structure.calls, spans, _windows(structure), strict=True):
-        level = base[window.timeline]
+        level = base[window.positions]
         level[window.between] = 0
         if not structure.blocks[call.block].can_checkpoint:
             nothing = np.zeros(1, np.int64)
-            menus.append(Candidates([Keep()], nothing, nothing, level.max(keepdims=True), []))
+            candidates.append(Candidates([Keep()], nothing, nothing, level.max(keepdims=True), []))
             continue
         steps = np.zeros(window.rows * (len(level) + 1), np.int64)
         amounts = window.signs * values[window.values]
@@ -82,7 +83,7 @@ def candidates_of(trace: Trace, loop: Loop) -> list[Candidates]:
         changes = steps.cumsum().reshape(window.rows, -1)[:, :-1]
         held = changes[1:, window.between].tolist()
         spared = [int(times[item.operations].sum()) for item in span.items.values()]
-        repeated = slice(call.start, call.start + len(span.slots))
+        repeated = slice(call.start, call.start + len(span.recomputation))
         dispatches = int(structure.dispatches[repeated].sum())
         call_times = CallTimes(
             1 + int(times[repeated].sum()) + prices.dispatch * dispatches,
@@ -98,13 +99,13 @@ def candidates_of(trace: Trace, loop: Loop) -> list[Candidates]:
         if call.block not in used:
             # Its saves may outlive the step, which no window shows, and its checkpoint is free.
             window_peak[0] = simulate(trace, [Keep()] * len(structure.blocks), loop).peak
-        menus.append(
+        candidates.append(
             Candidates(choices, time, profiles[:, window.between], window_peak, items, is_complete)
         )
-    return menus
+    return candidates
 
 
-def everything(structure: Structure) -> list[Choice]:
+def all_checkpointed(structure: Structure) -> list[Choice]:
     """A full checkpoint of each block that can have one."""
     return [Recompute() if block.can_checkpoint else Keep() for block in structure.blocks]
 
@@ -115,7 +116,7 @@ def _worth_considering(
 ) -> tuple[list[Choice], Integers, np.ndarray, bool]:
     """No checkpoint, a full one, and the knapsack's answer for every budget.
 
-    With them come their prices, each checkpoint's items as 0 and 1, and whether none is missing.
+    Also return their prices, each checkpoint's items as 0 and 1, and whether the list is complete.
     """
     curve = frontier(Problem(held, [time for _, time in times.spared], 0), max_points=_MOST_SUBSETS)
     plans = [curve._points.plan(position) for position in range(len(curve))]
@@ -129,15 +130,15 @@ def _worth_considering(
 @lru_cache(maxsize=32)
 def _windows(structure: Structure) -> list[_Window]:
     timeline = timeline_of(structure)
-    spans, (dies, _) = timeline.spans, deaths_and_extras(timeline, everything(structure))
+    spans, (dies, _) = timeline.spans, deaths_and_extras(timeline, all_checkpointed(structure))
     forward = [0, *(span.first for span in spans[1:]), timeline.backward_start]
     backward = [timeline.backward_start]  # From the last call to the first.
     for span, later in zip(spans[-2::-1], spans[:0:-1], strict=True):
-        begins = min(later.done, span.slots.start) if span.slots else later.done
+        begins = min(later.done, span.recomputation.start) if span.recomputation else later.done
         backward.append(max(begins, backward[-1]))
     backward = [timeline.count, *backward[::-1]]
 
-    # Until when anything could hold each tensor, by the call that would.
+    # For each tensor, the calls that could hold it, and until when.
     full = [Recompute().footprint(timeline, number) for number in range(len(spans))]
     holders: defaultdict[int, dict[int, int]] = defaultdict(dict)
     for number in (OUTSIDE, *range(len(spans))):
@@ -166,7 +167,7 @@ def _windows(structure: Structure) -> list[_Window]:
 def _folded(
     intervals: Integers, rows: int, first: int, leaves: int, returns: int, last: int
 ) -> _Window:
-    """Fold the points from ``leaves`` to ``returns`` into one, erring towards more memory."""
+    """Fold the positions from ``leaves`` to ``returns`` into one, rounding memory up."""
     row, start, stop, values, signs = intervals[intervals[:, 1] < intervals[:, 2]].T
     between, width = leaves - first, leaves - first + 1 + last - returns
 
@@ -175,7 +176,7 @@ def _folded(
         return np.where(at <= leaves, at - first, inside).clip(0, width)
 
     starts, stops = local(start, signs < 0), local(stop, signs > 0)
-    timeline = np.concatenate([np.arange(first, leaves), [0], np.arange(returns, last)])
+    positions = np.concatenate([np.arange(first, leaves), [0], np.arange(returns, last)])
     offset = row * (width + 1)
     stops = np.maximum(starts, stops)
-    return _Window(timeline, between, rows, offset + starts, offset + stops, values, signs)
+    return _Window(positions, between, rows, offset + starts, offset + stops, values, signs)

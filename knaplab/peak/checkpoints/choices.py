@@ -1,8 +1,7 @@
-"""What can be done with a block. Each kind of choice gives its own memory and its own price.
+"""What a plan can choose: how each block is checkpointed, and what is split into chunks or tiles.
 
-The simulation and the menus work from these alone, so a new kind of choice is a new class here.
-
-Chunks and tiles: what a plan splits into pieces, and what a model allows it to.
+Each kind of `Choice` gives its own memory (``footprint``) and time (``price``), which is all that
+the simulation and the search need. A new kind is a class here, offered in `candidates`.
 """
 
 from dataclasses import dataclass
@@ -17,9 +16,9 @@ class Footprint(NamedTuple):
     Attributes
     ----------
     holds
-        The tensors of the forward pass that it keeps alive, and the point until which it does.
+        The tensors of the forward pass that it keeps alive, each until a position.
     extras
-        The memory that it adds, as a start, a stop and a place in `amounts_of`.
+        The memory that it adds, as a start, a stop and an index in `amounts_of`.
     """
 
     holds: dict[int, int]
@@ -27,7 +26,7 @@ class Footprint(NamedTuple):
 
 
 class CallTimes(NamedTuple):
-    """Nanoseconds: to run a call again, to be selective in it, and what each item spares."""
+    """Nanoseconds: to recompute a call, a selective policy's overhead, and each item's saving."""
 
     again: int
     policy: int
@@ -42,7 +41,7 @@ class Keep:
         return Footprint(timeline.saves(timeline.structure.saver == number), set())
 
     def repeated(self, timeline: Timeline, number: int) -> list[int]:
-        """The moments that run twice."""
+        """The operations that run twice."""
         return []
 
     def price(self, times: CallTimes) -> int:
@@ -57,32 +56,30 @@ class Recompute:
 
     def footprint(self, timeline: Timeline, number: int) -> Footprint:
         structure, span = timeline.structure, timeline.spans[number]
-        call, remade = structure.calls[number], dict(span.remade)
+        call, copies = structure.calls[number], dict(span.copies)
         # A checkpoint drops only what its own call made.
         is_older = structure.born[structure.saved] < call.start
         holds = timeline.saves((structure.saver == number) & is_older)
         holds |= dict.fromkeys(call.inputs, span.done)
         for item in (span.items[name] for name in self.saved if name in span.items):
             # A saved result takes the place of its copy. One with no copy stays to the end.
-            holds |= {t: remade.pop(t)[1] if t in remade else span.done for t in item.tensors}
+            holds |= {t: copies.pop(t)[1] if t in copies else span.done for t in item.tensors}
         overhead = timeline.overheads + call.block
-        extras = {(span.first, span.done, overhead), (span.slots.start, span.slots.stop, overhead)}
-        extras |= {(born, dies, tensor) for tensor, (born, dies) in remade.items()}
+        extras = {
+            (span.first, span.done, overhead),
+            (span.recomputation.start, span.recomputation.stop, overhead),
+        }
+        extras |= {(born, dies, tensor) for tensor, (born, dies) in copies.items()}
         for operation in self.repeated(timeline, number):
-            slot = span.slots[operation - call.start]
-            extras.add((slot, slot + 1, timeline.workspaces + operation))
+            position = span.recomputation[operation - call.start]
+            extras.add((position, position + 1, timeline.workspaces + operation))
         return Footprint(holds, extras)
 
     def repeated(self, timeline: Timeline, number: int) -> list[int]:
         start, span = timeline.structure.calls[number].start, timeline.spans[number]
-        spared = {
-            m for name in self.saved if name in span.items for m in span.items[name].operations
-        }
-        return [
-            operation
-            for operation in range(start, start + len(span.slots))
-            if operation not in spared
-        ]
+        items = [span.items[name] for name in self.saved if name in span.items]
+        spared = {operation for item in items for operation in item.operations}
+        return sorted(set(range(start, start + len(span.recomputation))) - spared)
 
     def price(self, times: CallTimes) -> int:
         spared = sum(time for name, time in times.spared if name in self.saved)
@@ -108,7 +105,7 @@ class Chunks(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    """Some ``parts`` of a block run in so many ``pieces`` each. "" names the whole block."""
+    """Some ``parts`` of a block run in ``pieces`` tiles each. "" names the whole block."""
 
     block: str
     parts: tuple[str, ...]
@@ -116,6 +113,8 @@ class Tiles(NamedTuple):
 
 
 class Splits(NamedTuple):
+    """All of a plan's chunks and tiles."""
+
     chunks: Chunks | None = None
     tiles: tuple[Tiles, ...] = ()
 
@@ -137,14 +136,14 @@ class Splits(NamedTuple):
 
 
 class Splittable(NamedTuple):
-    """What is proved to treat rows separately.
+    """The modules that are proved to treat rows independently, and so can be split.
 
     Attributes
     ----------
     head, rows
         The module that may make the logits, or "", and the rows that it is given.
     obstacle
-        What ruled out a likelier head, if anything did.
+        Why a more obvious head was ruled out, if one was.
     parts, part_rows
         For each block, the parts that are worth tiling. None is given fewer rows than this.
     """

@@ -1,7 +1,4 @@
-"""The search for one record's choices, and those choices as a plan or as a reason for none.
-
-From a record and a limit to a plan, with the margins that every plan leaves free.
-"""
+"""From a trace and a limit to a checkpoint plan, or to an error that says why none fits."""
 
 import itertools
 from collections.abc import Sequence
@@ -13,7 +10,7 @@ import numpy as np
 
 from knaplab.errors import OutOfMemory
 from knaplab.peak.checkpoints import selection
-from knaplab.peak.checkpoints.candidates import Candidates, candidates_of, everything
+from knaplab.peak.checkpoints.candidates import Candidates, all_checkpointed, candidates_of
 from knaplab.peak.checkpoints.choices import Choice, Keep, Recompute
 from knaplab.peak.checkpoints.device import Device
 from knaplab.peak.checkpoints.plan import BlockPlan, CheckpointPlan, Identity
@@ -23,20 +20,30 @@ from knaplab.peak.checkpoints.trace import ESTIMATED, ON_DATA, Trace
 from knaplab.problem import Problem, Status
 from knaplab.units import Integers, format_size
 
+_SCALARS, _SCALARS_PER_CALL = 2048, 128  # Bytes that no operator shows.
+KIND_WORDS = {
+    "gradient": "of gradients",
+    "saved": "of saved activations and outputs",
+    "recomputed": "of recomputed activations",
+    "temporary": "of temporaries",
+    "exchanged": "of FSDP2's gathered weights and buffers",
+}
+_PERCENT_FREE = {ON_DATA: 3, ESTIMATED: 1}  # The margin of a less certain trace.
+
 
 class Planner:
-    """One record in one loop, at any number of limits."""
+    """Plans the checkpoints of one trace in one training loop, for any number of limits."""
 
     def __init__(self, trace: Trace, loop: Loop) -> None:
         self.trace, self.loop, self._structure = trace, loop, trace.structure
         self.no_checkpoints: list[Choice] = [Keep()] * len(self._structure.blocks)
-        self.every_block = everything(self._structure)
+        self.every_block = all_checkpointed(self._structure)
         self.every_second_block = [
             c if n % 2 == 0 else Keep() for n, c in enumerate(self.every_block)
         ]
 
     @cached_property
-    def menus(self) -> list[Candidates]:
+    def candidates(self) -> list[Candidates]:
         return candidates_of(self.trace, self.loop) if self._structure.calls else []
 
     @cached_property
@@ -62,12 +69,14 @@ class Planner:
 
     @cached_property
     def lowest_choices(self) -> list[Choice]:
-        """Those with the lowest peak, which is never above that of every block."""
-        candidates = [self.no_checkpoints, self.every_block]
-        if self.menus and len({call.block for call in self._structure.calls}) == len(self.menus):
-            picks = selection.estimate(self.menus, selection.lowest_limit(self.menus))
-            candidates += [self._choices(picks)] if picks else []
-        return min(candidates, key=lambda choices: self.usage(choices).peak)
+        """The choices with the lowest peak, which is never above that of every block."""
+        tried = [self.no_checkpoints, self.every_block]
+        if self.candidates and len({call.block for call in self._structure.calls}) == len(
+            self.candidates
+        ):
+            picks = selection.estimate(self.candidates, selection.lowest_limit(self.candidates))
+            tried += [self._choices(picks)] if picks else []
+        return min(tried, key=lambda choices: self.usage(choices).peak)
 
     @cached_property
     def lowest_peak(self) -> int:
@@ -82,12 +91,12 @@ class Planner:
         if self.peak_without_checkpoints <= limit:
             return self.no_checkpoints
         blocks, aim = [call.block for call in self._structure.calls], limit
-        # The menus take calls to nest. Where a model's do not, the simulation has the last word.
-        for _ in range(3 if self.menus else 0):
+        # The search assumes that calls nest. They may not, so simulate its answer, and retry.
+        for _ in range(3 if self.candidates else 0):
             if quickly:
-                picks = selection.estimate(self.menus, aim)
+                picks = selection.estimate(self.candidates, aim)
             else:
-                picks = selection.choose(self.menus, blocks, aim)
+                picks = selection.choose(self.candidates, blocks, aim)
             if picks is None:
                 break
             choices = self._choices(picks)
@@ -102,12 +111,12 @@ class Planner:
             return True
         blocks = [call.block for call in self._structure.calls]
         picks = [pick for _, pick in self._picked(choices)]
-        return len(set(blocks)) == len(blocks) and selection.is_best(self.menus, picks, limit)
+        return len(set(blocks)) == len(blocks) and selection.is_best(self.candidates, picks, limit)
 
     def _choices(self, picks: selection.Picks) -> list[Choice]:
         choices = list(self.no_checkpoints)
-        for call, menu, pick in zip(self._structure.calls, self.menus, picks, strict=True):
-            choices[call.block] = menu.choices[pick]
+        for call, options, pick in zip(self._structure.calls, self.candidates, picks, strict=True):
+            choices[call.block] = options.choices[pick]
         return choices
 
     def recompute(self, choices: Sequence[Choice]) -> float:
@@ -121,11 +130,11 @@ class Planner:
 
     def seconds(self, choices: Sequence[Choice]) -> float:
         """An estimate of the time that some choices add to a step. The search minimises this."""
-        return sum(int(menu.time[pick]) for menu, pick in self._picked(choices)) / 1e9
+        return sum(int(options.time[pick]) for options, pick in self._picked(choices)) / 1e9
 
     def _picked(self, choices: Sequence[Choice]) -> list[tuple[Candidates, int]]:
-        calls = zip(self._structure.calls, self.menus, strict=True)
-        return [(menu, menu.choices.index(choices[call.block])) for call, menu in calls]
+        calls = zip(self._structure.calls, self.candidates, strict=True)
+        return [(options, options.choices.index(choices[call.block])) for call, options in calls]
 
     def plan(
         self,
@@ -137,7 +146,7 @@ class Planner:
         notes: Sequence[str] = (),
     ) -> CheckpointPlan:
         trace, structure, peak = self.trace, self._structure, self.usage(choices).peak
-        held = sum(int(menu.held[pick]) for menu, pick in self._picked(choices))
+        held = sum(int(options.held[pick]) for options, pick in self._picked(choices))
         return CheckpointPlan(
             title=trace.title,
             blocks=self._block_plans(choices),
@@ -160,19 +169,16 @@ class Planner:
         )
 
     def kept(self, plan: CheckpointPlan) -> CheckpointPlan:
-        """Another record's plan, with its checkpoints as they are and its figures for this one."""
+        """Keep the checkpoints of another trace's plan, and predict their peak for this trace."""
         offered: list[set[str]] = [set() for _ in plan.blocks]
-        for call, span in zip(
-            self._structure.calls, timeline_of(self._structure).spans, strict=True
-        ):
+        structure = self._structure
+        for call, span in zip(structure.calls, timeline_of(structure).spans, strict=True):
             offered[call.block].update(span.items)
         choices: list[Choice] = [
             Recompute(tuple(name for name in map(item_name, chosen.saved) if name in names))
             if chosen.checkpoint and block.can_checkpoint
             else Keep()
-            for chosen, block, names in zip(
-                plan.blocks, self._structure.blocks, offered, strict=True
-            )
+            for chosen, block, names in zip(plan.blocks, structure.blocks, offered, strict=True)
         ]
         return replace(
             plan,
@@ -195,16 +201,16 @@ class Planner:
         )
 
     def _knapsack(self, budget: int) -> Problem:
-        """Each costly operation is an item, and so is all the rest of each block."""
+        """The plan as a knapsack: an item for each costly operation, and for each block's rest."""
         rows = []
-        for call, menu in zip(self._structure.calls, self.menus, strict=True):
+        for call, options in zip(self._structure.calls, self.candidates, strict=True):
             path = self._structure.blocks[call.block].path
-            for name, held, spared in menu.items:
+            for name, held, spared in options.items:
                 module, _, op = name.rpartition(":")
                 rows.append((held, spared, f"{path}.{module}".rstrip("."), op))
-            if len(menu.choices) > 1:
-                held = int(menu.held[0]) - sum(held for _, held, _ in menu.items)
-                spared = int(menu.time[1]) - sum(spared for _, _, spared in menu.items)
+            if len(options.choices) > 1:
+                held = int(options.held[0]) - sum(held for _, held, _ in options.items)
+                spared = int(options.time[1]) - sum(spared for _, _, spared in options.items)
                 rows.append((max(held, 0), spared, path, "the rest"))
         memory, runtime, modules, ops = zip(*rows, strict=True) if rows else ((),) * 4
         return Problem(
@@ -235,22 +241,20 @@ class Planner:
         return f"{words}. The largest single tensor is {format_size(size[largest])}, from {source}."
 
     def out_of_memory(self, asked: str, needed: int, device: Device | None) -> OutOfMemory:
-        """``needed`` is the least peak limit that would succeed."""
-        helps = ["use a smaller batch or shorter sequences"]
-        freed = (
-            self.lowest_peak - Planner(self.trace, self.loop._replace(accumulate=False)).lowest_peak
-        )
-        if freed > 0.01 * needed:
-            helps.append(
+        """The error for a limit that is too low. ``needed`` is the least that would succeed."""
+        remedies = ["use a smaller batch or shorter sequences"]
+        without_accumulation = Planner(self.trace, self.loop._replace(accumulate=False))
+        if (freed := self.lowest_peak - without_accumulation.lowest_peak) > 0.01 * needed:
+            remedies.append(
                 f"do without gradient accumulation (accumulate=False), to free {format_size(freed)}"
             )
         if self.trace.gradient_bytes > needed / 4:
-            helps.append("train fewer parameters, as LoRA does")
+            remedies.append("train fewer parameters, as LoRA does")
         if not any(block.can_checkpoint for block in self._structure.blocks):
-            helps.append("name modules to checkpoint with blocks=, as none were found")
+            remedies.append("name modules to checkpoint with blocks=, as none were found")
         beside = ""
         if device:
-            helps.append("use an optimizer with less state, or shard the model with FSDP2")
+            remedies.append("use an optimizer with less state, or shard the model with FSDP2")
             beside = (
                 f" Beside it the device holds {format_size(device.weights)} of weights, "
                 f"{format_size(device.optimizer_state)} of optimizer state and a reserve of "
@@ -260,25 +264,12 @@ class Planner:
         return OutOfMemory(
             f"No plan fits {asked}. The lowest peak is {format_size(needed)} ({needed:,} bytes): "
             f"{self.what_fills(self.lowest_choices)}{beside} "
-            f"Raise the limit, or {'; or '.join(helps)}."
+            f"Raise the limit, or {'; or '.join(remedies)}."
         )
 
 
-KIND_WORDS = {
-    "gradient": "of gradients",
-    "saved": "of saved activations and outputs",
-    "recomputed": "of recomputed activations",
-    "temporary": "of temporaries",
-    "exchanged": "of FSDP2's gathered weights and buffers",
-}
-
-
-_SCALARS, _SCALARS_PER_CALL = 2048, 128  # Bytes that no operator shows.
-_PERCENT_FREE = {ON_DATA: 3, ESTIMATED: 1}  # Where a record is less sure.
-
-
 class Margin(NamedTuple):
-    """A predicted peak may take ``percent`` of a limit, less ``spare`` bytes."""
+    """The safety margin: a predicted peak may take ``percent`` of a limit, less ``spare``."""
 
     percent: int
     spare: int
@@ -293,7 +284,7 @@ class Margin(NamedTuple):
 def margin_of(planner: Planner) -> Margin:
     trace = planner.trace
     spare = _SCALARS + _SCALARS_PER_CALL * len(trace.structure.calls)
-    if planner.loop.shards > 1:  # A collective may hold one more block's weights, at any moment.
+    if planner.loop.shards > 1:  # A collective may hold one more block's weights, at any time.
         owners = trace.structure.resident_block
         spare += int(np.bincount(owners + 1, trace.sizes.resident)[1:].max(initial=0))
     return Margin(100 - sum(_PERCENT_FREE.get(note, 0) for note in trace.notes), spare)

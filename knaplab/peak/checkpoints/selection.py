@@ -1,4 +1,4 @@
-"""One choice from each menu, for the least time within a limit: a multiple-choice knapsack.
+"""One candidate for each call, for the least time within a limit: a multiple-choice knapsack.
 
 Its constraints nest, so a list of undominated (bytes held, time) states solves it call by call.
 Where that list grows too long, or a block that runs twice needs one choice for both, SciPy's
@@ -19,15 +19,16 @@ Picks = list[int]
 _BEAM, _MOST_STATES, _RATES, _MOST_NODES = 24, 20_000, 24, 2000
 
 
-def lowest_limit(menus: Sequence[Candidates]) -> int:
+def lowest_limit(candidates: Sequence[Candidates]) -> int:
     """The least limit that some choices fit."""
-    low, high = 0, sum(int(np.abs(menu.held).max() + menu.window_peak.max()) for menu in menus)
-    options = [
-        sorted(zip(menu.held.tolist(), menu.window_peak.tolist(), strict=True)) for menu in menus
+    low, high = 0, sum(int(np.abs(call.held).max() + call.window_peak.max()) for call in candidates)
+    by_held = [
+        sorted(zip(call.held.tolist(), call.window_peak.tolist(), strict=True))
+        for call in candidates
     ]
 
     def fits(limit: int) -> bool:
-        for listed in options:
+        for listed in by_held:
             least = next((held for held, peak in listed if peak <= limit), None)
             if least is None:
                 return False
@@ -40,96 +41,90 @@ def lowest_limit(menus: Sequence[Candidates]) -> int:
     return low
 
 
-def choose(menus: Sequence[Candidates], blocks: Sequence[int], limit: int) -> Picks | None:
-    """Return each call's place in its menu, or None if nothing fits."""
+def choose(candidates: Sequence[Candidates], blocks: Sequence[int], limit: int) -> Picks | None:
+    """Return the index of each call's chosen candidate, or None if nothing fits."""
     if len(set(blocks)) < len(blocks):
-        return _by_ilp(menus, blocks, limit)
-    picks, is_exact = _by_states(menus, limit)
+        return _by_ilp(candidates, blocks, limit)
+    picks, is_exact = _by_states(candidates, limit)
     if picks and not is_exact:
-        rival = _by_ilp(menus, blocks, limit)
-        picks = rival if rival and _time(menus, rival) < _time(menus, picks) else picks
+        rival = _by_ilp(candidates, blocks, limit)
+        picks = rival if rival and _time(candidates, rival) < _time(candidates, picks) else picks
     return picks
 
 
-def is_best(menus: Sequence[Candidates], picks: Picks, limit: int) -> bool:
+def is_best(candidates: Sequence[Candidates], picks: Picks, limit: int) -> bool:
     """Whether it is proved that no choice of checkpoints within the limit is quicker.
 
-    A menu holds the quickest set of items for any bytes held, but another set might have a lower
-    window peak. None has a lower one than saving nothing, so a search with that peak gives a bound.
+    The candidates have the quickest set of items for any bytes held, but another set might have a
+    lower window peak. None is below that of saving nothing, so a search with that gives a bound.
     """
-    if not all(menu.is_complete for menu in menus):
+    if not all(call.is_complete for call in candidates):
         return False
-    relaxed = [
-        menu._replace(
-            window_peak=np.append(
-                menu.window_peak[:1], menu.window_peak[1:2].repeat(len(menu.window_peak) - 1)
-            )
-        )
-        for menu in menus
-    ]
-    quicker, is_exact = _LagrangianSearch(relaxed, limit).run(
-        _time(menus, picks) - 0.5, _MOST_STATES
-    )
+    relaxed = [each._replace(window_peak=each.window_peak.copy()) for each in candidates]
+    for each in relaxed:
+        each.window_peak[2:] = each.window_peak[1:2]
+    to_beat = _time(candidates, picks) - 0.5
+    quicker, is_exact = _LagrangianSearch(relaxed, limit).run(to_beat, _MOST_STATES)
     return quicker is None and is_exact
 
 
-def estimate(menus: Sequence[Candidates], limit: int) -> Picks | None:
+def estimate(candidates: Sequence[Candidates], limit: int) -> Picks | None:
     """Good choices, quickly, for a chart of many limits."""
-    return _LagrangianSearch(menus, limit).run(math.inf, _BEAM)[0]
+    return _LagrangianSearch(candidates, limit).run(math.inf, _BEAM)[0]
 
 
-def _time(menus: Sequence[Candidates], picks: Picks) -> int:
-    return sum(int(menu.time[pick]) for menu, pick in zip(menus, picks, strict=True))
+def _time(candidates: Sequence[Candidates], picks: Picks) -> int:
+    return sum(int(call.time[pick]) for call, pick in zip(candidates, picks, strict=True))
 
 
-def _fits(menus: Sequence[Candidates], picks: Picks, limit: int) -> bool:
-    for menu, pick in zip(menus, picks, strict=True):
-        if menu.window_peak[pick] > limit:
+def _fits(candidates: Sequence[Candidates], picks: Picks, limit: int) -> bool:
+    for call, pick in zip(candidates, picks, strict=True):
+        if call.window_peak[pick] > limit:
             return False
-        limit -= int(menu.held[pick])
+        limit -= int(call.held[pick])
     return True
 
 
-def _by_states(menus: Sequence[Candidates], limit: int) -> tuple[Picks | None, bool]:
+def _by_states(candidates: Sequence[Candidates], limit: int) -> tuple[Picks | None, bool]:
     """A narrow search finds a good plan, whose time then prunes the full one."""
-    search = _LagrangianSearch(menus, limit)
+    search = _LagrangianSearch(candidates, limit)
     good, is_exact = search.run(math.inf, _BEAM)
     if good is None or is_exact:
         return good, True
-    better, is_exact = search.run(_time(menus, good) - 0.5, _MOST_STATES)
+    better, is_exact = search.run(_time(candidates, good) - 0.5, _MOST_STATES)
     return better or good, is_exact
 
 
 class _LagrangianSearch:
     """Dynamic programming over the calls, pruned by a few Lagrangian bounds."""
 
-    def __init__(self, menus: Sequence[Candidates], limit: int) -> None:
-        self.menus, self.limit = menus, limit
-        self.rates = _rates(menus)
+    def __init__(self, candidates: Sequence[Candidates], limit: int) -> None:
+        self.candidates, self.limit = candidates, limit
+        self.rates = _rates(candidates)
         # For the calls from each one on: the most that earlier ones may hold, and at each rate
         # the least time that they add, less the rate times what earlier ones hold.
         self.rooms, self.ahead = [math.inf], [np.where(self.rates == 0, 0, -math.inf)]
-        for menu in reversed(menus):
+        for call in reversed(candidates):
             self.rooms.insert(
-                0, np.minimum(limit - menu.window_peak, self.rooms[0] - menu.held).max()
+                0, np.minimum(limit - call.window_peak, self.rooms[0] - call.held).max()
             )
-            passed_on = (menu.time + np.outer(self.rates, menu.held)).min(axis=1) + self.ahead[0]
-            own = (menu.time + np.outer(self.rates, menu.window_peak - limit)).min(axis=1)
+            passed_on = (call.time + np.outer(self.rates, call.held)).min(axis=1) + self.ahead[0]
+            own = (call.time + np.outer(self.rates, call.window_peak - limit)).min(axis=1)
             self.ahead.insert(0, np.maximum(own, passed_on))
 
     def run(self, to_beat: float, width: int) -> tuple[Picks | None, bool]:
         """Return the best choices that beat a time, and whether no state had to be dropped."""
         held, time, links, is_exact = np.zeros(1, np.int64), np.zeros(1, np.int64), [], True
-        for menu, room, ahead in zip(self.menus, self.rooms[1:], self.ahead[1:], strict=True):
-            fits = (held[:, None] + menu.window_peak <= self.limit) & (
-                held[:, None] + menu.held <= room
+        for call, room, ahead in zip(self.candidates, self.rooms[1:], self.ahead[1:], strict=True):
+            fits = (held[:, None] + call.window_peak <= self.limit) & (
+                held[:, None] + call.held <= room
             )
             # One rate's bound is quick to apply to every pair, and spares sorting most of them.
             rate = int((held[0] * self.rates + ahead).argmax())
             price = self.rates[rate]
-            least = (time + price * held + ahead[rate])[:, None] + (menu.time + price * menu.held)
+            least = (time + price * held + ahead[rate])[:, None] + (call.time + price * call.held)
             parent, pick = (fits & (least * (1 - 1e-9) <= to_beat)).nonzero()
-            held, time = held[parent] + menu.held[pick], time[parent] + menu.time[pick]
+            held, time = held[parent] + call.held[pick], time[parent] + call.time[pick]
             kept = _undominated(held, time)
             bound = time[kept] + (held[kept, None] * self.rates + ahead).max(axis=1)
             is_open = bound * (1 - 1e-12) <= to_beat
@@ -155,12 +150,11 @@ def _undominated(held: np.ndarray, time: np.ndarray) -> np.ndarray:
     return np.concatenate((kept[:-1][held[kept[:-1]] < held[kept[1:]]], kept[-1:]))
 
 
-def _rates(menus: Sequence[Candidates]) -> np.ndarray:
-    """Nanoseconds for a byte: the slopes of the menus' lower convex hulls, at which bounds bind."""
+def _rates(candidates: Sequence[Candidates]) -> np.ndarray:
+    """Nanoseconds for a byte: the slopes of the candidates' lower convex hulls."""
     slopes = {0.0}
-    for held, time in {
-        m.held.tobytes() + m.time.tobytes(): (m.held, m.time) for m in menus
-    }.values():
+    distinct = {c.held.tobytes() + c.time.tobytes(): (c.held, c.time) for c in candidates}
+    for held, time in distinct.values():
         here = int(np.lexsort((time, held))[0])
         while (further := np.flatnonzero((held > held[here]) & (time < time[here]))).size:
             gains = (time[here] - time[further]) / (held[further] - held[here])
@@ -170,20 +164,20 @@ def _rates(menus: Sequence[Candidates]) -> np.ndarray:
     return np.unique(ordered[np.linspace(0, len(ordered) - 1, _RATES).round().astype(int)])
 
 
-def _by_ilp(menus: Sequence[Candidates], blocks: Sequence[int], limit: int) -> Picks | None:
-    """A variable for each block and each choice that all of its calls offer."""
+def _by_ilp(candidates: Sequence[Candidates], blocks: Sequence[int], limit: int) -> Picks | None:
+    """Integer programming, with a variable for each block and choice that all its calls offer."""
     offered: dict[int, list[object]] = {}
-    for menu, block in zip(menus, blocks, strict=True):
-        offered[block] = [each for each in offered.get(block, menu.choices) if each in menu.choices]
+    for call, block in zip(candidates, blocks, strict=True):
+        offered[block] = [each for each in offered.get(block, call.choices) if each in call.choices]
     columns = [(block, choice) for block, choices in offered.items() for choice in choices]
     owners = np.array([block for block, _ in columns])
     time, held, rows, places = np.zeros(len(columns)), np.zeros(len(columns)), [], []
-    for menu, block in zip(menus, blocks, strict=True):
+    for call, block in zip(candidates, blocks, strict=True):
         mine, peak = owners == block, held.copy()
-        places.append([menu.choices.index(choice) for choice in offered[block]])  # type: ignore[arg-type]
-        peak[mine] += menu.window_peak[places[-1]]
-        time[mine] += menu.time[places[-1]]
-        held[mine] += menu.held[places[-1]]
+        places.append([call.choices.index(choice) for choice in offered[block]])  # type: ignore[arg-type]
+        peak[mine] += call.window_peak[places[-1]]
+        time[mine] += call.time[places[-1]]
+        held[mine] += call.held[places[-1]]
         rows.append(peak / max(limit, 1))
     exactly_one = [sign * (owners == block) for block in offered for sign in (1.0, -1.0)]
     for ceiling in (1.0, 1 - 1e-5):  # HiGHS's tolerance can let a plan a few bytes over through.
@@ -197,6 +191,6 @@ def _by_ilp(menus: Sequence[Candidates], blocks: Sequence[int], limit: int) -> P
         picks = [
             own[found[owners == block].argmax()] for own, block in zip(places, blocks, strict=True)
         ]
-        if _fits(menus, picks, limit):
+        if _fits(candidates, picks, limit):
             return picks
     return None

@@ -1,4 +1,4 @@
-"""The memory in use at each point of a step, given a choice for each block."""
+"""The memory in use at each position of a step's timeline, given a choice for each block."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -13,14 +13,14 @@ from knaplab.units import Integers
 
 
 class Loop(NamedTuple):
-    """The loop around a step.
+    """The training loop around a step.
 
     Attributes
     ----------
     accumulate
         Whether gradients accumulate over several steps.
     passes
-        The forward passes before each backward pass. A record holds them all.
+        The forward passes before each backward pass. A trace holds them all.
     shards, is_unsynced, stays_gathered
         FSDP2's number of devices, and whether it keeps whole gradients, and whole weights.
     """
@@ -33,7 +33,7 @@ class Loop(NamedTuple):
 
 
 class Usage(NamedTuple):
-    """The bytes of each kind at each point, and when each tensor is freed."""
+    """The bytes of each kind at each position, and when each tensor is freed."""
 
     timeline: Timeline
     kinds: dict[str, Integers]
@@ -50,13 +50,13 @@ class Usage(NamedTuple):
 
 
 def simulate(trace: Trace, choices: Sequence[Choice], loop: Loop) -> Usage:
-    """Follow a step under a choice for each block."""
+    """Simulate a step's memory under a choice for each block."""
     structure, sizes, timeline = trace.structure, trace.sizes, timeline_of(trace.structure)
     dies, extras = deaths_and_extras(timeline, choices)
     starts, stops, places = extras.T
     amounts = amounts_of(trace)[places]
     is_scratch = (timeline.workspaces <= places) & (places < timeline.overheads)
-    recomputed = _Intervals(timeline.count).add(starts, stops, amounts * ~is_scratch).levels()
+    copies = _Intervals(timeline.count).add(starts, stops, amounts * ~is_scratch).levels()
     scratch = _Intervals(timeline.count).add(starts, stops, amounts * is_scratch).levels()
     scratch[timeline.of_operation[:-1]] += sizes.workspace
 
@@ -65,17 +65,17 @@ def simulate(trace: Trace, choices: Sequence[Choice], loop: Loop) -> Usage:
     gradients, exchange = _gradients(trace, timeline, loop, dies)
     is_saved = (timeline.born < timeline.backward_start) & (dies > timeline.backward_start)
     is_saved &= ~is_gradient  # A loss in chunks makes the head's gradient in the forward pass.
-    kinds = {"gradient": gradients}
-    for kind, mask in (("saved", is_saved), ("temporary", ~is_saved & ~is_gradient)):
-        kinds[kind] = (
-            _Intervals(timeline.count).add(timeline.born, dies, sizes.tensor * mask).levels()
-        )
-    kinds = {**kinds, "recomputed": recomputed, "temporary": kinds.pop("temporary") + scratch}
+    saved, temporary = (
+        _Intervals(timeline.count).add(timeline.born, dies, sizes.tensor * mask).levels()
+        for mask in (is_saved, ~is_saved & ~is_gradient)
+    )
+    temporary += scratch
     if loop.accumulate:
         # `out = model(batch)` keeps the last outputs until the new ones are made, and with them
         # all that was saved for a result that the loss does not use.
         outlives = is_saved & (dies >= timeline.count)
-        kinds["temporary"][: timeline.backward_start] += sizes.tensor[outlives].sum()
+        temporary[: timeline.backward_start] += sizes.tensor[outlives].sum()
+    kinds = {"gradient": gradients, "saved": saved, "recomputed": copies, "temporary": temporary}
     return Usage(timeline, kinds | exchange, dies)
 
 
@@ -124,16 +124,16 @@ def _gradients(
 
 
 def _call_at(timeline: Timeline, at: Integers) -> Integers:
-    """The call whose backward pass each point lies in."""
+    """The call whose backward pass each position lies in."""
     owner = np.full(len(at), OUTSIDE)
     for number, span in enumerate(timeline.spans):
-        if span.slots:
-            owner[(span.slots.start <= at) & (at <= span.done)] = number
+        if span.recomputation:
+            owner[(span.recomputation.start <= at) & (at <= span.done)] = number
     return owner
 
 
 def _exchanged(trace: Trace, timeline: Timeline, loop: Loop) -> Integers:
-    """FSDP2 with a group for each block and one for the rest, which stays gathered throughout."""
+    """FSDP2's memory, with a group for each block and a root group that stays gathered."""
     structure, resident, shards = trace.structure, trace.sizes.resident, loop.shards
     groups = len(structure.blocks) + 1  # The last is the root's, at index OUTSIDE.
     weights, gradients = np.zeros((2, groups), np.int64)
@@ -149,13 +149,13 @@ def _exchanged(trace: Trace, timeline: Timeline, loop: Loop) -> Integers:
     for number, (block, span) in enumerate(zip(blocks, timeline.spans, strict=True)):
         own, last = weights[block], int(timeline.of_operation[structure.calls[number].end])
         steps.add(span.first, [last, min(firsts[number + 1] + 1, timeline.backward_start)], own)
-        if not span.slots:
+        if not span.recomputation:
             continue
-        begins = min([span.slots.start, *dones[number + 2 : number + 3]])
+        begins = min([span.recomputation.start, *dones[number + 2 : number + 3]])
         prefetched = (
             timeline.backward_start
             if number + 1 == len(blocks)
-            else timeline.spans[number + 1].slots.start
+            else timeline.spans[number + 1].recomputation.start
         )
         steps.add([min(prefetched or begins, begins), begins], [begins + 1, span.done], own)
         steps.add(span.done, max(span.done, dones[number]), gradients[block])
@@ -166,7 +166,7 @@ def _exchanged(trace: Trace, timeline: Timeline, loop: Loop) -> Integers:
 
 
 class _Intervals:
-    """A sum of intervals."""
+    """Adds up sizes that each last for an interval of positions."""
 
     def __init__(self, count: int) -> None:
         self._changes = np.zeros(count + 1, np.int64)

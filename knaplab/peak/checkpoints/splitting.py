@@ -36,7 +36,11 @@ class Tiled:
 
 
 class SplitPlanner:
-    """One step, whole and in pieces. ``survey`` and ``trace`` are called only when needed."""
+    """Plans one step with or without chunks and tiles.
+
+    ``survey`` finds what can be split, and ``trace`` traces a split. Both are slow, so they are
+    called only when needed.
+    """
 
     def __init__(
         self, whole: Planner, survey: Callable[[], Splittable], trace: Callable[[Splits], Trace]
@@ -48,14 +52,17 @@ class SplitPlanner:
     def plan(
         self, limit: int | Device | None, chunks: bool | None, notes: Sequence[str] = ()
     ) -> CheckpointPlan:
-        """The quickest plan within a limit, or with None the lowest. ``chunks`` is the option."""
+        """The quickest plan within a limit, or with None the one with the lowest peak.
+
+        ``chunks`` allows splits (True), forbids them, or keeps them as a last resort (None).
+        """
         if not chunks:
             try:
                 return plan_within(self.whole, limit, notes)
             except OutOfMemory as error:
                 if chunks is False:
-                    raise OutOfMemory(f"{error}{self._offer()}") from None
-        limit = self._need(self._lowest) if limit is None else limit
+                    raise OutOfMemory(f"{error}{self._advice_on_chunks()}") from None
+        limit = self._least_limit(self._lowest) if limit is None else limit
         room = limit.room if isinstance(limit, Device) else limit
         splits = self.chosen(room, chunks=True)
         try:
@@ -64,46 +71,46 @@ class SplitPlanner:
             tried = splits.kinds()
             sentences = [str(error), *[f"That is with {tried}."] * bool(tried)]
             raise OutOfMemory(" ".join([*sentences, *self._notes.values()])) from None
-        return self._priced(plan, splits)
+        return self._with_splits(plan, splits)
 
     def fits(self, room: int, chunks: bool | None) -> bool:
-        """Whether `plan` is sure to succeed within a peak. This searches much less than that."""
-        for splits in self._ladder(chunks):
+        """Whether `plan` is sure to succeed within a peak. It is much quicker than planning."""
+        for splits in self._all_splits(chunks):
             planner = self.planner(splits)
             if planner.peak_with_every_block <= margin_of(planner).peak_within(room):
                 return True
-        return bool(self._need(self.nearest(chunks)) <= room)
+        return bool(self._least_limit(self.nearest(chunks)) <= room)
 
     def nearest(self, chunks: bool | None) -> Splits:
-        """Those with the lowest peak when every block is checkpointed."""
-        return min(self._ladder(chunks), key=self._usual_peak)
+        """The splits with the lowest peak when every block is checkpointed."""
+        return min(self._all_splits(chunks), key=self._checkpointed_peak)
 
-    def _ladder(self, chunks: bool | None) -> Iterator[Splits]:
+    def _all_splits(self, chunks: bool | None) -> Iterator[Splits]:
         yield from [WHOLE] if chunks is False else self._chunkings()
         yield from [] if chunks is False else self._tilings()
 
     def chosen(self, room: int, chunks: bool | None) -> Splits:
-        """The quickest that fit within a peak, or else those with the lowest."""
+        """The quickest splits that fit within a peak, or else those with the lowest peak."""
         if chunks is False or (chunks is None and self.fits(room, chunks=False)):
             return WHOLE
         return self._quickest_chunks(room) or self._fewest_tiles(room) or self._lowest
 
     @cached_property
     def finest_chunks(self) -> Splits:
-        """Those with which the loss takes the least, and no tiles."""
+        """The chunks with which the loss takes the least memory, and no tiles."""
         return min(self._chunkings(), key=self._loss_peak)
 
     def cost(self, splits: Splits, recompute: float, seconds: float) -> tuple[float, float]:
-        """Some checkpoints' share of the FLOPs and their time, with those of the pieces."""
+        """Add the cost of splits to some checkpoints' recomputed share and seconds."""
         if splits == WHOLE:
             return recompute, seconds
         trace, whole = self.planner(splits).trace, self.whole.trace
         more = max(0, sum(trace.sizes.flops.tolist()) - sum(whole.sizes.flops.tolist()))
         flops = recompute * trace.forward_flops + more
-        return flops / max(1, whole.forward_flops), seconds + self._price(splits)
+        return flops / max(1, whole.forward_flops), seconds + self._added_seconds(splits)
 
     def kept(self, plan: CheckpointPlan) -> CheckpointPlan:
-        """Another step's plan, with those of its chunks and tiles that this step allows."""
+        """`Planner.kept`, with those of the plan's chunks and tiles that this step allows."""
         splits = plan.splits
         if splits != WHOLE:
             allowed = self._survey.parts
@@ -129,7 +136,7 @@ class SplitPlanner:
     def _quickest_chunks(self, room: int) -> Splits | None:
         best, least = None, math.inf
         for splits in self._chunkings():
-            if (price := self._price(splits)) >= least:  # Finer chunks cost more still.
+            if (price := self._added_seconds(splits)) >= least:  # Finer chunks cost more still.
                 break
             planner = self.planner(splits)
             choices = planner.choices_within(margin_of(planner).peak_within(room))
@@ -141,7 +148,9 @@ class SplitPlanner:
 
     def _fewest_tiles(self, room: int) -> Splits | None:
         """The fewest tiles that fit, in the blocks that need them, with the fewest chunks."""
-        everywhere = next((each for each in self._tilings() if self._need(each) <= room), None)
+        everywhere = next(
+            (each for each in self._tilings() if self._least_limit(each) <= room), None
+        )
         if everywhere is None:
             return None
         aim = margin_of(self.planner(everywhere)).peak_within(room)
@@ -150,22 +159,24 @@ class SplitPlanner:
         tries = (
             Splits(a.chunks, b.tiles) for a in (coarse, everywhere) for b in (needed, everywhere)
         )
-        return next(each for each in tries if self._need(each) <= room)
+        return next(each for each in tries if self._least_limit(each) <= room)
 
     def _needed_tiles(self, everywhere: Splits, aim: int) -> tuple[Tiles, ...]:
-        """The knapsack again, with each call's choices offered both with tiles and without."""
+        """Find the blocks that need tiles, by offering each choice with tiles and without."""
         nowhere = everywhere._replace(tiles=())
         without, within = self.planner(nowhere), self.planner(everywhere)
         structure = without.trace.structure
         blocks = [call.block for call in structure.calls]
         extra = max(1, step_time(within.trace) - step_time(without.trace)) // len(blocks) + 1
-        menus = [_joined(a, b, extra) for a, b in zip(without.menus, within.menus, strict=True)]
-        if (picks := selection.choose(menus, blocks, aim)) is None:
+        candidates = [
+            _joined(a, b, extra) for a, b in zip(without.candidates, within.candidates, strict=True)
+        ]
+        if (picks := selection.choose(candidates, blocks, aim)) is None:
             return everywhere.tiles
         chosen = {
             structure.blocks[block].path
-            for block, menu, pick in zip(blocks, menus, picks, strict=True)
-            if isinstance(menu.choices[pick], Tiled)
+            for block, options, pick in zip(blocks, candidates, picks, strict=True)
+            if isinstance(options.choices[pick], Tiled)
         }
         return tuple(each for each in everywhere.tiles if each.block in chosen)
 
@@ -174,12 +185,12 @@ class SplitPlanner:
         yield WHOLE
         head, total, earlier = self._survey.head, self._survey.rows, math.inf
         sizes = [rows for count in _CHUNK_COUNTS if (rows := -(-total // count)) >= _LEAST_ROWS]
-        ladder = [Splits(Chunks(head, rows, -(-total // rows))) for rows in sizes]
-        obstacle = self._obstacle(ladder[0]) if ladder else f"it has only {total} rows"
+        chunkings = [Splits(Chunks(head, rows, -(-total // rows))) for rows in sizes]
+        obstacle = self._obstacle(chunkings[0]) if chunkings else f"it has only {total} rows"
         if obstacle is not None:
             cause = self._survey.obstacle or obstacle
             self._notes["chunks"] = f"The loss cannot be chunked: {cause}."
-        for splits in ladder:
+        for splits in chunkings:
             if self._obstacle(splits) or self._loss_peak(splits) > earlier * (1 - _LEAST_GAIN):
                 return
             earlier = self._loss_peak(splits)
@@ -195,9 +206,9 @@ class SplitPlanner:
             if (obstacle := self._obstacle(splits)) is not None:
                 self._notes["tiles"] = f"The blocks cannot run in tiles: {obstacle}."
                 return
-            if self._usual_peak(splits) >= earlier * (1 - _LEAST_GAIN):
+            if self._checkpointed_peak(splits) >= earlier * (1 - _LEAST_GAIN):
                 return
-            earlier = self._usual_peak(splits)
+            earlier = self._checkpointed_peak(splits)
             yield splits
 
     @cached_property
@@ -206,12 +217,12 @@ class SplitPlanner:
 
     @cached_property
     def _lowest(self) -> Splits:
-        return min(self._ladder(chunks=True), key=self._need)
+        return min(self._all_splits(chunks=True), key=self._least_limit)
 
-    def _offer(self) -> str:
+    def _advice_on_chunks(self) -> str:
         if self._lowest == WHOLE:
             return ""
-        need = self._need(self._lowest)
+        need = self._least_limit(self._lowest)
         return f" With chunks=True the lowest peak is {format_size(int(need))} ({need:,} bytes)."
 
     def _obstacle(self, splits: Splits) -> str | None:
@@ -230,26 +241,26 @@ class SplitPlanner:
             raise found
         return found
 
-    def _need(self, splits: Splits) -> Any:
-        """The least limit that it fits, or infinity."""
+    def _least_limit(self, splits: Splits) -> Any:
+        """The least limit that some splits fit, or infinity."""
         if self._obstacle(splits) is not None:
             return math.inf
         planner = self.planner(splits)
         return margin_of(planner).limit_for(planner.lowest_peak)
 
-    def _usual_peak(self, splits: Splits) -> int:
+    def _checkpointed_peak(self, splits: Splits) -> int:
         return self.planner(splits).peak_with_every_block
 
     def _loss_peak(self, splits: Splits) -> int:
         return self.planner(splits).peak_between_passes
 
-    def _price(self, splits: Splits) -> float:
-        """The seconds that pieces add: their calls, their passes over weights, any recomputing."""
+    def _added_seconds(self, splits: Splits) -> float:
+        """The seconds that splits add: their calls, reading weights again, and recomputation."""
         if splits == WHOLE:
             return 0
         return max(1, step_time(self.planner(splits).trace) - step_time(self.whole.trace)) / 1e9
 
-    def _priced(self, plan: CheckpointPlan, splits: Splits) -> CheckpointPlan:
+    def _with_splits(self, plan: CheckpointPlan, splits: Splits) -> CheckpointPlan:
         recompute, seconds = self.cost(splits, plan.recompute, plan.seconds)
         return replace(
             plan,

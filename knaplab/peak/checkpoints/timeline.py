@@ -1,6 +1,6 @@
-"""A step's moments, spread out to leave a *slot* for each operation that a block could repeat.
+"""A step's timeline: a position for each operation, and one more for each that may be recomputed.
 
-Every use of memory is then an interval of these *points*, whose ends do not depend on any size.
+Every use of memory is then an interval of positions, whose ends do not depend on any size.
 """
 
 import re
@@ -13,7 +13,7 @@ import numpy as np
 from knaplab.peak.checkpoints.trace import Structure, Trace
 from knaplab.units import Integers, Mask
 
-# The same as in plain/recompute.py, which is exported and so cannot import it.
+# A copy of the runtime's, which imports torch, and which cannot import from here.
 FUSED_ATTENTION = re.compile(
     r"\b(_scaled_dot_product_(flash|efficient|cudnn|fused)_attention(_for_cpu|_overrideable)?"
     r"|_flash_attn(_varlen)?_forward)$"
@@ -21,34 +21,34 @@ FUSED_ATTENTION = re.compile(
 
 
 class Item(NamedTuple):
-    """What saving one name covers: the moments that it spares, and the tensors that it keeps."""
+    """What a selective checkpoint can save under one name: the operations and their results."""
 
     operations: list[int]
     tensors: list[int]
 
 
 class Span(NamedTuple):
-    """A call on the points.
+    """Where one call of a block lies on the timeline.
 
     Attributes
     ----------
-    first, slots, done
-        Its first point, its slots, and the point at which autograd has let go of all its saves.
-    remade
-        For each tensor that recomputing makes again, the points between which that copy lives.
+    first, recomputation, done
+        Its first position, those of its recomputation, and where autograd releases all it saved.
+    copies
+        For each tensor that recomputation makes again, the interval in which that copy lives.
     items
         By the name that a selective checkpoint knows them by, "module:operator".
     """
 
     first: int
-    slots: range
+    recomputation: range
     done: int
-    remade: dict[int, tuple[int, int]]
+    copies: dict[int, tuple[int, int]]
     items: dict[str, Item]
 
 
 class Timeline:
-    """A structure's events, as points."""
+    """A structure's events as positions. ``of_operation`` maps an operation to its position."""
 
     def __init__(self, structure: Structure) -> None:
         self.structure = structure
@@ -67,7 +67,7 @@ class Timeline:
         self.overheads = self.workspaces + len(structure.ops)
 
     def saves(self, chosen: Mask) -> dict[int, int]:
-        """The tensors of some saves, and the point until which autograd holds each."""
+        """Some of autograd's saved tensors, each with the position until which it is held."""
         order = self.released[chosen].argsort()
         tensors, until = self.structure.saved[chosen][order], self.released[chosen][order]
         return dict(zip(tensors.tolist(), until.tolist(), strict=True))
@@ -78,30 +78,30 @@ class Timeline:
         done = int(self.released[mine].max(initial=first))
         if call.replay < 0:
             return Span(first, range(0), done, {}, {})
-        slot = int(self.of_operation[call.replay])
+        position = int(self.of_operation[call.replay])
         begin, middle, end = np.searchsorted(structure.born, (call.start, call.stop, call.end))
-        born = slot + structure.born[begin:middle] - call.start
-        dies = slot + np.minimum(structure.dies[begin:middle], call.stop) - call.start
+        born = position + structure.born[begin:middle] - call.start
+        dies = position + np.minimum(structure.dies[begin:middle], call.stop) - call.start
         needed = mine & (structure.saved >= begin) & (structure.released > call.replay)
         np.maximum.at(dies, structure.saved[needed] - begin, self.released[needed])
-        remade = dict(enumerate(zip(born.tolist(), dies.tolist(), strict=True), start=int(begin)))
+        copies = dict(enumerate(zip(born.tolist(), dies.tolist(), strict=True), start=int(begin)))
 
         path = structure.blocks[call.block].path
-        operations, made, barred = defaultdict(list), defaultdict(list), set()
+        operations, made, unsavable = defaultdict(list), defaultdict(list), set()
         for operation in range(call.start, call.end):
             module = structure.modules[operation].removeprefix(path).lstrip(".")
             operations[name := item_name(f"{module}:{structure.ops[operation]}")].append(operation)
             if not structure.is_savable[operation]:
-                barred.add(name)
+                unsavable.add(name)
         named = {operation: name for name, own in operations.items() for operation in own}
         for tensor in range(begin, end):
             made[named[int(structure.born[tensor])]].append(tensor)
         items = {
             name: Item([operation for operation in own if operation < call.stop], made[name])
             for name, own in operations.items()
-            if name not in barred and own[0] < call.stop
+            if name not in unsavable and own[0] < call.stop
         }
-        return Span(first, range(slot, slot + call.stop - call.start), done, remade, items)
+        return Span(first, range(position, position + call.stop - call.start), done, copies, items)
 
 
 def item_name(name: str) -> str:
@@ -115,5 +115,5 @@ def timeline_of(structure: Structure) -> Timeline:
 
 
 def amounts_of(trace: Trace) -> Integers:
-    """Every number of bytes that an interval can stand for: tensors, workspaces, overheads."""
+    """The bytes of all tensors, workspaces and overheads, in one array that intervals index."""
     return np.concatenate([trace.sizes.tensor, trace.sizes.workspace, trace.sizes.overhead])

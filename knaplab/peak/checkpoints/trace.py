@@ -1,10 +1,8 @@
-"""One eager forward and backward pass, as a structure and the sizes that fill it.
+"""The trace of one eager forward and backward pass, and the estimate of its operations' times.
 
-A *moment* is an operation that allocates or writes. A *tensor* is a storage that the step
-allocates. It is alive from the moment that makes it up to, but not including, the one that it
-``dies`` at. That is when Python lets go of it: what autograd keeps is listed apart, as *saves*.
-
-What recomputing costs, in nanoseconds. The prices are fixed, so every process plans alike.
+Its operations are those that allocate or write, numbered in order. Its tensors are the storages
+that the step allocates. A tensor is alive from the operation at which it is ``born`` up to the one
+at which it ``dies``, when Python drops it. What autograd saves for longer is listed separately.
 """
 
 import hashlib
@@ -16,7 +14,7 @@ import numpy as np
 
 from knaplab.units import Integers, Mask
 
-OUTSIDE = -1  # In place of a block or a call.
+OUTSIDE = -1  # The block or call of anything that is outside all blocks.
 ON_DATA = "The model reads its data, so it was traced on this batch's values."
 ESTIMATED = "Some kernels' own scratch memory is estimated, not measured."
 
@@ -27,7 +25,7 @@ class Block(NamedTuple):
     Attributes
     ----------
     buffers
-        The tensors of its own that it writes to, which recomputing must not write again.
+        Its own tensors that it writes to, which recomputation must not write again.
     arguments
         The name and the number of dimensions of each tensor that it is called with.
     """
@@ -43,10 +41,10 @@ class Call(NamedTuple):
 
     Attributes
     ----------
-    start, stop
-        The moments that recomputing repeats. It stops once the last saved tensor is made.
+    start, stop, end
+        Its operations run from start to end. Recomputation stops at the last saved tensor.
     replay
-        The moment of the backward pass at which it would be recomputed, or -1 if it never is.
+        The backward operation before which it would be recomputed, or -1 if it never is.
     inputs
         The tensors that a checkpoint would keep.
     """
@@ -61,19 +59,19 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Structure:
-    """What stays the same when a batch grows.
+    """The part of a trace that stays the same when the batch grows.
 
     Attributes
     ----------
     modules, ops, dispatches, is_savable
-        Each moment's module and operator, the operators called since the moment before (views are
-        no moments), and whether a checkpoint's policy may save its results.
+        Each operation's module and operator, the number of operator calls since the one before
+        (views included), and whether a selective checkpoint may save its results.
     backward_start
-        The first moment of the backward pass.
+        The first operation of the backward pass.
     saved, saver, released
-        Each save's tensor, the call that made it, and the moment that autograd lets go.
+        For each tensor that autograd saves: the tensor, the call that saves it, and its release.
     gradients, accumulated
-        The tensors that become parameters' gradients, and the moments at which they do.
+        The tensors that become parameters' gradients, and the operations at which they do.
     resident_block, resident_width, resident_trains
         For each tensor that exists before the step: its block, the bytes of an element if it is a
         parameter (else 0), and whether it gets a gradient.
@@ -104,12 +102,12 @@ class Structure:
 
 
 class Sizes(NamedTuple):
-    """Every number that depends on the batch.
+    """The part of a trace that depends on the batch's size.
 
     Attributes
     ----------
     flops, moved, drawn, workspace
-        For each moment: its FLOPs, the bytes that it reads and writes, the random numbers that it
+        For each operation: its FLOPs, the bytes that it reads and writes, the random numbers it
         draws, and the bytes that it holds only while it runs.
     overhead
         For each block, the bytes of random state and attributes that a checkpoint of it keeps.
@@ -128,7 +126,7 @@ class Sizes(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """``notes`` say what the record leaves out or assumes. For ``load``, see `StepSignature`."""
+    """One traced step. ``notes`` say what it assumes. For ``load``, see `StepSignature`."""
 
     structure: Structure
     sizes: Sizes
@@ -156,7 +154,7 @@ class Trace(NamedTuple):
 
 
 def digest_from(classes: Sequence[str], attention: str) -> str:
-    """``classes`` has a line with the path and the class of each module."""
+    """Hash an architecture. ``classes`` has a line with each module's path and class."""
     return hashlib.sha256("\n".join([*classes, attention]).encode()).hexdigest()[:16]
 
 
@@ -173,6 +171,7 @@ class Prices(NamedTuple):
     policy: int
 
 
+# Fixed and never measured, so that every process makes the same plan.
 PRICES = {
     "cpu": Prices(flop=1 / 50, byte=1 / 20, draw=5, dispatch=1000, policy=1000),
     "cuda": Prices(flop=1 / 200_000, byte=1 / 1500, draw=0, dispatch=1000, policy=1000),
@@ -180,7 +179,7 @@ PRICES = {
 
 
 def kernel_times(trace: Trace) -> Integers:
-    """Each moment's time without its dispatch: what saving its result would spare."""
+    """Each operation's nanoseconds without its dispatch: what saving its result would spare."""
     sizes, prices = trace.sizes, PRICES[trace.structure.device]
     times = sizes.flops * prices.flop + sizes.moved * prices.byte + sizes.drawn * prices.draw
     rounded: Integers = np.ceil(times).astype(np.int64)
@@ -188,6 +187,6 @@ def kernel_times(trace: Trace) -> Integers:
 
 
 def step_time(trace: Trace) -> int:
-    """A whole step's time, with no checkpoints."""
+    """A whole step's nanoseconds, with no checkpoints."""
     dispatches = int(trace.structure.dispatches.sum())
     return int(kernel_times(trace).sum()) + PRICES[trace.structure.device].dispatch * dispatches

@@ -123,7 +123,7 @@ class Formula:
             )
 
     def _as_now(self, step: RowFunction) -> RowFunction:
-        """Wrap a step so that it always runs under the autocast settings of this moment."""
+        """Wrap a step so that it always runs under the current autocast settings."""
         kind = self.sample.device.type
         autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 

@@ -300,7 +300,7 @@ class _CheckpointedCall:
             if _describe(tensor) != kind:
                 return f"made {_describe(tensor)} where the forward pass made {kind}"
         if len(made) != len(self.placeholders):
-            return f"saved {len(made)} tensors, where the forward pass saved {len(self.slots)}"
+            return f"saved {len(made)} tensors instead of {len(self.placeholders)}"
         tolerance = tolerance_of(self.fingerprints)
         pairs = zip(self.fingerprints, fingerprints, strict=False)
         if not all(are_alike(first, second, tolerance) for first, second in pairs):

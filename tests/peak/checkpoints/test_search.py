@@ -33,35 +33,39 @@ def random_menus(random, calls, choices):
 @pytest.mark.parametrize("seed", range(40))
 def test_a_proof_is_never_false_and_a_plan_is_never_missed(seed):
     random = np.random.default_rng(seed)
-    menus, limit = random_menus(random, 5, 4), int(random.integers(40, 300))
-    fitting = [p for p in itertools.product(range(4), repeat=5) if selection._fits(menus, p, limit)]
-    picks = selection.choose(menus, range(5), limit)
-    assert (picks is not None) == bool(fitting) == (selection.lowest_limit(menus) <= limit)
+    candidates, limit = random_menus(random, 5, 4), int(random.integers(40, 300))
+    fitting = [
+        p for p in itertools.product(range(4), repeat=5) if selection._fits(candidates, p, limit)
+    ]
+    picks = selection.choose(candidates, range(5), limit)
+    assert (picks is not None) == bool(fitting) == (selection.lowest_limit(candidates) <= limit)
     if fitting:
-        assert selection._time(menus, picks) == min(selection._time(menus, p) for p in fitting)
-        least = selection._time(menus, picks)
-        slower = sorted((selection._time(menus, p), p) for p in fitting)
+        assert selection._time(candidates, picks) == min(
+            selection._time(candidates, p) for p in fitting
+        )
+        least = selection._time(candidates, picks)
+        slower = sorted((selection._time(candidates, p), p) for p in fitting)
         runners_up = [p for time, p in slower if time > least][:10]
         assert runners_up or len(fitting) < 3
-        assert not any(selection.is_best(menus, p, limit) for p in runners_up)
+        assert not any(selection.is_best(candidates, p, limit) for p in runners_up)
 
 
 def test_a_best_plan_is_proved_where_saving_raises_no_top():
-    menus = random_menus(np.random.default_rng(0), 8, 4)
-    menus = [menu._replace(window_peak=np.full(4, 10)) for menu in menus]
-    picks = selection.choose(menus, range(8), 100)
-    assert selection.is_best(menus, picks, 100)
-    assert not selection.is_best(menus, [1] * 8, 100)
+    candidates = random_menus(np.random.default_rng(0), 8, 4)
+    candidates = [menu._replace(window_peak=np.full(4, 10)) for menu in candidates]
+    picks = selection.choose(candidates, range(8), 100)
+    assert selection.is_best(candidates, picks, 100)
+    assert not selection.is_best(candidates, [1] * 8, 100)
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_long_chains_agree_with_integer_programming(seed):
-    menus = random_menus(np.random.default_rng(seed), 30, 8)
+    candidates = random_menus(np.random.default_rng(seed), 30, 8)
     ours, theirs = (
-        selection.choose(menus, range(30), 700),
-        selection._by_ilp(menus, range(30), 700),
+        selection.choose(candidates, range(30), 700),
+        selection._by_ilp(candidates, range(30), 700),
     )
-    assert selection._time(menus, ours) == selection._time(menus, theirs)
+    assert selection._time(candidates, ours) == selection._time(candidates, theirs)
 
 
 @pytest.mark.parametrize("accumulate", [True, False])
@@ -71,10 +75,12 @@ def test_the_menus_never_promise_less_than_the_simulation(name, accumulate):
     request = Request.of(model, Options("min", accumulate=accumulate))
     planner, random = request.trace(model, Batch.of(batch)).planner.whole, np.random.default_rng(0)
     for _ in range(30):
-        picks = [int(random.integers(len(m.choices)) * random.integers(2)) for m in planner.menus]
+        picks = [
+            int(random.integers(len(m.choices)) * random.integers(2)) for m in planner.candidates
+        ]
         simulated = planner.usage(planner._choices(picks)).peak
-        assert not selection._fits(planner.menus, picks, simulated - 1)
-        assert selection._fits(planner.menus, picks, int(1.06 * simulated))
+        assert not selection._fits(planner.candidates, picks, simulated - 1)
+        assert selection._fits(planner.candidates, picks, int(1.06 * simulated))
 
 
 def llava():

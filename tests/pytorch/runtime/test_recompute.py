@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import random
 import subprocess
 import sys
@@ -20,6 +21,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import knaplab.pytorch as kt
+from knaplab.pytorch.runtime.patch import ModelLock, Patch
+from knaplab.pytorch.runtime.recompute import Checkpoint
 from knaplab.pytorch.small_models import build
 from tests.pytorch.training import peak, perceptron, planned_midway
 
@@ -310,6 +313,19 @@ def test_rounding_that_differs_from_run_to_run_is_tolerated():
     plain = copy.deepcopy(model)
     kt.apply(model, everywhere(model, batch), verify_every=1)
     torch.testing.assert_close(history(model, batch), history(plain, batch))
+
+
+def test_a_recomputation_that_saves_fewer_tensors_is_an_error():
+    calls = itertools.count()
+
+    class Fickle(nn.Linear):
+        def forward(self, hidden):
+            return hidden.sin() if next(calls) else hidden.sin().cos()
+
+    block = Fickle(4, 4)
+    Patch(block, Checkpoint("block", (), (), ModelLock()))
+    with pytest.raises(kt.RecomputeError, match="saved 1 tensors instead of 2"):
+        block(torch.ones(4, requires_grad=True)).sum().backward()
 
 
 def test_a_weight_that_changes_before_the_backward_pass_is_an_error():
