@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from knaplab.formats import write
+from knaplab.formats.files import check_output
 
 HELP = """The factory takes no arguments and returns (model, inputs). The inputs are
 a tensor, a tuple of arguments or a dict of keyword arguments. Build both under
@@ -73,7 +74,8 @@ def run(options: argparse.Namespace) -> int:
             f"or one of {', '.join(every_recipe)}."
         )
     name = options.model.split(":")[-1] + ("-step.json" if options.step else ".json")
-    output = _checked_output(options.output or Path(name), may_compress=options.step)
+    output = options.output or Path(name)
+    check_output(output, (".json", ".json.gz") if options.step else (".json",))
     recipe_backend = "aot_eager" if options.step else building.BACKEND
     backend = options.backend or (recipe_backend if recipe else "inductor")
     progress(f"building {options.model}")
@@ -100,16 +102,6 @@ def run(options: argparse.Namespace) -> int:
     progress(f"wrote {output}")
     print(*problems, sep="\n")
     return 0
-
-
-def _checked_output(path: Path, *, may_compress: bool) -> Path:
-    """Refuse a bad path now, not after minutes of tracing."""
-    endings = (".json", ".json.gz") if may_compress else (".json",)
-    if not path.name.lower().endswith(endings) or path.is_dir():
-        raise ValueError(f"The output is {str(path)!r}: name a .json file.")
-    if not path.parent.is_dir():
-        raise ValueError(f"There is no folder {str(path.parent)!r} for the output.")
-    return path
 
 
 def _factory(target: str) -> Callable[[], Any]:

@@ -10,7 +10,7 @@ from typing import Any
 from knaplab.cli.solve import printable
 from knaplab.errors import InvalidProblem
 from knaplab.formats import write
-from knaplab.formats.files import write_atomically
+from knaplab.formats.files import check_output, write_atomically
 from knaplab.units import format_share, format_size
 
 EXAMPLES = """examples:
@@ -78,10 +78,12 @@ def run(options: argparse.Namespace) -> int:
         return 0
     if options.regenerate is not None:
         return _regenerate(options.regenerate)
-    _check_output(options.output, options.model)
+    if options.output:
+        model = Path(options.model)
+        check_output(options.output, (".json", ".py"), model, model / "config.json")
     answer = _answer(options)
     if options.output and answer.fits:  # First, in case the reader of a pipe leaves early.
-        if options.output.suffix == ".py":
+        if options.output.suffix.lower() == ".py":
             write_atomically(options.output, answer.plan().code().encode())
         else:
             write(answer.plan(), options.output)
@@ -166,17 +168,6 @@ def _list() -> None:
     print(*(f"{name:14} {MODELS[name].title}" for name in model_names()), sep="\n", flush=True)
     cards = ", ".join(f"{card.name} ({format_size(card.memory)})" for card in CARDS.values())
     print(f"\nCards for --memory: {cards}", file=sys.stderr)
-
-
-def _check_output(output: Path | None, model: str) -> None:
-    if output is None:
-        return
-    if output.suffix not in (".json", ".py") or not output.parent.is_dir():
-        raise InvalidProblem(
-            f"Cannot write {str(output)!r}: name a .json or .py file in a folder that exists."
-        )
-    if output.resolve() in (Path(model).resolve(), Path(model, "config.json").resolve()):
-        raise InvalidProblem(f"The plan would replace {str(output)!r}: give -o another name.")
 
 
 def _fields(answer: Any) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from knaplab.errors import InvalidProblem
 from knaplab.experiments.check_cases import KINDS
 from knaplab.experiments.checking import check
 from knaplab.formats import MAX_FILE_BYTES, loads, read, write
+from knaplab.formats.files import check_output
 from knaplab.formats.problems import solution_fields
-from knaplab.formats.writer import format_of
 from knaplab.problem import Problem, Solution, Status
 from knaplab.solvers import functions
 from knaplab.solvers.registry import TABLE, Solver
@@ -67,7 +67,8 @@ def register_solve(commands: Any) -> None:
 def _solve(options: argparse.Namespace) -> int:
     """Read, solve and report. Notes go to standard error, to keep standard output for the plan."""
     if options.output is not None:
-        _check_output(Path(options.output).expanduser(), Path(options.file).expanduser())
+        output, source = Path(options.output).expanduser(), Path(options.file).expanduser()
+        check_output(output, (".json", ".csv"), source)
     solver, problem = _named_solver(options.solver), _read(options)
     # What a function prints must not get into the plan's JSON.
     with _progress_bar(options.solver) as progress, redirect_stdout(sys.stderr):
@@ -133,15 +134,6 @@ def _named_solver(text: str) -> Solver:
         )
     with redirect_stdout(sys.stderr):
         return functions.load(text)
-
-
-def _check_output(output: Path, source: Path) -> None:
-    """Refuse now what would otherwise fail, or do harm, after a long solve."""
-    format_of(output)
-    if not output.parent.is_dir():
-        raise InvalidProblem(f"Cannot write {str(output)!r}: make its folder first.")
-    if output.exists() and source.exists() and output.samefile(source):
-        raise InvalidProblem(f"The plan would replace {str(source)!r}: give -o another name.")
 
 
 def _read(options: argparse.Namespace) -> Problem:

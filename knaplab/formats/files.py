@@ -6,7 +6,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -102,6 +102,16 @@ def decode(data: bytes) -> tuple[str, list[str]]:
 def line_breaks(text: str) -> int:
     """Count line ends, of any system."""
     return text.count("\n") + text.count("\r") - text.count("\r\n")
+
+
+def check_output(path: Path, endings: Sequence[str], *inputs: Path) -> None:
+    """Refuse an output path before long work, if writing it would fail or replace an input."""
+    if not path.name.lower().endswith(tuple(endings)) or path.is_dir():
+        raise InvalidProblem(f"Cannot write {str(path)!r}: end the name in {' or '.join(endings)}.")
+    if not path.parent.is_dir():
+        raise InvalidProblem(f"Cannot write {str(path)!r}: make its folder first.")
+    if path.exists() and any(each.exists() and path.samefile(each) for each in inputs):
+        raise InvalidProblem(f"The output would replace {str(path)!r}: give -o another name.")
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:

@@ -21,18 +21,13 @@ ENCODERS: dict[type, Callable[[list[Any], str], bytes]] = {}
 
 def write(thing: object, path: str | os.PathLike[str]) -> None:
     """Write JSON or CSV, as `knaplab.write` does. A failure leaves an older file whole."""
-    write_atomically(path, dumps(thing, format_of(path)))
-
-
-def format_of(path: str | os.PathLike[str]) -> str:
-    """Return "json" or "csv", as a file's name asks."""
     suffix = Path(path).suffix.lower()
     if suffix not in (".json", ".csv"):
         raise InvalidProblem(
             f"Cannot write {Path(path).name!r}: end the name in .json or .csv, or, to give "
             "knaplab.write runs for a report, in .html."
         )
-    return suffix[1:]
+    write_atomically(path, dumps(thing, suffix[1:]))
 
 
 def dumps(thing: object, format: str = "json") -> bytes:

@@ -67,8 +67,8 @@ def test_there_is_a_recipe_for_each_bundled_model(folder, capsys):
         (["my_factories:no_inputs"], "return (model, inputs)"),
         (["my_factories:cheap", "--backend", "aot_eager"], "nothing to plan"),
         (["my_factories:one", "--backend", "fast"], "backend is 'fast'"),
-        (["my_factories:one", "-o", "model.txt"], "name a .json file"),
-        (["my_factories:one", "-o", "nowhere/model.json"], "no folder 'nowhere'"),
+        (["my_factories:one", "-o", "model.txt"], "end the name in .json"),
+        (["my_factories:one", "-o", "nowhere/model.json"], "make its folder first"),
     ],
 )
 def test_bad_input_names_its_cause(folder, capsys, arguments, message):
