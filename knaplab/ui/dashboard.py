@@ -28,6 +28,13 @@ TABS = {
     "Will it fit?": "FitPanel",
     "Peak": "PeakPanel",
 }
+_LAB_TABS = list(TABS).index("Will it fit?")  # The rest get a heading, and a row on a narrow page.
+_TAB = ".knap.knap .knap-tabs > .lm-TabBar .lm-TabBar-tab"
+_GROUPS = f"""<style>
+{_TAB}:nth-child({_LAB_TABS + 1})::after {{ content: "Plan a training run"; }}
+@media (min-width: 561px) {{ {_TAB}:nth-child({_LAB_TABS}) {{ margin-right: 28px; }} }}
+@media (max-width: 560px) {{ {_TAB}:nth-child(n + {_LAB_TABS + 1}) {{ order: 2; }} }}
+</style>"""
 _ONLY_DIALS = (
     "The dials were restored from the link. Results and uploaded files are not kept in a link, so "
     "run or upload them again."
@@ -62,7 +69,8 @@ class Dashboard(widgets.VBox):  # type: ignore[misc]
         self._uploads = SharedUploads(send_to_race=self._send_to_race)
         self._functions, errors = _served_functions()
         broken = widgets.HTML(markup.paragraph(" ".join(errors), "error"))
-        super().__init__([Stylesheet(), self._notice, Masthead(), self._page, broken, self.tabs])
+        styles = Stylesheet(), widgets.HTML(_GROUPS, layout={"display": "none"})
+        super().__init__([*styles, self._notice, Masthead(), self._page, broken, self.tabs])
         self.add_class("knap")
         self.tabs.observe(self._open, "selected_index")
         self._open()

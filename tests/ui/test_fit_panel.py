@@ -46,16 +46,16 @@ def test_the_timeline_passes_the_cards_line_only_if_it_does_not_fit(optimizer):
 
 
 @in_a_kernel
-async def test_each_route_is_one_click_from_fitting(panel, _):
+async def test_each_suggestion_is_one_click_from_fitting(panel, _):
     state = panel.state
     for number in range(3):
         state.turn(model="llama3-8b", memory="RTX-4090", method="full", targets="?", batch="2")
         state.turn(tokens="1024", optimizer="adamw")
-        routes = state.details.routes = state.answer.routes
+        suggestions = state.details.suggestions = state.answer.routes
         state.changed()
-        assert panel._routes[number].description == routes[number].words
-        expected = state.answer.but(**routes[number].changes).question
-        panel._routes[number].click()
+        assert panel._suggestions[number].description == suggestions[number].words
+        expected = state.answer.but(**suggestions[number].changes).question
+        panel._suggestions[number].click()
         assert state.question == expected
         assert "It fits" in page(panel)
 

@@ -13,7 +13,7 @@ from knaplab.pytorch.compiler.graphs import Knapsack, Traced, random_nodes, trac
 from knaplab.pytorch.compiler.solver import Plan, Solver, warn
 from knaplab.pytorch.private.dynamo import Backend, PlannedBackend, Wrapper
 from knaplab.pytorch.private.eager import tensors_in
-from knaplab.pytorch.private.partitioner import JointGraph
+from knaplab.pytorch.private.partitioner import JointGraph, size_of
 from knaplab.units import format_size
 
 
@@ -29,8 +29,9 @@ def need_of(graph: JointGraph) -> Need:
     """Protect a graph's random operations, and return its need."""
     graph.protect(random_nodes(graph))
     essentials = Knapsack(graph, offered=[])
+    least = sum(map(size_of, essentials.items)) + essentials.pinned_bytes
     most = graph.bytes_of(graph.fastest_cut)
-    return Need(min(essentials.random_bytes + essentials.pinned_bytes, most), most)
+    return Need(min(least, most), most)
 
 
 class SharingSolver(Solver):

@@ -128,11 +128,6 @@ class Knapsack:
         self.pinned = [node for node in graph.pinned if node not in random]
 
     @property
-    def random_bytes(self) -> int:
-        """The memory of the random items."""
-        return sum(size_of(self.items[item]) for item in self.random)
-
-    @property
     def pinned_bytes(self) -> int:
         """The memory of the nodes that are always saved, and so are not items."""
         return self.graph.bytes_of(outputs_of(self.pinned))

@@ -160,7 +160,8 @@ class Solver(Chooser):
                 cut = min(cut, literal, key=graph.bytes_of)
         plan = Plan(budget, graph.bytes_of(cut), solution)
         self.plans.append(plan)
-        if plan.saved_bytes > budget and (answer or _only_essentials(graph, cut)):
+        essentials = set(outputs_of(graph.inputs + graph.pinned))
+        if plan.saved_bytes > budget and (answer or set(cut) <= essentials):
             warn(
                 f"This graph saves {format_size(plan.saved_bytes)}, over its budget of "
                 f"{format_size(budget)}: random operations such as dropout, and operations marked "
@@ -186,10 +187,6 @@ def warn(message: str) -> None:
 
 def _in_bytes(share: float, graph: JointGraph) -> int:
     return math.floor(as_fraction(share) * graph.full_memory)
-
-
-def _only_essentials(graph: JointGraph, cut: list[Node]) -> bool:
-    return set(cut) <= set(outputs_of(graph.inputs + graph.pinned))
 
 
 @cache

@@ -4,8 +4,8 @@
 """
 
 import statistics
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -62,7 +62,10 @@ class Trials:
     def checkpointed(self) -> Trial:
         """Eager mode with `torch.utils.checkpoint` around each block."""
         plain = self._count_flops()
-        with _checkpointing(self._model):
+        leaves = [name for name, each in self._model.named_modules() if not any(each.children())]
+        with ExitStack() as stack:
+            for name in set(blocks_of(leaves)) - {""}:
+                stack.callback(Patch(self._model.get_submodule(name), _stock_checkpoint).remove)
             return self._run(self._model, lambda: self._count_flops() - plain)
 
     def ours(self, limit: int) -> tuple[Trial, PeakPlan]:
@@ -128,16 +131,6 @@ class _StockChooser(Chooser):
         built = build_step(graph, fused=False, stock=graph.stock_cuts([share], flops))
         self.plans.append(simulate(built.step, built.step.stock[share]))
         return built.nodes_saved_by(self.plans[-1])
-
-
-@contextmanager
-def _checkpointing(model: nn.Module) -> Iterator[None]:
-    leaves = [name for name, module in model.named_modules() if not any(module.children())]
-    blocks = [model.get_submodule(name) for name in set(blocks_of(leaves)) - {""}]
-    with ExitStack() as stack:
-        for block in blocks:
-            stack.callback(Patch(block, _stock_checkpoint).remove)
-        yield
 
 
 def _stock_checkpoint(_: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:

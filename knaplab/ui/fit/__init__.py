@@ -30,7 +30,7 @@ from knaplab.ui.shared.controls import (
 from knaplab.units import format_seconds, format_share, format_size
 
 _CARDS = [(f"{card.name}, {format_size(card.memory)}", card.name) for card in CARDS.values()]
-_MOST_ROUTES = 3
+_MOST_SUGGESTIONS = 3
 
 
 class FitPanel(Panel):
@@ -66,9 +66,9 @@ class FitPanel(Panel):
         self._longest = button(
             state, "Use the most tokens", hint, state.use_longest_tokens, "small"
         )
-        self._routes = [
-            button(state, "Route", "Turn the dials to this", partial(self._take_route, number))
-            for number in range(_MOST_ROUTES)
+        self._suggestions = [
+            button(state, "Suggestion", "Turn the dials to this", partial(self._take_suggestion, n))
+            for n in range(_MOST_SUGGESTIONS)
         ]
         hint = "Send it to the solvers"
         self._to_race = button(state, "Race this knapsack", hint, self._send_to_race, "small")
@@ -84,7 +84,7 @@ class FitPanel(Panel):
         self._device, self._timeline, self._curve, self._sizes = (Chart() for _ in range(4))
         self._drawn: Answer | None = None
         self._below = box("stack")
-        self._ways = box("row", widgets.HTML("<b>It would fit with</b>"), *self._routes)
+        self._ways = box("row", widgets.HTML("<b>It would fit with</b>"), *self._suggestions)
         self._answer = box(
             "stack",
             self._ways,
@@ -142,9 +142,9 @@ class FitPanel(Panel):
             box("row", fetch, upload),
         )
 
-    def _take_route(self, number: int) -> None:
-        for route in self.state.details.routes[number : number + 1]:
-            self.state.take_route(route)
+    def _take_suggestion(self, number: int) -> None:
+        for suggestion in self.state.details.suggestions[number : number + 1]:
+            self.state.take_suggestion(suggestion)
 
     def _file(self, ending: str, write: Callable[[Any], bytes]) -> tuple[str, bytes]:
         answer = self.state.current()
@@ -204,9 +204,9 @@ class FitPanel(Panel):
         sentence = details.sentence or answer.sentence(with_change=False)
         self._verdict.value = markup.paragraph(sentence, "verdict")
         set_visible(self._ways, not answer.fits)
-        for control, route in zip_longest(self._routes, details.routes):
-            control.description = route.words if route else ""
-            set_visible(control, route is not None)
+        for control, suggestion in zip_longest(self._suggestions, details.suggestions):
+            control.description = suggestion.words if suggestion else ""
+            set_visible(control, suggestion is not None)
         self._figures.value = markup.tiles(_tiles(answer, details))
         self._curve.figure = charts.tradeoff(answer, details)
         self._sizes.figure = charts.sizes(answer, details)

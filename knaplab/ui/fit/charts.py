@@ -7,13 +7,8 @@ from knaplab.experiments.display.style import NEUTRAL, SAVED, Figure, Part
 from knaplab.peak.fit import Answer
 from knaplab.peak.fit.estimate import UPDATE
 from knaplab.ui.fit.state import FREELY, NOT_AT_ALL, WITH_A_PLAN, Cost, FitDetails
-from knaplab.ui.shared.memory_charts import (
-    KIND_COLOURS,
-    LEGEND_BELOW,
-    MARGIN,
-    stacked_device,
-    stacked_timeline,
-)
+from knaplab.ui.shared import memory_charts
+from knaplab.ui.shared.memory_charts import KIND_COLOURS, markers, stacked_device, stacked_timeline
 from knaplab.units import format_seconds, format_share, format_size
 
 _KINDS = {
@@ -81,21 +76,16 @@ def tradeoff(answer: Answer, details: FitDetails) -> Figure:
         return style.empty(title, _WAITING, 380)
 
     def points(name: str, rows: list[Cost], colour: str, symbol: str, size: int) -> Part:
+        x, y = [row.bytes for row in rows], [1000 * row.seconds for row in rows]
+        texts = [
+            f"{format_size(row.bytes)}, {format_seconds(row.seconds)} more a step, "
+            f"{format_share(row.recompute)} of the forward FLOPs"
+            for row in rows
+        ]
         outline = {"width": 2, "color": colour}
-        return {
-            "name": name,
-            "x": [row.bytes for row in rows],
-            "y": [1000 * row.seconds for row in rows],
-            "text": [
-                f"{format_size(row.bytes)}, {format_seconds(row.seconds)} more a step, "
-                f"{format_share(row.recompute)} of the forward FLOPs"
-                for row in rows
-            ],
-            "mode": "lines+markers" if len(rows) > 1 else "markers",
-            "marker": {"color": colour, "symbol": symbol, "size": size, "line": outline},
-            "cliponaxis": False,
-            "hovertemplate": f"{name}: %{{text}}<extra></extra>",
-        }
+        marker = {"color": colour, "symbol": symbol, "size": size, "line": outline}
+        hover, mode = f"{name}: %{{text}}<extra></extra>", "lines+" * (len(rows) > 1) + "markers"
+        return markers(name, x, y, marker, text=texts, hovertemplate=hover, mode=mode)
 
     traces = [points("planned", details.curve, SAVED, "circle", 3)]
     for (name, point), symbol in zip(details.rivals.items(), ("square", "diamond"), strict=True):
@@ -105,15 +95,12 @@ def tradeoff(answer: Answer, details: FitDetails) -> Figure:
         traces.append(points("this plan", [chosen], SAVED, "circle-open", 16))
     usable = answer.question.memory - answer.reserve
     widest = max(usable, answer.bytes_without_checkpoints)
-    return style.figure(
+    return memory_charts.figure(
         title,
         traces,
         style.size_axis("Tensors on the device", 1.08 * widest, 5),
         {"title": {"text": "Added to a step (ms)"}, "rangemode": "tozero"},
         shapes=[style.rule("x", usable, "device, less the reserve")] if usable > 0 else [],
-        height=380,
-        margin=MARGIN,
-        legend=LEGEND_BELOW,
     )
 
 
@@ -125,14 +112,7 @@ def sizes(answer: Answer, details: FitDetails) -> Figure:
 
     def marks(name: str, shapes: list[tuple[int, int]], marker: Part) -> Part:
         x, y = [batches.index(batch) for batch, _ in shapes], [lengths.index(n) for _, n in shapes]
-        return {
-            "name": name,
-            "x": x,
-            "y": y,
-            "mode": "markers",
-            "marker": marker,
-            "hoverinfo": "name",
-        }
+        return markers(name, x, y, marker, hoverinfo="name")
 
     traces = []
     for verdict, (colour, symbol) in _VERDICT_MARKS.items():
@@ -141,12 +121,4 @@ def sizes(answer: Answer, details: FitDetails) -> Figure:
     ring = {"color": NEUTRAL, "symbol": "square-open", "size": 28, "line": {"width": 2}}
     traces.append(marks("your dials", [(answer.question.batch, answer.question.tokens)], ring))
     tokens = style.steps_axis("Tokens", lengths) | {"visible": bool(answer.model.most_tokens)}
-    return style.figure(
-        title,
-        traces,
-        style.steps_axis("Batch", batches),
-        tokens,
-        height=380,
-        margin=MARGIN,
-        legend=LEGEND_BELOW,
-    )
+    return memory_charts.figure(title, traces, style.steps_axis("Batch", batches), tokens)

@@ -42,7 +42,7 @@ class FitDetails:
     """
 
     sentence: str = ""
-    routes: list[Suggestion] = field(default_factory=list)
+    suggestions: list[Suggestion] = field(default_factory=list)
     limits: dict[str, int | str | None] = field(default_factory=dict)
     curve: list[Cost] = field(default_factory=list)
     rivals: dict[str, Cost] = field(default_factory=dict)
@@ -51,7 +51,7 @@ class FitDetails:
 
 def fill_details(answer: Answer, details: FitDetails) -> Iterator[bool]:
     """Fill in the details in short steps. Yield True when there is something new to draw."""
-    details.routes, details.sentence = answer.routes, answer.sentence()
+    details.suggestions, details.sentence = answer.routes, answer.sentence()
     yield True
     for name in ("smallest_card", "largest_batch", "longest_tokens"):
         details.limits = details.limits | {name: getattr(answer, name)}
@@ -220,9 +220,9 @@ class FitState(PanelState):
             raise InvalidProblem("No other length fits.")
         self.tokens = f"{longest:,}"
 
-    def take_route(self, route: Suggestion) -> None:
-        changed, dials = replace(self.current().question, **route.changes), dict[str, Any]()
-        for name, value in route.changes.items():
+    def take_suggestion(self, suggestion: Suggestion) -> None:
+        changed, dials = replace(self.current().question, **suggestion.changes), dict[str, Any]()
+        for name, value in suggestion.changes.items():
             if name in ("lora", "quantize"):
                 dials["method"] = "qlora" if changed.quantize else "lora"
                 dials["rank"] = str(changed.lora)
@@ -284,4 +284,4 @@ class FitState(PanelState):
                     model, asked, progress=progress, cancel=self.cancel
                 )
 
-        self.start(work, after=lambda: self.turn() if key == self.model else None)
+        self.start(work, after=lambda _: self.turn() if key == self.model else None)

@@ -8,14 +8,9 @@ from knaplab.experiments.display.style import NEUTRAL, SAVED, Figure, Part
 from knaplab.peak.checkpoints.device import Device
 from knaplab.peak.graph.saved_set import MemoryProfile, PeakPlan, any_layer
 from knaplab.peak.graph.step import CHECKPOINT, OURS, STOCK, Step
+from knaplab.ui.shared import memory_charts
 from knaplab.ui.shared.fields import format_peak
-from knaplab.ui.shared.memory_charts import (
-    KIND_COLOURS,
-    LEGEND_BELOW,
-    MARGIN,
-    stacked_device,
-    stacked_timeline,
-)
+from knaplab.ui.shared.memory_charts import KIND_COLOURS, markers, stacked_device, stacked_timeline
 from knaplab.units import format_size
 
 _PLANNER_MARKS = {
@@ -49,23 +44,19 @@ def tradeoff(
     """Recompute against peak. Simulated plans have open markers, and measured runs filled."""
     step = chosen.step
 
-    def points(
-        planner: str, rows: Sequence[tuple[str, int, int]], *, measured: bool = False
-    ) -> Part:
+    def points(planner: str, rows: Sequence[tuple[str, int, int]], measured: bool = False) -> Part:
         colour, symbol = _PLANNER_MARKS.get(planner, (NEUTRAL, "cross"))
         how = "measured" if measured else "simulated"
         filled = {"symbol": symbol, "size": 7, "line": {"width": 0}}
         outlined = {"symbol": f"{symbol}-open", "size": 10, "line": {"width": 1.5}}
-        return {
-            "name": f"{style.plain(planner)}, {how}",
-            "x": [peak for _, peak, _ in rows],
-            "y": [flops / max(step.forward_flops, 1) for _, _, flops in rows],
-            "text": [f"{style.plain(setting)}: {format_peak(peak)}" for setting, peak, _ in rows],
-            "mode": "markers",
-            "marker": {"color": colour} | (filled if measured else outlined),
-            "cliponaxis": False,
-            "hovertemplate": f"%{{text}}, %{{y:.1%}} ({how})<extra></extra>",
-        }
+        return markers(
+            f"{style.plain(planner)}, {how}",
+            [peak for _, peak, _ in rows],
+            [flops / max(step.forward_flops, 1) for _, _, flops in rows],
+            {"color": colour} | (filled if measured else outlined),
+            text=[f"{style.plain(setting)}: {format_peak(peak)}" for setting, peak, _ in rows],
+            hovertemplate=f"%{{text}}, %{{y:.1%}} ({how})<extra></extra>",
+        )
 
     curve = points(OURS, [(OURS, plan.peak, plan.flops) for plan in ours])
     traces: list[Part] = [curve | {"mode": "lines", "line": {"color": SAVED, "shape": "hv"}}]
@@ -79,15 +70,14 @@ def tradeoff(
     here = points(OURS, [("this plan", chosen.peak, chosen.flops)])
     here["marker"] |= {"size": 16, "line": {"width": 2.5}}
     traces.append(here | {"name": "this plan"})
-    return style.figure(
+    chart = memory_charts.figure(
         "Recompute against peak",
         traces,
         style.size_axis("Peak", 1.04 * max(x for trace in traces for x in trace["x"])),
         {"title": {"text": "Forward FLOPs recomputed"}, "tickformat": ".0%", "range": [0, 1.03]},
-        height=380,
-        margin=MARGIN,
-        legend=LEGEND_BELOW | {"font": {"size": 11}},
     )
+    chart["layout"]["legend"] = chart["layout"]["legend"] | {"font": {"size": 11}}
+    return chart
 
 
 def alive(line: MemoryProfile) -> Figure:
@@ -113,7 +103,7 @@ def alive(line: MemoryProfile) -> Figure:
         {"visible": False, "range": [0, 1.7 * max(values, default=1)]},
         {"tickvals": bars["y"], "ticktext": names, "autorange": "reversed", "showgrid": False},
         height=300,
-        margin=MARGIN | {"t": 36, "b": 8},
+        margin={"l": 8, "r": 16, "t": 36, "b": 8},
     )
 
 

@@ -149,7 +149,7 @@ class PeakState(PanelState):
             while not self.cancel.is_set() and (curve_search := self.curve_search).progress < 1:
                 curve_search.found += itertools.islice(curve_search.sweep, 1)
 
-        def resume() -> None:
+        def resume(_: None) -> None:
             if not self.cancel.is_set() and self.curve_search.progress < 1:
                 asyncio.get_running_loop().call_soon(self.search)
 

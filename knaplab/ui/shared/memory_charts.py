@@ -1,6 +1,7 @@
-"""The memory charts of both the Peak tab and "Will it fit?"."""
+"""The memory charts of both the Peak tab and "Will it fit?", and the pieces of their others."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -21,12 +22,24 @@ KIND_COLOURS = {
     "reserve": "#D9CDB8",  # Opaque, so that its label can be read in either theme.
 }
 # These charts have long legends, which wrap on a narrow page.
-LEGEND_BELOW = {"orientation": "h", "x": 0, "y": 0, "yref": "container", "yanchor": "bottom"}
-_KINDS_LEGEND = LEGEND_BELOW | {"traceorder": "normal", "xref": "container", "font": {"size": 11}}
-MARGIN = {"l": 8, "r": 16, "t": 52, "b": 48}
+_LEGEND = {"orientation": "h", "x": 0, "y": 0, "yref": "container", "yanchor": "bottom"}
+_KINDS_LEGEND = _LEGEND | {"traceorder": "normal", "xref": "container", "font": {"size": 11}}
+_MARGIN = {"l": 8, "r": 16, "t": 52, "b": 48}
 _ALARM = "#D55E00"
 _MOST_POSITIONS = 400
 _THINNEST_SEEN = 0.002  # Of a chart's height: about half a pixel.
+
+
+def figure(title: str, traces: list[Part], x: Part, y: Part, **layout: Any) -> Figure:
+    """A chart of the planner's usual size, with its legend below."""
+    defaults = {"height": 380, "margin": _MARGIN, "legend": _LEGEND}
+    return style.figure(title, traces, x, y, **defaults | layout)
+
+
+def markers(name: str, x: list[Any], y: list[Any], marker: Part, **more: Any) -> Part:
+    """Points that stay whole at the edge of a chart."""
+    points = {"name": name, "x": x, "y": y, "marker": marker}
+    return points | {"mode": "markers", "cliponaxis": False} | more
 
 
 def stacked_timeline(
@@ -75,15 +88,13 @@ def stacked_timeline(
     if 0 < limit <= 2 * top:
         top = max(top, limit)
         shapes.append(_limit_rule("y", limit, limit_name))
-    return style.figure(
+    return figure(
         title,
         traces,
         {"title": {"text": "Operations run"}, "range": [0, len(total) - 1], "showgrid": False},
         style.size_axis("Memory", 1.18 * top),
         shapes=shapes,
         hovermode="x",
-        height=380,
-        margin=MARGIN,
         legend=_KINDS_LEGEND,
     )
 
@@ -105,7 +116,7 @@ def stacked_device(title: str, parts: Mapping[str, tuple[int, str]], capacity: i
         for name, (size, colour) in parts.items()
         if size
     ]
-    return style.figure(
+    return figure(
         title,
         traces,
         style.size_axis("Memory", 1.12 * max(capacity, sum(size for size, _ in parts.values()))),
@@ -113,7 +124,6 @@ def stacked_device(title: str, parts: Mapping[str, tuple[int, str]], capacity: i
         shapes=[_limit_rule("x", capacity, "device")],
         barmode="stack",
         height=220,
-        margin=MARGIN,
         legend=_KINDS_LEGEND,
     )
 
@@ -127,14 +137,7 @@ def _limit_rule(axis: str, limit: int, name: str) -> Part:
 def _peak_mark(total: Integers, label: Callable[[int], str]) -> Part:
     """Point out the top of a timeline, where a limit's line may run close by."""
     at, size = int(total.argmax()), int(total.max())
-    return {
-        "x": [at],
-        "y": [size],
-        "mode": "markers+text",
-        "text": [label(size)],
-        "textposition": "top left" if at > 0.6 * len(total) else "top right",
-        "marker": {"symbol": "triangle-down", "size": 10, "color": _ALARM},
-        "cliponaxis": False,
-        "showlegend": False,
-        "hoverinfo": "skip",
-    }
+    triangle = {"symbol": "triangle-down", "size": 10, "color": _ALARM}
+    side = "top left" if at > 0.6 * len(total) else "top right"
+    mark = markers("peak", [at], [size], triangle, text=[label(size)], textposition=side)
+    return mark | {"mode": "markers+text", "showlegend": False, "hoverinfo": "skip"}

@@ -219,26 +219,21 @@ class PanelState(HasTraits):
 
     def open_runs(self, name: str, data: bytes) -> None:
         """Read a file of runs in the background, for whichever tabs show their kinds."""
-        self.check_idle(name)
-        found: list[Experiment] = []
 
-        def read() -> None:
+        def read() -> list[Experiment]:
             with naming(name):
-                found.extend(experiments(parse_runs(data)))
+                return experiments(parse_runs(data))
 
-        def publish() -> None:
+        def publish(found: list[Experiment]) -> None:
             self.uploads.experiments += [(name, each) for each in found]
             self.uploads.announce()
             if others := [each.kind for each in found if each.kind not in self.SHOWS]:
                 what = "a race" if "race" in others else "runs of many sizes"
                 tab = "Race" if "race" in others else "Scaling"
-                way = (
-                    f"see the {tab} tab"
-                    if self.uploads.send_to_race
-                    else f"open it in a {tab}Panel"
-                )
-                self.error = f"{name} holds {what}: {way}."
+                way = "see the {} tab" if self.uploads.send_to_race else "open it in a {}Panel"
+                self.error = f"{name} holds {what}: {way.format(tab)}."
 
+        self.check_idle(name)
         self.start(read, after=publish)
 
     def check_idle(self, file: str) -> None:
@@ -264,10 +259,10 @@ class PanelState(HasTraits):
         work: Callable[[], object],
         *,
         before: Callable[[], object] = lambda: None,
-        after: Callable[[], object] = lambda: None,
+        after: Callable[[Any], object] = lambda _: None,
         measures: bool = False,
     ) -> None:
-        """Do ``work`` in a thread, redrawing as it goes. ``after`` runs only if it succeeds.
+        """Do ``work`` in a thread, redrawing as it goes. If it succeeds, ``after`` gets its result.
 
         Nothing starts while other work runs. Only one panel at a time may do work that
         ``measures``, as two would disturb each other's times. Await ``task`` for the end.
@@ -287,8 +282,7 @@ class PanelState(HasTraits):
                     while not (await asyncio.wait([job], timeout=_REFRESH_SECONDS))[0]:
                         with self.reporting():
                             self.changed()
-                    job.result()
-                    after()
+                    after(job.result())
             finally:
                 self.cancel.set()
                 if measures:

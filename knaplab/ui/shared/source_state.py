@@ -131,9 +131,8 @@ class SourceState(PanelState):
             self.open_runs(name, data)
             return
         known = filter(None, [self.parsed, *reversed(self.uploads.files.values())])
-        last = next(
-            (each.file for each in known if each.file.name == name), UploadedFile(name, data)
-        )
+        namesakes = (each.file for each in known if each.file.name == name)
+        last = next(namesakes, UploadedFile(name, data))
         self._read(replace(last, data=data).as_linked(self.missing))
 
     def choose_instance(self, instance: str) -> None:
@@ -161,9 +160,9 @@ class SourceState(PanelState):
 
     def _read(self, file: UploadedFile) -> None:
         self.check_idle(file.name)
-        last, found = self.parsed, list[tuple[ParsedFile, Problem]]()
+        last = self.parsed
 
-        def read() -> None:
+        def read() -> tuple[ParsedFile, Problem]:
             is_again = last and last.file.data is file.data
             names = last.instances if last and is_again else formats.instance_names(file.data)
             instance = file.instance if file.instance in names else next(iter(names), None)
@@ -176,9 +175,9 @@ class SourceState(PanelState):
             except ValueError:
                 self._refused = parsed if names or layout else None
                 raise
-            found.append((parsed, problem))
+            return parsed, problem
 
-        self.start(read, after=lambda: self._store(*found[0]))
+        self.start(read, after=lambda found: self._store(*found))
         if self.task:
             self._is_reading = True
             self.task.add_done_callback(self._read_next)

@@ -17,6 +17,7 @@ from knaplab.ui.shared.controls import (
     set_visible,
     tick,
 )
+from knaplab.ui.shared.memory_charts import markers
 from knaplab.ui.tradeoff.state import TradeoffCurve, TradeoffState
 from knaplab.units import format_runtime, format_share, format_size
 
@@ -161,11 +162,8 @@ def _curve_chart(tradeoff: TradeoffCurve, budget: float, recomputed: float) -> F
     """Draw the curve, with a mark at the budget and the share that it recomputes."""
     problem, reach, knee = tradeoff.problem, tradeoff.reach, tradeoff.knee
     diamond = {"symbol": "diamond-open", "size": 12, "color": NEUTRAL, "line": {"width": 2}}
+    dot = {"size": 14, "color": SAVED}
     hover = "%{x:.3s}B: %{y:.1%} recomputed<extra></extra>"
-
-    def mark(name: str, x: float, y: float, marker: Part) -> Part:
-        point = {"name": name, "x": [x], "y": [y], "mode": "markers", "marker": marker}
-        return point | {"cliponaxis": False, "hovertemplate": hover}
 
     traces: list[Part] = [
         {
@@ -176,8 +174,10 @@ def _curve_chart(tradeoff: TradeoffCurve, budget: float, recomputed: float) -> F
             "line": {"color": SAVED, "shape": "hv"},
             "hovertemplate": hover,
         },
-        mark(f"knee, {format_size(knee[0])}", *knee, diamond),
-        mark("your budget", min(budget, reach), recomputed, {"size": 14, "color": SAVED}),
+        markers(
+            f"knee, {format_size(knee[0])}", [knee[0]], [knee[1]], diamond, hovertemplate=hover
+        ),
+        markers("your budget", [min(budget, reach)], [recomputed], dot, hovertemplate=hover),
     ]
     memory, shapes = style.size_axis("RAM budget", reach), []
     if full := problem.full_memory:
