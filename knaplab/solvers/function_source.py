@@ -27,7 +27,7 @@ _LIBRARIES = (
     sysconfig.get_path("stdlib"),
     *site.getsitepackages(),
     site.getusersitepackages(),
-    str(Path(__file__).parents[2]),
+    str(Path(__file__).parents[1]),
 )
 _LONGEST_CONSTANT = 200
 _CACHED = type(functools.cache(len))

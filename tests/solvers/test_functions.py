@@ -10,8 +10,9 @@ import pytest
 
 import knaplab
 from knaplab import InvalidPlan, InvalidProblem, Problem, solve
-from knaplab.solvers.function_source import definition, variable_for
+from knaplab.solvers.function_source import definition, is_library, variable_for
 from knaplab.solvers.registry import solver_infos
+from tests import support
 
 TINY = Problem([4, 2, 3], [10, 7, 8], 5)
 STEP = 2
@@ -181,3 +182,8 @@ def test_variants_are_named_and_listed_with_their_own_arguments():
 def test_an_endless_generator_is_no_plan():
     with pytest.raises(InvalidPlan, match="no item 3"):
         solve(TINY, lambda problem: itertools.count())
+
+
+def test_a_file_beside_the_package_is_the_users_own():
+    assert is_library("knaplab.problem")
+    assert not is_library(support.__name__)
