@@ -20,7 +20,7 @@ _FLOAT32 = 4
 PAGED = "Paged optimizer state is not counted, as on a GPU. On a CPU, bitsandbytes pages nothing."
 
 
-class Footprint(NamedTuple):
+class Residents(NamedTuple):
     """The tensors that exist before a step, and the kernels that run it ("cuda" or "cpu").
 
     ``trained`` has the bytes of each trained parameter, and ``widths`` the bytes of one of its
@@ -35,8 +35,8 @@ class Footprint(NamedTuple):
     is_embedding: Mask | bool = False
 
     @classmethod
-    def of(cls, trace: "Trace | Footprint") -> "Footprint":
-        if isinstance(trace, Footprint):
+    def of(cls, trace: "Trace | Residents") -> "Residents":
+        if isinstance(trace, Residents):
             return trace
         structure, sizes, weights = trace.structure, trace.sizes.resident, trace.weight_bytes
         trains = structure.resident_trains
@@ -75,10 +75,10 @@ class Optimizer(NamedTuple):
     is_paged: bool = False
     measured_state: int | None = None
 
-    def state_bytes(self, model: Trace | Footprint) -> int:
+    def state_bytes(self, model: Trace | Residents) -> int:
         if self.measured_state is not None:
             return self.measured_state
-        model = Footprint.of(model)
+        model = Residents.of(model)
         counts = model.trained // model.widths
         each = np.full(len(counts), self.state_width or model.widths, np.float64)
         if self.state_width == 1:  # The Trainer keeps the state of embeddings in float32.
@@ -87,7 +87,7 @@ class Optimizer(NamedTuple):
         is_on_device = (counts < LEAST_PAGED) | (not self.is_paged)
         return int(self.state * (counts * each)[is_on_device].sum())
 
-    def temporary_bytes(self, model: Footprint) -> int:
+    def temporary_bytes(self, model: Residents) -> int:
         sizes, widths = model.trained, model.widths
         if model.kernels == "cuda" if self.is_batched is None else self.is_batched:
             return int(self.together * int(sizes.sum()))
@@ -194,7 +194,7 @@ class Device(NamedTuple):
 
 
 def device_for(
-    model: Trace | Footprint,
+    model: Trace | Residents,
     memory: int,
     optimizer: Optimizer,
     loop: Loop,
@@ -202,7 +202,7 @@ def device_for(
     is_replicated: bool = False,
 ) -> Device:
     """Total a device, for ``memory=``, `knaplab fit` and both of the planner's tabs."""
-    model, shards = Footprint.of(model), loop.shards
+    model, shards = Residents.of(model), loop.shards
     gradients = int(model.trained.sum())
     libraries = CUDA_CONTEXT + (NCCL_BUFFERS if shards > 1 or is_replicated else 0)
     return Device(

@@ -11,7 +11,7 @@ from traitlets import Int, Unicode
 
 from knaplab.formats.files import naming
 from knaplab.peak import Step
-from knaplab.peak.checkpoints.device import OPTIMIZERS, Device, Footprint, device_for
+from knaplab.peak.checkpoints.device import OPTIMIZERS, Device, Residents, device_for
 from knaplab.peak.checkpoints.simulation import Loop
 from knaplab.peak.graph.saved_set import PeakPlan, checkpoint_blocks
 from knaplab.peak.graph.searching import CURVE_MOVES, CURVE_POINTS, Search, undominated
@@ -118,8 +118,8 @@ class PeakState(PanelState):
     def gpu(self, memory: int) -> Device:
         """What a GPU of this size holds besides the step. A step does not list its inputs."""
         step = self.curve_search.step
-        footprint = Footprint("cuda", step.parameter_bytes, 0, np.array([step.gradient_bytes]))
-        return device_for(footprint, memory, _BY_TENSORS[self.optimizer_tensors], Loop())
+        residents = Residents("cuda", step.parameter_bytes, 0, np.array([step.gradient_bytes]))
+        return device_for(residents, memory, _BY_TENSORS[self.optimizer_tensors], Loop())
 
     def _smallest_device(self, peak: int) -> int:
         """The first size with one leading digit, such as 80 GB, that holds this peak."""

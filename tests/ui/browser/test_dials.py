@@ -9,7 +9,7 @@ import pytest
 
 from knaplab import generate
 from knaplab.solvers.registry import TORCH_SOLVERS
-from tests.formats.test_exports import workbook
+from tests.formats.workbooks import workbook
 from tests.ui.browser.driving import MEMORY, Dashboard
 
 OWN = [
