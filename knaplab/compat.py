@@ -11,11 +11,11 @@ from fractions import Fraction
 import numpy as np
 
 from knaplab.problem import Problem
-from knaplab.solvers.support.integers import Integers, Mask, budget_digits, totals
+from knaplab.solvers.support.integers import budget_digits, totals
 from knaplab.solvers.support.kernels import kernel
 from knaplab.solvers.support.needs import TORCH_CELLS
 from knaplab.solving import solve
-from knaplab.units import as_fraction
+from knaplab.units import Integers, Mask, as_fraction
 
 __all__ = ["dp_knapsack", "dp_knapsack_sliding_hirschberg", "greedy_knapsack", "ilp_knapsack"]
 

@@ -4,6 +4,7 @@ import html
 import math
 import numbers
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, fields
 from datetime import timedelta
@@ -170,8 +171,28 @@ class ReadOnlyDict(dict[str, str]):
         return ReadOnlyDict, (dict(self),)
 
 
+class Summarised(ABC):
+    """A result that prints its summary as a line in a terminal, and as a table in a notebook."""
+
+    @abstractmethod
+    def _summary(self) -> dict[str, str]: ...
+
+    def __repr__(self) -> str:
+        facts = "; ".join(f"{key}: {value}" for key, value in self._summary().items())
+        return f"<{type(self).__name__} {facts}>"
+
+    def _repr_html_(self) -> str:
+        summary = self._summary()
+        head = "".join(f"<th>{key}</th>" for key in summary)
+        cells = "".join(f"<td>{html.escape(value)}</td>" for value in summary.values())
+        return (
+            f'<table class="tex2jax_ignore mathjax_ignore"><tr><th></th>{head}</tr>'
+            f"<tr><th>{type(self).__name__}</th>{cells}</tr></table>"
+        )
+
+
 @dataclass(frozen=True, init=False, eq=False, repr=False)
-class Problem:
+class Problem(Summarised):
     """Items to save or recompute, and the memory that the saved ones may take.
 
     Parameters
@@ -319,12 +340,6 @@ class Problem:
             "budget": format_size(self.budget),
         }
 
-    def __repr__(self) -> str:
-        return summary_text("Problem", self._summary())
-
-    def _repr_html_(self) -> str:
-        return summary_html("Problem", self._summary())
-
 
 class Status(StrEnum):
     """Whether a plan is proved to be the best, or only known to fit."""
@@ -334,7 +349,7 @@ class Status(StrEnum):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Solution:
+class Solution(Summarised):
     """A plan that fits its problem's budget.
 
     Attributes
@@ -399,12 +414,6 @@ class Solution:
             **({"unproved because": self.reason} if self.reason else {}),
         }
 
-    def __repr__(self) -> str:
-        return summary_text("Solution", self._summary())
-
-    def _repr_html_(self) -> str:
-        return summary_html("Solution", self._summary())
-
 
 def checked_problem(problem: object) -> Problem:
     """Refuse what is not a `Problem`, and say how to get one from it."""
@@ -426,16 +435,3 @@ def checked_problem(problem: object) -> Problem:
 
 def _rebuild_problem(arguments: dict[str, Any]) -> Problem:
     return Problem(**arguments)
-
-
-def summary_text(kind: str, summary: dict[str, str]) -> str:
-    return f"<{kind} {'; '.join(f'{key}: {value}' for key, value in summary.items())}>"
-
-
-def summary_html(kind: str, summary: dict[str, str]) -> str:
-    head = "".join(f"<th>{key}</th>" for key in summary)
-    cells = "".join(f"<td>{html.escape(value)}</td>" for value in summary.values())
-    return (
-        f'<table class="tex2jax_ignore mathjax_ignore"><tr><th></th>{head}</tr>'
-        f"<tr><th>{kind}</th>{cells}</tr></table>"
-    )

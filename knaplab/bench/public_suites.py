@@ -23,9 +23,8 @@ from knaplab.problem import Problem, Status
 from knaplab.solvers.support import highs, integers
 from knaplab.solvers.support.child import Child, ChildFailed, ChildLimits
 from knaplab.solvers.support.control import Control
-from knaplab.solvers.support.integers import Integers, Mask
 from knaplab.solving import solve
-from knaplab.units import format_seconds, format_share, format_size
+from knaplab.units import Integers, Mask, format_seconds, format_share, format_size
 
 Case = tuple[dict[str, str], Problem]
 

@@ -21,9 +21,8 @@ from knaplab.solvers.functions import FunctionCall, loaded
 from knaplab.solvers.registry import SOLVERS, TABLE, TORCH_SOLVERS, available_solvers, has_torch
 from knaplab.solvers.support import integers, needs
 from knaplab.solvers.support.control import Control
-from knaplab.solvers.support.integers import Mask
 from knaplab.solving import frontier, solve
-from knaplab.units import format_seconds, format_share, format_size
+from knaplab.units import Mask, format_seconds, format_share, format_size
 
 _NOTICEABLE_FLOPS = 1000
 _SMALL, _LARGE, _CAP = 5000, 3_800_000, 640 * 10**6  # The grid suite's cells, and its RAM cap.

@@ -13,7 +13,7 @@ from knaplab.experiments.display import plan_charts, race_charts, sweep_charts, 
 from knaplab.experiments.display.style import Figure
 from knaplab.experiments.run import Origin, Outcome, Run
 from knaplab.formats.examples import FAMILIES, example, example_names, generate
-from knaplab.formats.problems import Outline
+from knaplab.formats.problems import ProblemOutline
 from knaplab.problem import Problem, Solution
 from knaplab.solvers.function_source import variable_for
 from knaplab.solvers.registry import TABLE
@@ -199,7 +199,7 @@ def _problem(run: Run, stored: Sequence[Run]) -> str:
         if example(name).title == problem.title:
             call = f"knaplab.example({name!r}).with_budget({problem.budget!r})"
             sources[call] = partial(example(name).with_budget, problem.budget)
-    if isinstance(problem, Outline):
+    if isinstance(problem, ProblemOutline):
         return f"{next(iter(sources), '...')}  # Check this: the file does not hold the items."
     for call, make in sources.items():
         with suppress(InvalidProblem):

@@ -7,37 +7,31 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from enum import StrEnum
-from types import NoneType
-from typing import Any, TypeVar
+from typing import Any, get_type_hints
 
 import numpy as np
 
 from knaplab.errors import InvalidProblem
 from knaplab.experiments.run import (
-    Best,
     Judgement,
     Origin,
-    Outcome,
     Run,
-    Sample,
     Standing,
     environment,
     judge,
 )
-from knaplab.formats.documents import dump_document, load_document
+from knaplab.formats.documents import dump_document, load_document, typed
 from knaplab.formats.files import MAX_ITEMS, naming
-from knaplab.formats.problems import Outline, parse_problem, problem_fields
+from knaplab.formats.problems import ProblemOutline, problem_fields, whole_problem
 from knaplab.formats.writer import ENCODERS, csv_bytes
 from knaplab.problem import Problem, ReadOnlyDict, Solution, Status
 from knaplab.solvers.support import integers
 
 _RESULTS = ("seconds", "peak_bytes", "memory", "runtime_saved", "message")
 _SETTINGS = ("ram_cap", "time_limit", "cells", "threads")
-_WORDS = {str: "text", int: "a number, zero or more", list: "a list", dict: "an object"}
-_NUMBER, _LARGEST = (int, float), 1e300
+_TYPES = get_type_hints(Run)
 
-_Member = TypeVar("_Member", bound=StrEnum)
+Record = dict[str, Any]
 
 
 def _encode(runs: list[Run], format: str) -> bytes:
@@ -49,7 +43,7 @@ def _encode(runs: list[Run], format: str) -> bytes:
 ENCODERS[Run] = _encode
 
 
-def _runs_fields(runs: Sequence[Run]) -> dict[str, Any]:
+def _runs_fields(runs: Sequence[Run]) -> Record:
     """Return runs as JSON holds them. Each problem's items appear once, in "problems"."""
     runs = _with_machines(runs)
     machine, kept = runs[0].origin.machine, _problems_to_keep(runs)
@@ -95,7 +89,9 @@ def _with_machines(runs: Sequence[Run]) -> list[Run]:
 
 def _problems_to_keep(runs: Sequence[Run]) -> dict[Problem, int]:
     """Number the problems whose items are written: the smallest, up to the reader's limit."""
-    whole = dict.fromkeys(run.problem for run in runs if not isinstance(run.problem, Outline))
+    whole = dict.fromkeys(
+        run.problem for run in runs if not isinstance(run.problem, ProblemOutline)
+    )
     kept: dict[Problem, int] = {}
     items = 0
     for problem in sorted(whole, key=len):
@@ -109,7 +105,7 @@ def _bits(run: Run) -> str | None:
     return None if run.is_saved is None else (run.is_saved + np.uint8(48)).tobytes().decode()
 
 
-def _problem_record(problem: Problem) -> dict[str, Any]:
+def _problem_record(problem: Problem) -> Record:
     return {
         "title": problem.title,
         "items": len(problem),
@@ -119,7 +115,7 @@ def _problem_record(problem: Problem) -> dict[str, Any]:
     }
 
 
-def _run_record(judgement: Judgement) -> dict[str, Any]:
+def _run_record(judgement: Judgement) -> Record:
     run, best = judgement
     settings = {name: getattr(run, name) for name in _SETTINGS}
     return {
@@ -144,125 +140,78 @@ def holds_runs(data: bytes) -> bool:
 
 
 def parse_runs(data: bytes) -> list[Run]:
-    """Read runs from a file's bytes. Where it lacks a problem's items, that is an `Outline`."""
+    """Read runs from a file's bytes. A problem whose items it lacks is a `ProblemOutline`."""
     document = load_document(data, "runs")
     machine = _texts(document, "environment")
-    problems = [
-        _whole_problem(_checked(each, "problems", dict))
-        for each in _field(document, "problems", list)
-    ]
+    problems = [whole_problem(each) for each in _field(document, "problems", list[Record])]
     runs = []
-    for number, record in enumerate(_field(document, "runs", list), start=1):
+    for number, record in enumerate(_field(document, "runs", list[Record]), start=1):
         with naming(f"Run {number}"):
-            runs.append(_run(_checked(record, "runs", dict), problems, machine))
+            runs.append(_with_plan(_run(record, problems, machine), record))
     if not runs:
         raise InvalidProblem("The file holds no runs.")
     return runs
 
 
-def _whole_problem(fields: dict[str, Any]) -> Problem:
-    _field(fields, "budget", *_NUMBER)
-    return Problem(**parse_problem(fields).arguments)
-
-
-def _run(record: dict[str, Any], problems: list[Problem], machine: ReadOnlyDict) -> Run:
-    problem = _problem(_field(record, "problem", dict), problems)
-    solver = _field(record, "solver", str)
-    memory = _field(record, "memory", *_NUMBER, NoneType)
-    runtime = status = bound = is_saved = solution = None
-    if memory is not None:
-        runtime = _field(record, "runtime_saved", *_NUMBER, signed=True)
-        if record.get("status") is not None:
-            status, bound = _member(record, "status", Status), _field(record, "bound", *_NUMBER)
-        is_proof_wrong = status and (runtime > bound or (status == "optimal" and runtime != bound))
-        if is_proof_wrong or (memory > problem.budget if status else memory < problem.budget):
-            raise InvalidProblem(
-                "Its status does not follow from its totals: the file was changed."
-            )
-    if (bits := _field(record, "is_saved", str, NoneType)) is not None:
-        if isinstance(problem, Outline) or len(bits) != len(problem) or bits.strip("01"):
-            raise InvalidProblem('"is_saved" must have a 0 or a 1 for each item of its problem.')
-        is_saved = np.frombuffer(bits.encode(), np.uint8) == ord("1")
-        fits = integers.fits(problem, is_saved)
-        if (*integers.totals(problem, is_saved), fits) != (memory, runtime, status is not None):
-            raise InvalidProblem("Its totals are not those of its plan: the file was changed.")
-        if status and memory is not None and runtime is not None and bound is not None:
-            reason = _field(record, "reason", str)
-            solution = Solution(problem, solver, is_saved, memory, runtime, status, bound, reason)
-    return Run(
-        problem,
-        solver,
-        _member(record, "outcome", Outcome),
-        seconds=_field(record, "seconds", *_NUMBER),
-        peak_bytes=_field(record, "peak_bytes", int),
-        samples=tuple(map(_sample, _field(record, "samples", list))),
-        solution=solution,
-        memory=memory,
-        runtime_saved=runtime,
-        message=_field(record, "message", str),
-        ram_cap=_field(record, "ram_cap", int, NoneType),
-        time_limit=_field(record, "time_limit", *_NUMBER, NoneType),
-        cells=_field(record, "cells", int, NoneType),
-        threads=_field(record, "threads", int),
-        is_saved=is_saved,
-        printed=_field(record, "printed", str),
-        status=status,
-        bound=bound,
-        best=_best(_field(record, "best", list, NoneType)),
+def _run(record: Record, problems: list[Problem], machine: ReadOnlyDict) -> Run:
+    """A run without its plan, whose status is checked against its totals."""
+    names = ("solver", "outcome", "status", "bound", "samples", "printed", "best")
+    run = Run(
+        _problem(_field(record, "problem", dict), problems),
         origin=_origin(_field(record, "origin", dict), machine),
+        **{name: _field(record, name, _TYPES[name]) for name in names + _RESULTS + _SETTINGS},
     )
+    if run.memory is None:
+        return replace(run, runtime_saved=None, status=None, bound=None)
+    runtime, budget = _field(record, "runtime_saved", float), run.problem.budget
+    is_consistent = run.memory >= budget
+    if run.status:
+        bound = _field(record, "bound", float)
+        is_bounded = runtime == bound if run.status is Status.OPTIMAL else runtime <= bound
+        is_consistent = is_bounded and run.memory <= budget
+    if not is_consistent:
+        raise InvalidProblem("Its status does not follow from its totals: the file was changed.")
+    return run
 
 
-def _problem(record: dict[str, Any], problems: list[Problem]) -> Problem:
-    index: int | None = _field(record, "index", int, NoneType)
+def _with_plan(run: Run, record: Record) -> Run:
+    """Add a run's plan, if the file has it, and check its totals."""
+    if (bits := _field(record, "is_saved", str | None)) is None:
+        return run
+    problem = run.problem
+    if isinstance(problem, ProblemOutline) or len(bits) != len(problem) or bits.strip("01"):
+        raise InvalidProblem('"is_saved" must have a 0 or a 1 for each item of its problem.')
+    is_saved = np.frombuffer(bits.encode(), np.uint8) == ord("1")
+    (memory, runtime), fits = integers.totals(problem, is_saved), integers.fits(problem, is_saved)
+    if (memory, runtime, fits) != (run.memory, run.runtime_saved, run.status is not None):
+        raise InvalidProblem("Its totals are not those of its plan: the file was changed.")
+    if run.status is None or run.bound is None:
+        return replace(run, is_saved=is_saved)
+    proof = run.status, run.bound, _field(record, "reason", str)
+    return replace(run, solution=Solution(problem, run.solver, is_saved, memory, runtime, *proof))
+
+
+def _problem(record: Record, problems: list[Problem]) -> Problem:
+    index: int | None = _field(record, "index", int | None)
     if index is None:
-        size = _field(record, "items", int), _field(record, "budget", *_NUMBER)
+        size = _field(record, "items", int), _field(record, "budget", float)
         texts = _field(record, "title", str), _field(record, "runtime_unit", str)
         if size[0] >= 2**63:
             raise InvalidProblem(f'"items" is {size[0]!r:.60}: no problem has that many.')
-        return Outline(*size, *texts, _texts(record, "about"))
+        return ProblemOutline(*size, *texts, _texts(record, "about"))
     if index >= len(problems):
         raise InvalidProblem(f'"index" is {index!r:.60}, but "problems" has {len(problems)}.')
     return problems[index]
 
 
-def _origin(record: dict[str, Any], machine: ReadOnlyDict) -> Origin:
+def _origin(record: Record, machine: ReadOnlyDict) -> Origin:
     own = machine if record.get("machine") is None else _texts(record, "machine")
     return Origin(own, *(_field(record, key, str) for key in ("experiment", "date", "definition")))
 
 
-def _best(pair: list[Any] | None) -> Best | None:
-    if pair is None:
-        return None
-    if len(pair) != 2 or not isinstance(pair[1], bool):
-        raise InvalidProblem(f'"best" is {pair!r:.60}: give [runtime saved, true or false].')
-    return Best(_checked(pair[0], "best", *_NUMBER, signed=True), pair[1])
+def _texts(record: Record, key: str) -> ReadOnlyDict:
+    return ReadOnlyDict(_field(record, key, dict[str, str]))
 
 
-def _sample(sample: Any) -> Sample:
-    if len(_checked(sample, "samples", list)) != 3:
-        raise InvalidProblem(f'"samples" holds {sample!r:.60}: give [seconds, bytes, progress].')
-    seconds, size = (_checked(each, "samples", *_NUMBER) for each in sample[:2])
-    return Sample(seconds, size, _checked(sample[2], "samples", *_NUMBER, NoneType))
-
-
-def _member(record: dict[str, Any], key: str, choices: type[_Member]) -> _Member:
-    if record.get(key) not in list(choices):
-        raise InvalidProblem(f'"{key}" is {record.get(key)!r:.60}: give {" or ".join(choices)}.')
-    return choices(record[key])
-
-
-def _texts(record: dict[str, Any], key: str) -> ReadOnlyDict:
-    return ReadOnlyDict((k, _checked(v, key, str)) for k, v in _field(record, key, dict).items())
-
-
-def _field(record: dict[str, Any], key: str, *kinds: type, signed: bool = False) -> Any:
-    return _checked(record.get(key), key, *kinds, signed=signed)
-
-
-def _checked(value: Any, key: str, *kinds: type, signed: bool = False) -> Any:
-    lowest = -_LARGEST if signed else 0
-    if type(value) not in kinds or (type(value) in _NUMBER and not lowest <= value <= _LARGEST):
-        found = "is missing" if value is None else f"has {value!r:.60}"
-        raise InvalidProblem(f'"{key}" {found}: give {_WORDS[kinds[0]]}.')
-    return value
+def _field(record: Record, key: str, kind: Any) -> Any:
+    return typed(record.get(key), kind, key, signed=key in ("runtime_saved", "best"))

@@ -28,7 +28,7 @@ from knaplab.solvers.registry import TABLE
 from knaplab.solvers.support import child
 from knaplab.solvers.support.child import Send
 from knaplab.solvers.support.control import POLICY, Control
-from knaplab.solvers.support.integers import Mask
+from knaplab.units import Mask
 
 StackFrame = tuple[str, int, str]  # A file, a line and a function.
 

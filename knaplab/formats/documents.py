@@ -6,7 +6,12 @@ Each is an object with "format", "version" and "kind", followed by the fields of
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import is_dataclass
+from enum import EnumType
+from functools import cache
+from itertools import repeat
+from types import NoneType, UnionType
+from typing import Any, get_args, get_origin, get_type_hints
 
 import numpy as np
 
@@ -25,7 +30,9 @@ KINDS = {
 }
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
-_SLICE = 2**20
+_SLICE, _LARGEST = 2**20, 1e300
+_WANTED = {str: "text", bool: "true or false", int: "a whole number", float: "a number"}
+_WANTED |= {list: "a list", tuple: "a list", dict: "an object"}
 
 
 def dump_document(kind: str, fields: Mapping[str, Any]) -> bytes:
@@ -86,6 +93,47 @@ def _upgraded_run(run: dict[str, Any]) -> dict[str, Any]:
         label = ""
     origin = {"experiment": label.replace("map", "sweep"), "date": "", "definition": ""}
     return {"printed": "", "reason": "", "origin": origin} | run
+
+
+def typed(value: Any, kind: Any, name: str, signed: bool = False) -> Any:
+    """Check a parsed field against a type annotation, and build a value of that type.
+
+    Numbers must be finite, and not negative unless ``signed``. A NamedTuple or a dataclass is read
+    from an object, or from a list of its fields.
+    """
+    origin, inner, hints = _parts_of(kind)
+    if kind is Any or type(value) is kind or (kind is float and type(value) is int):
+        if kind not in (int, float) or (-_LARGEST if signed else 0) <= value <= _LARGEST:
+            return value
+    elif origin is UnionType:
+        is_absent = value is None and NoneType in inner
+        return (
+            None if is_absent else typed(value, float if float in inner else inner[0], name, signed)
+        )
+    elif origin in (list, tuple) and isinstance(value, list):
+        return origin(typed(each, inner[0], name, signed) for each in value)
+    elif origin is dict and isinstance(value, dict):
+        return {key: typed(each, inner[1], name, signed) for key, each in value.items()}
+    elif isinstance(kind, EnumType) and value in list(kind):
+        return kind(value)
+    elif hints and isinstance(value, list) and len(value) == len(hints):
+        return kind(*map(typed, value, hints.values(), repeat(name), repeat(signed)))
+    elif hints and isinstance(value, dict):
+        if unknown := sorted(value.keys() - hints.keys()):
+            advice = "remove it, or upgrade knaplab"
+            raise InvalidProblem(f'"{name}" has the unknown field {unknown[0]!r:.40}: {advice}.')
+        return kind(**{key: typed(value.get(key), hints[key], key, signed) for key in hints})
+    wanted = " or ".join(kind) if isinstance(kind, EnumType) else _WANTED.get(origin or kind)
+    found = "is missing" if value is None else f"has {value!r:.60}"
+    sign = ", zero or more" if kind in (int, float) and not signed else ""
+    raise InvalidProblem(f'"{name}" {found}: give {wanted or ", ".join(hints)}{sign}.')
+
+
+@cache
+def _parts_of(kind: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """A type's origin and arguments, and the types of its fields if it has any."""
+    hints = get_type_hints(kind) if is_dataclass(kind) or hasattr(kind, "_fields") else {}
+    return get_origin(kind), get_args(kind), hints
 
 
 def parse_json(text: str, first_line: int = 1) -> Any:

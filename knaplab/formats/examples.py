@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 from knaplab.errors import InvalidProblem
 from knaplab.formats import read
 from knaplab.problem import Problem, ReadOnlyDict, whole_number
-from knaplab.solvers.support.integers import Integers
-from knaplab.units import as_fraction, parse_size
+from knaplab.units import Integers, as_fraction, parse_size
 
 _MODELS = Path(__file__).with_name("models")
 FAMILIES = (

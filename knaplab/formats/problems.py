@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from knaplab.errors import InvalidProblem
-from knaplab.formats.documents import fields_of
+from knaplab.formats.documents import fields_of, typed
 from knaplab.problem import Problem, ReadOnlyDict, Solution
 from knaplab.units import format_size
 
@@ -45,7 +45,7 @@ class Entry:
     parse: Callable[[], Draft]
 
 
-class Outline(Problem):
+class ProblemOutline(Problem):
     """The problem of a run whose file lacks the items: ``memory`` and ``runtime`` are None."""
 
     _items: int
@@ -72,7 +72,13 @@ class Outline(Problem):
         return super()._arguments() | {"memory": self._items}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Outline, (len(self), self.budget, self.title, self.runtime_unit, dict(self.about))
+        return ProblemOutline, (
+            len(self),
+            self.budget,
+            self.title,
+            self.runtime_unit,
+            dict(self.about),
+        )
 
     def _summary(self) -> dict[str, str]:
         items = f"{len(self):,}, not in the file"
@@ -87,7 +93,7 @@ def listing(names: Sequence[str], most: int = 6) -> str:
 
 def problem_fields(problem: Problem) -> dict[str, Any]:
     """Return everything about a problem, as JSON holds it."""
-    if isinstance(problem, Outline):
+    if isinstance(problem, ProblemOutline):
         raise InvalidProblem(_NO_ITEMS)
     return {name: getattr(problem, name) for name in PROBLEM_FIELDS} | {
         "about": dict(problem.about),
@@ -141,3 +147,9 @@ def parse_problem(fields: dict[str, Any]) -> Draft:
         if not isinstance(fields.get(key), list):
             raise InvalidProblem(f'"{key}" is missing or no list: give a number for each item.')
     return Draft({key: value for key, value in fields.items() if value is not None})
+
+
+def whole_problem(fields: dict[str, Any]) -> Problem:
+    """Build a problem that another file holds, and which must have its budget."""
+    typed(fields.get("budget"), float, "budget")
+    return Problem(**parse_problem(fields).arguments)

@@ -44,7 +44,7 @@ __all__ = [
 ]
 
 _IN_EAGER_MODE = {
-    "CheckpointPlan": "knaplab.peak.checkpoints",
+    "CheckpointPlan": "knaplab.peak.checkpoints.plan",
     "PendingPlan": "knaplab.pytorch.trainers.planning",
     "RecomputeError": "knaplab.pytorch.runtime.recompute",
     "apply": "knaplab.pytorch.guard.applying",

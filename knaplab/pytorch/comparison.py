@@ -1,6 +1,5 @@
 """`compare`: measure real steps under our plan and under the usual choices."""
 
-import html
 import statistics
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from knaplab.errors import PlanWarning
+from knaplab.experiments.display import markup, verdicts
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.problem import whole_number
 from knaplab.pytorch import huggingface, stand_ins
@@ -62,16 +62,12 @@ class Comparison:
         ]
 
     def __repr__(self) -> str:
-        widths = [max(map(len, column)) for column in zip(*self._cells(), strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in self._cells())
+        head, *rows = self._cells()
+        return verdicts.as_text(head, rows)
 
     def _repr_html_(self) -> str:
-        tags = ["th", *["td"] * len(self.rows)]
-        rows = (
-            "".join(f"<{t}>{html.escape(c)}</{t}>" for c in row)
-            for t, row in zip(tags, self._cells(), strict=True)
-        )
-        return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+        head, *rows = self._cells()
+        return markup.table(head, rows)
 
 
 def _cells_of(row: MeasuredPlan) -> tuple[str, ...]:

@@ -14,8 +14,9 @@ from knaplab.solvers import functions, greedy
 from knaplab.solvers.registry import TABLE, SolverInfo
 from knaplab.solvers.support import integers, kernels, needs
 from knaplab.solvers.support.control import POLICY, TIME_LIMIT, Control, Expired
-from knaplab.solvers.support.integers import Incumbent, Instance, Int64Problem, Integers, Mask
+from knaplab.solvers.support.integers import Incumbent, Instance, Int64Problem
 from knaplab.solvers.support.kernels import kernel
+from knaplab.units import Integers, Mask
 
 # Warm-up problems: one for 32-bit grid cells, and one for 64-bit.
 _WARM_UPS = [Problem([4, 2, 3], [runtime, 7, 8], 5) for runtime in (10, 10**12)]

@@ -5,8 +5,9 @@ import numpy as np
 from knaplab.solvers.support import grid, needs
 from knaplab.solvers.support.control import Control
 from knaplab.solvers.support.grid import Row
-from knaplab.solvers.support.integers import Incumbent, Instance, Integers, Mask
+from knaplab.solvers.support.integers import Incumbent, Instance
 from knaplab.solvers.support.kernels import kernel
+from knaplab.units import Integers, Mask
 
 _BLOCK_CELLS = 2**21
 

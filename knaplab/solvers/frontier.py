@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from knaplab.problem import Problem, Solution
 from knaplab.solvers.support import integers
-from knaplab.solvers.support.integers import Integers, Mask
-from knaplab.units import INT64_MAX, format_runtime
+from knaplab.units import INT64_MAX, Integers, Mask, format_runtime
 
 _WORK = 4 * 10**8  # Points times bundles: a few seconds, and 100 MB of decisions at most.
 _MOST_RETRIES = 64

@@ -21,8 +21,7 @@ from knaplab.problem import Problem, Solution
 from knaplab.solvers.registry import SolverInfo, solver_info
 from knaplab.solvers.support import integers, needs
 from knaplab.solvers.support.control import Control
-from knaplab.solvers.support.integers import Mask
-from knaplab.units import as_array, format_share
+from knaplab.units import Mask, as_array, format_share
 
 _A_PLAN = "the items to save, as their numbers from 0 or as a mask"
 SERVED = "KNAPLAB_SOLVERS"  # How the server tells its kernels of `--solver`: a JSON list.

@@ -10,8 +10,9 @@ import numpy as np
 
 from knaplab.solvers.support import needs
 from knaplab.solvers.support.control import Control
-from knaplab.solvers.support.integers import Incumbent, Instance, Integers, Mask, Records
+from knaplab.solvers.support.integers import Incumbent, Instance, Records
 from knaplab.solvers.support.kernels import kernel, product_at_least
+from knaplab.units import Integers, Mask
 
 ITEM = np.dtype([("memory", np.int64), ("runtime", np.int64), ("index", np.int64)])
 

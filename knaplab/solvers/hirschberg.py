@@ -15,8 +15,9 @@ import numpy as np
 from knaplab.solvers.support import grid, needs
 from knaplab.solvers.support.control import Control
 from knaplab.solvers.support.grid import Row
-from knaplab.solvers.support.integers import Incumbent, Instance, Integers, Mask
+from knaplab.solvers.support.integers import Incumbent, Instance
 from knaplab.solvers.support.kernels import inlined, kernel
+from knaplab.units import Integers, Mask
 
 _BLOCK = 1024  # Cells that stay in the first-level cache from one item to the next.
 _VECTOR_SPAN = 64  # Cells that one pass of a vectorised loop may cover.

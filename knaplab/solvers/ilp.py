@@ -8,7 +8,8 @@ import numpy as np
 from knaplab.solvers import greedy
 from knaplab.solvers.support import highs, needs
 from knaplab.solvers.support.control import TIME_LIMIT, Control
-from knaplab.solvers.support.integers import Incumbent, Instance, Mask
+from knaplab.solvers.support.integers import Incumbent, Instance
+from knaplab.units import Mask
 
 # HiGHS works to tolerances near 1e-6. With sizes of 1e8, or runtimes of 1e7, it has called a
 # worse plan optimal.

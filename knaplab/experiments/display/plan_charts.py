@@ -9,8 +9,7 @@ import numpy as np
 from knaplab.experiments.display import style
 from knaplab.experiments.display.style import RANDOM, RECOMPUTED, SAVED, Figure
 from knaplab.problem import Problem, Solution
-from knaplab.solvers.support.integers import Integers
-from knaplab.units import format_runtime, format_size
+from knaplab.units import Integers, format_runtime, format_size
 
 _MOST_BARS, _MOST_NAMES = 400, 24
 

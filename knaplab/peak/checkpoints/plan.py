@@ -4,27 +4,24 @@ Reading refuses a plan that would fail later, or that could be applied only in p
 """
 
 import itertools
-import math
 import os
-import types
-import typing
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from knaplab.errors import InvalidProblem
-from knaplab.formats.documents import dump_document, load_document
+from knaplab.formats.documents import dump_document, load_document, typed
 from knaplab.formats.files import naming, read_bytes
-from knaplab.formats.problems import PROBLEM_FIELDS, problem_fields
+from knaplab.formats.problems import problem_fields, whole_problem
 from knaplab.formats.writer import ENCODERS
 from knaplab.peak.checkpoints.choices import Chunks, Splits, Tiles
 from knaplab.peak.checkpoints.device import Device
 from knaplab.peak.checkpoints.export import Names, source_of
 from knaplab.peak.checkpoints.signature import CHOICES, USUAL, StepSignature, checksum
 from knaplab.peak.checkpoints.simulation import Loop
-from knaplab.problem import Problem, Status, summary_html, summary_text
+from knaplab.problem import Problem, Status, Summarised
 from knaplab.units import format_seconds, format_share, format_size
 
 KIND = "checkpoint plan"
@@ -60,7 +57,7 @@ class Identity(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class CheckpointPlan:
+class CheckpointPlan(Summarised):
     """Which blocks to checkpoint, and what each of those saves.
 
     Attributes
@@ -152,12 +149,6 @@ class CheckpointPlan:
             summary["device"] = device.words(self.peak)
         return summary | ({"notes": " ".join(self.notes)} if self.notes else {})
 
-    def __repr__(self) -> str:
-        return summary_text("CheckpointPlan", self._summary())
-
-    def _repr_html_(self) -> str:
-        return summary_html("CheckpointPlan", self._summary())
-
 
 def _encode(plans: list[CheckpointPlan], format: str) -> bytes:
     if format != "json":
@@ -191,7 +182,8 @@ def read_plan(path: str | os.PathLike[str]) -> CheckpointPlan:
     """Read a plan that `knaplab.write` or ``knaplab fit`` wrote."""
     with naming(Path(path).name):
         document = load_document(read_bytes(path), KIND)
-        plan: CheckpointPlan = _typed(document, CheckpointPlan, "the plan")
+        document["problem"] = whole_problem(typed(document.get("problem"), dict, "problem"))
+        plan: CheckpointPlan = typed(document, CheckpointPlan, KIND)
         check_plan(plan)
         return plan
 
@@ -243,35 +235,6 @@ def _overlap(paths: Sequence[str]) -> bool:
     """Whether one module is, or lies inside, another."""
     ordered = sorted(f"{path}.".lstrip(".") for path in paths)
     return any(inner.startswith(outer) for outer, inner in itertools.pairwise(ordered))
-
-
-def _typed(value: Any, kind: Any, name: str) -> Any:
-    """Check parsed JSON against a type annotation, and build a value of that type."""
-    origin, inner = typing.get_origin(kind), typing.get_args(kind)
-    if origin is types.UnionType:
-        return None if value is None else _typed(value, inner[0], name)
-    if origin is tuple and isinstance(value, list):
-        return tuple(_typed(each, inner[0], name) for each in value)
-    if origin is dict and isinstance(value, dict):
-        return {key: _typed(each, inner[1], name) for key, each in value.items()}
-    if kind is Problem and isinstance(value, Mapping) and set(value) == set(PROBLEM_FIELDS):
-        return Problem(**value)
-    if (kind is CheckpointPlan or hasattr(kind, "_fields")) and isinstance(value, dict):
-        hints = typing.get_type_hints(kind)
-        if unknown := sorted(value.keys() - hints.keys()):
-            raise InvalidProblem(
-                f"{name} has the unknown field {unknown[0]!r:.40}: remove it, or upgrade knaplab."
-            )
-        return kind(
-            **{key: _typed(value.get(key), hint, f'"{key}"') for key, hint in hints.items()}
-        )
-    if kind is Status and value in list(Status):
-        return Status(value)
-    if type(value) is kind or (kind is float and type(value) is int):
-        if kind in (int, float) and not 0 <= value < math.inf:
-            raise _refused(f"{name} is {value!r:.40}, but it must be finite and not negative")
-        return value
-    raise _refused(f"{name} is missing or wrong ({value!r:.40})")
 
 
 def _refused(fault: str) -> InvalidProblem:

@@ -23,7 +23,7 @@ from knaplab.peak.fit.question import (
 )
 from knaplab.peak.fit.suggestions import Suggestion, suggestions_for
 from knaplab.peak.fit.template import ROUTING
-from knaplab.problem import summary_html, summary_text
+from knaplab.problem import Summarised
 from knaplab.units import format_seconds, format_share, format_size, parse_size
 
 EXPANDABLE = "PYTORCH_ALLOC_CONF=expandable_segments:True"
@@ -43,7 +43,7 @@ _KERNELS = {
 }
 
 
-class Answer(Estimate):
+class Answer(Estimate, Summarised):
     """An estimate for one model and one question, with its verdict, suggestions and plan."""
 
     def plan(self) -> CheckpointPlan:
@@ -81,12 +81,6 @@ class Answer(Estimate):
 
     def _summary(self) -> dict[str, str]:
         return {"model": self.model.title, "verdict": self.sentence()}
-
-    def __repr__(self) -> str:
-        return summary_text("Answer", self._summary())
-
-    def _repr_html_(self) -> str:
-        return summary_html("Answer", self._summary())
 
 
 def shape_of(answer: Answer) -> str:

@@ -1,10 +1,4 @@
-"""The guard: the hooks and patches that run a plan on a model, and have each step checked.
-
-request     the options of `checkpoint`, and the trace and the search that they ask for
-applying    install a guard, and remove it
-checks      compare each step with its plan
-replanning  choose the plan for a step that differs
-"""
+"""The guard: the hooks and patches that run a plan on a model, and have each step checked."""
 
 from functools import partial
 from typing import Any

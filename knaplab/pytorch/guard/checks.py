@@ -166,27 +166,21 @@ class Checks:
             self._trainer_batch = earlier
 
     def warn(self, topic: str) -> None:
-        (cause, advice), limit = _WARNINGS[topic], format_size(self.plan.limit)
-        self.replanner.warn_once(
-            topic, f"{cause}. The limit of {limit} may not hold. {advice}".strip()
-        )
+        self._warn(topic, *_WARNINGS[topic])
+
+    def _warn(self, topic: str, cause: str, advice: str = "") -> None:
+        message = f"{cause}. The limit of {format_size(self.plan.limit)} may not hold. {advice}"
+        self.replanner.warn_once(topic, message.strip())
 
     def warn_of_unsplit(self, sentence: str) -> None:
-        limit = format_size(self.plan.limit)
-        self.replanner.warn_once(
-            sentence.split()[-1], f"{sentence}. The limit of {limit} may not hold."
-        )
+        self._warn(sentence.split()[-1], sentence)
 
     def before_reading(self, operation: str, size: int) -> None:
         """Warn if the limit has no room for reading ``size`` bytes of chunked logits at once."""
         if self.plan.peak + size > self.plan.limit:
-            self.replanner.warn_once(
-                "logits",
-                f"The plan computes the loss in chunks, but {operation.strip('_')} needs "
-                f"{format_size(size)} of logits at once. The limit of "
-                f"{format_size(self.plan.limit)} may not hold. Read fewer of them, or give "
-                "kt.checkpoint your loss as loss=.",
-            )
+            needs = f"{operation.strip('_')} needs {format_size(size)} of logits at once"
+            advice = "Read fewer of them, or give kt.checkpoint your loss as loss=."
+            self._warn("logits", f"The plan computes the loss in chunks, but {needs}", advice)
 
     def plan_of_this_pass(self) -> CheckpointPlan | None:
         """The plan of this thread's step, or None outside one, as when the head is called alone."""

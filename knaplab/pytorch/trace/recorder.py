@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from knaplab.peak.checkpoints.timeline import FUSED_ATTENTION
 from knaplab.peak.checkpoints.trace import OUTSIDE
 from knaplab.pytorch import stand_ins
 from knaplab.pytorch.costs import estimated_workspace, flops_of, promoted_copies
@@ -259,6 +260,7 @@ class Recorder(TorchDispatchMode):
             flops_of(func, arguments[0], arguments[1], result),
         )
         draws = is_random(func, *arguments)
+        is_costly = flops > 0 or bool(FUSED_ATTENTION.match(name))  # flash-attn has no formula.
         self.operations.append(
             Operation(
                 self.modules[-1],
@@ -272,7 +274,7 @@ class Recorder(TorchDispatchMode):
                 workspace=estimated_workspace(name, inputs, made)
                 + (promoted_copies(func, inputs) if self._kernels == "cpu" else 0),
                 # Skipping a draw would shift every later one, so no random operator is saved.
-                is_savable=flops > 0 and not draws and not writes,
+                is_savable=is_costly and not draws and not writes,
             )
         )
         self._dispatches = 0
@@ -329,9 +331,7 @@ def _is_whole(tensor: Tensor) -> bool:
 
 
 def is_random(operator: Any, args: Any, kwargs: Any) -> bool:
-    if torch.Tag.nondeterministic_seeded not in operator.tags:
-        return False
-    # Attention carries the tag even when its dropout is off.
-    return "attention" not in str(operator) or bool(
-        named_arguments(operator, args, kwargs).get("dropout_p")
-    )
+    # PyTorch's attention has the tag even with dropout off, and flash-attn's never has it.
+    if "attention" in str(operator) or FUSED_ATTENTION.match(operator.overloadpacket.__name__):
+        return bool(named_arguments(operator, args, kwargs).get("dropout_p"))
+    return torch.Tag.nondeterministic_seeded in operator.tags

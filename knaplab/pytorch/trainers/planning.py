@@ -9,6 +9,7 @@ from typing import Any, cast
 from torch import nn
 
 from knaplab.errors import InvalidProblem, OutOfMemory
+from knaplab.formats.writer import ENCODERS, dumps
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.peak.checkpoints.planner import Planner
 from knaplab.pytorch.guard import Guard, applying
@@ -88,6 +89,15 @@ class PendingPlan:
         if self.plan:
             return repr(self.plan)
         return f"knaplab plans the step when training starts, because {self.reason}."
+
+
+def _encode(pending: list[PendingPlan], format: str) -> bytes:
+    if not all(each.plan for each in pending):
+        raise InvalidProblem("There is no plan to write yet: it is made when training starts.")
+    return dumps([each.plan for each in pending], format)
+
+
+ENCODERS[PendingPlan] = _encode
 
 
 def checkpoint_trainer(

@@ -28,8 +28,9 @@ from knaplab.solvers.core.search import (
 from knaplab.solvers.greedy import ITEM
 from knaplab.solvers.support import needs
 from knaplab.solvers.support.control import MACHINE_MEMORY, RAM_CAP, TIME_LIMIT, Control, Expired
-from knaplab.solvers.support.integers import Incumbent, Instance, Mask
+from knaplab.solvers.support.integers import Incumbent, Instance
 from knaplab.solvers.support.states import STATE
+from knaplab.units import Mask
 
 _FEW_ITEMS = 500
 _TRAIL_BYTES = 12  # An entry, and its new place while the trail is thinned.

@@ -15,7 +15,8 @@ from knaplab.solvers.core.halves import Flips
 from knaplab.solvers.dispatch import ready, solve_open_items
 from knaplab.solvers.support import needs
 from knaplab.solvers.support.control import Control
-from knaplab.solvers.support.integers import Incumbent, Instance, Int64Problem, Integers, Mask
+from knaplab.solvers.support.integers import Incumbent, Instance, Int64Problem
+from knaplab.units import Integers, Mask
 
 # Work is counted in states. These are how many of the other methods' steps one state pays for.
 _CELLS_PER_STATE, _PAIRS_PER_STATE = 60, 4

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from knaplab.solvers.support.integers import Instance, Mask, Records
+from knaplab.solvers.support.integers import Instance, Records
 from knaplab.solvers.support.kernels import kernel
+from knaplab.units import Mask
 
 Floats = NDArray[np.float64]
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from knaplab.solvers.support import states
-from knaplab.solvers.support.integers import Integers, Mask
 from knaplab.solvers.support.kernels import kernel, product_at_least
+from knaplab.units import Integers, Mask
 
 _MOST_BUNDLES, _NARROWEST_BEAM = 160, 256
 _LINKS_PER_STATE = 8

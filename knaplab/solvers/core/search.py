@@ -12,7 +12,7 @@ import numpy as np
 from knaplab.solvers import greedy
 from knaplab.solvers.core import counts
 from knaplab.solvers.greedy import ITEM
-from knaplab.solvers.support.integers import Integers, Mask, Records
+from knaplab.solvers.support.integers import Records
 from knaplab.solvers.support.kernels import kernel, product_at_least
 from knaplab.solvers.support.states import (
     BURST,
@@ -26,6 +26,7 @@ from knaplab.solvers.support.states import (
     last_within,
     merge,
 )
+from knaplab.units import Integers, Mask
 
 
 def _integers(names: str) -> list[tuple[str, type[np.int64]]]:

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from knaplab.solvers import greedy
 from knaplab.solvers.support import needs
 from knaplab.solvers.support.control import Control
-from knaplab.solvers.support.integers import Incumbent, Instance, Mask
+from knaplab.solvers.support.integers import Incumbent, Instance
 from knaplab.solvers.support.kernels import inlined
-from knaplab.units import INT64_MAX
+from knaplab.units import INT64_MAX, Mask
 
 Row = NDArray[Any]
 

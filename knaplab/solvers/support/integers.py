@@ -9,10 +9,8 @@ from numpy.typing import NDArray
 
 from knaplab.errors import InvalidProblem
 from knaplab.problem import Problem, Solution, Status
-from knaplab.units import INT64_MAX, as_fraction
+from knaplab.units import INT64_MAX, Integers, Mask, as_fraction
 
-Integers = NDArray[np.int64]
-Mask = NDArray[np.bool_]
 Records = NDArray[Any]
 
 ROUNDED = "the numbers have too many digits for 64 bits, and were rounded"

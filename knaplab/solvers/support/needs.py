@@ -7,8 +7,7 @@ import numpy as np
 
 from knaplab.problem import Problem
 from knaplab.solvers.support import integers
-from knaplab.solvers.support.integers import Integers
-from knaplab.units import INT64_MAX
+from knaplab.units import INT64_MAX, Integers
 
 TORCH_CELLS = 10_000  # PyTorch's two DPs make this many cells of each 1.0 of memory.
 

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from knaplab.solvers.support.integers import Integers, Mask, Records
+from knaplab.solvers.support.integers import Records
 from knaplab.solvers.support.kernels import kernel, product_at_least
+from knaplab.units import Integers, Mask
 
 STATE = np.dtype([("memory", np.int64), ("runtime", np.int64), ("history", np.int64)])
 # A merge's place in each of its two inputs and in its output, the most runtime seen, and the

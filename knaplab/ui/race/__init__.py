@@ -12,7 +12,7 @@ from knaplab.experiments.display import markup, plan_charts, race_charts, style,
 from knaplab.experiments.experiment import Experiment
 from knaplab.experiments.results import Results
 from knaplab.formats.examples import FAMILIES
-from knaplab.formats.problems import Outline
+from knaplab.formats.problems import ProblemOutline
 from knaplab.problem import Problem, Solution, checked_problem
 from knaplab.solvers.registry import SOLVERS, Solver
 from knaplab.ui.race.state import PRESETS, Race, RaceState
@@ -72,7 +72,7 @@ class RaceView(widgets.VBox):  # type: ignore[misc]
         self._race = race
         set_visible(self._live, race is not None)
         set_visible(self._plans, race is not None)
-        has_items = race is None or not isinstance(race.setup.problem, Outline)
+        has_items = race is None or not isinstance(race.setup.problem, ProblemOutline)
         self._save_problem.enable(has_items and (race is not None or not self._state.dial_error))
         progress = (None,) if race is None else (race, race.updates, race.is_running)
         is_new, self._drawn = progress != self._drawn, progress

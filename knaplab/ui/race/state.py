@@ -14,7 +14,7 @@ from knaplab.experiments.experiment import Experiment, where_and_when
 from knaplab.experiments.results import Results
 from knaplab.experiments.run import Run, Sample
 from knaplab.formats.examples import FAMILIES, example, generate
-from knaplab.formats.problems import Outline
+from knaplab.formats.problems import ProblemOutline
 from knaplab.problem import Problem
 from knaplab.solvers.registry import SOLVERS, Solver
 from knaplab.solvers.support import needs
@@ -91,7 +91,7 @@ class Setup(NamedTuple):
             "threads": Fact.of(str(control.threads)),
             "solvers": Fact(", ".join(sorted(solvers)), ", ".join(solvers)),
         }
-        if not isinstance(problem, Outline):
+        if not isinstance(problem, ProblemOutline):
             sizes = problem._exact_memory
             facts["the items' total size"] = Fact.size(sizes.value(sizes.total()))
             digests = {

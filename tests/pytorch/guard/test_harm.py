@@ -193,7 +193,7 @@ def test_a_stored_plan_of_version_2(tmp_path):
 @pytest.mark.parametrize(
     ("field", "value", "message"),
     [
-        ("limit", -5, "not negative"),
+        ("limit", -5, "zero or more"),
         ("limit", 0, "must be positive"),
         ("limit", 5000, "over the limit"),
         ("shards", 0, "must be positive"),
@@ -204,7 +204,7 @@ def test_a_stored_plan_of_version_2(tmp_path):
         ("blocks.1.path", "0", "listed twice"),
         ("blocks.1.path", "0.0", "inside another"),
         ("blocks.1.saved", ["addmm"], "module:operator"),
-        ("blocks.1.shapes", {"0": [-1]}, "not negative"),
+        ("blocks.1.shapes", {"0": [-1]}, "zero or more"),
         ("signature.loop.passes", 0, "must be positive"),
         ("signature.settings", None, "missing or wrong"),
         ("blocks.1.buffers", ["running_mean"], "no such buffer"),

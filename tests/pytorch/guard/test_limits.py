@@ -203,7 +203,7 @@ def test_more_work_that_no_argument_shows_is_told_before_the_backward_pass():
     model, batch = Net(), torch.randn(512, 64)
     planned_midway(model, batch)
     model.loops = 3
-    with told("inputs are larger than in the traced step"):
+    with told("inputs are larger than when the plan was made"):
         model(batch)
 
 

@@ -149,7 +149,7 @@ def test_a_step_that_needs_the_logits_is_told():
     plain = copy.deepcopy(model)
     kt.apply(model, SAMPLE)
     del batch["labels"]
-    with told("labels is left out.* may not hold"):
+    with told("labels is left out.* may not hold", "sum needs .* of logits at once"):
         assert_agrees(model, plain, batch)
 
 
