@@ -173,7 +173,7 @@ def test_a_problem_that_a_file_lacks_is_not_made_up(tmp_path):
         (3, {"is_saved": "100"}, "not those of its plan"),
         (3, {"is_saved": "1x0"}, "a 0 or a 1 for each item"),
         (3, {"seconds": float("nan")}, '"seconds" has nan'),
-        (3, {"outcome": "won"}, "\"outcome\" is 'won'"),
+        (3, {"outcome": "won"}, "\"outcome\" has 'won'"),
         (3, {"samples": [[1, 2]]}, '"samples" has'),
         (3, {"problem": {"index": 7}}, '"index" is 7'),
         (3, {"solver": None}, '"solver" is missing'),
