@@ -1,6 +1,7 @@
 """Slow but surely right answers, and small helpers that several test folders share."""
 
 import time
+import tracemalloc
 from fractions import Fraction
 
 import numpy as np
@@ -71,3 +72,12 @@ def is_gone(process):
 def call(expression, send):
     """A handler for a `Child`, which must be able to import it."""
     return eval(expression, {"send": send})
+
+
+def traced_peak(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()

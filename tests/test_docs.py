@@ -2,9 +2,12 @@
 
 import re
 import tomllib
+from itertools import chain
 from pathlib import Path
 
 import pytest
+
+import knaplab
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -40,9 +43,21 @@ def test_links_and_pictures_exist(page):
 
 
 def test_the_architecture_has_the_order_that_is_enforced():
-    (contract,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"][
-        "contracts"
-    ]
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    layers = settings["tool"]["importlinter"]["contracts"][0]["layers"]
     layout = (ROOT / "docs/architecture.md").read_text("utf-8").partition("\n## ")[0]
-    parts = " ".join(re.findall(r"^\| (`.*?) \|", layout, re.M))
-    assert re.findall(r"`(\w+)/?`", parts) == contract["layers"][::-1]
+    parts = [re.findall(r"\w+", row) for row in re.findall(r"^\| (`.*?) \|", layout, re.M)]
+    enforced = [re.findall(r"\w+", layer) for layer in reversed(layers) if layer != "__main__"]
+    assert list(chain(*parts)) == list(chain(*enforced))
+
+
+def test_the_files_that_the_architecture_names_exist():
+    text = (ROOT / "docs/architecture.md").read_text("utf-8")
+    paths = re.findall(r"`([a-z_/]+(?:/|\.py|\.js|\.txt|\.json))`", text)
+    missing = [p for p in paths if not ((ROOT / p).exists() or (ROOT / "knaplab" / p).exists())]
+    assert missing == []
+
+
+def test_the_changelog_starts_with_this_version():
+    versions = re.findall(r"^## (.*)", (ROOT / "docs/changelog.md").read_text("utf-8"), re.M)
+    assert versions[0] == knaplab.__version__

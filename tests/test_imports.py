@@ -3,6 +3,7 @@
 import ast
 import re
 import tomllib
+from collections import Counter
 from pathlib import Path
 
 import grimp
@@ -43,3 +44,21 @@ def test_only_the_tests_of_bench_import_it():
     uses = re.compile(r"^\s*(from|import) knaplab(\.| import )bench\b", re.MULTILINE)
     users = [path for path in (ROOT / "tests").rglob("*.py") if uses.search(path.read_text())]
     assert {path.parent.name for path in users} <= {"bench"}
+
+
+def test_no_test_module_imports_another():
+    for path in (ROOT / "tests").rglob("*.py"):
+        imports = (
+            node for node in ast.walk(ast.parse(path.read_bytes())) if type(node) is ast.ImportFrom
+        )
+        assert not [node.module for node in imports if ".test_" in node.module], path
+
+
+def test_files_outside_the_tabs_and_all_classes_have_names_of_their_own():
+    files = list((ROOT / "knaplab").rglob("*.py"))
+    shared = [
+        path for path in files if path.parents[1].name != "ui" or path.parent.name == "shared"
+    ]
+    names = [path.name for path in shared if path.name != "__init__.py"]
+    names += re.findall(r"^class _?(\w+)", "".join(path.read_text() for path in files), re.M)
+    assert [name for name, count in Counter(names).items() if count > 1] == []

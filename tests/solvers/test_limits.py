@@ -3,7 +3,6 @@ import re
 import signal
 import subprocess
 import sys
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -13,15 +12,6 @@ from knaplab.solvers.registry import SOLVERS, TABLE
 from knaplab.solvers.support import needs
 from knaplab.solvers.support.control import Control, container_room
 from tests.support import hard_problem, plan_totals
-
-
-def traced_peak(work):
-    tracemalloc.start()
-    try:
-        work()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def test_a_table_that_cannot_fit_is_refused_before_it_is_allocated():

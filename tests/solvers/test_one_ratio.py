@@ -11,8 +11,7 @@ from knaplab import PlanWarning, Problem, example, generate, solve
 from knaplab.solvers.core.alternatives import Alternatives, _WorkBudget
 from knaplab.solvers.support import control
 from knaplab.solvers.support.integers import Instance
-from tests.solvers.test_limits import traced_peak
-from tests.support import brute_force, hard_problem, plan_totals
+from tests.support import brute_force, hard_problem, plan_totals, traced_peak
 
 WAYS = ["_meet_halves", "_bound_residues", "_fill_grid", "_search_beam", "_swap"]
 
