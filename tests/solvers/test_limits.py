@@ -11,7 +11,7 @@ from knaplab import InvalidProblem, OutOfMemory, Problem, example, generate, sol
 from knaplab.solvers.registry import SOLVERS, TABLE
 from knaplab.solvers.support import needs
 from knaplab.solvers.support.control import Control, container_room
-from tests.support import hard_problem, plan_totals
+from tests.support import hard_problem, plan_totals, traced_peak
 
 
 def test_a_table_that_cannot_fit_is_refused_before_it_is_allocated():
