@@ -33,6 +33,7 @@ _NOT_TEXT = {
     b"PAR1\x15": "a Parquet table: save it as CSV",
     b"<?xml": f"XML: {_AS_CSV}",
 }
+_WEB_PAGE = re.compile(rb"\s*+<(?:!doctype html|html[\s>])", re.IGNORECASE)
 
 # `decode` words its own errors, so keep the library's warning off standard error.
 logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())
@@ -84,6 +85,13 @@ def decode(data: bytes) -> tuple[str, list[str]]:
     for magic, what in _NOT_TEXT.items():
         if data.startswith(magic):
             raise InvalidProblem(f"This is {what}.")
+    if _WEB_PAGE.match(data):
+        if b"<h1>knaplab report</h1>" not in data:
+            raise InvalidProblem("This is a web page: save its table as CSV.")
+        raise InvalidProblem(
+            "This is a knaplab report: open it in a browser, and press 'Save the runs as JSON' "
+            "for a file that knaplab.read_runs and the dashboard open."
+        )
     decoded = UnicodeDammit(data, user_encodings=_ENCODINGS)
     text, encoding = decoded.unicode_markup or "", decoded.original_encoding
     # The library never fails: it guesses another encoding, or replaces bytes. Refuse both.

@@ -23,6 +23,7 @@ from knaplab.problem import Problem
 # A bracket alone is not enough: a table's title may start with "[draft]".
 _JSON_START = re.compile(r'\s*+(?:\{|\[\s*+(?:[\[\]{"]|[-\d.]++\s*+,|\Z))')
 _JSON_AFTER_A_LINE = re.compile(r"\s*+(?:```|//|/\*|#)[^\r\n]*+\s*+\{")
+_CHROME_TRACE = re.compile(r'"traceEvents"\s*+:\s*+\[|\A\s*+\[\s*+\{[^\]]*?"ph"\s*+:\s*+"\w"')
 
 
 @dataclass
@@ -52,7 +53,8 @@ def read(
         A table's columns by their headings, such as ``{"memory": "Self CPU Mem"}``. The keys are
         "memory", "runtime", "name", "operator" and "module".
     units
-        The units of a table's bare numbers, such as ``{"memory": "MB", "runtime": "ms"}``.
+        The units of a table's bare numbers, such as ``{"memory": "MB", "runtime": "ms"}``. A unit
+        in the header or in a cell wins.
 
     Returns
     -------
@@ -158,6 +160,11 @@ def _find_instances(data: bytes, title: str, choices: Choices) -> tuple[list[Ent
     if not text or text.isspace():
         raise InvalidProblem("The file is empty: save or copy it again.")
     if _JSON_START.match(text):
+        if _CHROME_TRACE.search(text, 0, 100_000):
+            raise InvalidProblem(
+                "This is a Chrome trace, which lists events and not items: save the profiler's "
+                "key_averages().table() as text, from a run with profile_memory=True."
+            )
         document = parse_json(as_one_document(text))
         if is_artifact(document):
             return [Entry("", lambda: parse_artifact(document, title))], notes

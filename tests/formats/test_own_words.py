@@ -32,8 +32,11 @@ def text(rows, delimiter=","):
 def test_a_title_is_not_taken_for_the_header(above, units, save):
     data = save([*above, OWN[0], *units, *OWN[1:]])
     assert table_layout(data).headings == OWN[0]
-    with pytest.raises(InvalidProblem, match="'Recompute cost' is the runtime"):
-        loads(data, budget=1)
+    if units:
+        assert table_layout(data).runtime == "Recompute cost"
+    else:
+        with pytest.raises(InvalidProblem, match="'Recompute cost' is the runtime"):
+            loads(data, budget=1)
     problem = loads(data, budget=1, columns=CHOICE)
     assert (problem.names, problem.memory.tolist()) == (("embed", "qkv"), [12e6, 40e6])
 

@@ -12,7 +12,7 @@ from knaplab.errors import InvalidProblem
 from knaplab.formats.files import MAX_COLUMNS
 from knaplab.formats.problems import listing
 from knaplab.formats.tables.notation import find_unit, is_number, is_unclear_size
-from knaplab.formats.tables.rows import SPACES, Choices, Row, Table
+from knaplab.formats.tables.rows import SPACES, Choices, Row, Table, is_section
 
 NUMBER_WORDS = {
     "memory": ("memory", "size", "bytes", "weight", "mem"),
@@ -25,6 +25,12 @@ _ROLES = {
     for spelling in (word, f"{word}s")
 }
 _NO_COSTS = {("batch", "size"), ("start", "time"), ("end", "time"), ("finish", "time")}
+# Words that say that a column is the very number that we want, or that it is another memory.
+_OWN_WORDS = {
+    "memory": {"activation", "activations", "act", "acts"},
+    "runtime": {"recompute", "recomputation", "forward", "fwd"},
+}
+_OTHER_MEMORY = re.compile(r"\b(?:weight|param(?:eter)?|grad(?:ient)?|optimizer|peak|budget)s?\b")
 _RATE = re.compile(r"/|(?<![a-z])per(?![a-z])", re.IGNORECASE)
 _CELL_UNIT = re.compile(r"[^\W\d]*+\Z")
 _ROWS_SEARCHED = 100
@@ -49,6 +55,15 @@ class Heading(NamedTuple):
     def is_exact(self) -> bool:
         """True of "Size (MB)", and false of "Activation size"."""
         return self.role is not None and len(self.words) == 1
+
+    @property
+    def is_other_memory(self) -> bool:
+        """True of "Weights (MB)" and "Peak memory", which are not what saving an item costs."""
+        return bool(_OTHER_MEMORY.search(" ".join(self.words)))
+
+    def says(self, role: str) -> bool:
+        """True of "Activations" for the memory, and of "Forward" for the runtime."""
+        return not _OWN_WORDS[role].isdisjoint(self.words)
 
 
 def parse_heading(cell: str) -> Heading:
@@ -91,6 +106,7 @@ class Header:
     choices: Choices
     place: str = "line"
     below: list[str] = field(default_factory=list)  # The first item's cells.
+    units: list[str] = field(default_factory=list)  # The cells of a row of units under it.
 
     def __post_init__(self) -> None:
         self.cells = self.row.cells
@@ -106,25 +122,23 @@ class Header:
         exact = {heading.role for heading in self.headings if heading.is_exact}
         return len(roles), self.delimiter != SPACES and len(self.cells) > 1, len(exact)
 
-    @property
-    def is_units(self) -> bool:
-        """Whether it is a row such as "MB, ms", which belongs to the header above it."""
-        return all(find_unit(cell.strip("()[] ")) for cell in self.cells if cell.strip("- "))
+    def has_units_in(self, row: Row) -> bool:
+        """Whether the row under it is one such as "MB, ms", and so belongs to it."""
+        if any(map(is_number, row.cells)) or sum(map(bool, self.cells)) < 2:
+            return False
+        units = [find_unit(cell.strip("()[] ")) for cell in row.cells]
+        pairs = zip(self.headings, units, strict=False)
+        fits = any(unit and unit.role == heading.role for heading, unit in pairs)
+        others = [c for c, unit in zip(row.cells, units, strict=True) if c.strip("- ") and not unit]
+        return fits or (any(units) and not others)
 
     @property
     def rank(self) -> tuple[object, ...]:
         """How likely it is the header. A title may say "memory" too, but is over no numbers."""
         pairs = zip(self.cells, self.below, strict=False)
-        over = sum(bool(name) and not is_number(name) and is_number(cell) for name, cell in pairs)
-        is_over_numbers = over >= 2 and not self.is_units
-        is_as_wide = sum(map(bool, self.cells)) >= sum(map(bool, self.below))
-        is_plain = self.likeness[:2] == (2, True) and is_as_wide
-        return (
-            is_plain,
-            is_over_numbers and self.delimiter != SPACES,
-            is_over_numbers,
-            self.likeness,
-        )
+        over = {name for name, cell in pairs if name and not is_number(name) and is_number(cell)}
+        is_over_numbers = len(over) >= 2
+        return is_over_numbers and self.delimiter != SPACES, is_over_numbers, self.likeness
 
     def chosen(self, role: str) -> list[int]:
         """The columns with the name that the caller gave for a role."""
@@ -138,9 +152,39 @@ class Header:
         """The columns that may be memory or runtime, of the best kind that there is."""
         if role in self.choices.columns:
             return self.chosen(role)
+        measured = {i for i in range(len(self.cells)) if self._role_of_unit(i) == role}
+        found = set(self._likeliest(role, measured))
+        if not found:
+            return []
+        found |= {
+            i
+            for i, heading in enumerate(self.headings)
+            if heading.says(role) and self._may_hold(i, role)
+        }
+        return self._plain_memory(found, measured) if role == "memory" else sorted(found)
+
+    def _plain_memory(self, found: set[int], measured: set[int]) -> list[int]:
+        """The one column that is plainly the items' memory, or else all that could be."""
+        headings = self.headings
+        rivals = found | measured
+        named = {i for i, heading in enumerate(headings) if heading.role == "memory"}
+        # A bare "size" may be a count, so it gives way, but not to the size of something else.
+        if all(headings[i].is_other_memory for i in rivals):
+            rivals |= named
+        elif not any(headings[i].is_exact for i in found):
+            rivals |= {i for i in named if not headings[i].is_exact}
+        left = [i for i in rivals if headings[i].says("memory") or not headings[i].is_other_memory]
+        if len(left) == 1 and not (heading := headings[left[0]]).is_other_memory:
+            is_activations = heading.says("memory") and left[0] in measured
+            if is_activations or heading.words == ("memory",):
+                return left
+        if not left and len(rivals) == 1:  # A lone "weight" is the textbook's word for a size.
+            return [i for i in rivals if headings[i].role]
+        return sorted(rivals)
+
+    def _likeliest(self, role: str, measured: set[int]) -> list[int]:
         named = [i for i, heading in enumerate(self.headings) if heading.role == role]
         exact = [i for i in named if self.headings[i].is_exact]
-        measured = [i for i in range(len(self.cells)) if self._role_of_unit(i) == role]
         literal = [i for i in exact if self.headings[i].words == (role,)]
         scaled = [
             i
@@ -150,17 +194,30 @@ class Header:
         if scaled:
             return sorted({*scaled, *literal})
         # "Size" or "time" alone could be anything, so it gives way to a column with a unit.
-        return exact if literal or len(exact) > 1 else measured or exact or named
+        return exact if literal or len(exact) > 1 else sorted(measured) or exact or named
 
     def _role_of_unit(self, column: int) -> str | None:
-        heading, cell = self.headings[column], "".join(self.below[column : column + 1])
-        written = _CELL_UNIT.search(cell) if is_number(cell) else None
-        unit = find_unit(heading.unit) or (find_unit(written[0]) if written else None)
+        heading = self.headings[column]
+        unit = find_unit(self.stated_unit(column)) or find_unit(self.first_unit(column))
         is_rate = _RATE.search(self.cells[column][:_LONGEST_HEADING]) and not heading.role
         if not unit or is_rate or heading.words in (*_NO_COSTS, ()):
             return None
-        role = "memory" if unit.measures == "bytes" else "runtime"
-        return role if heading.role in (None, role) else None
+        return unit.role if heading.role in (None, unit.role) else None
+
+    def _may_hold(self, column: int, role: str) -> bool:
+        """Whether a column has numbers, with no sign that they are of the other role."""
+        sign = self.headings[column].role or self._role_of_unit(column)
+        return sign in (None, role) and is_number(_at(self.below, column))
+
+    def stated_unit(self, column: int) -> str:
+        """A column's unit, from the row of units or else from its heading."""
+        return _at(self.units, column).strip("()[]- ") or self.headings[column].unit
+
+    def first_unit(self, column: int) -> str:
+        """The unit in a column's first cell."""
+        cell = _at(self.below, column)
+        written = _CELL_UNIT.search(cell) if is_number(cell) else None
+        return written[0] if written else ""
 
     def column(self, role: str) -> int:
         """The one column for memory or runtime, or for a role that the caller chose."""
@@ -223,18 +280,26 @@ def find_header(table: Table, choices: Choices) -> Header:
     faults: list[InvalidProblem] = []
     for delimiter in table.delimiters:
         # A title's words can pass for a header, so they never beat a delimited one.
-        if delimiter == SPACES and any(header.likeness[:2] == (2, True) for header in likely):
+        if delimiter == SPACES and any(
+            header.likeness[:2] == (2, True) and any(map(is_number, header.below))
+            for header in likely
+        ):
             break
-        above = before = None
+        above = None
         for row in _first_rows(table, delimiter, faults):
+            header = Header(row, delimiter, choices, table.place)
+            # "bytes, flops" is a header of its own.
+            if above and not above.units and header.likeness[0] < 2 and above.has_units_in(row):
+                above.units = row.cells
+                continue
+            likely.append(header)
+            if above and is_section(row):
+                continue
             if above:
                 above.below = above.align(row.cells)
                 if above.describes(row):
                     return above
-                if before and above.is_units:
-                    before.below = above.below
-            before, above = above, Header(row, delimiter, choices, table.place)
-            likely.append(above)
+            above = header
     best = max(likely, key=lambda header: header.rank, default=None)
     if best and best.likeness[0] and (best.likeness[0] == 2 or not faults):
         return best
@@ -260,6 +325,10 @@ def _first_rows(table: Table, delimiter: str, faults: list[InvalidProblem]) -> I
         # Quotes look unclosed under the wrong delimiter, so only the usual one is believed.
         if delimiter == ",":
             faults.append(fault)
+
+
+def _at(cells: list[str], column: int) -> str:
+    return cells[column] if column < len(cells) else ""
 
 
 def _words(role: str) -> str:

@@ -20,6 +20,7 @@ from knaplab.formats.problems import Draft
 from knaplab.units import BYTE_UNITS, INT64_MAX
 
 Numbers = NDArray[Any] | list[int | float]
+UNSAVED = "(a formula)"  # Stands in a workbook's cell for a result that was never saved.
 
 _LOOKALIKES = {
     **{wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)},
@@ -77,6 +78,10 @@ class Unit(NamedTuple):
     measures: str
     factor: int
 
+    @property
+    def role(self) -> str:
+        return "memory" if self.measures == "bytes" else "runtime"
+
 
 def _spellings(unit: Unit, *others: str) -> dict[str, Unit]:
     return dict.fromkeys((unit.symbol.casefold(), *others), unit)
@@ -116,6 +121,7 @@ class Column:
     label: str
     unit: str = ""
     place: str = "line"
+    counts_frees: bool = False  # A profiler gives memory that was freed as a negative size.
 
     @cached_property
     def text(self) -> str:
@@ -150,6 +156,8 @@ class _Cell(NamedTuple):
 
 def is_number(cell: str) -> bool:
     """Whether a cell is a number in some notation, with or without a unit."""
+    if cell == UNSAVED:
+        return True
     return len(cell) <= _LONGEST_CELL and bool(_NUMBER.match(cell.strip().translate(_LOOKALIKES)))
 
 
@@ -244,7 +252,10 @@ def _sizes(column: Column, mark: str, notes: list[str]) -> Numbers:
             )
         notes.append(f"{column.unit!r} is not a unit of bytes, so memory is taken as written.")
     if cell := column.first(re.compile(r"^-[0.,]*+[1-9]", _FLAGS)):
-        raise cell.error("is negative: give a memory of zero or more")
+        if not column.counts_frees:
+            raise cell.error("is negative: give a memory of zero or more")
+        digits = ["0" if each.startswith("-") else each for each in digits]
+        notes.append("Negative sizes (memory that was freed) count as 0.")
     return _scale(column, digits, written, {k: Decimal(u.factor) for k, u in units.items()})
 
 

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from knaplab.errors import InvalidProblem
 from knaplab.formats.files import MAX_COLUMNS, line_breaks
-from knaplab.formats.tables.notation import find_unit
+from knaplab.formats.tables.notation import find_unit, is_number
 
 SPACES = " "
 # The comma is late because it also turns up inside the cells of the others.
@@ -22,6 +22,7 @@ _LINE = re.compile(r"((?:[^\S\r\n]*+[\r\n]++)*+)([^\r\n]*+)")
 _WORD = re.compile(r'"([^"]*+)"(?!\S)|(\S++(?: [(\[][^()\[\]]{1,20}[)\]](?!\S))?)')
 _NO_CONTENT = re.compile(r'(?:[\s,;|"]|[-=+:_]{3,}+)*+|\s*+```\w*+\s*+|"?sep=.{0,20}|\x1a')
 _MARKDOWN_RULE = re.compile(r"\s*+\|?+(?: *+:?+-++:?+ *+\|)++(?: *+:?+-++:?+)?+\s*+")
+_UNSPLIT_NUMBERS = re.compile(r"(?:[\t;|,]|\d\s)\s*+[-+.]?\d")
 _NEEDS_QUOTES = re.compile(r'[",;|\t\r\n]|^\s|\s\Z')
 _FORMULA = r"\s*+[-=+@\uff0d\uff1d\uff0b\uff20]|[\t\r]"
 # Not "sum" or "mean", which are also PyTorch operators.
@@ -115,6 +116,14 @@ def is_total(cell: str) -> bool:
     return bool(_IS_TOTAL.match(cell))
 
 
+def is_section(row: Row) -> bool:
+    """Whether a row is only a name, such as "Forward pass", and no item that failed to split."""
+    if row.cells.count("") != len(row.cells) - 1:
+        return False
+    name = max(row.cells)
+    return not (is_number(name) or _UNSPLIT_NUMBERS.search(name))
+
+
 @dataclass(frozen=True)
 class Table:
     """A table's rows, whatever kind of file they come from.
@@ -172,7 +181,7 @@ class Choices:
                 )
         for role, text in self.units.items():
             unit = find_unit(text)
-            if not unit or (unit.measures == "bytes") != (role == "memory"):
+            if not unit or unit.role != role:
                 examples = "MB or MiB" if role == "memory" else "ms or GFLOPs"
                 raise InvalidProblem(
                     f"The {role} unit is {text!r:.40}: give one such as {examples}."

@@ -4,7 +4,7 @@ import re
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +13,15 @@ from knaplab.errors import InvalidProblem
 from knaplab.formats.files import check_lines
 from knaplab.formats.problems import Draft, listing
 from knaplab.formats.tables.header import NUMBER_WORDS, Header, find_header
-from knaplab.formats.tables.notation import Column, find_unit, is_number, parse_columns
-from knaplab.formats.tables.rows import SPACES, Choices, Row, Table, is_total, unguard
+from knaplab.formats.tables.notation import UNSAVED, Column, find_unit, is_number, parse_columns
+from knaplab.formats.tables.rows import SPACES, Choices, Row, Table, is_section, is_total, unguard
 
 _NAME_HEADINGS = (
     *("name", "item", "op name", "item name", "node", "node name", "layer", "op"),
     *("operation", "operation name", "layer name", "tensor", "tensor name", "activation"),
 )
 _YES_OR_NO = {"yes": True, "true": True, "no": False, "false": False, "": False}
+_PROFILED_MEMORY = re.compile(r"(?:self )?(?:cpu|cuda|xpu|device) (?:mem|memory usage)")
 _MAYBE_TOTAL = re.compile(r"(?:sum|total|all|overall|Σ)\b", re.IGNORECASE)
 
 
@@ -35,27 +36,35 @@ class _Body:
 
 
 class Layout(NamedTuple):
-    """A table's headings, those that would be read as its columns, and its memory's unit."""
+    """A table's headings, and those that would be read as its columns.
+
+    ``memory_unit`` is the one that the header states. Bare sizes have none, there or in the cells.
+    """
 
     headings: list[str]
     memory: str | None
     runtime: str | None
     memory_unit: str
     name: str | None
+    has_bare_sizes: bool
 
 
 def layout_of(table: Table, choices: Choices) -> Layout:
     """Look at the header alone, so that a table with doubtful columns has a layout too."""
     header = find_header(table, choices)
     memory, runtime = (header.candidates(role) for role in NUMBER_WORDS)
-    unit = header.headings[memory[0]].unit if len(memory) == 1 else ""
+    stated = first = ""
+    if len(memory) == 1:
+        stated, first = header.stated_unit(memory[0]), header.first_unit(memory[0])
+    unit = stated if _is_unit_of(stated, "memory") else ""
     name = next(iter(header.chosen("name")), _name_column(header))
     return Layout(
         list(dict.fromkeys(filter(None, header.cells))),
         header.cells[memory[0]] if len(memory) == 1 else None,
         header.cells[runtime[0]] if len(runtime) == 1 else None,
-        unit if find_unit(unit) else "",
+        unit,
         None if name is None else header.cells[name],
+        not (unit or first),
     )
 
 
@@ -67,19 +76,13 @@ def parse_table(table: Table, title: str, choices: Choices) -> Draft:
     rows = table.rows(header.delimiter)
     notes: list[str] = []
     title = _read_preamble(rows, header, notes) or title
-    units = {role: header.headings[places[role]].unit for role in NUMBER_WORDS}
-
+    if table.place != "record":
+        rows = _without_sections(rows, header, notes)
     first = next(rows, None)
-    if first and (below := _units_row(first, places)):
-        units |= below
+    if first and first.cells == header.units:
         notes.append(f"Read {table.place} {first.line} as the columns' units.")
         first = next(rows, None)
-    units |= choices.units
-    # Our own CSV is headed "runtime (cycles)" for any unit. Elsewhere only a known one is a unit.
-    is_ours = header.cells[places["runtime"]].startswith("runtime (")
-    if units["runtime"] and not (is_ours or find_unit(units["runtime"])):
-        notes.append(f"{units['runtime']!r} is not a known unit, so runtime is taken as written.")
-        units["runtime"] = ""
+    units = _find_units(header, places, notes)
     if first is None:
         raise InvalidProblem(
             f"{header.at(header.row)}: the header has no rows under it: add one for each item."
@@ -87,12 +90,15 @@ def parse_table(table: Table, title: str, choices: Choices) -> Draft:
     body = _read_body(first, rows, header, places, notes)
     if len(body.last.cells) < _width(header) and not table.text.endswith(("\n", "\r")):
         raise _too_few_cells(body.last, header)
+    _check_formulas(body, header, places)
 
     labels = {role: header.label(places[role]) for role in NUMBER_WORDS}
     memory, runtime = (
         Column(body.columns.pop(role), body.lines, labels[role], units[role], table.place)
         for role in NUMBER_WORDS
     )
+    words = " ".join(header.headings[places["memory"]].words)
+    memory.counts_frees = bool(_PROFILED_MEMORY.fullmatch(words))
     draft = parse_columns(memory, runtime, delimiter=header.delimiter)
     _check_for_sums(draft, body, header, places)
     marks = [_YES_OR_NO.get(cell.casefold()) for cell in body.columns.pop("random", ())]
@@ -109,11 +115,13 @@ def parse_table(table: Table, title: str, choices: Choices) -> Draft:
 
 def _name_column(header: Header) -> int | None:
     """A heading that we know, or else a first column of text that has no other use."""
-    if (known := header.named(*_NAME_HEADINGS)) is not None:
-        return known
-    others = [header.named(name) for name in ("operator", "module", "random")]
+    numbers = [place for role in NUMBER_WORDS for place in header.candidates(role)]
+    for name in _NAME_HEADINGS:  # "Activations (MB)" holds no names.
+        known = header.named(name)
+        if known is not None and known not in numbers and not find_unit(header.stated_unit(known)):
+            return known
+    others = [*numbers, *(header.named(name) for name in ("operator", "module", "random"))]
     others += [place for role in header.choices.columns for place in header.chosen(role)]
-    others += [place for role in NUMBER_WORDS for place in header.candidates(role)]
     first = "".join(header.below[:1])
     return 0 if first and not is_number(first) and 0 not in others else None
 
@@ -164,16 +172,48 @@ def _read_preamble(rows: Iterator[Row], header: Header, notes: list[str]) -> str
     return title
 
 
-def _units_row(row: Row, places: dict[str, int]) -> dict[str, str]:
-    """Return the units, if that is what the row under the header holds."""
-    cells = {
-        role: row.cells[places[role]].strip("()[] ")
-        for role in NUMBER_WORDS
-        if places[role] < len(row.cells)
-    }
-    if any(map(is_number, cells.values())) or not any(map(find_unit, cells.values())):
-        return {}
-    return {role: unit for role, unit in cells.items() if unit.strip("-")}
+def _is_unit_of(text: str, role: str) -> bool:
+    unit = find_unit(text)
+    return unit is not None and unit.role == role
+
+
+def _find_units(header: Header, places: dict[str, int], notes: list[str]) -> dict[str, str]:
+    """The header's units. The caller's are for the columns that state none."""
+    units = {role: header.stated_unit(places[role]) for role in NUMBER_WORDS}
+    for role, chosen in header.choices.units.items():
+        if not _is_unit_of(units[role], role):
+            units[role] = chosen
+        elif find_unit(chosen) != find_unit(units[role]):
+            notes.append(f"The header gives the {role} in {units[role]}, so {chosen} was not used.")
+    # Our own CSV is headed "runtime (cycles)" for any unit. Elsewhere only a known one is a unit.
+    is_ours = header.cells[places["runtime"]].startswith("runtime (")
+    if units["runtime"] and not (is_ours or find_unit(units["runtime"])):
+        notes.append(f"{units['runtime']!r} is not a known unit, so runtime is taken as written.")
+        units["runtime"] = ""
+    return units
+
+
+def _without_sections(rows: Iterator[Row], header: Header, notes: list[str]) -> Iterator[Row]:
+    """Leave out the rows that only name a section. The last row heads nothing, so it stays."""
+    names = []
+    for row, following in pairwise(chain(rows, [None])):
+        assert row is not None
+        if following and is_section(row) and row.cells != header.units:
+            names.append(max(row.cells))
+        else:
+            yield row
+    if names:
+        notes.append(f"Left out as section headings, with no numbers: {listing(names)}.")
+
+
+def _check_formulas(body: _Body, header: Header, places: dict[str, int]) -> None:
+    for field, cells in body.columns.items():
+        if UNSAVED in cells:
+            raise InvalidProblem(
+                f"Row {body.lines[cells.index(UNSAVED)]}, column {header.label(places[field])}: "
+                "the formula has no saved value: open the workbook in a spreadsheet program, "
+                "recalculate and save it, or write numbers in place of the formulas."
+            )
 
 
 def _read_body(
@@ -255,7 +295,7 @@ def _notes_on_columns(header: Header, places: dict[str, int]) -> list[str]:
     if (
         "names" in places
         and "name" not in header.choices.columns
-        and header.named(*_NAME_HEADINGS) is None
+        and places["names"] not in map(header.named, _NAME_HEADINGS)
     ):
         notes.append(f"Read column {header.label(places['names'])} as the names.")
     used = {*places.values(), header.named("index")}

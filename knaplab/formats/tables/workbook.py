@@ -1,7 +1,9 @@
 """The sheets of an Excel workbook as rows, within limits that a small zip file could exceed."""
 
 import io
+import re
 import warnings
+from collections import defaultdict
 from contextlib import suppress
 from typing import IO, Any
 from xml.parsers import expat
@@ -16,20 +18,38 @@ from knaplab.formats.files import (
     check_items,
     check_size,
 )
+from knaplab.formats.tables.notation import UNSAVED
 from knaplab.formats.tables.rows import Row, Table
 
 # openpyxl reads sheets and shared strings one of these at a time, and all other parts whole.
 _RECORDS = {"worksheet": "row", "sst": "si"}
 _ROWS_ABOVE_ITEMS = 100
+_STATED_ROWS = re.compile(rb'dimension ref="\w+:[A-Z]+(\d{1,18})"')
 
 
 class _CountingArchive(ZipFile):
-    """Counts a part's XML elements when it is opened, before openpyxl builds them in memory."""
+    """Counts a part's XML elements when it is opened, before openpyxl builds them in memory.
+
+    It also notes each sheet's formulas, which openpyxl hides when it gives their values.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
         self._counted: set[str] = set()
         self._elements = 0  # In all parts, outside their records.
+        self.formulas: dict[str, set[str]] = defaultdict(set)  # Such as "B2", for each part.
+        self.is_calculated = True
+
+    def check_rows(self) -> None:
+        """Refuse a sheet by the rows that it states or has, in far less time than parsing takes."""
+        for name in self.namelist():
+            if name.startswith("xl/worksheets/"):
+                with super().open(name) as part:
+                    rows = 0
+                    while piece := part.read(2**20):
+                        rows += piece.count(b"</row>")
+                        stated = _STATED_ROWS.search(piece, 0, 10_000)
+                        check_items(max(rows, int(stated[1]) if stated else 0) - _ROWS_ABOVE_ITEMS)
 
     def open(self, name: Any, *arguments: Any, **options: Any) -> IO[bytes]:
         if name not in self._counted:
@@ -41,9 +61,16 @@ class _CountingArchive(ZipFile):
     def _count(self, part: IO[bytes], name: str) -> None:
         record: str | None = None
         depth = inside = cells = 0  # Within the present record.
+        cell: dict[str, str] = {}
 
-        def start(tag: str, _: object) -> None:
-            nonlocal record, depth, inside, cells
+        def start(tag: str, attributes: dict[str, str]) -> None:
+            nonlocal record, depth, inside, cells, cell
+            if depth == 1:
+                cell = attributes
+            elif depth == 2 and tag.rpartition(":")[2] == "f" and cell.get("t") != "str":
+                self.formulas[name].add(cell.get("r", ""))
+            elif attributes.get("fullCalcOnLoad") in ("1", "true"):
+                self.is_calculated = False
             if depth:
                 depth, inside, cells = depth + 1, inside + 1, cells + (depth == 1)
             elif record is None:
@@ -86,12 +113,13 @@ def sheets(data: bytes) -> dict[str, Table]:
         check_size(sum(entry.file_size for entry in archive.infolist()))
         if "xl/workbook.xml" not in archive.namelist():
             raise InvalidProblem("This is a zip archive but no .xlsx workbook: unpack it.")
+        archive.check_rows()
         with warnings.catch_warnings(action="ignore"):  # They are about styles and extensions.
             reader = ExcelReader(io.BytesIO(data), read_only=True, data_only=True, keep_links=False)
             reader.archive = archive
             reader.read()
             cells = _CellBudget()
-            found = {sheet.title: _rows(sheet, cells) for sheet in reader.wb.worksheets}
+            found = {sheet.title: _rows(sheet, cells, archive) for sheet in reader.wb.worksheets}
     except InvalidProblem:
         raise
     except Exception as error:  # A damaged part can fail in any of several parsers.
@@ -120,7 +148,12 @@ class _CellBudget:
             )
 
 
-def _rows(sheet: Any, cells: _CellBudget) -> list[Row]:
+def _rows(sheet: Any, cells: _CellBudget, archive: _CountingArchive) -> list[Row]:
+    from openpyxl.utils import get_column_letter
+
+    # A program that cannot calculate leaves a formula's value out, or writes 0.
+    placeholders = ("",) if archive.is_calculated else ("", "0")
+    formulas = archive.formulas[sheet._worksheet_path]
     sheet.reset_dimensions()  # Some programs write wrong ones.
     rows = []
     for number, values in enumerate(sheet.iter_rows(values_only=True), start=1):
@@ -128,6 +161,9 @@ def _rows(sheet: Any, cells: _CellBudget) -> list[Row]:
         if number > MAX_ITEMS:
             check_items(number - _ROWS_ABOVE_ITEMS)
         texts = ["" if value is None else str(value).strip() for value in values]
+        for place, text in enumerate(texts if formulas else ()):
+            if text in placeholders and f"{get_column_letter(place + 1)}{number}" in formulas:
+                texts[place] = UNSAVED
         if any(texts):
             rows.append(Row(number, number, texts))
     return rows
