@@ -76,7 +76,8 @@ def checkpoint(
     OutOfMemory
         If no plan fits. The model then stays as it was.
     """
-    chunks = (is_trainer(model) or None) if chunks is ... else chunks
+    if chunks is ...:
+        chunks = True if is_trainer(model) else None
     options = Options(peak, memory, optimizer, accumulate, blocks, loss, chunks)
     passes = whole_number(passes, "passes", 1)
     verify_every = whole_number(verify_every, "verify_every", 0)

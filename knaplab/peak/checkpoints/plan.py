@@ -19,7 +19,7 @@ from knaplab.formats.writer import ENCODERS
 from knaplab.peak.checkpoints.choices import Chunks, Splits, Tiles
 from knaplab.peak.checkpoints.device import Device
 from knaplab.peak.checkpoints.export import Names, source_of
-from knaplab.peak.checkpoints.signature import CHOICES, USUAL, StepSignature, checksum
+from knaplab.peak.checkpoints.signature import CHOICES, LIMIT, USUAL, StepSignature, checksum
 from knaplab.peak.checkpoints.simulation import Loop
 from knaplab.problem import Problem, Status, Summarised
 from knaplab.units import format_seconds, format_share, format_size
@@ -164,10 +164,11 @@ ENCODERS[CheckpointPlan] = _encode
 
 
 def with_choices(step: StepSignature, plan: CheckpointPlan) -> StepSignature:
-    """Add a checksum of a plan's choices to a signature, so that an edited plan is noticed."""
+    """Add a plan's choices and its limit to a signature, so that an edited plan is noticed."""
     choices = [(block.path, block.checkpoint, block.saved) for block in plan.blocks]
     words = f"the plan's choices {checksum((choices, plan.splits))}"
-    return step._replace(settings=step.settings | {CHOICES: words})
+    limit = f"a peak of {plan.peak} bytes within {plan.limit}"
+    return step._replace(settings=step.settings | {CHOICES: words, LIMIT: limit})
 
 
 def _plain(value: Any) -> Any:

@@ -16,7 +16,7 @@ Shapes = dict[str, tuple[int, ...]]
 Dropouts = Sequence[tuple[int, str]]  # Each rate above 0: its module's number, and its attribute.
 
 ATTENTION, AUTOCAST, CHOICES, DROPOUT = "attention", "autocast", "choices", "dropout"
-MODE, TRAINED, WRAPPER, UNSIGNED = "mode", "trained", "wrapper", "unsigned"
+LIMIT, MODE, TRAINED, WRAPPER, UNSIGNED = "limit", "mode", "trained", "wrapper", "unsigned"
 USUAL = {MODE: "training mode", WRAPPER: "its own forward"}
 
 
@@ -34,7 +34,7 @@ class StepSignature(NamedTuple):
     settings
         In words: autocast as the blocks see it, the mode, the weights, which of them are trained,
         the kernels, the attention, where dropout is on, FSDP2's precision, any wrapper around
-        ``forward``, and the plan's own choices, which may have been edited.
+        ``forward``, and the plan's own choices and limit, which may have been edited.
     load
         The number of elements that one forward pass gives to blocks, or 0 if that is unknown.
     has_own_loss
@@ -98,12 +98,13 @@ def differences(planned: StepSignature, step: StepSignature) -> list[Difference]
     found = [
         _setting_difference(name, planned.settings.get(name), words)
         for name, words in step.settings.items()
-        if planned.settings.get(name) != words
+        if planned.settings.get(name) != words and (name != LIMIT or LIMIT in planned.settings)
     ]
     found += _loop_differences(planned.loop, step.loop)
     if planned.shapes is None:
         stated = [each for each in found if each.name in ("loop", *planned.settings)]
-        return [*stated, Difference(Effect.UNSURE, UNSIGNED, "the plan's file has no signature")]
+        words = "the plan has no signature to say how"
+        return [*stated, Difference(Effect.UNSURE, UNSIGNED, words)]
     return found + larger(planned.shapes, step.shapes or {}) + _argument_differences(planned, step)
 
 
@@ -123,10 +124,15 @@ def larger(planned: Shapes, shapes: Shapes) -> list[Difference]:
 def _setting_difference(name: str, was: str | None, now: str) -> Difference:
     if was is None:
         return Difference(Effect.UNSURE, name, f"it has {now}, which the plan does not state")
+    if name in (CHOICES, LIMIT):
+        return Difference(Effect.UNSURE, name, f"someone has edited the plan's {name}")
     is_still_fused = name == ATTENTION and was == "sdpa attention" and "flash" in now
-    is_unsure = is_still_fused or name in (CHOICES, DROPOUT, MODE, WRAPPER)
+    is_unsure = is_still_fused or name in (DROPOUT, MODE, WRAPPER)
     effect = Effect.UNSURE if is_unsure else Effect.CHANGED
-    return Difference(effect, name, f"it has {now}, not {was}")
+    now, was = (each.partition(" (set ")[0] for each in (now, was))  # Without the checksum.
+    return Difference(
+        effect, name, f"it has {now}, " + ("but others" if now == was else f"not {was}")
+    )
 
 
 def _argument_differences(planned: StepSignature, step: StepSignature) -> list[Difference]:

@@ -5,8 +5,9 @@ A step is compared with the nearest plan so far. There are four cases:
 1. Nothing differs. The step runs under that plan.
 2. Something differs, and no trace can show its effect. The user is warned.
 3. A trace shows that the limit still holds. The step runs, and nothing is said.
-4. A trace shows that it does not. After `checkpoint` the step gets a new plan. After `apply`,
-   which never searches, a larger batch is refused and any other step gives a warning.
+4. A trace shows that it does not. After `checkpoint` the step gets a new plan. After `apply`
+   a larger batch is refused, and any other step gives a warning. (If only a trainer's wrapper
+   around ``forward`` is new, both search again within the same limit, and say nothing.)
 
 Each outcome is remembered as a plan with the step's signature, so the next such step is case 1.
 """
@@ -134,8 +135,11 @@ class Replanner:
     def _nearest(self, step: StepSignature, is_training: bool) -> Mismatch:
         compared = (name for name in step.values if self._without_effect[name] < _TRACES_TO_IGNORE)
         step = step._replace(values={name: step.values[name] for name in compared})
-        plans = (*reversed(self._later), self.first)
-        return min((Mismatch(plan, step, is_training) for plan in plans), key=Mismatch.distance)
+        first = Mismatch(self.first, step, is_training)
+        if first.is_too_large and not self.request:  # Even if that batch has run in evaluation.
+            return first
+        later = (Mismatch(plan, step, is_training) for plan in reversed(self._later))
+        return min((*later, first), key=Mismatch.distance)
 
     def _needs_trace(self, mismatch: Mismatch) -> bool:
         # A trace also tells a batch that is too large from one that the model itself refuses.
@@ -161,7 +165,8 @@ class Replanner:
                 raise mismatch.too_large(str(error)) from None
             self._warn_of_limit(mismatch, f"It runs under the plan with the lowest peak. {error}")
             return planner.plan(None, request.may_split)
-        if not (is_only_larger and request.grows and plan.limit <= self.first.limit):
+        is_expected = is_only_larger and request.grows  # A trainer whose largest batch is unknown.
+        if not (is_expected and plan.limit <= self.first.limit):
             self._warn_of_new_plan(mismatch, plan)
         return plan
 
@@ -170,32 +175,36 @@ class Replanner:
     ) -> CheckpointPlan:
         if mismatch.is_too_large:
             raise mismatch.too_large(_USE_LARGEST)
-        planned, kept = mismatch.plan, planner.kept(mismatch.plan)
-        if planned.signature is None and is_training:
-            for number, block in enumerate(kept.blocks):
-                if error := larger_block_input(planned, number, block.shapes):
+        planned, retraced = mismatch.plan, planner.kept(mismatch.plan)
+        if self.first.signature is None and is_training:
+            for number, block in enumerate(retraced.blocks):
+                if error := larger_block_input(self.first, number, block.shapes):
                     raise error
         may_hold = not mismatch.has(Effect.CHANGED)
         if may_hold and (plan := self._within_limit(mismatch, planner, any(planned.splits))):
             return plan
-        advice = f"Its predicted peak is {format_size(kept.peak)}. Make a plan for it."
+        advice = f"Its predicted peak is {format_size(retraced.peak)}. Make a plan for it."
         self._warn_of_limit(mismatch, advice)
         # The trace lacks a loss that is computed outside the model, which chunks may still serve.
-        return replace(kept, chunks=planned.chunks) if planner.has_head(planned.chunks) else kept
+        return (
+            replace(retraced, chunks=planned.chunks)
+            if planner.has_head(planned.chunks)
+            else retraced
+        )
 
     def _within_limit(
         self, mismatch: Mismatch, planner: SplitPlanner, chunks: bool | None
     ) -> CheckpointPlan | None:
         """The nearest plan with the traced step's figures, if it keeps its limit."""
-        kept = planner.kept(mismatch.plan)
-        if planner.need_of(kept) <= kept.limit:
-            if _is_without_effect(mismatch, kept):
+        retraced = planner.kept(mismatch.plan)
+        if planner.need_of(retraced) <= retraced.limit:
+            if _is_without_effect(mismatch, retraced):
                 self._without_effect.update(each.name for each in mismatch.differences)
-            return kept
+            return retraced
         # accelerate wraps forward to widen the outputs. The user changed nothing, so say nothing.
         if mismatch.is_only_wrapped:
             with suppress(OutOfMemory):
-                return planner.plan(kept.limit, chunks)
+                return planner.plan(retraced.limit, chunks)
         return None
 
     def _unverified(
@@ -231,10 +240,10 @@ class Replanner:
         self.warn_once(f"limit: {mismatch.topic}", message)
 
 
-def _is_without_effect(mismatch: Mismatch, kept: CheckpointPlan) -> bool:
+def _is_without_effect(mismatch: Mismatch, retraced: CheckpointPlan) -> bool:
     """Whether only the values of arguments differ, and the step's memory has not grown."""
     planned, step = mismatch.plan.step, mismatch.step
-    now, was = kept.peak_without_checkpoints, mismatch.plan.peak_without_checkpoints
+    now, was = retraced.peak_without_checkpoints, mismatch.plan.peak_without_checkpoints
     has_not_grown = now == was if planned.shapes == step.shapes else now <= was
     return planned.arguments == step.arguments and has_not_grown
 

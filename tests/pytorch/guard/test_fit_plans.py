@@ -136,6 +136,7 @@ def test_fits_plan_has_the_signature_of_the_real_step(name, dials, tmp_path, tra
     plan, model, batch = fitted(SMALL[name], **dials)
     real = kt.checkpoint(model, batch, peak="1 TB", accumulate=plan.accumulate).signature
     stated = {k: v for k, v in real.settings.items() if k not in ("weights", "trained")}
+    stated["limit"] = plan.signature.settings["limit"]
     assert plan.signature == real._replace(settings=stated)
     knaplab.write(plan, tmp_path / "plan.json")
     kt.apply(model, tmp_path / "plan.json")
@@ -177,8 +178,11 @@ def test_dropout_that_fit_did_not_know_is_told(is_signed):
 def test_fits_plan_notices_an_edit_a_larger_batch_and_later_freezing():
     plan, model, batch = fitted(SMALL["Llama"], share=0.8)
     kt.apply(model, replace(plan, blocks=tuple(b._replace(checkpoint=False) for b in plan.blocks)))
-    with told("the plan's choices.*may not hold"):
+    with told("edited the plan's choices.*may not hold"):
         assert peak(model, batch) > plan.limit
+    kt.apply(model, replace(plan, peak=plan.peak // 2, limit=plan.limit // 2))
+    with told("edited the plan's limit.*may not hold"):
+        model(**batch)
     kt.apply(model, plan)
     with pytest.raises(OutOfMemory, match="larger than"):
         model(**{name: torch.cat([tensor] * 2) for name, tensor in batch.items()})
@@ -285,6 +289,18 @@ def test_a_larger_padded_batch_is_refused(grown):
     larger = {name: torch.cat([tensor] * 2, grown) for name, tensor in batch.items()}
     with pytest.raises(OutOfMemory, match="larger than"):
         model(**padded(larger, 100))
+
+
+@pytest.mark.parametrize("is_signed", [True, False])
+def test_a_larger_batch_is_refused_even_after_it_has_run_in_evaluation(is_signed):
+    model, batch = perceptron()
+    plan, _ = planned_midway(model, batch)
+    kt.apply(model, plan if is_signed else replace(plan, signature=None))
+    larger = torch.cat([batch, batch])
+    with told("evaluation mode.*may not hold"):
+        model.eval()(larger)
+    with pytest.raises(OutOfMemory, match="larger than"):
+        model.train()(larger)
 
 
 def test_a_larger_batch_of_another_rank_is_refused():

@@ -206,7 +206,7 @@ def test_a_stored_plan_of_version_2(tmp_path):
         ("blocks.1.saved", ["addmm"], "module:operator"),
         ("blocks.1.shapes", {"0": [-1]}, "zero or more"),
         ("signature.loop.passes", 0, "must be positive"),
-        ("signature.settings", None, "missing or wrong"),
+        ("signature.settings", None, "is missing"),
         ("blocks.1.buffers", ["running_mean"], "no such buffer"),
         ("blocks.1.buffers", ["0"], "no such buffer"),
         ("blocks.1.saved", ["gate:addmm"], "no such module"),

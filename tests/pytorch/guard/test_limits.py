@@ -364,7 +364,7 @@ def test_edited_choices_are_not_trusted():
     plan, _ = planned_midway(model, batch)
     blocks = tuple(block._replace(checkpoint=False) for block in plan.blocks)
     kt.apply(model, replace(plan, blocks=blocks))
-    with pytest.warns(UserWarning, match="the plan's choices .* may not hold"):
+    with pytest.warns(UserWarning, match="edited the plan's choices.* may not hold"):
         model(batch)
 
 
@@ -373,5 +373,5 @@ def test_dropout_that_was_off_is_planned_anew():
     plan = kt.checkpoint(model, batch, peak=int(1.05 * peak(model, batch)))
     for block in model:
         block[1].p = 0.1
-    with pytest.warns(UserWarning, match="6 dropout rates above 0 .* planned anew"):
+    with pytest.warns(UserWarning, match="6 dropout rates above 0, not 0.* planned anew"):
         assert peak(model, batch) <= plan.limit
