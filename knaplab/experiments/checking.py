@@ -1,6 +1,7 @@
 """`check`: test a solver against brute force on small problems, shrink a failure, and report it."""
 
 import math
+import re
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -12,12 +13,12 @@ import numpy as np
 from knaplab.errors import InvalidProblem
 from knaplab.experiments.check_cases import KINDS, cases, simpler
 from knaplab.experiments.display import markup, verdicts
-from knaplab.experiments.experiment import problem_code
+from knaplab.experiments.repeating import problem_code
 from knaplab.experiments.run import Outcome, Run
 from knaplab.experiments.supervisor import Supervisor
 from knaplab.problem import Problem, Solution, whole_number
 from knaplab.solvers import functions
-from knaplab.solvers.function_source import variable_for
+from knaplab.solvers.function_source import definition, free_name, in_own_scope, variable_for
 from knaplab.solvers.registry import TABLE, Solver, SolverInfo, solver_info
 from knaplab.solvers.support import integers, needs
 from knaplab.solvers.support.control import Control, checked_control
@@ -27,6 +28,7 @@ _STATEFUL = (
     "keeps something between calls, or is random. It is right on this problem alone, but after "
     "the earlier ones it "
 )
+_TAKEN = ("knaplab", "problem", "solution")  # By the code that shows a failure.
 _MOST_SHRINKS = 2000
 _MOST_RESTARTS = 3  # While shrinking. Each costs a new worker, and a hang its whole time limit.
 _FLOAT_DIGITS = 10**12  # Shares of a whole cannot tell sizes apart much more finely than this.
@@ -281,7 +283,7 @@ def _is_rounding_error(problem: Problem, run: Run) -> bool:
 
 
 def _reproducing_code(info: SolverInfo, run: Run, best: Solution, gap: float) -> str:
-    """Code that shows the failure. It only names the function, so it can be rerun after a fix."""
+    """Code that shows the failure."""
     imports, solver = _reference(info)
     # A limit puts the function in a worker, where it cannot take the caller with it.
     limits = f", time_limit={run.time_limit!r}, ram_cap={run.ram_cap!r}"
@@ -305,17 +307,26 @@ def _checking_code(info: SolverInfo, gap: float, skip: list[str], seed: int) -> 
 
 
 def _reference(info: SolverInfo) -> tuple[list[str], str]:
-    """The first lines of the code, and the name by which it then knows the solver."""
+    """The first lines of the code, and the name by which it then knows the solver.
+
+    A function that has a name is only named, so that the code can be run again after a fix.
+    """
     if info.name in TABLE:
         return ["import knaplab"], repr(info.name)
-    home, name = getattr(info.function, "__module__", ""), getattr(info.function, "__name__", "")
-    if found := functions.origin_of(info.function):
-        path, name = found
-        line = f"{name} = runpy.run_path({str(path)!r})[{name!r}]"
-        return ["import runpy", "", "import knaplab", "", line], name
-    if getattr(sys.modules.get(home), name, None) is info.function and home != "__main__":
-        return ["import knaplab", f"from {home} import {name}"], name
-    if name.isidentifier():
-        return ["import knaplab"], name
-    name = variable_for(info.name)
-    return ["import knaplab", "", f"{name} = ...  # Your function."], name
+    function, own = info.function, variable_for(info.name)
+    variable = free_name(own, _TAKEN)
+    if found := functions.origin_of(function):
+        line = f"{variable} = runpy.run_path({str(found[0])!r})[{found[1]!r}]"
+        return ["import runpy", "", "import knaplab", "", line], variable
+    home, name = getattr(function, "__module__", ""), getattr(function, "__name__", "")
+    if getattr(sys.modules.get(home), name, None) is function and home != "__main__":
+        alias = "" if variable == name else f" as {variable}"
+        return ["import knaplab", f"from {home} import {name}{alias}"], variable
+    notebook = getattr(function, "__globals__", vars(sys.modules["__main__"]))
+    if "__file__" not in notebook:  # The names of a script end with it.
+        for name, value in notebook.items():
+            if value is function and name not in _TAKEN and not re.fullmatch(r"_+\d*", name):
+                return ["import knaplab"], name
+    # In a scope of its own, so that it replaces none of a notebook's helpers.
+    text = in_own_scope(definition(function, info.name), own, variable)
+    return ["import knaplab", "", text], variable

@@ -4,12 +4,22 @@ The solver is Jędrzej Maczan's, from PyTorch pull request 160914. Its experimen
 1/100 scale, and on the small grid that PyTorch uses inside torch.compile.
 """
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from threading import Event
 from typing import NamedTuple
 
-from knaplab.experiments.run import Judgement, Outcome, Run, Standing, judge, median_run
+from knaplab.experiments.run import (
+    NOT_INSTALLED,
+    Judgement,
+    Outcome,
+    Run,
+    Standing,
+    judge,
+    median_run,
+)
 from knaplab.experiments.supervisor import Supervisor
 from knaplab.formats.examples import example, generate
 from knaplab.problem import Problem
@@ -52,8 +62,10 @@ class Finding(NamedTuple):
     runs: tuple[Run, ...]
 
 
-def finding_count() -> int:
-    return 8 * (1 + has_torch())
+def finding_count(runs: Sequence[Run] = ()) -> int:
+    """The findings of a whole check: on the machine that made ``runs``, or else on this one."""
+    version = runs[0].origin.machine.get("torch") if runs else None
+    return 8 * (1 + (has_torch() if version is None else version != NOT_INSTALLED))
 
 
 def check_claims(cancel: Event | None = None) -> Iterator[Finding]:
@@ -67,12 +79,30 @@ def check_claims(cancel: Event | None = None) -> Iterator[Finding]:
                 raise Stopped
             return measured
 
-        try:
-            yield from _findings(run, "Ours", "dp", "hirschberg", "ilp")
-            if has_torch():
-                yield from _findings(run, "PyTorch's", "torch-dp", "torch-hirschberg", "torch-ilp")
-        except Stopped:
-            return
+        yield from _all_findings(run, has_torch())
+
+
+def findings_in(runs: Sequence[Run]) -> list[Finding]:
+    """Judge a check's runs again, by the same rules, so that a file need not hold verdicts."""
+    waiting = defaultdict[object, deque[Run]](deque)
+    for run in runs:
+        waiting[len(run.problem), run.problem.budget, run.solver, run.ram_cap, run.cells].append(
+            run
+        )
+
+    def recalled(problem: Problem, solver: str, cap: int, grid: int | None) -> Run:
+        if queue := waiting[len(problem), problem.budget, solver, cap, grid]:
+            return queue.popleft()
+        raise Stopped
+
+    return list(_all_findings(recalled, with_torch=True))
+
+
+def _all_findings(run: Measure, with_torch: bool) -> Iterator[Finding]:
+    with suppress(Stopped):
+        yield from _findings(run, "Ours", "dp", "hirschberg", "ilp")
+        if with_torch:
+            yield from _findings(run, "PyTorch's", "torch-dp", "torch-hirschberg", "torch-ilp")
 
 
 def _findings(run: Measure, whose: str, table: str, window: str, ilp: str) -> Iterator[Finding]:

@@ -1,35 +1,28 @@
-"""The runs of one call on one machine: their table, their charts and code to repeat them."""
+"""The runs of one call on one machine: their words, their table and their charts."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from functools import partial
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
-import numpy as np
-
-from knaplab.errors import InvalidProblem
+from knaplab.experiments.claims import Finding, findings_in
 from knaplab.experiments.display import plan_charts, race_charts, sweep_charts, verdicts
 from knaplab.experiments.display.style import Figure
 from knaplab.experiments.run import Origin, Outcome, Run
-from knaplab.formats.examples import FAMILIES, example, example_names, generate
-from knaplab.formats.problems import ProblemOutline
-from knaplab.problem import Problem, Solution
-from knaplab.solvers.function_source import variable_for
-from knaplab.solvers.registry import TABLE
+from knaplab.problem import Solution
 from knaplab.units import format_seconds, format_size
 
 CHARTS = {"race": ("memory", "time", "plan"), "sweep": ("time", "memory", "map"), "runs": ()}
-RUNS_FILE = "runs.json"
-_MOST_ITEMS_INLINE, _WIDTH = 50, 100
 
 
 class Experiment:
-    """A group of runs. ``kind`` is "race", "sweep", or else "runs", which has no charts."""
+    """A group of runs. ``kind`` is "race", "sweep", or else "runs", which has no charts.
+
+    ``name`` is what users call it. A "map" is of the kind "sweep", and "claims" of the kind "runs".
+    """
 
     def __init__(self, runs: Sequence[Run]) -> None:
         self.runs, self.origin = tuple(runs), runs[0].origin
         self.solvers = tuple(dict.fromkeys(run.solver for run in runs))
+        self.not_run = runs[-1].origin.not_run
         self.items = sorted({len(run.problem) for run in runs})
         self.cells = sorted({run.problem.budget for run in runs})
         self.axis = "cells" if len(self.items) == 1 < len(self.cells) else "items"
@@ -37,7 +30,9 @@ class Experiment:
         self.is_stopped = any(run.outcome is Outcome.CANCELLED for run in runs)
         situations = {(run.problem, run.ram_cap, run.time_limit) for run in runs}
         is_race = len(situations) == 1 and len(self.solvers) == len(runs)
-        self.kind = "sweep" if self.origin.experiment == "sweep" else "race" if is_race else "runs"
+        called = self.origin.experiment
+        self.kind = "sweep" if called in ("sweep", "map") else "race" if is_race else "runs"
+        self.name = called if called == "map" or (called == "claims" and not is_race) else self.kind
 
     @property
     def setting(self) -> str:
@@ -52,14 +47,28 @@ class Experiment:
 
     @property
     def title(self) -> str:
-        return self.setting if self.kind == "runs" else f"{self.kind.title()}. {self.setting}"
+        return self.setting if self.name == "runs" else f"{self.name.title()}. {self.setting}"
 
     def sentence(self) -> str:
         stopped = "It was stopped before its end." if self.is_stopped else ""
-        return f"{verdicts.sentence(self.runs) if self.kind == 'race' else ''} {stopped}".strip()
+        found = verdicts.sentence(self.runs) if self.kind == "race" else ""
+        return " ".join(filter(None, [found, stopped, verdicts.not_run(self.not_run)]))
+
+    def warning(self) -> str:
+        """What a reader must know before training with a race's plan, if anything."""
+        plan = self.best_plan() if self.kind == "race" else None
+        redrawn = int((~plan.is_saved[list(plan.problem.random)]).sum()) if plan else 0
+        return bool(redrawn) * (
+            f"This plan recomputes {redrawn:,} random operations, such as dropout. It is PyTorch's "
+            "knapsack as it stands, and training with it would give wrong gradients. The Trade-off "
+            "tab and kt.compile save them first."
+        )
+
+    def findings(self) -> list[Finding]:
+        return findings_in(self.runs) if self.name == "claims" else []
 
     def table(self) -> verdicts.Table:
-        return verdicts.table(self.runs, with_sizes=self.kind != "race")
+        return verdicts.table(self.runs, with_sizes=self.kind != "race", left=self.not_run)
 
     def settings(self) -> dict[str, str]:
         runs = self.runs
@@ -72,7 +81,7 @@ class Experiment:
             "Solver RAM cap": _listed("none" if n is None else format_size(n) for n in caps),
             "Time limit": _listed("none" if n is None else format_seconds(n) for n in limits),
             "Threads": str(max(run.threads for run in runs)),
-            "Solvers": _listed(self.solvers),
+            "Solvers": _listed(self.solvers + self.not_run),
         }
 
     def best_plan(self) -> Solution | None:
@@ -83,7 +92,7 @@ class Experiment:
         """One of this kind's `CHARTS`."""
         if self.kind == "sweep":
             if name == "map":
-                return sweep_charts.winners(self.runs, self.solvers, self.setting)
+                return sweep_charts.winners(self.runs, self.solvers + self.not_run, self.setting)
             return sweep_charts.lines(self.runs, name, self.setting, self.axis)
         if name == "plan":
             return plan_charts.readable(self.best_plan())[0]
@@ -94,7 +103,8 @@ class Experiment:
 
     def charts(self) -> list[Figure]:
         """The charts that have any data."""
-        figures = (self.chart(name) for name in CHARTS[self.kind] if name != "map" or self.is_grid)
+        has_map = self.is_grid or self.name == "map"
+        figures = (self.chart(name) for name in CHARTS[self.kind] if name != "map" or has_map)
         return [figure for figure in figures if figure["data"]]
 
 
@@ -131,94 +141,3 @@ def when(origin: Origin) -> str:
 
 def _listed(texts: Iterable[str]) -> str:
     return "; ".join(dict.fromkeys(texts))
-
-
-def repeating_code(parts: Sequence[Experiment], stored: Sequence[Run]) -> str:
-    """Code that repeats experiments. A long problem is read from ``stored``, in `RUNS_FILE`."""
-    blocks = ["import knaplab"]
-    for number, part in enumerate(parts):
-        definitions = {
-            run.origin.definition or f"{variable_for(run.solver)} = ...  # Fill this in.": None
-            for run in part.runs
-            if run.solver not in TABLE
-        }
-        name = f"results_{number + 1}" if len(parts) > 1 else "results"
-        blocks += [*definitions, f"{_statements(part, stored, name)}\nprint({name})"]
-    return "\n\n".join(blocks) + "\n"
-
-
-def problem_code(problem: Problem) -> str:
-    """Code that constructs a problem, with every field that a solver could read."""
-    arguments = {
-        field: value.tolist() if isinstance(value, np.ndarray) else value
-        for field, value in problem._arguments().items()
-        if field in ("memory", "runtime", "budget") or (field != "about" and value)
-    }
-    return _call("Problem", **arguments)
-
-
-def _statements(part: Experiment, stored: Sequence[Run], name: str) -> str:
-    first, solvers = part.runs[0], f"[{', '.join(map(_solver, part.solvers))}]"
-    limits = {"ram_cap": first.ram_cap, "time_limit": first.time_limit}
-    if part.kind == "sweep" and (recipe := _recipe(first.problem)):
-        repeats = Counter((run.problem, run.solver) for run in part.runs).most_common(1)[0][1]
-        sizes = {"items": part.items, "cells": part.cells, "repeats": repeats}
-        return f"{name} = {_call('sweep', solvers, **sizes, **recipe, **limits)}"
-    if part.kind == "race" and part.origin.experiment == "race":
-        options = _changed(cells=first.cells, threads=max(run.threads for run in part.runs))
-        call = _call("race", "problem", solvers, **limits, **options)
-        return f"problem = {_problem(first, stored)}\n{name} = {call}"
-    lines, problem = ["runs = []"], None
-    for run in part.runs:
-        if run.problem != problem:
-            problem = run.problem
-            lines.append(f"problem = {_problem(run, stored)}")
-        options = _changed(
-            ram_cap=run.ram_cap, time_limit=run.time_limit, cells=run.cells, threads=run.threads
-        )
-        lines.append(f"runs.append({_call('measure', 'problem', _solver(run.solver), **options)})")
-    return "\n".join([*lines, f"{name} = knaplab.Results(runs)"])
-
-
-def _changed(threads: int, **options: Any) -> dict[str, Any]:
-    given = {name: value for name, value in options.items() if value is not None}
-    return given | ({"threads": threads} if threads > 1 else {})
-
-
-def _solver(name: str) -> str:
-    return repr(name) if name in TABLE else variable_for(name)
-
-
-def _problem(run: Run, stored: Sequence[Run]) -> str:
-    problem, sources = run.problem, dict[str, Callable[[], Problem]]()
-    if recipe := _recipe(problem):
-        recipe = recipe | {"items": len(problem), "budget": problem.budget}
-        recipe |= {"total": problem.about["total"]} if "total" in problem.about else {}
-        sources[_call("generate", **recipe)] = partial(generate, **recipe)
-    for name in example_names():
-        if example(name).title == problem.title:
-            call = f"knaplab.example({name!r}).with_budget({problem.budget!r})"
-            sources[call] = partial(example(name).with_budget, problem.budget)
-    if isinstance(problem, ProblemOutline):
-        return f"{next(iter(sources), '...')}  # Check this: the file does not hold the items."
-    for call, make in sources.items():
-        with suppress(InvalidProblem):
-            if make() == problem:  # A description stays on a problem whose budget was changed.
-                return call
-    if len(problem) <= _MOST_ITEMS_INLINE:
-        return problem_code(problem)
-    place = next(place for place, each in enumerate(stored) if each.problem == problem)
-    return f"knaplab.read_runs({RUNS_FILE!r})[{place}].problem  # The JSON of these runs."
-
-
-def _recipe(problem: Problem) -> dict[str, Any]:
-    family, seed = problem.about.get("family"), problem.about.get("seed", "")
-    is_generated = family in FAMILIES and seed.isdecimal() and len(seed) < 20
-    return {"family": family, "seed": int(seed)} if is_generated else {}
-
-
-def _call(function: str, *code: str, **values: Any) -> str:
-    arguments = [*code, *(f"{name}={value!r}" for name, value in values.items())]
-    if len(line := f"knaplab.{function}({', '.join(arguments)})") <= _WIDTH - 12:
-        return line
-    return f"knaplab.{function}(\n" + "".join(f"    {each},\n" for each in arguments) + ")"

@@ -123,7 +123,8 @@ def _measure_all(
                     rules_out(run, info.name, len(problem), problem.budget) for run in failures
                 ):
                     bar.desc = f"{info.name}, {len(problem):,} items"
-                    runs.append(supervisor.measure(problem, info, control, on_sample))
+                    measured = supervisor.measure(problem, info, control, on_sample)
+                    runs.append(_noting_not_run(measured, runs, turns))
                     update(Results(runs))
                     if runs[-1].outcome is Outcome.CANCELLED:
                         break
@@ -134,6 +135,14 @@ def _measure_all(
             if runs[-1].outcome is Outcome.CANCELLED:
                 break
     return Results(runs)
+
+
+def _noting_not_run(run: Run, earlier: Sequence[Run], turns: Sequence[SolverInfo]) -> Run:
+    if run.outcome is not Outcome.CANCELLED:
+        return run
+    begun = {each.solver for each in (*earlier, run)}
+    left = dict.fromkeys(info.name for info in turns if info.name not in begun)
+    return replace(run, origin=replace(run.origin, not_run=tuple(left)))
 
 
 def _progress_bar(total: int, *, is_wanted: bool) -> Any:

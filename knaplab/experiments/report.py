@@ -7,9 +7,10 @@ from html import escape
 
 from knaplab import formats
 from knaplab.experiments import display
-from knaplab.experiments.display import markup, sweep_charts, verdicts
+from knaplab.experiments.display import claims_table, markup, sweep_charts, verdicts
 from knaplab.experiments.display.style import Figure
-from knaplab.experiments.experiment import RUNS_FILE, Experiment, experiments, repeating_code, when
+from knaplab.experiments.experiment import Experiment, experiments, when
+from knaplab.experiments.repeating import RUNS_FILE, repeating_code
 from knaplab.experiments.run import Run, environment
 
 # The browser itself then refuses every request, whatever a name in the data may hold.
@@ -24,8 +25,8 @@ _METHOD = (
 )
 
 
-def report(runs: Sequence[Run], preface: str = "") -> bytes:
-    """Render runs as a page. ``preface`` is HTML to show above them."""
+def report(runs: Sequence[Run]) -> bytes:
+    """Render runs as a page."""
     parts = experiments(runs)
     title = escape(parts[0].title if len(parts) == 1 else f"{len(parts)} experiments")
     data = base64.b64encode(formats.dumps(runs, "json")).decode()
@@ -44,7 +45,6 @@ def report(runs: Sequence[Run], preface: str = "") -> bytes:
 {markup.paragraph(_METHOD)}
 <p><a download="{RUNS_FILE}" href="data:application/json;base64,{data}">Save the runs as JSON</a>,
 to reopen them with knaplab.read_runs or in the dashboard.</p>
-{preface}
 {"".join(_section(part, runs) for part in parts)}
 </main>
 <script>{display.plotly_source().decode()}</script>
@@ -61,6 +61,8 @@ def _section(part: Experiment, stored: Sequence[Run]) -> str:
     return f"""<section>
 <h2>{escape(part.title)}</h2>
 {markup.paragraph(part.sentence(), "lead")}
+{markup.paragraph(part.warning(), "warning")}
+{claims_table.as_html(findings) if (findings := part.findings()) else ""}
 <div class="knap-columns">{"".join(charts[:2])}</div>
 {markup.paragraph(sweep_charts.KEY if part.kind == "sweep" else "")}
 {"".join(charts[2:])}

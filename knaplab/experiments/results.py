@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, overload
 
 from knaplab import formats
 from knaplab.errors import InvalidProblem
-from knaplab.experiments.display import markup, verdicts
+from knaplab.experiments.display import claims_table, markup, verdicts
 from knaplab.experiments.experiment import (
     CHARTS,
     Experiment,
     experiments,
-    repeating_code,
     where_and_when,
 )
+from knaplab.experiments.repeating import repeating_code
 from knaplab.experiments.report import report
 from knaplab.experiments.run import Run
-from knaplab.experiments.runs_file import parse_runs, runs_table
+from knaplab.experiments.runs_file import holds_runs, parse_runs, runs_table
 from knaplab.formats.files import naming, read_bytes, write_atomically
 
 if TYPE_CHECKING:
@@ -106,13 +106,16 @@ class Results(Sequence[Run]):
         blocks = []
         for heading, part in self._headed():
             notes = [f"{line}\n{details}".strip() for line, details in verdicts.remarks(part.runs)]
-            blocks += [heading, verdicts.as_text(*part.table()), part.sentence(), *notes]
+            blocks += [heading, verdicts.as_text(*part.table()), part.sentence(), part.warning()]
+            blocks += [*claims_table.as_lines(part.findings()), *notes]
         return "\n".join(filter(None, blocks)) or "<Results: no runs>"
 
     def _repr_html_(self) -> str:
         blocks = [
             f"<b>{markup.paragraph(heading)}</b>{markup.table(*part.table())}"
-            f"{markup.paragraph(part.sentence())}{verdicts.remarks_html(part.runs)}"
+            f"{markup.paragraph(part.sentence())}{markup.paragraph(part.warning(), 'warning')}"
+            f"{claims_table.as_html(findings) if (findings := part.findings()) else ''}"
+            f"{verdicts.remarks_html(part.runs)}"
             for heading, part in self._headed()
         ]
         return markup.in_notebook("".join(blocks) or markup.paragraph("There are no runs."))
@@ -165,4 +168,7 @@ def read_runs(path: str | os.PathLike[str]) -> Results:
         If it holds no runs, is damaged, or has totals that do not follow from its plans.
     """
     with naming(Path(path).name):
-        return Results(parse_runs(read_bytes(path)))
+        data = read_bytes(path)
+        if is_ours := holds_runs(data):  # We write runs at any length, so they have no limit.
+            data = Path(path).expanduser().read_bytes()
+        return Results(parse_runs(data, is_limited=not is_ours))

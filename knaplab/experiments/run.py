@@ -22,6 +22,7 @@ from knaplab.problem import Problem, ReadOnlyDict, Solution, Status
 from knaplab.solvers.registry import TABLE
 from knaplab.units import format_seconds, format_share, format_size
 
+NOT_INSTALLED = "not installed"
 _PACKAGES = ("knaplab", "numpy", "numba", "scipy", "torch")
 
 
@@ -64,15 +65,18 @@ class Origin:
     machine
         The hardware and the versions.
     experiment, date
-        "race", "sweep" or "claims", and when that began. A single `measure` has only a date.
+        "race", "sweep", "map" or "claims", and when that began. A `measure` has only a date.
     definition
         For a user's function, source text that defines it. It is shown, and never run.
+    not_run
+        For a run that was stopped, the solvers whose first turn had not come.
     """
 
     machine: Mapping[str, str] = field(default_factory=ReadOnlyDict, hash=False)
     experiment: str = ""
     date: str = ""
     definition: str = ""
+    not_run: tuple[str, ...] = ()
 
 
 @cache
@@ -93,7 +97,7 @@ def _version(package: str) -> str:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
-        return "not installed"
+        return NOT_INSTALLED
 
 
 def _processor() -> str:

@@ -6,13 +6,15 @@ A file is only data: nothing in it is executed, and its totals are checked again
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, get_type_hints
 
 import numpy as np
 
-from knaplab.errors import InvalidProblem
+from knaplab.errors import InvalidProblem, OutOfMemory
 from knaplab.experiments.run import (
+    Best,
     Judgement,
     Origin,
     Run,
@@ -26,10 +28,12 @@ from knaplab.formats.problems import ProblemOutline, problem_fields, whole_probl
 from knaplab.formats.writer import ENCODERS, csv_bytes
 from knaplab.problem import Problem, ReadOnlyDict, Solution, Status
 from knaplab.solvers.support import integers
+from knaplab.solvers.support.control import Control
 
 _RESULTS = ("seconds", "peak_bytes", "memory", "runtime_saved", "message")
 _SETTINGS = ("ram_cap", "time_limit", "cells", "threads")
 _TYPES = get_type_hints(Run)
+_SEARCH_SECONDS, _SEARCH_BYTES = 0.1, 10**9
 
 Record = dict[str, Any]
 
@@ -51,6 +55,8 @@ def _runs_fields(runs: Sequence[Run]) -> Record:
     for judgement in judge(runs):
         run, place = judgement.run, kept.get(judgement.run.problem)
         origin = vars(run.origin) | ({"machine": None} if run.origin.machine == machine else {})
+        if not run.origin.not_run:
+            del origin["not_run"]
         records.append(
             {"problem": _problem_record(run.problem) | {"index": place}}
             | _run_record(judgement)
@@ -88,10 +94,13 @@ def _with_machines(runs: Sequence[Run]) -> list[Run]:
 
 
 def _problems_to_keep(runs: Sequence[Run]) -> dict[Problem, int]:
-    """Number the problems whose items are written: the smallest, up to the reader's limit."""
-    whole = dict.fromkeys(
-        run.problem for run in runs if not isinstance(run.problem, ProblemOutline)
-    )
+    """Number the problems whose items are written: the smallest, up to a limit in all.
+
+    A reader that has the items expects a plan for each total, and a run built by hand may lack one.
+    """
+    planless = {run.problem for run in runs if run.memory is not None and run.is_saved is None}
+    problems = dict.fromkeys(run.problem for run in runs)
+    whole = [p for p in problems if not isinstance(p, ProblemOutline) and p not in planless]
     kept: dict[Problem, int] = {}
     items = 0
     for problem in sorted(whole, key=len):
@@ -139,9 +148,9 @@ def holds_runs(data: bytes) -> bool:
     return bool(re.search(rb'"kind"\s*:\s*"runs"', data[:200]))
 
 
-def parse_runs(data: bytes) -> list[Run]:
+def parse_runs(data: bytes, *, is_limited: bool = True) -> list[Run]:
     """Read runs from a file's bytes. A problem whose items it lacks is a `ProblemOutline`."""
-    document = load_document(data, "runs")
+    document = load_document(data, "runs", is_limited=is_limited)
     machine = _texts(document, "environment")
     problems = [whole_problem(each) for each in _field(document, "problems", list[Record])]
     runs = []
@@ -150,7 +159,39 @@ def parse_runs(data: bytes) -> list[Run]:
             runs.append(_with_plan(_run(record, problems, machine), record))
     if not runs:
         raise InvalidProblem("The file holds no runs.")
+    _check_proofs(runs)
     return runs
+
+
+def _check_proofs(runs: Sequence[Run]) -> None:
+    """Refuse a best saving or a bound that another run, or a brief search of our own, refutes."""
+    known: dict[Problem, tuple[float, float]] = {}  # The optimum lies between these.
+    for number, run in enumerate(runs, start=1):
+        if isinstance(run.problem, ProblemOutline):  # Two that look alike may differ.
+            low, high = 0.0, math.inf
+        else:
+            low, high = known.get(run.problem) or _optimum_range(run.problem)
+        saved = (run.runtime_saved or 0) if run.within_budget else 0
+        best = run.best or Best(max(saved, 0), False)
+        low = max(low, best.runtime_saved)
+        high = min(high, math.inf if run.bound is None else run.bound)
+        high = min(high, best.runtime_saved if best.is_proved else math.inf)
+        # A proof becomes the bound of every plan in its race.
+        has_proof = not best.is_proved or run.bound in (None, best.runtime_saved)
+        if low > high or saved > best.runtime_saved or not has_proof:
+            raise InvalidProblem(
+                f'Run {number}: Its "best" or its "bound" cannot be true: the file was changed.'
+            )
+        known[run.problem] = low, high
+
+
+def _optimum_range(problem: Problem) -> tuple[float, float]:
+    from knaplab.solvers import dispatch  # It loads numba.
+
+    with suppress(InvalidProblem, OutOfMemory):
+        found = dispatch.run(problem, "core", Control(_SEARCH_SECONDS, _SEARCH_BYTES))
+        return found.runtime_saved, found.bound
+    return 0, math.inf
 
 
 def _run(record: Record, problems: list[Problem], machine: ReadOnlyDict) -> Run:
@@ -176,10 +217,11 @@ def _run(record: Record, problems: list[Problem], machine: ReadOnlyDict) -> Run:
 
 def _with_plan(run: Run, record: Record) -> Run:
     """Add a run's plan, if the file has it, and check its totals."""
-    if (bits := _field(record, "is_saved", str | None)) is None:
+    problem, bits = run.problem, _field(record, "is_saved", str | None)
+    is_outline = isinstance(problem, ProblemOutline)
+    if bits is None and (is_outline or run.memory is None):
         return run
-    problem = run.problem
-    if isinstance(problem, ProblemOutline) or len(bits) != len(problem) or bits.strip("01"):
+    if is_outline or bits is None or len(bits) != len(problem) or bits.strip("01"):
         raise InvalidProblem('"is_saved" must have a 0 or a 1 for each item of its problem.')
     is_saved = np.frombuffer(bits.encode(), np.uint8) == ord("1")
     (memory, runtime), fits = integers.totals(problem, is_saved), integers.fits(problem, is_saved)
@@ -206,7 +248,11 @@ def _problem(record: Record, problems: list[Problem]) -> Problem:
 
 def _origin(record: Record, machine: ReadOnlyDict) -> Origin:
     own = machine if record.get("machine") is None else _texts(record, "machine")
-    return Origin(own, *(_field(record, key, str) for key in ("experiment", "date", "definition")))
+    experiment, date, definition = (
+        _field(record, key, str) for key in ("experiment", "date", "definition")
+    )
+    not_run = _field(record, "not_run", tuple[str, ...] | None) or ()
+    return Origin(own, experiment, date, definition, not_run)
 
 
 def _texts(record: Record, key: str) -> ReadOnlyDict:

@@ -5,6 +5,7 @@ Each is an object with "format", "version" and "kind", followed by the fields of
 
 import json
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import is_dataclass
 from enum import EnumType
@@ -30,7 +31,7 @@ KINDS = {
 }
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
-_SLICE, _LARGEST = 2**20, 1e300
+_SLICE, _LARGEST = 2**20, sys.float_info.max
 _WANTED = {str: "text", bool: "true or false", int: "a whole number", float: "a number"}
 _WANTED |= {list: "a list", tuple: "a list", dict: "an object"}
 
@@ -43,13 +44,14 @@ def dump_document(kind: str, fields: Mapping[str, Any]) -> bytes:
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
 
-def load_document(data: bytes, kind: str) -> dict[str, Any]:
+def load_document(data: bytes, kind: str, *, is_limited: bool = True) -> dict[str, Any]:
     """Return the fields of a file that must be of one kind, upgraded to the current version."""
-    check_size(len(data))
+    if is_limited:
+        check_size(len(data))
     text = decode(data)[0]
     if not text.lstrip().startswith(("{", "[")):
         raise InvalidProblem(f"This is not JSON: give a JSON file of the kind {kind!r}.")
-    return fields_of(parse_json(text), kind)
+    return fields_of(parse_json(text, is_limited=is_limited), kind)
 
 
 def fields_of(document: Any, *kinds: str) -> dict[str, Any]:
@@ -91,7 +93,7 @@ def _upgraded_run(run: dict[str, Any]) -> dict[str, Any]:
         label = re.findall(r"^\d+\. (sweep|map|claims)", run["problem"]["about"]["experiment"])[0]
     except (LookupError, TypeError):
         label = ""
-    origin = {"experiment": label.replace("map", "sweep"), "date": "", "definition": ""}
+    origin = {"experiment": label, "date": "", "definition": ""}
     return {"printed": "", "reason": "", "origin": origin} | run
 
 
@@ -136,10 +138,14 @@ def _parts_of(kind: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     return get_origin(kind), get_args(kind), hints
 
 
-def parse_json(text: str, first_line: int = 1) -> Any:
-    """Parse JSON within the limits, refusing repeated keys. Errors count from ``first_line``."""
-    check_size(len(text))
-    _check_structure(text)
+def parse_json(text: str, first_line: int = 1, *, is_limited: bool = True) -> Any:
+    """Parse JSON, refusing repeated keys. Errors count from ``first_line``.
+
+    Its depth is always limited, and with ``is_limited`` its length too.
+    """
+    if is_limited:
+        check_size(len(text))
+    _check_structure(text, is_limited)
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
@@ -157,7 +163,7 @@ def parse_json(text: str, first_line: int = 1) -> Any:
         ) from None
 
 
-def _check_structure(text: str) -> None:
+def _check_structure(text: str, is_limited: bool) -> None:
     """Measure depth and count values from the punctuation, before any object is built."""
     unescaped = text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
@@ -176,10 +182,10 @@ def _check_structure(text: str) -> None:
             )
         depth += int(steps.sum())
         values += int(np.count_nonzero(opens | (part == ord(","))))
-        if values > MAX_JSON_VALUES:
+        if is_limited and values > MAX_JSON_VALUES:
             raise InvalidProblem(
                 f"The JSON is over the limit of {MAX_JSON_VALUES:,} values: "
-                "keep only the items that you need."
+                "keep only the items that you need. For runs, knaplab.read_runs has no such limit."
             )
 
 

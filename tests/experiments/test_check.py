@@ -71,13 +71,48 @@ def test_a_planted_bug_is_found_shrunk_and_reproduced(name):
     assert any(words in report.reason for words in cause.split("|"))
     assert len(report.counterexample) <= most_items
     assert report.best.runtime_saved == float(brute_force(report.counterexample))
-    code = report.code.replace("solver_lambda = ...", "")
-    names = {"solver": solver, "drops_twins": solver, "solver_lambda": solver}
+    names = {"solver": RIGHT}  # Another function that has its name must not be taken for it.
     with pytest.raises((AssertionError, ValueError, ZeroDivisionError)):
-        exec(code, names)
+        exec(report.code, names)
     assert names["problem"] == report.counterexample
-    if "import drops_twins" not in code:
-        exec(code, {"solver": RIGHT, "solver_lambda": RIGHT})
+
+
+LESSON = """
+import knaplab
+
+def table(items, budget):
+    return [] if BROKEN else list(range(len(items)))
+
+def checked(solver):
+    def numbered(problem):
+        return solver(problem.memory, problem.budget)
+    return knaplab.check(numbered)
+
+def solution(problem):
+    return []
+
+def variant(count):
+    return lambda problem: range(count)
+
+BROKEN, mine = True, variant(0)
+"""
+
+
+@pytest.mark.parametrize(
+    "call", ["checked(table)", "knaplab.check(solution)", "knaplab.check(mine)"]
+)
+def test_the_code_runs_in_the_notebook_and_leaves_its_names_alone(call, tmp_path):
+    (cell := tmp_path / "cell.py").write_text(LESSON)
+    exec(compile(LESSON, cell, "exec"), notebook := {"__name__": "__main__"})
+    report, table = eval(call, notebook), notebook["table"]
+    with pytest.raises(AssertionError):
+        exec(report.code, notebook)
+    assert notebook["table"] is table
+    if "mine" in call:  # It is only named, so the same code then shows a fix.
+        exec(report.code, notebook | {"mine": RIGHT})
+    else:
+        with pytest.raises(AssertionError):
+            exec(report.code, {})
 
 
 @pytest.mark.parametrize(
@@ -150,7 +185,7 @@ def test_a_stale_cache_is_found():
     report = check(remembers)
     assert "keeps something between calls" in report.reason
     with pytest.raises(AssertionError):
-        exec(report.code, {"remembers": remembers})
+        exec(report.code, {})
 
 
 def test_a_hang_on_three_items_is_not_blamed_on_fewer():

@@ -2,7 +2,7 @@ from itertools import cycle
 
 import pytest
 
-from knaplab import Problem
+from knaplab import Problem, read_runs, write
 from knaplab.experiments import claims
 from knaplab.experiments.run import Outcome, Run
 
@@ -51,9 +51,12 @@ def test_the_claims_are_measured(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_claims_are_measured_for_pytorchs_solvers_too():
+def test_the_claims_are_measured_for_pytorchs_solvers_too(tmp_path):
     pytest.importorskip("torch")
-    theirs = [each for each in claims.check_claims() if each.setting.startswith("PyTorch's")]
+    findings = list(claims.check_claims())
+    write(dict.fromkeys(run for each in findings for run in each.runs), tmp_path / "runs.json")
+    assert claims.findings_in(read_runs(tmp_path / "runs.json")) == findings
+    theirs = [each for each in findings if each.setting.startswith("PyTorch's")]
     assert len(theirs) == claims.finding_count() // 2
     finished = {run.solver for each in theirs for run in each.runs if run.outcome is Outcome.DONE}
     assert finished == {"torch-dp", "torch-hirschberg", "torch-ilp", "core"}

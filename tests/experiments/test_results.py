@@ -171,6 +171,13 @@ def test_a_problem_that_a_file_lacks_is_not_made_up(tmp_path):
         (0, {"status": "optimal", "bound": 25.5}, "Run 1: Its status does not follow"),
         (2, {"status": "optimal"}, "Run 3: Its status does not follow"),
         (3, {"is_saved": "100"}, "not those of its plan"),
+        (3, {"is_saved": None, "runtime_saved": 99, "bound": 99}, "a 0 or a 1 for each item"),
+        (2, {"is_saved": None, "runtime_saved": 12}, "a 0 or a 1 for each item"),
+        (2, {"best": [10, True]}, 'Run 3: Its "best"'),
+        (2, {"best": [10, True], "bound": 10, "status": "optimal"}, 'Run 3: Its "best"'),
+        (1, {"best": [99, False]}, 'Run 2: Its "best"'),
+        (3, {"best": [16, True]}, 'Run 4: Its "best"'),
+        (3, {"best": [1, False]}, 'Run 4: Its "best"'),
         (3, {"is_saved": "1x0"}, "a 0 or a 1 for each item"),
         (3, {"seconds": float("nan")}, '"seconds" has nan'),
         (3, {"outcome": "won"}, "\"outcome\" has 'won'"),
@@ -182,6 +189,30 @@ def test_a_problem_that_a_file_lacks_is_not_made_up(tmp_path):
 def test_a_changed_file_is_refused(raced, tmp_path, run, fields, cause):
     with pytest.raises(InvalidProblem, match=cause):
         reopened(raced, tmp_path, lambda document: document["runs"][run].update(fields))
+
+
+def test_a_proof_is_checked_where_no_other_run_refutes_it(raced, tmp_path):
+    forged = {"best": [10, True], "bound": 10, "status": "optimal"}
+    with pytest.raises(InvalidProblem, match="cannot be true"):
+        reopened(raced[2:3], tmp_path, lambda document: document["runs"][0].update(forged))
+
+
+@pytest.mark.parametrize(
+    "limit", ["files.MAX_FILE_BYTES", "documents.MAX_JSON_VALUES"], ids=["bytes", "values"]
+)
+def test_runs_open_at_any_length(swept, tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(f"knaplab.formats.{limit}", 300)
+    assert reopened(swept, tmp_path) == swept
+    with pytest.raises(InvalidProblem, match="over the limit"):
+        knaplab.read(tmp_path / "runs.json")
+
+
+def test_unusual_runs_open_again(tmp_path):
+    extreme = Problem([1e305, 0.1, 2.0], [-3, 1e302, 1e-300], 1e306)
+    results = race(extreme, [everything, first, "core"], time_limit=1e301, ram_cap=1e9 + 0.5)
+    assert reopened(results, tmp_path) == results
+    by_hand = knaplab.Run(OWN, "mine", knaplab.Outcome.DONE, memory=9, runtime_saved=25.5)
+    assert reopened([by_hand], tmp_path)[0].runtime_saved == 25.5
 
 
 def test_no_value_in_a_file_gives_a_raw_error(raced, tmp_path):

@@ -162,7 +162,7 @@ def test_listed_functions_work_away_from_home():
 def test_what_cannot_be_listed_is_marked():
     table = np.zeros(3)
     assert "table = ...  # Fill this in" in definition(lambda problem: table, "mine")
-    assert "mine = ...  # Fill this in" in definition(lambda problem, n=table: n, "mine")
+    assert "given_n = ...  # Fill this in" in definition(lambda problem, n=table: n, "mine")
 
 
 def top(problem, count=1):

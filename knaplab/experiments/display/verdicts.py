@@ -66,8 +66,15 @@ def _failure(judgement: Judgement) -> str:
     return f"{run.solver} {words}" + ", but had the best plan by then" * judgement.has_best_plan
 
 
-def table(runs: Sequence[Run], *, with_sizes: bool) -> Table:
-    """A row for each solver on each problem. Of several repeats, the typical one is shown."""
+def not_run(solvers: Sequence[str]) -> str:
+    return f"Not run: {', '.join(solvers)}." if solvers else ""
+
+
+def table(runs: Sequence[Run], *, with_sizes: bool, left: Sequence[str] = ()) -> Table:
+    """A row for each solver on each problem. Of several repeats, the typical one is shown.
+
+    ``left`` are the solvers that were not run.
+    """
     repeats = defaultdict(list)
     for each in judge(runs):
         run = each.run
@@ -80,6 +87,9 @@ def table(runs: Sequence[Run], *, with_sizes: bool) -> Table:
         assert shown is not None
         size = [f"{len(shown.run.problem):,}", f"{shown.run.problem.budget:,}"]
         rows.append([*size, *_row(shown), str(len(group))] if with_sizes else _row(shown))
+    for name in left:
+        row = [name, "not run", *"–––––"]
+        rows.append(["–", "–", *row, "0"] if with_sizes else row)
     head = [*_COLUMNS, "Budget used"]
     return ["Items", "Budget", *head, "Runs"] if with_sizes else head, rows
 

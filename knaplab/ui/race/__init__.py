@@ -100,19 +100,12 @@ class RaceView(widgets.VBox):  # type: ignore[misc]
         if race is None:
             return
         runs = race.results
-        head, rows = verdicts.table(runs, with_sizes=False)
-        left = () if race.is_running else race.setup.solvers[len(runs) :]
-        rows += [[name, "not run", *"–––––"] for name in left]
+        head, rows = verdicts.table(runs, with_sizes=False, left=race.not_run)
         self._table.value = markup.table(head, rows) + verdicts.remarks_html(runs)
         self._heading.value = markup.paragraph(f"Race {race}", "heading")
-        redrawn = int((~solution.is_saved[list(solution.problem.random)]).sum()) if solution else 0
-        warning = (
-            f"This plan recomputes {redrawn:,} random operations, such as dropout. It is PyTorch's "
-            "knapsack as it stands, and training with it would give wrong gradients. The Trade-off "
-            "tab and kt.compile save them first."
-        )
+        warning = Experiment(runs).warning() if runs else ""
         summary = markup.paragraph("" if race.is_running else race.summary(), "lead")
-        self._verdict.value = summary + markup.paragraph(warning if redrawn else "", "warning")
+        self._verdict.value = summary + markup.paragraph(warning, "warning")
 
 
 def _best_plan(race: Race) -> Solution | None:

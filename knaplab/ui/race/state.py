@@ -16,7 +16,8 @@ from knaplab.experiments.run import Run, Sample
 from knaplab.formats.examples import FAMILIES, example, generate
 from knaplab.formats.problems import ProblemOutline
 from knaplab.problem import Problem
-from knaplab.solvers.registry import SOLVERS, Solver
+from knaplab.solvers.function_source import FILL_IN
+from knaplab.solvers.registry import SOLVERS, TABLE, Solver
 from knaplab.solvers.support import needs
 from knaplab.solvers.support.control import Control
 from knaplab.ui.shared import fields
@@ -81,14 +82,17 @@ class Setup(NamedTuple):
     @classmethod
     def of(cls, make: Callable[[], Problem], solvers: tuple[str, ...], control: Control) -> "Setup":
         problem, limit, digests = make(), control.time_limit, {}
+        is_threaded = any(TABLE[name].uses_threads for name in solvers if name in TABLE)
         facts = {
             "problem": Fact.of(problem.title or "Your problem"),
             "items": Fact.of(f"{len(problem):,}"),
             "RAM budget": Fact.size(problem.budget),
-            "grid": Fact.of(f"at most {control.cells:,} cells" if control.cells else "exact grid"),
+            "grid": Fact.of(_grid(problem, control.cells)),
             "cap": Fact.size(control.ram_cap),
-            "time limit": Fact(f"{limit} s", format_seconds(limit)) if limit else Fact.of("none"),
-            "threads": Fact.of(str(control.threads)),
+            "time limit": Fact(f"{float(limit)} s", format_seconds(limit))
+            if limit
+            else Fact.of("none"),
+            "threads": Fact.of(str(control.threads if is_threaded else 1)),
             "solvers": Fact(", ".join(sorted(solvers)), ", ".join(solvers)),
         }
         if not isinstance(problem, ProblemOutline):
@@ -129,6 +133,17 @@ class Setup(NamedTuple):
         return "; ".join(changes.values())
 
 
+def _grid(problem: Problem, cells: int | None) -> str:
+    """Describe a grid. Runs of a solver in PyTorch's form have cells even on the exact one."""
+    if cells is None:
+        return "exact grid"
+    if isinstance(problem, ProblemOutline):
+        is_exact = cells == problem.budget
+    else:
+        is_exact = cells >= needs.exact_cells(problem)
+    return "exact grid" if is_exact else f"at most {cells:,} cells"
+
+
 @dataclass(eq=False)
 class Race:
     """A race's set-up and runs. ``file`` is the upload that it came from, if any."""
@@ -146,7 +161,9 @@ class Race:
         first, threads = experiment.runs[0], max(run.threads for run in experiment.runs)
         cells = max((run.cells for run in experiment.runs if run.cells), default=None)
         control = Control(first.time_limit, first.ram_cap, cells, threads)
-        setup = Setup.of(lambda: first.problem, experiment.solvers, control)
+        setup = Setup.of(lambda: first.problem, experiment.solvers + experiment.not_run, control)
+        if scaled := [run.solver for run in experiment.runs if "compile's scale" in run.message]:
+            setup.facts["grid"] = Fact.of(f"torch.compile's grid for {' and '.join(scaled)}")
         race = cls(number, setup, is_running=False, file=file)
         race.update(Results(experiment.runs))
         return race
@@ -167,9 +184,12 @@ class Race:
         problem = self.setup.problem
         return Results(run._on(problem) for run in self._runs)
 
+    @property
+    def not_run(self) -> tuple[str, ...]:
+        return () if self.is_running else self.setup.solvers[len(self) :]
+
     def summary(self) -> str:
-        found, left = verdicts.sentence(self.results), ", ".join(self.setup.solvers[len(self) :])
-        return f"{found} Not run: {left}.".strip() if left and not self.is_running else found
+        return f"{verdicts.sentence(self.results)} {verdicts.not_run(self.not_run)}".strip()
 
     def changes_from(self, other: "Race") -> str:
         """Describe how the dials, the machine and the functions' source differ."""
@@ -188,6 +208,11 @@ class Race:
             f"the code of {run.solver}"
             for run in self._runs
             if before.get(run.solver, run.origin.definition) != run.origin.definition
+        ]
+        changes += [
+            f"perhaps the values that {run.solver} uses, which are not recorded"
+            for run in self._runs
+            if FILL_IN in run.origin.definition and before.get(run.solver) == run.origin.definition
         ]
         return "; ".join(filter(None, changes))
 

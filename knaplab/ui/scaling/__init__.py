@@ -5,8 +5,7 @@ from collections.abc import Iterable
 import ipywidgets as widgets
 from ipywidgets import HTML
 
-from knaplab.experiments.claims import CLAIMS, TIMING_RULE, finding_count
-from knaplab.experiments.display import markup, sweep_charts, verdicts
+from knaplab.experiments.display import claims_table, markup, sweep_charts, verdicts
 from knaplab.experiments.display.style import Figure
 from knaplab.experiments.results import Results
 from knaplab.solvers.registry import Solver
@@ -26,12 +25,7 @@ from knaplab.ui.shared.controls import (
     text,
 )
 
-_CREDIT = (
-    "That solver, the window for short, is Jędrzej Maczan's (PyTorch pull request 160914). "
-    "Its four claims are measured here at 1/100 of the reported scale, and on PyTorch's own grid."
-)
 _ACTIVITIES = {"sweep": "Sweeping", "map": "Mapping", "claims": "Checking the claims"}
-_VERDICTS = {True: "✓\u00a0holds", False: "✕\u00a0does\u00a0not\u00a0hold", None: "not decided"}
 
 
 class ScalingView(widgets.VBox):  # type: ignore[misc]
@@ -42,9 +36,7 @@ class ScalingView(widgets.VBox):  # type: ignore[misc]
         self._claims = widgets.HTML()
         self._time, self._memory, self._map = (Chart() for _ in range(3))
         self._other_time, self._other_memory, self._other_map = (Chart() for _ in range(3))
-        self._save = RunDownloads(
-            state, lambda: ("scaling", state.results), lambda: _claims(state.shown.get("claims"))
-        )
+        self._save = RunDownloads(state, lambda: ("scaling", state.results))
         self._lines, key = box("stack"), widgets.HTML(markup.paragraph(sweep_charts.KEY))
         self._tables = {kind: widgets.HTML() for kind in ("sweep", "map", "claims", "runs")}
         charts = {
@@ -111,27 +103,13 @@ def _table(measurement: Measurement) -> str:
     runs = measurement.results
     if not runs:
         return ""
-    table = markup.table(*verdicts.table(runs, with_sizes=True))
+    table = markup.table(*verdicts.table(runs, with_sizes=True, left=runs[-1].origin.not_run))
     title, is_open = f"Table of runs ({measurement})", measurement.kind == "runs"
     return markup.folded(title, table, is_open=is_open) + verdicts.remarks_html(runs)
 
 
 def _claims(check: Measurement | None) -> str:
-    if check is None:
-        return ""
-    rows, findings = [], list(check.findings)
-    for claim, rule in CLAIMS.items():
-        own = [(f.setting, _VERDICTS[f.holds], f.evidence) for f in findings if f.claim == claim]
-        for place, cells in enumerate(own or [("", "not measured", "")]):
-            rows.append((*(("", "") if place else (claim, rule)), *cells))
-    count = f"{len(findings)} of its {finding_count()} measurements"
-    stopped = f"This check was stopped after {count}, so the table is not complete."
-    return (
-        markup.paragraph("The published claims for the sliding-window Hirschberg solver", "heading")
-        + markup.paragraph(stopped if check.is_stopped else "", "warning")
-        + markup.table(("Claim", "Holds if", "Setting", "Verdict", "Measured"), rows)
-        + markup.paragraph(f"{_CREDIT} {TIMING_RULE}")
-    )
+    return claims_table.as_html(list(check.findings), is_running=check.is_running) if check else ""
 
 
 class ScalingPanel(Panel):

@@ -1,7 +1,7 @@
 """The Scaling tab's dials and measurements: sweeps, maps and checks of the published claims."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
@@ -46,7 +46,7 @@ class Measurement:
     def is_stopped(self) -> bool:
         """Whether it was stopped before it was complete."""
         if self.kind == "claims":
-            return not self.is_running and len(self.findings) < claims.finding_count()
+            return not self.is_running and len(self.findings) < claims.finding_count(self.results)
         return any(run.outcome is Outcome.CANCELLED for run in self.results[-1:])
 
     def __str__(self) -> str:
@@ -127,16 +127,16 @@ class ScalingState(PanelState):
         self._begin(made, work)
 
     def take(self, file: str, experiment: Experiment) -> None:
-        """Show uploaded runs. A grid of sizes is a map, and also a sweep if the file has none."""
-        details, kinds = f"from {file} ({where_and_when(experiment.origin)})", [experiment.kind]
-        if experiment.kind == "sweep" and experiment.is_grid:
+        """Show uploaded runs. A sweep over a grid is a map, and a sweep if the file has none."""
+        details, kinds = f"from {file} ({where_and_when(experiment.origin)})", [experiment.name]
+        if experiment.name == "sweep" and experiment.is_grid:
             shown = self.shown.get("sweep")
             has_lines = shown and shown.details.startswith(f"from {file} ")
             kinds = ["map"] if has_lines else ["sweep", "map"]
         for kind in kinds:
             made = Measurement(len(self.measurements) + 1, kind, experiment.setting, details)
-            made.axis, made.solvers = experiment.axis, experiment.solvers
-            made.results = Results(experiment.runs)
+            made.axis, made.solvers = experiment.axis, experiment.solvers + experiment.not_run
+            made.results, made.findings = Results(experiment.runs), experiment.findings()
             self._keep(made)
 
     def show(self, measurement: Measurement) -> None:
@@ -177,7 +177,10 @@ class ScalingState(PanelState):
 
         def update(results: Results) -> None:
             last = results[-1].problem
-            made.results, made.done = results, sizes.index((len(last), last.budget)) / len(sizes)
+            made.done = sizes.index((len(last), last.budget)) / len(sizes)
+            made.results = Results(
+                replace(run, origin=replace(run.origin, experiment=kind)) for run in results
+            )
 
         self._begin(made, lambda: sweep(solvers, **options, on_update=update, cancel=self.cancel))
 

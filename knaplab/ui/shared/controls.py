@@ -289,19 +289,14 @@ class Downloads(widgets.HBox):  # type: ignore[misc]
 
 
 class RunDownloads(Downloads):
-    """Adds a Report button. ``preface`` returns HTML for the top of the report."""
+    """Adds a Report button."""
 
-    def __init__(
-        self,
-        state: PanelState,
-        get: Callable[[], tuple[str, Results]],
-        preface: Callable[[], str] = str,
-    ) -> None:
+    def __init__(self, state: PanelState, get: Callable[[], tuple[str, Results]]) -> None:
         super().__init__(state, "Runs", get)
 
         def file() -> tuple[str, bytes]:
             subject, runs = get()
-            return file_name(subject, "report.html"), report(runs, preface())
+            return file_name(subject, "report.html"), report(runs)
 
         hint = "Download one page with the charts, the table and the code, which opens offline"
         self.children += (Download(state, "Report", hint, file),)
