@@ -61,8 +61,9 @@ class _Definitions:
         return self._variables[key]
 
     def listed(self, runs: Sequence[Run]) -> str:
-        """The ``solvers`` of a race or a sweep."""
+        """The ``solvers`` of a race or a sweep. A function that was not run left no source."""
         named = {run.solver: self.reference(run) for run in runs}
+        named |= {name: repr(name) for name in runs[-1].origin.not_run if name in TABLE}
         # A mapping refuses a comma, so such a name is the function's own.
         if named.keys() <= TABLE.keys() or any("," in name for name in named):
             return f"[{', '.join(named.values())}]"

@@ -78,6 +78,7 @@ def test_a_stopped_race_keeps_who_was_not_run():
     for text in (page(panel), report_of(panel), repr(panel.results)):
         assert "Not run: greedy, theirs." in text
         assert text.count("not run") == 2
+    assert "['dp', 'greedy']" in panel.results.code()
 
 
 def test_the_report_warns_of_wrong_gradients():
