@@ -61,7 +61,7 @@ def test_documented_values():
 @pytest.mark.parametrize(
     ("command", "flags"),
     [
-        ("", "--port --host --no-browser --token --solver --version"),
+        ("", "--port --host --no-browser --token --no-token --solver --version"),
         ("check", "--gap --skip --seed --time-limit --ram-cap"),
         ("lab", "--port --host --no-browser"),
         ("solve", "--budget --instance --solver --time-limit --ram-cap --cells --json --output"),

@@ -36,7 +36,7 @@ def dashboard(report: Report) -> None:
         bare.write_text(json.dumps(notebook | {"nbformat": 4, "nbformat_minor": 4}))
         (ours, copies), (theirs, _) = (
             _first_chart(command, browser)
-            for command in counting((["knaplab"], ["voila", str(bare)]), "dashboard")
+            for command in counting((["knaplab", "--no-token"], ["voila", str(bare)]), "dashboard")
         )
     figure = f"{format_seconds(ours)} against {format_seconds(theirs)}"
     report.target("First chart no later than a bare one-figure Voila page", figure, ours <= theirs)

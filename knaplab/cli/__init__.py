@@ -50,8 +50,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     capture.register(commands)
     bench.register(commands)
     options = parser.parse_args(arguments)
-    if options.functions and options.command:
-        parser.error(f"--solver before {options.command!r} has no effect: it is for the dashboard")
+    given = {
+        "--solver": options.functions,
+        "--token": options.token,
+        "--no-token": options.no_token,
+    }
+    for flag in (flag for flag, value in given.items() if value and options.command):
+        parser.error(f"{flag} before {options.command!r} has no effect: it is for the dashboard")
     try:
         if sys.stdout is None and getattr(options, "output", "none needed") is None:
             raise OSError("Standard output is closed: open it, or write a file with -o.")
@@ -94,10 +99,14 @@ def _register_servers(parser: argparse.ArgumentParser, commands: Any) -> None:
         unset: dict[str, Any] = {"default": argparse.SUPPRESS}
         command.add_argument("--port", type=_port, help="the port to listen on", **unset)
         command.add_argument(
-            "--host", help="the address to listen on; any but 127.0.0.1 needs a token", **unset
+            "--host", help="the address to listen on (default: 127.0.0.1)", **unset
         )
         command.add_argument("--no-browser", action="store_true", help="only serve", **unset)
-    parser.add_argument("--token", help="the dashboard's token (default: random, where needed)")
+    access = parser.add_mutually_exclusive_group()
+    access.add_argument("--token", help="the dashboard's token (default: JUPYTER_TOKEN, or random)")
+    access.add_argument(
+        "--no-token", action="store_true", help="let in every account on this machine"
+    )
     parser.add_argument(
         "--solver",
         dest="functions",
@@ -141,7 +150,8 @@ def _dashboard(options: argparse.Namespace) -> int:
     os.environ[functions.SERVED] = json.dumps(list(dict.fromkeys(targets)))
     from knaplab.ui.server import serve
 
-    serve(options.host, options.port, options.token, not options.no_browser)
+    open_browser, needs_token = not options.no_browser, not options.no_token
+    serve(options.host, options.port, options.token, open_browser, needs_token=needs_token)
     return 0
 
 

@@ -46,7 +46,7 @@ def context(browser):
 @pytest.fixture
 def dashboard(voila, context):
     """The dashboard in a new tab. The test fails if the page raised or showed a bug."""
-    board = Dashboard(context.new_page()).open(voila.url)
+    board = Dashboard(context.new_page()).open(voila.address)
     yield board
     assert board.errors == []
     assert "Something went wrong" not in board.page.content()

@@ -1,6 +1,7 @@
 """Starting a server, and using a page as a person would."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -23,12 +24,12 @@ SCROLLS_SIDEWAYS = """() => [...document.querySelectorAll(":not(input, textarea)
 
 
 class Server:
-    def __init__(self, arguments, folder, port=0, **environment):
+    def __init__(self, arguments, folder, port=0, opens=False, **environment):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.port = port or probe.getsockname()[1]
         self.url, self.log = f"http://127.0.0.1:{self.port}/", folder / "server.log"
-        command = [sys.executable, "-m", "knaplab", *arguments, "--no-browser"]
+        command = [sys.executable, "-m", "knaplab", *arguments, *["--no-browser"] * (not opens)]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [*command, "--port", str(self.port)],
@@ -41,6 +42,12 @@ class Server:
     def __enter__(self):
         wait_until(self._is_listening, 120)
         return self
+
+    @property
+    def address(self):
+        """The one that the server printed, with its token."""
+        token = wait_until(lambda: re.search(r"\?token=\w+\n", self.log.read_text()))
+        return self.url + token[0].strip()
 
     def __exit__(self, *_):
         self.process.terminate()
@@ -98,6 +105,7 @@ class Dashboard:
 
     def figure(self, title, condition=lambda figure: True):
         """Wait until the visible chart with this in its title meets a condition, and return it."""
+        self.page.locator(".knap").first.wait_for(state="attached")  # A link is redirected first.
 
         def ready():
             figure = self.page.evaluate(FIGURE, title)

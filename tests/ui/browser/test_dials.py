@@ -77,7 +77,7 @@ def test_the_budget_moves_over_the_same_items(dashboard, voila, context):
     dashboard.text("from race 1 to race 2: RAM budget from 4.1 MB to 4.2 MB.")
 
     linked = Dashboard(context.new_page()).open(
-        f"{voila.url}?tab=race&source=subset-sum&items=40&total=10+MB&budget_text=5+MB&seed=2"
+        f"{voila.address}&tab=race&source=subset-sum&items=40&total=10+MB&budget_text=5+MB&seed=2"
     )
     linked.text("40 items, RAM budget 5 MB")
     problem = json.loads(linked.download("Problem JSON"))

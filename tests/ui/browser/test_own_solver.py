@@ -31,7 +31,7 @@ def open_offline(context, path):
 def test_a_function_is_raced_reported_and_reopened(context, tmp_path):
     (tmp_path / "own.py").write_text(SOLVER.format(plan="range(len(problem))"))
     with Server(["--solver", "own.py:mine"], tmp_path) as server:
-        board = Dashboard(context.new_page()).open(server.url)
+        board = Dashboard(context.new_page()).open(server.address)
         assert board.field("mine").is_checked()
         board.button("Run").click()
         board.text("mine went over budget")

@@ -43,7 +43,8 @@ function watchConnection(model, el) {
 
 function followAddress(model) {
   let [timer, isFirst] = [0, true];
-  const wasReloaded = performance.getEntriesByType("navigation")[0]?.type === "reload";
+  const wasReloaded = sessionStorage.knaplabReloaded === "true";
+  delete sessionStorage.knaplabReloaded;
   // The address has only the open tab's dials. A new kernel needs the others' too.
   const tabs = wasReloaded ? JSON.parse(sessionStorage.knaplabTabs ?? "{}") : {};
   sessionStorage.knaplabTabs = JSON.stringify(tabs);
