@@ -218,7 +218,7 @@ def test_a_stored_plan_opens_whole(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"peak": "1"}, '"peak" is missing or wrong'),
+        ({"peak": "1"}, '"peak" has .*: give a whole number'),
         ({"blocks": [{}]}, '"path"'),
         ({"kind": "step"}, "of the kind"),
         ({"version": 4}, "upgrade"),
