@@ -114,7 +114,9 @@ def _time_large_model(way: str, send: object) -> tuple[float, int]:
     model, batch = RECIPES["llama3-8b"].build()
     plan = partial(kt.checkpoint, model, batch, peak="30 GB")
     capture = partial(kt.capture, model, **batch)
-    return timed(plan if way == "checkpoint" else capture, 0)[0], child.peak_bytes()
+    return timed(plan if way == "checkpoint" else capture, 0)[
+        0
+    ], child.peak_bytes() + child.file_bytes()
 
 
 def steptime(report: Report) -> None:

@@ -13,11 +13,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from knaplab.experiments import worker
 from knaplab.experiments.run import Outcome, Sample
-from knaplab.experiments.worker import END_OF_JOB, Finished, Job, StackFrame, Started, Tick
+from knaplab.experiments.warming import Recipe
+from knaplab.experiments.worker import END_OF_JOB, Finished, Job, Loaded, StackFrame, Started, Tick
 from knaplab.solvers import functions
 from knaplab.solvers.support import child
 from knaplab.solvers.support.child import START_SECONDS, Child, ChildLimits
@@ -27,7 +28,7 @@ OnSample = Callable[[Sample], object]
 
 _MAX_SAMPLES = 1000
 _GRACE_SECONDS = 0.5  # For a solver that stops itself to hand over its plan.
-_SLACK_BYTES = 4 * 2**20  # Code pages are resident too, and the hard cap does not count them.
+_SLACK_BYTES = 4 * 2**20  # The hard cap does not count pages that were reserved before.
 _WARM_UP_SLACK_BYTES = 64 * 2**20
 _SILENT_SECONDS = 10  # Loading a large library holds the GIL for a while, and so stops the ticks.
 _FIRST_LINES, _LAST_LINES, _LINE_BYTES, _MOST_FRAMES = 30, 10, 500, 20
@@ -37,37 +38,60 @@ _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 class Worker:
     """A worker process. ``on_poll`` is called many times a second while a job is awaited."""
 
-    def __init__(self, cancel: threading.Event, on_poll: Callable[[], object]) -> None:
-        self._cancel, self._on_poll = cancel, on_poll
-        self._child = Child(worker.handle, keep_output=True)
+    def __init__(
+        self, cancel: threading.Event, on_poll: Callable[[], object], process: Child | None = None
+    ) -> None:
+        self.cancel, self.on_poll = cancel, on_poll
+        self._child = process or Child(worker.handle, keep_output=True, forks=True)
         self._stack = StackFile()
         self.transcript = Transcript(self._child.output)
-        self.is_running = self._child.is_running
+        self.is_running, self.is_forked = self._child.is_running, process is not None
+
+    def fork(self) -> "Worker | None":
+        """A copy of this worker, if the system can make one that shares no process with it."""
+        if child.CAN_FORK and self.is_running() and not self._child.family_bytes():
+            with suppress(child.ChildFailed, OSError):
+                return Worker(self.cancel, self.on_poll, child.ForkedChild(self._child))
+        return None
 
     def close(self) -> None:
         self._child.close()
         with suppress(OSError):
             self._stack.remove()
 
-    def _ask(self, job: Job, limits: ChildLimits, watch: child.Watcher) -> Finished:
+    def _ask(self, job: Job, limits: ChildLimits, watch: child.Watcher) -> Any:
         def poll(message: object, size: int) -> None:
-            self._on_poll()
+            self.on_poll()
             if isinstance(message, worker.Compiling):
                 POLICY.on_compile()
             watch(message, size)
 
         self.transcript.clear()
-        if not self._cancel.is_set():
+        if not self.cancel.is_set():
             self._child.send(job._replace(stack_file=self._stack.path))
-        finished: Finished = self._child.wait(limits, poll)
-        return finished
+        return self._child.wait(limits, poll)
 
-    def warm_up(self, job: Job, cap: int) -> bool:
-        """Return whether a function got through three items. If not, the worker is ended.
+    def _prepare(self, job: Job, limits: ChildLimits, watch: child.Watcher) -> Any:
+        """The answer to a job that is not measured. If there is none, the worker is ended."""
+        try:
+            answer = self._ask(job, limits, watch)
+        except child.ChildFailed:
+            self._child.close()
+            return None
+        self.transcript.text()  # Waits for its output to end, which keeps that out of the next job.
+        return answer
+
+    def load(self, job: Job) -> Loaded:
+        """Load a function and what its recipe lists, without calling it."""
+        limits = ChildLimits(time.monotonic() + START_SECONDS, cancel=self.cancel)
+        return self._prepare(job._replace(step="load"), limits, lambda *_: None) or Loaded()
+
+    def warm_up(self, job: Job, cap: int) -> Recipe | None:
+        """Call a function on three items. If it does not get through, the worker is ended.
 
         Importing and compiling take what they need. Its own code gets a few seconds, and its cap.
         """
-        limits = ChildLimits(time.monotonic() + START_SECONDS, cancel=self._cancel)
+        limits = ChildLimits(time.monotonic() + START_SECONDS, cancel=self.cancel)
         seconds_left = min(max(job.control.time_limit or math.inf, 1), 5)
         bytes_left, last_size = cap + _WARM_UP_SLACK_BYTES, 0
 
@@ -81,41 +105,37 @@ class Worker:
                 limits.deadline = time.monotonic() + _SILENT_SECONDS if seconds_left > 0 else 0
                 limits.cap = math.inf if message.is_loading else size + bytes_left
 
-        try:
-            self._ask(job, limits, charge)
-        except child.ChildFailed:
-            self._child.close()
-            return False
-        self.transcript.text()  # Waits for its output to end, which keeps that out of the next job.
-        return True
+        recipe: Recipe | None = self._prepare(job._replace(step="warm up"), limits, charge)
+        return recipe
 
     def run(self, job: Job, cap: int, history: "History") -> Finished:
         """Sample the worker's memory until it finishes. If it passes a limit, it is ended."""
-        limits = ChildLimits(time.monotonic() + START_SECONDS, cancel=self._cancel)
+        limits = ChildLimits(time.monotonic() + START_SECONDS, cancel=self.cancel)
         limit = math.inf if job.control.time_limit is None else job.control.time_limit
         start: Started | None = None
         latest, peak = Sample(0.0, 0, None), 0
+        idle = self._child.family_bytes()  # Of processes that were started as it loaded.
 
         def sample(message: object, size: int) -> None:
             nonlocal start, latest, peak
             if isinstance(message, Started):
                 start = message
                 limits.deadline = start.clock + limit + _GRACE_SECONDS
-                limits.cap = start.baseline + cap + _SLACK_BYTES
+                limits.cap = start.baseline + idle + cap + _SLACK_BYTES
                 history.add(latest)
             elif start:
                 progress = message if isinstance(message, float) else latest.progress
-                latest = Sample(
-                    time.monotonic() - start.clock, max(0, size - start.baseline), progress
-                )
+                used = max(0, size - start.baseline - idle)
+                latest = Sample(time.monotonic() - start.clock, used, progress)
                 peak = max(peak, latest.bytes)
                 history.add(latest)
                 # A function does not stop itself, so it is ended once its stack is written.
-                if latest.seconds > limit and job.function and self._stack.frames():
+                if latest.seconds > limit and self._stack.is_overdue() and self._stack.frames():
                     limits.deadline = 0
 
         try:
-            return self._ask(job, limits, sample)
+            finished: Finished = self._ask(job, limits, sample)
+            return finished._replace(peak_bytes=max(peak, finished.peak_bytes))
         except child.Stopped:
             outcome, message = Outcome.CANCELLED, "was stopped"
         except child.OverCap:
@@ -125,7 +145,7 @@ class Worker:
             outcome, message = Outcome.TIMED_OUT, "" if start else stuck
         except child.ChildEnded:
             outcome, message = Outcome.TIMED_OUT, ""
-            if latest.seconds <= limit:
+            if not self._stack.is_overdue():  # Writing a running stack can itself crash it.
                 outcome, message = Outcome.CRASHED, _crash_message(self._child.exit_status())
         except child.ChildFailed as failure:
             outcome, message = Outcome.CRASHED, f"raised {failure}"
@@ -137,6 +157,8 @@ class Worker:
 
 
 def _crash_message(status: int) -> str:
+    if status == child.PIPE_LOST:
+        return "crashed: it closed the file descriptor on which its worker process answers"
     how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
     return f"crashed: its worker process {how}"
 
@@ -209,6 +231,10 @@ class StackFile:
         descriptor, self.path = tempfile.mkstemp(prefix="knaplab-stack-")
         os.close(descriptor)
         self.remove = weakref.finalize(self, Path(self.path).unlink, missing_ok=True)
+
+    def is_overdue(self) -> bool:
+        """Whether the time limit passed before any fatal signal came."""
+        return Path(self.path).read_bytes().startswith(b"Timeout")
 
     def frames(self) -> tuple[StackFrame, ...]:
         """The main thread's stack, outermost first, or nothing until it is all there."""

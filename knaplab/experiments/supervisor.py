@@ -1,7 +1,8 @@
-"""`measure`: keep a worker process, give it jobs, and turn the end of each into a `Run`."""
+"""`measure`: keep worker processes, give them jobs, and turn the end of each into a `Run`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
 from threading import Event
@@ -9,6 +10,8 @@ from threading import Event
 from knaplab.errors import InvalidPlan, OutOfMemory
 from knaplab.experiments.monitor import History, OnSample, Worker, users_traceback
 from knaplab.experiments.run import Best, Origin, Outcome, Run, environment
+from knaplab.experiments.template import SHARED, Template
+from knaplab.experiments.warming import Recipe
 from knaplab.experiments.worker import Finished, Job
 from knaplab.problem import Problem, Solution, Status, checked_problem
 from knaplab.solvers import functions
@@ -20,6 +23,7 @@ from knaplab.units import format_seconds, format_size
 
 _LOADING_BYTES = 4 * 10**9  # What imports may reserve in a warm-up, beyond the cap.
 _COLD = "did not get through a warm-up on three items, so any importing or compiling was measured"
+_COMPILED = "had numba compile something that its warm-up could not prepare, and that was measured"
 
 
 def measure(
@@ -70,9 +74,15 @@ def solve_in_worker(problem: Problem, info: SolverInfo, control: Control) -> Sol
 
 
 class Supervisor:
-    """Owns one worker at a time, and keeps it between runs where that cannot skew them.
+    """Owns the workers. Each run of a function gets a clean one, and our own solvers share one.
 
-    Without ``peaks_matter``, it keeps the worker even on a system where that hides memory.
+    Without ``peaks_matter``, it keeps a worker even on a system where that hides memory, and
+    functions share it too where they cannot have forks.
+
+    Attributes
+    ----------
+    has_worker
+        Whether the last run left its process alive and well.
     """
 
     def __init__(
@@ -88,17 +98,20 @@ class Supervisor:
         date = datetime.now(UTC).isoformat(timespec="milliseconds")
         self.origin = Origin(environment(), experiment, date)
         self._on_poll, self._hard_cap = on_poll, hard_cap
-        self._is_worker_reused = hard_cap or not peaks_matter
+        self._peaks_matter, self._forks_work = peaks_matter, child.CAN_FORK
+        self._template, self.has_worker = SHARED.get() or Template(), False
         self._worker: Worker | None = None
         self._functions: dict[SolverInfo, tuple[PickledFunction, Origin]] = {}
-        self._warm: set[tuple[object, ...]] = set()  # In the present worker.
-        self._cold: set[tuple[object, ...]] = set()  # Those whose warm-up is not worth another try.
+        self._recipes: dict[Hashable, Recipe | None] = {}  # None if the warm-up failed.
+        self._warm: set[Hashable] = set()  # In the kept worker.
 
     def __enter__(self) -> "Supervisor":
         return self
 
     def __exit__(self, *_: object) -> None:
         self._dismiss()
+        if self._template is not SHARED.get():
+            self._template.close()
 
     def _dismiss(self) -> None:
         if self._worker:
@@ -106,12 +119,8 @@ class Supervisor:
         self._worker = None
         self._warm.clear()
 
-    @property
-    def has_worker(self) -> bool:
-        return bool(self._worker and self._worker.is_running())
-
     def _running_worker(self) -> Worker:
-        if not (self._worker and self.has_worker):
+        if not (self._worker and self._worker.is_running()):
             self._dismiss()
             self._worker = Worker(self.cancel, self._on_poll)
         return self._worker
@@ -136,7 +145,7 @@ class Supervisor:
     ) -> Run:
         """Run one solver. A function's plan has only a trivial bound until `with_proofs`.
 
-        A function starts from its pickled state each time, unless it ``keeps_state``.
+        A function starts afresh each time, unless it ``keeps_state``.
         """
         info = solver_info(solver)
         function, origin = self.pack(info)
@@ -145,17 +154,27 @@ class Supervisor:
         cap = int(min(available_memory(), math.inf if control.ram_cap is None else control.ram_cap))
         given = problem if function else Problem(problem.memory, problem.runtime, problem.budget)
         job = Job(given, info.name, control, cap if self._hard_cap else None, function)
-        is_warm = function is None or self._warm_up(info, job, cap)
-        worker, history = self._running_worker(), History(on_sample)
+        if function is None:
+            worker = self._running_worker()
+        elif keeps_state or not (self._peaks_matter or self._forks_work):
+            worker, job = self._kept_worker(info, job._replace(keeps_state=keeps_state), cap)
+        else:
+            worker, job = self._clean_worker(info, job, cap)
+        history = History(on_sample)
         try:
-            end = worker.run(job._replace(keeps_state=keeps_state), cap, history)
+            end = worker.run(job, cap, history)
+            self.has_worker = worker.is_running() and end.outcome is not Outcome.OUT_OF_MEMORY
         finally:
             child.pause_background(False)
+            if worker is not self._worker:
+                worker.close()
         has_output = (function and history.samples) or end.outcome is Outcome.CRASHED
         printed = worker.transcript.text() if has_output else ""
         # Only on Linux can a worker give back its memory and reset its peak, and even there not
         # after a failed allocation: what the heap then keeps would hide a later run's memory.
-        if not self._is_worker_reused or end.outcome is Outcome.OUT_OF_MEMORY:
+        if worker is self._worker and (
+            not self.has_worker or (self._peaks_matter and not self._hard_cap)
+        ):
             self._dismiss()
 
         peak = max([0, end.peak_bytes, *(sample.bytes for sample in history.samples)])
@@ -180,7 +199,7 @@ class Supervisor:
             solution=solution,
             memory=memory,
             runtime_saved=runtime,
-            message=_message(job, info, end, cap, printed, is_warm),
+            message=_message(job, info, end, cap, printed),
             ram_cap=control.ram_cap,
             time_limit=control.time_limit,
             cells=control.cells,
@@ -190,17 +209,32 @@ class Supervisor:
             origin=origin,
         )
 
-    def _warm_up(self, info: SolverInfo, job: Job, cap: int) -> bool:
-        """Warm a function up once for each set of types, as numba compiles for each."""
-        problem, worker = job.problem, self._running_worker()
-        key = info, problem.memory.dtype, problem.runtime.dtype, type(problem.budget)
-        if key not in self._warm | self._cold:
-            room = min(available_memory(), cap + _LOADING_BYTES) if self._hard_cap else None
-            trial = job._replace(
-                problem=functions.miniature(problem), hard_cap=room, is_warm_up=True
-            )
-            (self._warm if worker.warm_up(trial, cap) else self._cold).add(key)
-        return key in self._warm
+    def _clean_worker(self, info: SolverInfo, job: Job, cap: int) -> tuple[Worker, Job]:
+        """A worker in which no function has been called, and the job as it needs it."""
+        key = _warm_up_key(info, job.problem)
+        if key not in self._recipes:
+            with closing(
+                self._template.clean_worker(job, info, self.cancel, self._on_poll)
+            ) as trial:
+                self._recipes[key] = self._warm_up(trial, job, cap)
+        job = job._replace(recipe=self._recipes[key])
+        worker = self._template.clean_worker(job, key, self.cancel, self._on_poll)
+        self._forks_work = worker.is_forked
+        return worker, job._replace(touches_pages=worker.is_forked and self._peaks_matter)
+
+    def _kept_worker(self, info: SolverInfo, job: Job, cap: int) -> tuple[Worker, Job]:
+        """The worker that is kept between runs, warmed up by a call of its own."""
+        key, worker = _warm_up_key(info, job.problem), self._running_worker()
+        has_failed = key in self._recipes and self._recipes[key] is None
+        if key not in self._warm and not has_failed:
+            self._recipes[key] = self._warm_up(worker, job, cap)
+            self._warm.add(key)
+        return self._running_worker(), job._replace(recipe=self._recipes[key])
+
+    def _warm_up(self, worker: Worker, job: Job, cap: int) -> Recipe | None:
+        room = min(available_memory(), cap + _LOADING_BYTES) if self._hard_cap else None
+        trial = job._replace(problem=functions.miniature(job.problem), hard_cap=room)
+        return worker.warm_up(trial, cap)
 
     def with_proofs(self, runs: Sequence[Run]) -> list[Run]:
         """Give the runs of one problem the best plan and bound known, asking `core` if need be."""
@@ -221,9 +255,12 @@ class Supervisor:
         ]
 
 
-def _message(
-    job: Job, info: SolverInfo, end: Finished, cap: int, printed: str, is_warm: bool
-) -> str:
+def _warm_up_key(info: SolverInfo, problem: Problem) -> tuple[object, ...]:
+    """A function is warmed up once for each set of types, as numba compiles for each."""
+    return info, problem.memory.dtype, problem.runtime.dtype, type(problem.budget)
+
+
+def _message(job: Job, info: SolverInfo, end: Finished, cap: int, printed: str) -> str:
     """A phrase to follow the solver's name, and then a function's traceback."""
     problem, control, words = job.problem, job.control, [end.message]
     if end.outcome is Outcome.OUT_OF_MEMORY:
@@ -236,7 +273,7 @@ def _message(
         cells = needs.torch_cells(problem)
         if info.in_torch_form and control.cells is None and cells < needs.exact_cells(problem) - 1:
             words.append(f"had torch.compile's scale, whose grid gives the budget {cells:,} cells")
-        words += [] if is_warm else [_COLD]
+        words.append(_COLD if job.recipe is None else _COMPILED if end.has_compiled else "")
     if printed and end.outcome is Outcome.DONE:
         first, more, _ = printed.lstrip().partition("\n")
         words.append(f"printed {first[:60]!r}" + (" and more" if more or first[60:] else ""))

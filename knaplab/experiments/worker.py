@@ -3,12 +3,10 @@
 The classes here are its messages. Progress is sent as a bare float.
 """
 
-import ctypes
 import dataclasses
 import faulthandler
 import gc
 import os
-import signal
 import sys
 import threading
 import time
@@ -17,12 +15,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from knaplab.errors import InvalidPlan
+from knaplab.experiments import warming
 from knaplab.experiments.run import Outcome
+from knaplab.experiments.warming import Recipe
 from knaplab.problem import Problem, Status
-from knaplab.solvers.function_source import PickledFunction
+from knaplab.solvers.function_source import PickledFunction, is_library
 from knaplab.solvers.functions import FunctionCall, is_bits, miniature
 from knaplab.solvers.registry import TABLE
 from knaplab.solvers.support import child
@@ -37,10 +37,11 @@ END_OF_JOB = b"\x1eknaplab: end of job\n"
 # How allocation failures surface from torch, C++ and the threading module.
 _NO_MEMORY = ("allocate memory", "bad_alloc", "can't start new thread")
 _LOADERS = ("<frozen importlib", str(Path("numba", "core")))
-_PR_SET_PDEATHSIG = 1
+_FILELESS = {"__main__", "__mp_main__", "torch.ops", "torch.classes"}  # Modules, none the user's.
+_OWN_THREADS = 2  # The main one, and the one that waits for jobs.
 
 # Both are keyed by the function's pickle.
-_writes_bits: dict[bytes, bool] = {}
+_uncalled: dict[bytes, Callable[..., Any]] = {}
 _kept: dict[bytes, Callable[..., Any]] = {}
 
 
@@ -53,8 +54,17 @@ class Job(NamedTuple):
     hard_cap: int | None
     function: PickledFunction | None = None
     stack_file: str = ""  # Where its stack is written if it hangs or dies.
-    is_warm_up: bool = False
+    step: Literal["load", "warm up", "run"] = "run"
+    recipe: Recipe | None = None  # From its warm-up.
+    touches_pages: bool = False  # For a fork whose time matters.
     keeps_state: bool = False  # Reuse the function object from the last such job.
+
+
+class Loaded(NamedTuple):
+    """The state of a worker that has loaded a function."""
+
+    survives_fork: bool = False
+    has_only_libraries: bool = False
 
 
 class Tick(NamedTuple):
@@ -82,21 +92,24 @@ class Finished(NamedTuple):
     proof: tuple[Status, int | float, str] | None = None
     message: str = ""
     stack: tuple[StackFrame, ...] = ()
+    has_compiled: bool = False
 
 
-def handle(job: Job, send: Send) -> Finished:
+def handle(job: Job, send: Send) -> Finished | Loaded | Recipe:
     threading.stack_size(2**19)  # The hard cap counts a thread's whole stack, used or not.
-    if child.ON_LINUX:  # Code that holds the GIL would keep an orphan from noticing and exiting.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    child.end_with_parent()
     # A function may call our solvers, and its warm-up on three items must compile them.
     POLICY.plain_seconds, POLICY.on_compile = 0, lambda: send(Compiling())
     if job.function is None:
         return _run_ours(job, send)
     os.dup2(2, 1)  # The supervisor reads what a function prints.
     try:
-        return (_warm_up if job.is_warm_up else _run_function)(job, job.function, send)
+        if job.step == "load":
+            return _load(job.function, job.recipe)
+        return (_run_function if job.step == "run" else _warm_up)(job, job.function, send)
     finally:
-        os.write(2, b"\n" + END_OF_JOB)
+        with suppress(OSError):  # The function may have closed it.
+            os.write(2, b"\n" + END_OF_JOB)
 
 
 def _start(send: Send) -> int:
@@ -112,7 +125,8 @@ def _load_once(solver: str) -> None:
     from knaplab.solvers import dispatch
 
     dispatch.ready(solver, True)
-    _set_loaded_objects_aside()
+    gc.collect()
+    gc.freeze()
 
 
 def _run_ours(job: Job, send: Send) -> Finished:
@@ -153,9 +167,28 @@ def _run_ours(job: Job, send: Send) -> Finished:
     return Finished(outcome, seconds, peak, plan, proof)
 
 
+def _load(sent: PickledFunction, recipe: Recipe | None) -> Loaded:
+    with suppress(Exception):  # The run reports it.
+        if sent.pickled not in _uncalled:
+            warming.forget_numba_pickles()
+            _uncalled[sent.pickled] = sent.load()
+        if recipe:
+            recipe.follow()
+    gc.freeze()  # Or each garbage collection would walk all of torch and numba.
+    child.end_with_parent(False)  # Linux watches the parent's thread, which this may outlive.
+    modules = set(sys.modules) - _FILELESS
+    return Loaded(warming.survives_fork(_OWN_THREADS), all(map(is_library, modules)))
+
+
+def _fresh(sent: PickledFunction) -> Callable[..., Any]:
+    """The function in the state in which it was sent."""
+    sys.path[:] = sent.search_path
+    return _uncalled.pop(sent.pickled) if sent.pickled in _uncalled else sent.load()
+
+
 def _run_function(job: Job, sent: PickledFunction, send: Send) -> Finished:
-    try:  # Unpickled each time, so that a cache from an earlier run cannot help this one.
-        function = sent.load()
+    try:
+        function = _fresh(sent)
         if job.keeps_state:
             function = _kept.setdefault(sent.pickled, function)
     except Exception as error:
@@ -164,11 +197,13 @@ def _run_function(job: Job, sent: PickledFunction, send: Send) -> Finished:
     call, limit = FunctionCall(function, sent.in_torch_form, job.problem, job.control.cells), None
     if job.control.time_limit is not None:
         limit = min(max(job.control.time_limit, 1e-6), 1e6)
-    with _stack_dumped(job.stack_file, limit) as start_alarm:
+    if job.touches_pages:
+        warming.touch_pages()
+    with _stack_dumped(job.stack_file, limit) as start_alarm, _compilations() as compilations:
         baseline = _start(send)
         start_alarm()
         try:
-            with child.hard_cap(job.hard_cap):
+            with child.hard_cap(job.hard_cap), _copies_ended():
                 began = time.perf_counter()
                 returned = call()
                 seconds = time.perf_counter() - began
@@ -177,17 +212,43 @@ def _run_function(job: Job, sent: PickledFunction, send: Send) -> Finished:
             return _raised(error, seconds, child.peak_bytes() - baseline)
     peak = child.peak_bytes() - baseline
     try:
-        plan = call.plan_in(returned, _writes_bits.get(sent.pickled, False))
+        plan = call.plan_in(returned, bool(job.recipe and job.recipe.writes_bits))
     except InvalidPlan as fault:
         return Finished(Outcome.CRASHED, seconds, peak, message=str(fault))
-    return Finished(
-        Outcome.TIMED_OUT if limit and seconds > limit else Outcome.DONE, seconds, peak, plan
-    )
+    outcome = Outcome.TIMED_OUT if limit and seconds > limit else Outcome.DONE
+    return Finished(outcome, seconds, peak, plan, has_compiled=bool(compilations))
 
 
-def _warm_up(job: Job, sent: PickledFunction, send: Send) -> Finished:
-    """Call a function on three items, so that it imports and compiles before the clock starts."""
-    over, main = threading.Event(), threading.get_ident()
+@contextmanager
+def _copies_ended() -> Iterator[None]:
+    """End a process that the function forked when it leaves the function, as a script's would."""
+    original, status = os.getpid(), 0
+    try:
+        yield
+    except BaseException as error:
+        code = error.code if isinstance(error, SystemExit) else 1
+        status = code if isinstance(code, int) else int(code is not None)
+        raise
+    finally:
+        if os.getpid() != original:
+            os._exit(status)
+
+
+@contextmanager
+def _compilations() -> Iterator[list[object]]:
+    """A list that gains an entry whenever numba compiles."""
+    if "numba" not in sys.modules:
+        yield []
+        return
+    from numba.core import event
+
+    with event.install_recorder("numba:compile") as recorder:
+        yield recorder.buffer
+
+
+def _warm_up(job: Job, sent: PickledFunction, send: Send) -> Recipe:
+    """Call a function on three items, to learn what it imports and compiles."""
+    over, main, writes_bits = threading.Event(), threading.get_ident(), False
 
     def tick() -> None:
         while not over.wait(TICK_SECONDS):
@@ -197,35 +258,32 @@ def _warm_up(job: Job, sent: PickledFunction, send: Send) -> Finished:
 
     ticker = threading.Thread(target=tick, daemon=True)
     with suppress(BaseException):  # Only the real problem's faults are reported.
-        call = FunctionCall(sent.load(), sent.in_torch_form, miniature(job.problem), None)
+        call = FunctionCall(_fresh(sent), sent.in_torch_form, miniature(job.problem), None)
         send(Tick(is_loading=False))
         ticker.start()
         try:
-            with child.hard_cap(job.hard_cap):
-                _writes_bits[sent.pickled] = is_bits(call(), 3)
+            with child.hard_cap(job.hard_cap), _copies_ended():
+                writes_bits = is_bits(call(), 3)
         finally:
             over.set()
             ticker.join()
-    _set_loaded_objects_aside()
-    return Finished(Outcome.DONE, 0.0, 0)
-
-
-def _set_loaded_objects_aside() -> None:
-    """Freeze what is loaded, or each garbage collection would walk all of torch and numba."""
-    gc.collect()
+    recipe = Recipe.of_this_process(writes_bits)
     gc.freeze()
+    return recipe
 
 
 @contextmanager
 def _stack_dumped(path: str, limit: float | None) -> Iterator[Callable[[], None]]:
     """Write the stack on a fatal signal, and ``limit`` seconds after the yielded alarm starts."""
-    with Path(path).open("w") as file:
-        faulthandler.enable(file)
-        try:
-            yield lambda: faulthandler.dump_traceback_later(limit, file=file) if limit else None
-        finally:
-            faulthandler.cancel_dump_traceback_later()
-            faulthandler.disable()
+    file = os.open(path, os.O_WRONLY | os.O_TRUNC)
+    faulthandler.enable(file)
+    try:
+        yield lambda: faulthandler.dump_traceback_later(limit, file=file) if limit else None
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+        faulthandler.disable()
+        with suppress(OSError):  # The function may have closed it.
+            os.close(file)
 
 
 def _raised(error: BaseException, seconds: float, peak: int) -> Finished:

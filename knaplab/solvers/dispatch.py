@@ -22,12 +22,12 @@ from knaplab.units import Integers, Mask
 _WARM_UPS = [Problem([4, 2, 3], [runtime, 7, 8], 5) for runtime in (10, 10**12)]
 _FEW_ITEMS, _FEW_CELLS = 10, 10_000  # Plain Python solves these within a fraction of a second.
 
-_loaded: set[str] = set()
+loaded: set[str] = set()
 
 
 def run(problem: Problem, solver: str, control: Control) -> Solution:
     """Run a built-in solver. The clock starts once it is compiled."""
-    if solver not in _loaded and _is_small(problem, solver, control) and _is_uncompiled(solver):
+    if solver not in loaded and _is_small(problem, solver, control) and _is_uncompiled(solver):
         with kernels.plain_python():
             return _run(problem, solver, _module(solver), control)
     algorithm = ready(solver, control.supervised)
@@ -82,7 +82,7 @@ def ready(solver: str, supervised: bool) -> ModuleType:
         algorithm.warm_up(supervised)
     if supervised:
         _run(_WARM_UPS[0], "greedy", greedy, Control())  # Every solver falls back on it.
-    _loaded.add(solver)
+    loaded.add(solver)
     return algorithm
 
 

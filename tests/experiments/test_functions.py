@@ -59,7 +59,7 @@ class Chooser:
         return [problem.names.index("up")]
 
 
-def test_every_kind_of_function_works_in_one_worker():
+def test_every_kind_of_function_works_in_a_process_of_its_own():
     def choosing(items):
         return lambda problem: print(os.getpid()) or items
 
@@ -72,7 +72,7 @@ def test_every_kind_of_function_works_in_one_worker():
         ("done", (0,), "feasible"),
         ("done", (1,), "feasible"),
     ]
-    assert results[1].printed == results[2].printed != str(os.getpid())
+    assert len({results[1].printed, results[2].printed, str(os.getpid())}) == 3
     assert results[1].message == f"printed '{results[1].printed}'"
     assert not descendants(os.getpid(), "knaplab.experiments.worker")
 
@@ -222,10 +222,10 @@ knaplab.measure(TINY, holds_the_gil, on_sample=lambda s: s.seconds > 0.1 and pri
 def test_a_worker_that_holds_the_gil_does_not_outlive_its_parent():
     with subprocess.Popen([sys.executable, "-c", ORPHAN], stdout=subprocess.PIPE) as parent:
         assert parent.stdout.readline()
-        (worker,) = psutil.Process(parent.pid).children()
+        template, fork = psutil.Process(parent.pid).children(recursive=True)
         parent.kill()
     try:
-        wait_until(lambda: is_gone(worker), 15)
+        wait_until(lambda: is_gone(template) and is_gone(fork), 15)
     finally:
-        if not is_gone(worker):
+        for worker in itertools.filterfalse(is_gone, (template, fork)):
             worker.kill()
