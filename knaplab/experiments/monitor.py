@@ -113,7 +113,9 @@ class Worker:
         limits = ChildLimits(time.monotonic() + START_SECONDS, cancel=self.cancel)
         limit = math.inf if job.control.time_limit is None else job.control.time_limit
         start: Started | None = None
-        latest, peak = Sample(0.0, 0, None), 0
+        latest = Sample(0.0, 0, None)
+        highs = {-math.inf: 0}  # Each size that was the highest so far, by the clock.
+        peak = 0
         idle = self._child.family_bytes()  # Of processes that were started as it loaded.
 
         def sample(message: object, size: int) -> None:
@@ -127,7 +129,8 @@ class Worker:
                 progress = message if isinstance(message, float) else latest.progress
                 used = max(0, size - start.baseline - idle)
                 latest = Sample(time.monotonic() - start.clock, used, progress)
-                peak = max(peak, latest.bytes)
+                if used > peak:
+                    highs[start.clock + latest.seconds] = peak = used
                 history.add(latest)
                 # A function does not stop itself, so it is ended once its stack is written.
                 if latest.seconds > limit and self._stack.is_overdue() and self._stack.frames():
@@ -135,6 +138,7 @@ class Worker:
 
         try:
             finished: Finished = self._ask(job, limits, sample)
+            peak = max(size for clock, size in highs.items() if clock <= finished.clock)
             return finished._replace(peak_bytes=max(peak, finished.peak_bytes))
         except child.Stopped:
             outcome, message = Outcome.CANCELLED, "was stopped"

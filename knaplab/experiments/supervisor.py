@@ -177,7 +177,7 @@ class Supervisor:
         ):
             self._dismiss()
 
-        peak = max([0, end.peak_bytes, *(sample.bytes for sample in history.samples)])
+        peak = end.peak_bytes
         samples = history.close(end.seconds, peak, end.outcome is Outcome.DONE)
         if end.outcome is Outcome.DONE and peak > cap:
             # The hard cap counts new memory only, and not pages that were reserved before.

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
-_LARGEST_MAPPING = 2**27  # Larger ones are data, or libraries of which little is used.
+_MOST_DATA, _MOST_CODE = 2**27, 2**24  # A run uses little of a larger mapping.
 
 
 class Recipe(NamedTuple):
@@ -136,14 +136,12 @@ def touch_pages() -> None:
         for line in Path("/proc/self/maps").read_bytes().splitlines():
             span, access, _, _, inode, *_ = line.split()
             start, end = (int(address, 16) for address in span.split(b"-"))
-            if end - start > _LARGEST_MAPPING:
-                continue
-            if access == b"rw-p":
+            if access == b"rw-p" and end - start <= _MOST_DATA:
                 # Only pages that are present: filling the others would hide their later use.
                 pagemap.seek(start // mmap.PAGESIZE * 8)
                 entries = np.frombuffer(pagemap.read((end - start) // mmap.PAGESIZE * 8), np.int64)
                 edges = np.flatnonzero(np.diff(entries < 0, prepend=False, append=False))
                 for first, last in (start + edges * mmap.PAGESIZE).reshape(-1, 2).tolist():
                     madvise(first, last - first, _MADV_POPULATE_WRITE)
-            elif inode != b"0":
+            elif inode != b"0" and end - start <= _MOST_CODE:
                 madvise(start, end - start, _MADV_POPULATE_READ)

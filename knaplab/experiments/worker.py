@@ -6,6 +6,7 @@ The classes here are its messages. Progress is sent as a bare float.
 import dataclasses
 import faulthandler
 import gc
+import math
 import os
 import sys
 import threading
@@ -93,6 +94,7 @@ class Finished(NamedTuple):
     message: str = ""
     stack: tuple[StackFrame, ...] = ()
     has_compiled: bool = False
+    clock: float = math.inf  # When a function returned. Reading its plan then takes memory too.
 
 
 def handle(job: Job, send: Send) -> Finished | Loaded | Recipe:
@@ -210,13 +212,13 @@ def _run_function(job: Job, sent: PickledFunction, send: Send) -> Finished:
         except BaseException as error:  # Even sys.exit() is only a failure of the function.
             seconds = time.perf_counter() - began
             return _raised(error, seconds, child.peak_bytes() - baseline)
-    peak = child.peak_bytes() - baseline
+    clock, peak = time.monotonic(), child.peak_bytes() - baseline
     try:
         plan = call.plan_in(returned, bool(job.recipe and job.recipe.writes_bits))
     except InvalidPlan as fault:
         return Finished(Outcome.CRASHED, seconds, peak, message=str(fault))
     outcome = Outcome.TIMED_OUT if limit and seconds > limit else Outcome.DONE
-    return Finished(outcome, seconds, peak, plan, has_compiled=bool(compilations))
+    return Finished(outcome, seconds, peak, plan, has_compiled=bool(compilations), clock=clock)
 
 
 @contextmanager

@@ -271,6 +271,17 @@ def test_a_forks_peak_is_that_of_our_own_solver():
     assert (ours > 30 * MB, idle < 2 * MB) == (True, True)
 
 
+def test_reading_a_plan_is_not_charged_to_the_function():
+    class Plan:
+        def __array__(self, *_, **__):
+            held = np.ones(50 * MB, np.uint8)
+            time.sleep(0.3)
+            return held[:1].astype(int)
+
+    run = measure(FOUR, lambda problem: Plan())
+    assert (run.solution.saved, run.peak_bytes < 2 * MB) == ((1,), True)
+
+
 def test_check_tells_a_helpers_stale_cache_from_a_wrong_answer(helper):
     source = "seen = []\ndef work(problem): return seen.append(1) or [99] * (len(seen) > 9)"
     report = check(helper(source), gap=1, skip=KINDS[1:])
