@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -7,6 +8,14 @@ SETTINGS = {"deadline": None, "database": None, "suppress_health_check": list(He
 settings.register_profile("seeded", derandomize=True, max_examples=150, **SETTINGS)
 settings.register_profile("long", max_examples=5000, **SETTINGS)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_warm_process_is_left():
+    """The panels keep one between races, which a later test would count among its own workers."""
+    yield
+    if panels := sys.modules.get("knaplab.ui.shared.panel_state"):
+        panels._template.close()
 
 
 @pytest.hookimpl(wrapper=True)

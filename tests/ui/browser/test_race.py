@@ -77,6 +77,7 @@ def test_pytorchs_own_solvers_join_the_race(dashboard):
 
 @pytest.mark.slow
 def test_live_points_stop_and_an_impatient_user(dashboard, voila):
+    wait_until(lambda: not voila.workers())  # A closed tab's warm process ends with its kernel.
     early = start_a_long_race(dashboard)
     dashboard.trace(MEMORY, "hirschberg", lambda trace: trace["x"][-1] > early["x"][-1])
     assert dashboard.button("Run").is_disabled()
