@@ -15,7 +15,7 @@ def no_warm_process_is_left():
     """The panels keep one between races, which a later test would count among its own workers."""
     yield
     if panels := sys.modules.get("knaplab.ui.shared.panel_state"):
-        panels._template.close()
+        panels._warm_process.close()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -17,7 +17,7 @@ from typing import IO, Any
 
 from knaplab.experiments import worker
 from knaplab.experiments.run import Outcome, Sample
-from knaplab.experiments.warming import Recipe
+from knaplab.experiments.warming import LoadRecipe
 from knaplab.experiments.worker import END_OF_JOB, Finished, Job, Loaded, StackFrame, Started, Tick
 from knaplab.solvers import functions
 from knaplab.solvers.support import child
@@ -86,7 +86,7 @@ class Worker:
         limits = ChildLimits(time.monotonic() + START_SECONDS, cancel=self.cancel)
         return self._prepare(job._replace(step="load"), limits, lambda *_: None) or Loaded()
 
-    def warm_up(self, job: Job, cap: int) -> Recipe | None:
+    def warm_up(self, job: Job, cap: int) -> LoadRecipe | None:
         """Call a function on three items. If it does not get through, the worker is ended.
 
         Importing and compiling take what they need. Its own code gets a few seconds, and its cap.
@@ -105,7 +105,7 @@ class Worker:
                 limits.deadline = time.monotonic() + _SILENT_SECONDS if seconds_left > 0 else 0
                 limits.cap = math.inf if message.is_loading else size + bytes_left
 
-        recipe: Recipe | None = self._prepare(job._replace(step="warm up"), limits, charge)
+        recipe: LoadRecipe | None = self._prepare(job._replace(step="warm up"), limits, charge)
         return recipe
 
     def run(self, job: Job, cap: int, history: "History") -> Finished:

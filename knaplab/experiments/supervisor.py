@@ -10,8 +10,8 @@ from threading import Event
 from knaplab.errors import InvalidPlan, OutOfMemory
 from knaplab.experiments.monitor import History, OnSample, Worker, users_traceback
 from knaplab.experiments.run import Best, Origin, Outcome, Run, environment
-from knaplab.experiments.template import SHARED, Template
-from knaplab.experiments.warming import Recipe
+from knaplab.experiments.warm_process import SHARED, WarmProcess
+from knaplab.experiments.warming import LoadRecipe
 from knaplab.experiments.worker import Finished, Job
 from knaplab.problem import Problem, Solution, Status, checked_problem
 from knaplab.solvers import functions
@@ -99,10 +99,10 @@ class Supervisor:
         self.origin = Origin(environment(), experiment, date)
         self._on_poll, self._hard_cap = on_poll, hard_cap
         self._peaks_matter, self._forks_work = peaks_matter, child.CAN_FORK
-        self._template, self.has_worker = SHARED.get() or Template(), False
+        self._warm_process, self.has_worker = SHARED.get() or WarmProcess(), False
         self._worker: Worker | None = None
         self._functions: dict[SolverInfo, tuple[PickledFunction, Origin]] = {}
-        self._recipes: dict[Hashable, Recipe | None] = {}  # None if the warm-up failed.
+        self._recipes: dict[Hashable, LoadRecipe | None] = {}  # None if the warm-up failed.
         self._warm: set[Hashable] = set()  # In the kept worker.
 
     def __enter__(self) -> "Supervisor":
@@ -110,8 +110,8 @@ class Supervisor:
 
     def __exit__(self, *_: object) -> None:
         self._dismiss()
-        if self._template is not SHARED.get():
-            self._template.close()
+        if self._warm_process is not SHARED.get():
+            self._warm_process.close()
 
     def _dismiss(self) -> None:
         if self._worker:
@@ -214,11 +214,11 @@ class Supervisor:
         key = _warm_up_key(info, job.problem)
         if key not in self._recipes:
             with closing(
-                self._template.clean_worker(job, info, self.cancel, self._on_poll)
+                self._warm_process.clean_worker(job, info, self.cancel, self._on_poll)
             ) as trial:
                 self._recipes[key] = self._warm_up(trial, job, cap)
         job = job._replace(recipe=self._recipes[key])
-        worker = self._template.clean_worker(job, key, self.cancel, self._on_poll)
+        worker = self._warm_process.clean_worker(job, key, self.cancel, self._on_poll)
         self._forks_work = worker.is_forked
         return worker, job._replace(touches_pages=worker.is_forked and self._peaks_matter)
 
@@ -231,7 +231,7 @@ class Supervisor:
             self._warm.add(key)
         return self._running_worker(), job._replace(recipe=self._recipes[key])
 
-    def _warm_up(self, worker: Worker, job: Job, cap: int) -> Recipe | None:
+    def _warm_up(self, worker: Worker, job: Job, cap: int) -> LoadRecipe | None:
         room = min(available_memory(), cap + _LOADING_BYTES) if self._hard_cap else None
         trial = job._replace(problem=functions.miniature(job.problem), hard_cap=room)
         return worker.warm_up(trial, cap)

@@ -23,7 +23,7 @@ _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
 _MOST_DATA, _MOST_CODE = 2**27, 2**24  # A run uses little of a larger mapping.
 
 
-class Recipe(NamedTuple):
+class LoadRecipe(NamedTuple):
     """What a warm-up loaded, and whether the function answered it with 0s and 1s.
 
     ``signatures`` are pickled, so that the supervisor need not import numba to hold them.
@@ -37,7 +37,7 @@ class Recipe(NamedTuple):
     writes_bits: bool
 
     @classmethod
-    def of_this_process(cls, writes_bits: bool) -> "Recipe":
+    def of_this_process(cls, writes_bits: bool) -> "LoadRecipe":
         signatures = _numba_signatures() if "numba" in sys.modules else {}
         solvers = list(getattr(sys.modules.get("knaplab.solvers.dispatch"), "loaded", ()))
         return cls(list(sys.modules), sys.path, dict(os.environ), signatures, solvers, writes_bits)

@@ -21,7 +21,7 @@ from typing import Any, Literal, NamedTuple
 from knaplab.errors import InvalidPlan
 from knaplab.experiments import warming
 from knaplab.experiments.run import Outcome
-from knaplab.experiments.warming import Recipe
+from knaplab.experiments.warming import LoadRecipe
 from knaplab.problem import Problem, Status
 from knaplab.solvers.function_source import PickledFunction, is_library
 from knaplab.solvers.functions import FunctionCall, is_bits, miniature
@@ -56,7 +56,7 @@ class Job(NamedTuple):
     function: PickledFunction | None = None
     stack_file: str = ""  # Where its stack is written if it hangs or dies.
     step: Literal["load", "warm up", "run"] = "run"
-    recipe: Recipe | None = None  # From its warm-up.
+    recipe: LoadRecipe | None = None  # From its warm-up.
     touches_pages: bool = False  # For a fork whose time matters.
     keeps_state: bool = False  # Reuse the function object from the last such job.
 
@@ -97,7 +97,7 @@ class Finished(NamedTuple):
     clock: float = math.inf  # When a function returned. Reading its plan then takes memory too.
 
 
-def handle(job: Job, send: Send) -> Finished | Loaded | Recipe:
+def handle(job: Job, send: Send) -> Finished | Loaded | LoadRecipe:
     threading.stack_size(2**19)  # The hard cap counts a thread's whole stack, used or not.
     child.end_with_parent()
     # A function may call our solvers, and its warm-up on three items must compile them.
@@ -169,7 +169,7 @@ def _run_ours(job: Job, send: Send) -> Finished:
     return Finished(outcome, seconds, peak, plan, proof)
 
 
-def _load(sent: PickledFunction, recipe: Recipe | None) -> Loaded:
+def _load(sent: PickledFunction, recipe: LoadRecipe | None) -> Loaded:
     with suppress(Exception):  # The run reports it.
         if sent.pickled not in _uncalled:
             warming.forget_numba_pickles()
@@ -248,7 +248,7 @@ def _compilations() -> Iterator[list[object]]:
         yield recorder.buffer
 
 
-def _warm_up(job: Job, sent: PickledFunction, send: Send) -> Recipe:
+def _warm_up(job: Job, sent: PickledFunction, send: Send) -> LoadRecipe:
     """Call a function on three items, to learn what it imports and compiles."""
     over, main, writes_bits = threading.Event(), threading.get_ident(), False
 
@@ -269,7 +269,7 @@ def _warm_up(job: Job, sent: PickledFunction, send: Send) -> Recipe:
         finally:
             over.set()
             ticker.join()
-    recipe = Recipe.of_this_process(writes_bits)
+    recipe = LoadRecipe.of_this_process(writes_bits)
     gc.freeze()
     return recipe
 

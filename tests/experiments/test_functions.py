@@ -222,10 +222,10 @@ knaplab.measure(TINY, holds_the_gil, on_sample=lambda s: s.seconds > 0.1 and pri
 def test_a_worker_that_holds_the_gil_does_not_outlive_its_parent():
     with subprocess.Popen([sys.executable, "-c", ORPHAN], stdout=subprocess.PIPE) as parent:
         assert parent.stdout.readline()
-        template, fork = psutil.Process(parent.pid).children(recursive=True)
+        warm, fork = psutil.Process(parent.pid).children(recursive=True)
         parent.kill()
     try:
-        wait_until(lambda: is_gone(template) and is_gone(fork), 15)
+        wait_until(lambda: is_gone(warm) and is_gone(fork), 15)
     finally:
-        for worker in itertools.filterfalse(is_gone, (template, fork)):
+        for worker in itertools.filterfalse(is_gone, (warm, fork)):
             worker.kill()

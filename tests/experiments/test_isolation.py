@@ -17,7 +17,7 @@ import pytest
 from knaplab import Problem, check, measure, race, solve
 from knaplab.experiments.check_cases import KINDS
 from knaplab.experiments.supervisor import Supervisor
-from knaplab.experiments.template import Template
+from knaplab.experiments.warm_process import WarmProcess
 from knaplab.solvers.support import child
 from knaplab.solvers.support.control import Control
 from tests.support import descendants, is_gone, wait_until
@@ -288,12 +288,12 @@ def test_check_tells_a_helpers_stale_cache_from_a_wrong_answer(helper):
     assert "keeps something between calls" in report.reason
 
 
-def test_a_shared_template_stays_warm_but_never_goes_stale(helper, tmp_path, monkeypatch):
+def test_a_shared_warm_process_stays_warm_but_never_goes_stale(helper, tmp_path, monkeypatch):
     def printed(function):
-        with template.shared():
+        with warm_process.shared():
             return repeated(function, 1)[0].printed
 
-    template, notebook = Template(), {"__name__": "__main__", "chosen": 0}
+    warm_process, notebook = WarmProcess(), {"__name__": "__main__", "chosen": 0}
     kernel = numba.njit(eval("lambda: chosen", notebook))
 
     def reports(problem):
@@ -308,4 +308,4 @@ def test_a_shared_template_stays_warm_but_never_goes_stale(helper, tmp_path, mon
         for word in ("old", "new"):
             assert printed(helper(f"def work(problem): print({word!r})")) == word
     finally:
-        template.close()
+        warm_process.close()

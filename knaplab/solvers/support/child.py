@@ -27,7 +27,7 @@ from typing import IO, Any, NamedTuple, cast
 
 import psutil
 
-from knaplab.solvers.support.family import Family, is_alive
+from knaplab.solvers.support.family import ProcessFamily, is_alive
 
 Send = Callable[[object], None]
 Handler = Callable[[Any, Send], object]
@@ -109,7 +109,7 @@ class Child:
         environment |= {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
         if root.name != "site-packages":
             environment["PYTHONPATH"] = os.pathsep.join(paths)
-        family = Family(f"KNAPLAB_CHILD_{uuid.uuid4().hex.upper()}")
+        family = ProcessFamily(f"KNAPLAB_CHILD_{uuid.uuid4().hex.upper()}")
         self.sockets = list(socket.socketpair()) if forks and CAN_FORK else []
         with _ctrl_c_blocked():
             process = subprocess.Popen(
@@ -122,7 +122,7 @@ class Child:
             )
         self._adopt(process, family)
 
-    def _adopt(self, process: "Process", family: Family) -> None:
+    def _adopt(self, process: "Process", family: ProcessFamily) -> None:
         self._process, self.family = process, family
         family.descends_from(process.pid)
         self.output = cast(IO[bytes], self._process.stderr)
@@ -205,7 +205,7 @@ class ForkedChild(Child):
     """
 
     def __init__(self, parent: Child) -> None:
-        self.sockets, family = [], Family(parent.family.mark)
+        self.sockets, family = [], ProcessFamily(parent.family.mark)
         family.descends_from(parent.pid)  # Orphans pass to it.
         self._adopt(_ForkedProcess(parent), family)
 
@@ -366,7 +366,7 @@ def _write_all(jobs: "queue.SimpleQueue[Any]", stream: IO[bytes]) -> None:
 
 def _end(
     process: Process,
-    family: Family,
+    family: ProcessFamily,
     jobs: "queue.SimpleQueue[Any]",
     sockets: list[socket.socket],
     parent: int,

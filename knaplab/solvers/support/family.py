@@ -7,7 +7,7 @@ import psutil
 _MOST_ROUNDS = 100
 
 
-class Family:
+class ProcessFamily:
     """The descendants of some processes. Create it before they start any.
 
     An orphan has lost its place in the tree, so it is known by ``mark``, a variable that it

@@ -13,7 +13,7 @@ from traitlets import Bool, HasTraits, Int, Unicode
 from knaplab.errors import InvalidProblem
 from knaplab.experiments.experiment import Experiment, experiments
 from knaplab.experiments.runs_file import parse_runs
-from knaplab.experiments.template import Template
+from knaplab.experiments.warm_process import WarmProcess
 from knaplab.formats.files import naming
 from knaplab.formats.tables.table import Layout
 from knaplab.problem import Problem
@@ -26,7 +26,7 @@ OWN = "own"  # The value of the subject dial that stands for the user's own data
 _REFRESH_SECONDS = 0.15
 _REST_SECONDS = 0.25
 _measuring = threading.Lock()
-_template = Template()  # Keeps the libraries of solver functions loaded between races.
+_warm_process = WarmProcess()  # Keeps the libraries of solver functions loaded between races.
 
 
 @dataclass(frozen=True, eq=False)
@@ -280,7 +280,9 @@ class PanelState(HasTraits):
         async def follow() -> None:
             try:
                 with self.reporting():
-                    job = loop.run_in_executor(None, _template.shared()(work) if measures else work)
+                    job = loop.run_in_executor(
+                        None, _warm_process.shared()(work) if measures else work
+                    )
                     while not (await asyncio.wait([job], timeout=_REFRESH_SECONDS))[0]:
                         with self.reporting():
                             self.changed()

@@ -10,10 +10,10 @@ from threading import Event
 from knaplab.experiments.monitor import Worker
 from knaplab.experiments.worker import Job, Loaded
 
-SHARED: "ContextVar[Template | None]" = ContextVar("template", default=None)
+SHARED: "ContextVar[WarmProcess | None]" = ContextVar("warm_process", default=None)
 
 
-class Template:
+class WarmProcess:
     """Keeps a worker that loads functions, and never calls one."""
 
     def __init__(self) -> None:
