@@ -174,12 +174,11 @@ class RacePanel(Panel):
             box("row", self._run, self._stop, open_runs_button(state)),
             self._status,
             box("fields", self._source, self._cap),
-            self._source.menus,
+            self._source.reading,
             box("fields", self._items, self._total),
             box("stack", self._budget, self._share),
             solver_picker(state),
             folded(state, ("cells", "time_limit", "seed", "threads"), *small),
-            self._source.preview,
             self._shown,
             self._beside,
         )
@@ -204,6 +203,9 @@ class RacePanel(Panel):
         given = None if state.source in FAMILIES or state.missing else state.chosen_problem()
         self._items.fix_at(None if given is None else f"{len(given):,}")
         self._total.fix_at(None if given is None else given._summary()["memory"])
+        if state.refused:
+            self._items.fix_at("–")
+            self._total.fix_at("–")
         self._run.disabled = state.running
         self._stop.disabled = not state.running or state.is_stopping
         self._status.value = self._progress() if state.running else ""

@@ -313,6 +313,8 @@ class RaceState(SourceState):
 
     def run(self) -> None:
         """Start a race, unless one is running. Earlier ones are kept."""
+        if self.waits_to(self.run):
+            return
         self.check_dials()
         race = Race(len(self.races) + 1, self.setup)
         solvers = self.offered.newest(self.setup.solvers)

@@ -13,7 +13,7 @@ from knaplab.errors import INSTALL_TORCH
 from knaplab.experiments.display import markup
 from knaplab.experiments.report import report
 from knaplab.experiments.results import Results
-from knaplab.problem import Problem
+from knaplab.formats.problems import listing
 from knaplab.solvers.registry import SOLVERS, TORCH_SOLVERS, has_torch
 from knaplab.solvers.support.integers import totals
 from knaplab.ui import NOTEBOOKS
@@ -25,7 +25,7 @@ from knaplab.units import format_runtime, format_size
 Widget = Any
 
 _NOTCHES = 500
-_PREVIEW_ROWS = 4
+_PREVIEW_ROWS = 3
 _UNITS = ("B", "kB", "MB", "GB", "KiB", "MiB", "GiB")
 
 
@@ -308,7 +308,10 @@ def open_runs_button(state: PanelState) -> Upload:
 
 
 class SourcePicker(widgets.VBox):  # type: ignore[misc]
-    """A menu of problems and an upload button. The panel places ``menus`` and ``preview``."""
+    """A menu of problems and an upload button.
+
+    The panel places ``reading``, which has a file's menus and shows how it was read.
+    """
 
     def __init__(self, state: SourceState, label: str, hint: str) -> None:
         kinds = "A table, a workbook, a knaplab or benchmark file, or a PyTorch trace"
@@ -316,7 +319,8 @@ class SourcePicker(widgets.VBox):  # type: ignore[misc]
             state, state.upload, f"{kinds}, up to {format_size(formats.MAX_FILE_BYTES)}"
         )
         upload.layout.margin = "4px 0 0"
-        super().__init__([choice(state, "source", label, hint), upload])
+        self._sources = Menu(state, label, hint, lambda k: state.turn(source=k) if k else None)
+        super().__init__([self._sources, upload])
         self._state = state
         self._drawn: ParsedFile | None = None
         hint = "Which of the file's problems to use"
@@ -327,34 +331,51 @@ class SourcePicker(widgets.VBox):  # type: ignore[misc]
             self._columns[role] = Menu(state, label, hint, partial(state.choose_column, role))
         hint = "For sizes that have no unit of their own"
         self._unit = Menu(state, "Unit of bare sizes", hint, state.choose_unit)
-        self.menus = box("fields", self._instances, *self._columns.values(), self._unit)
-        self.preview = widgets.HTML()
+        self._menus = box("fields", self._instances, *self._columns.values(), self._unit)
+        self._preview = widgets.HTML().add_class("knap-preview")
+        self._waiting = widgets.HTML().add_class("knap-over")
+        self.reading = box("stack", self._menus, box("stack", self._waiting, self._preview))
 
     def draw(self) -> None:
-        parsed = self._state.parsed
-        for part in (self.menus, self.preview):
-            set_visible(part, parsed is not None)
-        if parsed is None or self._state.running or parsed is self._drawn:
-            return
-        self._drawn, (file, instances, layout, problem) = parsed, parsed
-        self._instances.offer([(name[:80], name) for name in instances], file.instance)
+        state, parsed = self._state, self._state.parsed
+        if state.refused:
+            refused = f"{state.refused.file.label[:60]} (not read)", ""
+            self._sources.offer([*state.sources(), refused], "")
+        else:
+            self._sources.offer(state.sources(), None if state.missing else state.source)
+        set_visible(self.reading, bool(parsed or state.awaited))
+        set_visible(self._menus, parsed is not None)
+        # The last reading keeps its room while the next is awaited, so that nothing jumps.
+        set_shown_in_place(self._preview, not state.awaited)
+        waiting = f"{state.awaited[:60]} will be read when this run ends."
+        self._waiting.value = markup.paragraph(waiting if state.is_held_up else "", "stale")
+        if state.awaited or parsed is None:  # The menus may hold a choice that is not read yet.
+            self._drawn = None
+        elif parsed is not self._drawn:
+            self._drawn, self._preview.value = parsed, _preview(parsed)
+            self._draw_menus(parsed)
+
+    def _draw_menus(self, parsed: ParsedFile) -> None:
+        file, layout = parsed.file, parsed.layout
+        self._instances.offer([(name[:80], name) for name in parsed.instances], file.instance)
         headings = [(each[:60], each) for each in layout.headings] if layout else []
         for role, menu in self._columns.items():
             menu.offer(headings, getattr(layout, role, None))
-        written = "bytes"
+        self._unit.disabled = bool(layout and layout.memory_unit)
         if layout and layout.memory_unit:
-            written = f"as the heading says ({layout.memory_unit})"
-        units = [(written, ""), *((unit, unit) for unit in _UNITS)]
-        self._unit.offer(units if layout else [], file.units.get("memory", ""))
-        self.preview.value = markup.paragraph(
-            f"{file.name} was not read, so the problem is unchanged. "
-            "Choose how to read it, or correct it."
-        )
-        if problem is not None:
-            self.preview.value = _preview(file.name, problem)
+            self._unit.offer([(f"{layout.memory_unit}, as headed", "")], "")
+        else:
+            units = [("bytes", ""), *((unit, unit) for unit in _UNITS)]
+            self._unit.offer(units if layout else [], file.units.get("memory", ""))
 
 
-def _preview(name: str, problem: Problem) -> str:
+def _preview(parsed: ParsedFile) -> str:
+    name, problem = parsed.file.name, parsed.problem
+    lost = f"The file no longer has {listing(parsed.lost)}: check the menus." if parsed.lost else ""
+    if problem is None:
+        way = "Choose how to read it, correct it," if parsed.layout else "Correct it,"
+        advice = f"{name} was not read. {way} or choose another source. {lost}"
+        return markup.paragraph(advice, "warning")
     memory, runtime = totals(problem, problem.memory >= 0)
     unit = problem.runtime_unit
     rows = [
@@ -367,7 +388,7 @@ def _preview(name: str, problem: Problem) -> str:
     ]
     summary = (
         f"{name} was read as {len(problem):,} items, with {format_size(memory)} of memory and a "
-        f"runtime of {format_runtime(runtime, unit)} in all. It begins:"
+        f"runtime of {format_runtime(runtime, unit)} in all."
     )
-    notes = markup.paragraph(problem.about.get("notes", ""), "warning")
-    return markup.paragraph(summary) + markup.table(("Name", "Memory", "Runtime"), rows) + notes
+    notes = markup.paragraph(f"{lost} {problem.about.get('notes', '')}".strip(), "warning")
+    return markup.paragraph(summary) + notes + markup.table(("Name", "Memory", "Runtime"), rows)

@@ -46,12 +46,34 @@ def ram_cap(text: str) -> int:
 
 def with_budget(problem: Problem, text: str) -> Problem:
     """Apply a typed budget. Where sizes are whole bytes, a bare 0.3 is 30%, as in PyTorch."""
-    if is_in_bytes(problem) and "." in text and 0 < _number(text) <= 1:
-        text = f"{100 * Decimal(text.strip()):f}%"
+    if _is_share(problem, text):
+        text = _as_percent(text)
     try:
         return problem.with_budget(_ungrouped(text))
     except InvalidProblem as error:
         raise InvalidProblem(f"RAM {error}") from None
+
+
+def same_budget(text: str, old: Problem | None, new: Problem | None, unit: str) -> str:
+    """Rewrite a bare budget so that it keeps its meaning when its file is read in another way.
+
+    ``unit`` is one that the file's bare sizes have just been given.
+    """
+    if math.isnan(_number(_ungrouped(text))):
+        return text
+    if _is_share(old, text):
+        return text if _is_share(new, text) else _as_percent(text)
+    if unit or (old is not None and _is_share(new, text)):
+        return f"{text.strip()} {unit or 'B'}"
+    return text
+
+
+def _is_share(problem: Problem | None, text: str) -> bool:
+    return problem is not None and is_in_bytes(problem) and "." in text and 0 < _number(text) <= 1
+
+
+def _as_percent(text: str) -> str:
+    return f"{Decimal(text.strip()).scaleb(2):f}%"
 
 
 def is_in_bytes(problem: Problem) -> bool:

@@ -62,12 +62,18 @@ class UploadedFile:
 
 
 class ParsedFile(NamedTuple):
-    """An upload with its instances and column layout, and its problem if it could be read."""
+    """An upload with its instances and column layout, and its problem if it could be read.
+
+    ``refusal`` says why it could not. ``lost`` are the headings, chosen for an earlier upload of
+    this name, that it lacks.
+    """
 
     file: UploadedFile
     instances: tuple[str, ...]
     layout: Layout | None
     problem: Problem | None = None
+    refusal: str = ""
+    lost: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)
@@ -150,16 +156,20 @@ class PanelState(HasTraits):
         self.set_quietly(**dials)
         self.error, self._pending = "", None
         with self.reporting():
-            if self.missing:
-                name = self.missing.get("file") or self.missing[self.SUBJECT]
-                what = "an uploaded file" if name == OWN else f"{name!r:.60}"
-                raise InvalidProblem(
-                    f"This link is for {what}, which this page does not have: a link holds no "
-                    "uploads. Upload it to go on with the link's dials, or choose something else."
-                )
+            self.check_subject()
             self.read()
         self.dial_error = self.error
         self.changed()
+
+    def check_subject(self) -> None:
+        """Raise `ValueError` if the page lacks what the dials are about."""
+        if self.missing:
+            name = self.missing.get("file") or self.missing[self.SUBJECT]
+            what = "an uploaded file" if name == OWN else f"{name!r:.60}"
+            raise InvalidProblem(
+                f"This link is for {what}, which this page does not have: a link holds no "
+                "uploads. Upload it to go on with the link's dials, or choose something else."
+            )
 
     def set_quietly(self, **dials: Any) -> None:
         turning, self._turning = self._turning, True

@@ -1,27 +1,49 @@
 """The base of the states whose problem is a bundled model or an upload."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from traitlets import Unicode
 
-from knaplab import formats
+from knaplab.errors import InvalidProblem
 from knaplab.experiments.runs_file import holds_runs
 from knaplab.formats.examples import example, example_names
-from knaplab.formats.reader import parse, table_layout
-from knaplab.formats.tables.rows import Choices
 from knaplab.problem import Problem
 from knaplab.ui.shared import fields
 from knaplab.ui.shared.panel_state import OWN, ROLES, PanelState, ParsedFile, UploadedFile
+from knaplab.ui.shared.uploads import read_upload
 
 _UPLOADED = "file:"  # The prefix of a source that is a shared upload.
+
+
+class _Budget(NamedTuple):
+    """A source's budget, its default, and the reading of the file that it was meant for."""
+
+    text: str
+    initial: str
+    parsed: ParsedFile | None
+
+    def text_for(self, initial: str, new: ParsedFile | None) -> str:
+        old = self.parsed
+        if self.text == self.initial:
+            return initial
+        if old is None or new is None:
+            return self.text
+        was_bare = old.layout and old.layout.has_bare_sizes and not old.file.units
+        is_bare = new.layout and new.layout.has_bare_sizes
+        unit = new.file.units.get("memory", "") if was_bare and is_bare else ""
+        return fields.same_budget(self.text, old.problem, new.problem, unit)
 
 
 class SourceState(PanelState):
     """Keeps a separate budget for each source, since their sizes differ.
 
     The source `OWN` is the problem last given to this tab. A file is also among the shared uploads.
+
+    A file that was ``refused`` stands in the source's place as an invalid dial, so that nothing
+    runs on other data. Uploads and choices wait for any work that is running.
     """
 
     SUBJECT = "source"
@@ -33,11 +55,16 @@ class SourceState(PanelState):
     def __init__(self) -> None:
         super().__init__()
         self.own: Problem | None = None
-        self._own_label = self._budget_of = self._last_source = ""
-        self._budgets: dict[str, str] = {}
-        self._refused: ParsedFile | None = None
-        self._next: UploadedFile | None = None
-        self._is_reading = False
+        self.refused: ParsedFile | None = None
+        self._own_label = self._last_source = ""
+        self._budgets: dict[str, _Budget] = {}
+        self._budget_of: tuple[str, UploadedFile | None] | None = None
+        self._waiting: dict[str, UploadedFile] = {}  # By name, until each has been read.
+        self._reading: UploadedFile | None = None
+        self._after_reading: Callable[[], None] | None = None
+        self.awaited = ""  # The waiting file that is to become the source.
+        self._budget_before = ""  # The budget's text when that wait began.
+        self.observe(lambda _: self._read_next(), "running")
 
     def sources(self) -> list[tuple[str, str]]:
         """Labels and keys for the menu."""
@@ -69,7 +96,7 @@ class SourceState(PanelState):
     @property
     def parsed(self) -> ParsedFile | None:
         """The file that the column menus edit: one that was just refused, or else the source."""
-        return self._refused or (None if self.missing else self.uploads.files.get(self._label))
+        return self.refused or (None if self.missing else self.uploads.files.get(self._label))
 
     def chosen_problem(self) -> Problem:
         """The user's own problem or the bundled model, as ``source`` says."""
@@ -88,8 +115,8 @@ class SourceState(PanelState):
         """A link includes an upload's name, so that another file is not used in its place."""
         if self.missing:
             return super().link() | ({"source": OWN} if "file" in self.missing else {})
-        file = self.uploads.files[self._label].file.link() if self._label else {}
-        return super().link() | ({"source": OWN} | file if self.is_users else {})
+        file = self.parsed.file.link() if self.parsed else {}
+        return super().link() | ({"source": OWN} | file if file or self.is_users else {})
 
     def restore(self, link: Mapping[str, str]) -> list[str]:
         if link.get("source") == OWN and link.get("file", self._own_label) != self._own_label:
@@ -101,102 +128,127 @@ class SourceState(PanelState):
         group = _UPLOADED + self._label if self._label else self.source
         return group, _own_budget(self.chosen_problem()) if self.is_users else "30%"
 
+    def check_subject(self) -> None:
+        if self.refused:
+            raise InvalidProblem(self.refused.refusal)
+        super().check_subject()
+
     def turn(self, **dials: Any) -> None:
         self.set_quietly(**dials)
-        if self.source != self._last_source:
-            self._refused, self._last_source = None, self.source
+        if "source" in dials or self.source != self._last_source:
+            self.refused, self.awaited, self._last_source = None, "", self.source
         if self.missing:  # The link's budget is for its file alone.
-            self._budget_of = ""
+            self._budget_of = None
         else:
-            group, initial = self.budget_group()
-            if group != self._budget_of and "budget_text" not in dials:
-                self.set_quietly(budget_text=self._budgets.get(group, initial))
-            self._budget_of, self._budgets[group] = group, self.budget_text
+            self._follow_budget(is_given="budget_text" in dials)
         super().turn()
+
+    def _follow_budget(self, *, is_given: bool) -> None:
+        """Remember the source's budget, or recall it if the source or its reading has changed."""
+        group, initial = self.budget_group()
+        if self.refused:
+            group, initial = _UPLOADED + self.refused.file.label, "30%"
+        now = group, self.parsed.file if self.parsed else None
+        if now != self._budget_of and not is_given:
+            last = self._budgets.get(group)
+            self.set_quietly(budget_text=last.text_for(initial, self.parsed) if last else initial)
+        self._budget_of = now
+        self._budgets[group] = _Budget(self.budget_text, initial, self.parsed)
 
     def prepare(self, problem: Problem) -> None:
         """Do a new problem's slow set-up, or raise `ValueError` if the tab cannot use it."""
 
-    def adopt(self, problem: Problem, label: str = "", budget: str = "") -> None:
-        """Switch to the user's own problem, by default under its own budget if it has one."""
-        self.own, self._own_label, self._refused = problem, label, None
-        self.turn(source=OWN, budget_text=budget or _own_budget(problem))
+    def adopt(self, problem: Problem) -> None:
+        """Switch to the user's own problem, under its own budget if it has one."""
+        self.own, self._own_label = problem, ""
+        self.turn(source=OWN, budget_text=_own_budget(problem))
 
     def upload(self, name: str, data: bytes) -> None:
-        """Read a file in the background. If that fails, the problem stays as it was.
+        """Read a file in the background. It then becomes the source.
 
-        A file with the name of an earlier upload keeps that one's column choices.
+        A file with the name of an earlier upload keeps the choices that still apply.
         """
         if holds_runs(data):
             self.open_runs(name, data)
             return
         known = filter(None, [self.parsed, *reversed(self.uploads.files.values())])
         namesakes = (each.file for each in known if each.file.name == name)
-        last = next(namesakes, UploadedFile(name, data))
-        self._read(replace(last, data=data).as_linked(self.missing))
+        last = self._waiting.get(name) or next(namesakes, UploadedFile(name, data))
+        self._ask_for(replace(last, data=data).as_linked(self.missing))
 
     def choose_instance(self, instance: str) -> None:
         file = replace(self._latest(), instance=instance, columns={}, units={})
         last = self.uploads.files.get(file.label)
-        self._read_again(replace(last.file, data=file.data) if last else file)
+        self._ask_for(replace(last.file, data=file.data) if last else file)
 
     def choose_column(self, role: str, heading: str) -> None:
         file = self._latest()
-        self._read_again(replace(file, columns=file.columns | {role: heading}))
+        self._ask_for(replace(file, columns=file.columns | {role: heading}))
 
     def choose_unit(self, unit: str) -> None:
-        self._read_again(replace(self._latest(), units={"memory": unit} if unit else {}))
+        self._ask_for(replace(self._latest(), units={"memory": unit} if unit else {}))
 
     def _latest(self) -> UploadedFile:
         assert self.parsed is not None
-        return self._next or self.parsed.file
+        return self._waiting.get(self.parsed.file.name, self.parsed.file)
 
-    def _read_again(self, file: UploadedFile) -> None:
-        """A choice made while the file is being read waits for that to end."""
-        if self._is_reading:
-            self._next = file
+    @property
+    def is_held_up(self) -> bool:
+        """Whether a file waits for other work to end, such as a race."""
+        return bool(self.awaited) and self._reading is None
+
+    def waits_to(self, act: Callable[[], None]) -> bool:
+        """If a file is being read, act after that, and return True."""
+        self._after_reading = act if self._reading else None
+        return self._reading is not None
+
+    def _ask_for(self, file: UploadedFile) -> None:
+        if not self.awaited:
+            self._budget_before = self.budget_text
+        self._waiting[file.name], self.awaited = file, file.name
+        self._read_next()
+        self.changed()
+
+    def _read_next(self) -> None:
+        if self.running:
+            return
+        if self._reading and self._waiting[self._reading.name] is self._reading:
+            del self._waiting[self._reading.name]
+        self._reading = next(iter(self._waiting.values()), None)
+        with self.reporting():
+            if file := self._reading:
+                is_linked = bool(self.missing)
+                read = partial(read_upload, file, self.parsed, self.prepare, is_linked=is_linked)
+                self.start(read, after=self._store)
+                return
+            self.awaited = ""
+            if act := self._after_reading:
+                self._after_reading = None
+                act()
+
+    def _store(self, parsed: ParsedFile) -> None:
+        """Share a file that was read, and show it unless the user has chosen another source."""
+        if parsed.problem is not None:
+            self.uploads.files.pop(parsed.file.label, None)  # The latest goes last.
+            self.uploads.files[parsed.file.label] = parsed
+        if parsed.file.name == self.awaited:
+            self._select(parsed)
+        if parsed.problem is None:
+            self.error = parsed.refusal
         else:
-            self._read(file)
+            self.uploads.announce()
 
-    def _read(self, file: UploadedFile) -> None:
-        self.check_idle(file.name)
-        last = self.parsed
-
-        def read() -> tuple[ParsedFile, Problem]:
-            is_again = last and last.file.data is file.data
-            names = last.instances if last and is_again else formats.instance_names(file.data)
-            instance = file.instance if file.instance in names else next(iter(names), None)
-            layout = table_layout(file.data, instance, file.columns)
-            parsed = ParsedFile(replace(file, instance=instance), names, layout)
-            choices = Choices(file.columns, file.units, "menus") if layout else Choices()
-            try:
-                problem = parse(file.data, file.name, choices, instance, default_budget=0)
-                self.prepare(problem)
-            except ValueError:
-                self._refused = parsed if names or layout else None
-                raise
-            return parsed, problem
-
-        self.start(read, after=lambda found: self._store(*found))
-        if self.task:
-            self._is_reading = True
-            self.task.add_done_callback(self._read_next)
-
-    def _store(self, parsed: ParsedFile, problem: Problem) -> None:
-        """Store and select a parsed file. Keep a budget that was typed or linked for it."""
-        label = parsed.file.label
-        typed, before = self._budgets.get(_UPLOADED + label, ""), self.uploads.problems.get(label)
-        is_typed = before is not None and typed != _own_budget(before)
-        self.uploads.files.pop(label, None)  # The latest goes last.
-        self.uploads.files[label] = parsed._replace(problem=problem)
-        self.adopt(problem, label, self.budget_text if self.missing else typed * is_typed)
-        self.uploads.announce()
-
-    def _read_next(self, _: object) -> None:
-        file, self._next, self._is_reading = self._next, None, False
-        if file:
-            with self.reporting():
-                self._read(file)
+    def _select(self, parsed: ParsedFile) -> None:
+        """A link's budget stays, and so does one that was typed while a new file was read."""
+        is_new = self.parsed is None or self.parsed.file.label != parsed.file.label
+        is_typed = is_new and self.budget_text != self._budget_before
+        dials = {"budget_text": self.budget_text} if self.missing or is_typed else {}
+        if parsed.problem is None:
+            self.refused = parsed
+        else:
+            self.own, self._own_label, dials["source"] = parsed.problem, parsed.file.label, OWN
+        self.turn(**dials)
+        self.awaited, self._budget_before = parsed.file.name, self.budget_text
 
 
 def _own_budget(problem: Problem) -> str:

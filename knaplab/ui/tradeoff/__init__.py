@@ -53,12 +53,11 @@ class TradeoffPanel(Panel):
         card = box(
             "card",
             self._source,
-            self._source.menus,
+            self._source.reading,
             box("stack", self._dial, self._keep),
             box("row", self._save_plan, self._save_problem),
             self._status,
             self._meaning,
-            self._source.preview,
         )
         layers = box("columns", self._layers, self._kinds)
         shown = results(state, self._figures, self._curve, self._notes, layers, self._snippet)
