@@ -68,12 +68,15 @@ def test_quick_choices_all_count(make):
 
 
 @pytest.mark.parametrize("make", [ui.RacePanel, ui.TradeoffPanel])
-@pytest.mark.parametrize("fault", ["column", "cell", "no table"])
+@pytest.mark.parametrize("fault", ["column", "cell", "no table", "too large"])
 def test_nothing_stands_in_for_a_refused_file(make, fault):
     panel = make()
     state = uploaded(panel.state, TABLE)
     if fault == "column":
         settle(state, lambda: state.choose_column("runtime", "kind"))
+    elif fault == "too large":
+        piece = {"name": "ops.csv", "size": 2**30, "start": 0}
+        panel._source.children[1]._handle_custom_msg(piece, [])
     else:
         uploaded(state, TABLE.replace(b",4,", b",,") if fault == "cell" else b"%PDF-")
     state.budget_text = "5"

@@ -129,7 +129,10 @@ class Download(_Scripted):
 
 
 class Upload(_Scripted):
-    """A button that calls ``accept`` with the name and bytes of a chosen file."""
+    """A button that calls ``accept`` with the name and bytes of a chosen file.
+
+    A file over the limit is never sent. ``refuse`` is given its name and the reason.
+    """
 
     _esm = _script("upload.js")
     limit = Int(MAX_FILE_BYTES).tag(sync=True)
@@ -142,6 +145,7 @@ class Upload(_Scripted):
         accept: Callable[[str, bytes], object],
         hint: str,
         label: str = "Upload a file",
+        refuse: Callable[[str, str], object] | None = None,
     ) -> None:
         super().__init__(label=label, hint=hint)
         received = bytearray()
@@ -149,10 +153,11 @@ class Upload(_Scripted):
         def receive(_: object, piece: dict[str, Any], buffers: list[memoryview]) -> None:
             with state.reporting():
                 if piece["size"] > self.limit:
-                    raise ValueError(
-                        f"{piece['name']} is {format_size(piece['size'])}, over the limit of "
-                        f"{format_size(self.limit)}. Nothing was changed."
-                    )
+                    size, limit = format_size(piece["size"]), format_size(self.limit)
+                    reason = f"{piece['name']} is {size}, over the limit of {limit}."
+                    if refuse:
+                        refuse(piece["name"], reason)
+                    raise ValueError(reason)
                 received[piece["start"] :] = b"".join(buffers)
                 if len(received) == piece["size"]:
                     data = bytes(received)

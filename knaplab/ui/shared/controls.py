@@ -315,9 +315,8 @@ class SourcePicker(widgets.VBox):  # type: ignore[misc]
 
     def __init__(self, state: SourceState, label: str, hint: str) -> None:
         kinds = "A table, a workbook, a knaplab or benchmark file, or a PyTorch trace"
-        upload = Upload(
-            state, state.upload, f"{kinds}, up to {format_size(formats.MAX_FILE_BYTES)}"
-        )
+        kinds += f", up to {format_size(formats.MAX_FILE_BYTES)}"
+        upload = Upload(state, state.upload, kinds, refuse=state.refuse)
         upload.layout.margin = "4px 0 0"
         self._sources = Menu(state, label, hint, lambda k: state.turn(source=k) if k else None)
         super().__init__([self._sources, upload])

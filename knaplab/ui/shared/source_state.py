@@ -176,6 +176,12 @@ class SourceState(PanelState):
         last = self._waiting.get(name) or next(namesakes, UploadedFile(name, data))
         self._ask_for(replace(last, data=data).as_linked(self.missing))
 
+    def refuse(self, name: str, reason: str) -> None:
+        """Let a file that could not even be received stand in the source's place."""
+        self.refused = ParsedFile(UploadedFile(name, b""), (), None, refusal=reason)
+        self.awaited = ""
+        self.turn()
+
     def choose_instance(self, instance: str) -> None:
         file = replace(self._latest(), instance=instance, columns={}, units={})
         last = self.uploads.files.get(file.label)
