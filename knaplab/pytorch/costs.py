@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
+from knaplab.pytorch import gpu
 from knaplab.pytorch.measuring import keeping_random_state, peak_of
 from knaplab.pytorch.private.eager import named_arguments
 from knaplab.pytorch.private.shape_only import TensorLayout
@@ -34,7 +35,12 @@ def flops_of(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
         return 2 * math.prod(args[0].shape[:-1]) * sum(math.prod(w.shape) for w in args[1:3])
     if packet not in flop_registry:
         return 0
-    return int(flop_registry[packet](*args, **kwargs, out_val=result))
+    # The formulas take a product's out_dtype for a shape.
+    args = [each for each in args if not isinstance(each, torch.dtype)]
+    try:
+        return int(flop_registry[packet](*args, **kwargs, out_val=result))
+    except Exception:  # FLOPs only price a choice, so a formula's fault must not stop a plan.
+        return 0
 
 
 def attention_flops(query: Sequence[int], key: Sequence[int], value: Sequence[int]) -> int:
@@ -51,7 +57,7 @@ def peak_on_zeros(operator: Any, args: Any, kwargs: Any, device: torch.device) -
         try:
             values = zero_arguments(operator, args, kwargs)
             positional, named = list(values.values())[: len(args)], {k: values[k] for k in kwargs}
-            if device.type == "cuda":  # A first call tunes cuDNN, and allocates for cuBLAS.
+            if gpu.is_gpu(device):  # A first call tunes cuDNN, and allocates for cuBLAS.
                 operator(*positional, **named)
             return peak_of(lambda: operator(*positional, **named), device)
         except RuntimeError:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from knaplab.errors import InvalidProblem
-from knaplab.pytorch import stand_ins
+from knaplab.pytorch import gpu, stand_ins
 from knaplab.pytorch.private.eager import cpu_allocations, is_profiling, tensors_in
 
 # The profiler misses a tensor that one of gloo's threads happens to free, and then reads high.
@@ -121,12 +121,11 @@ def _no_collection() -> Iterator[None]:
 @_no_collection()
 def peak_of(run: Callable[[], object], device: torch.device) -> int:
     """The high-water mark of the tensor memory that a call allocates on a device."""
-    if device.type == "cuda":
-        # The bytes requested are the tensors'. Those allocated include the allocator's rounding.
+    if gpu.is_gpu(device):
         torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_stats(device)["requested_bytes.all.current"]
+        before = gpu.counters(device).current
         run()
-        return int(torch.cuda.memory_stats(device)["requested_bytes.all.peak"] - before)
+        return gpu.counters(device).peak - before
     if is_profiling():
         raise InvalidProblem(
             "Measuring a peak on the CPU needs PyTorch's profiler, and one is already running: "
@@ -155,7 +154,7 @@ def seconds_of(run: Callable[[], object], device: torch.device) -> float:
     """The time of a call, with all the work that it queues on a GPU."""
 
     def wait() -> None:
-        if device.type == "cuda":
+        if gpu.is_gpu(device):
             torch.cuda.synchronize(device)
 
     wait()

@@ -92,14 +92,43 @@ def test_a_workspace_that_does_not_fit_is_unknown_and_not_zero():
     assert costs.peak_on_zeros(aten.neg.default, [huge], {}, huge.device) is None
 
 
-def test_a_gpus_peak_is_the_bytes_requested_and_its_time_waits_for_it(monkeypatch):
-    events, stats = [], {"requested_bytes.all.current": 100, "requested_bytes.all.peak": 107}
+@pytest.mark.parametrize(
+    ("backend", "requested", "peak"), [("native", (100, 107), 7), ("cudaMallocAsync", (0, 0), 512)]
+)
+def test_a_gpus_peak_is_the_bytes_requested_if_they_are_reported(
+    monkeypatch, backend, requested, peak
+):
+    stats = {
+        name: {"all": {"current": current, "peak": most}}
+        for name, (current, most) in {
+            "requested_bytes": requested,
+            "allocated_bytes": (512, 1024),
+        }.items()
+    }
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: backend)
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: None)
-    monkeypatch.setattr(torch.cuda, "memory_stats", lambda _: stats)
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", lambda _: stats)
+    assert measuring.peak_of(lambda: None, torch.device("cuda")) == peak
+
+
+def test_a_gpus_time_waits_for_it(monkeypatch):
+    events = []
     monkeypatch.setattr(torch.cuda, "synchronize", lambda _: events.append("wait"))
-    assert measuring.peak_of(lambda: None, torch.device("cuda")) == 7
     measuring.seconds_of(lambda: events.append("run"), torch.device("cuda"))
     assert events == ["wait", "run", "wait"]
+
+
+def test_products_with_an_out_dtype_have_flops_and_no_formula_raises():
+    a, b, c = torch.ones(2, 3), torch.ones(3, 5), torch.ones(2, 5)
+    calls = {
+        aten.mm.dtype: (a, b),
+        aten.addmm.dtype_out: (c, a, b),
+        aten.bmm.dtype: (a[None], b[None]),
+        aten.baddbmm.dtype: (c[None], a[None], b[None]),
+    }
+    for operator, args in calls.items():
+        assert costs.flops_of(operator, (*args, torch.float32), {}, c) == 2 * 2 * 3 * 5
+    assert costs.flops_of(aten.mm.default, (a, a), {}, c) == 0
 
 
 @needs_cuda

@@ -22,7 +22,7 @@ from knaplab.pytorch.runtime.patch import ModelLock, holds_cache
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trace.signing import (
     autocast_of,
-    kernels_of,
+    home_of,
     parameters_in,
     shapes_in,
     signature_of,
@@ -211,7 +211,7 @@ class Checks:
         request, first, kernels = (
             self.replanner.request,
             self.replanner.first,
-            kernels_of(parameters),
+            home_of(parameters).type,
         )
         loss, paths = request.loss if request else None, [block.path for block in first.blocks]
         batch = self._trainer_batch or Batch(args, kwargs, loss, keeps_mode=True)

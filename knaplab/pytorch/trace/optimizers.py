@@ -11,6 +11,7 @@ from torch import nn
 
 from knaplab.errors import InvalidProblem
 from knaplab.peak.checkpoints.device import LEAST_PAGED, OPTIMIZERS, Optimizer, optimizer_named
+from knaplab.pytorch import gpu
 from knaplab.pytorch.measuring import keeping_random_state, peak_of
 from knaplab.pytorch.private.eager import tensors_in
 
@@ -78,7 +79,9 @@ def _measured(optimizer: torch.optim.Optimizer, label: str) -> Optimizer:
     )
     state = 0.0
     for kind, count in kinds.items():
-        is_paged = getattr(optimizer, "is_paged", False) and kind.device.type != "cpu"
+        is_paged = getattr(optimizer, "is_paged", False) and (
+            kind.device.type == "meta" or gpu.is_gpu(kind.device)
+        )
         if not (is_paged and kind.shape.numel() >= LEAST_PAGED):
             state += count * kind.nbytes * _OptimizerTrial(optimizer, kind, 1).state()
     largest = {kind.group: kind for kind in sorted(kinds, key=lambda kind: kind.nbytes)}

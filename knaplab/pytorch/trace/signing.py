@@ -25,6 +25,7 @@ from knaplab.peak.checkpoints.signature import (
 )
 from knaplab.peak.checkpoints.simulation import Loop
 from knaplab.peak.checkpoints.trace import digest_from
+from knaplab.pytorch import gpu
 from knaplab.pytorch.huggingface import arguments_that_count, attention_of
 from knaplab.pytorch.private.eager import leaves_in, sharding_of, tensor_tables, tensors_in
 from knaplab.pytorch.trace.batch import Batch
@@ -47,10 +48,11 @@ def signature_of(
         is_unsynced=sharding.is_unsynced or loop.is_unsynced,
         stays_gathered=sharding.stays_gathered or loop.stays_gathered,
     )
+    kernels = gpu.kernels_on(home_of(parameters))
     settings = {
         MODE: _mode(modules, batch.keeps_mode),
         **weight_settings(modules, parameters, is_sharded=sharding.shards > 1),
-        **operator_settings(kernels_of(parameters), attention_of(model), dropouts_in(modules)),
+        **operator_settings(kernels, attention_of(model), dropouts_in(modules)),
         WRAPPER: _WRAPPED if "forward" in vars(model) else USUAL[WRAPPER],
         **batch.settings(),
         **gathered_in(_name(sharding.dtype or "")),
@@ -89,8 +91,9 @@ def parameters_in(modules: list[nn.Module]) -> list[Tensor]:
     return list({id(p): p for table in tables for p in table.values() if p is not None}.values())
 
 
-def kernels_of(parameters: list[Tensor]) -> str:
-    return "cuda" if any(parameter.is_cuda for parameter in parameters) else "cpu"
+def home_of(parameters: list[Tensor]) -> torch.device:
+    """The GPU that holds some of the parameters, or else the CPU."""
+    return next((p.device for p in parameters if p.is_cuda), torch.device("cpu"))
 
 
 def dropouts_in(modules: list[nn.Module]) -> Dropouts:

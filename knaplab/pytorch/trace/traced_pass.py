@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from knaplab.errors import InvalidProblem
 from knaplab.peak.checkpoints.trace import OUTSIDE, Block, Call, Sizes, Structure, Trace
-from knaplab.pytorch import huggingface, stand_ins
+from knaplab.pytorch import gpu, huggingface, stand_ins
 from knaplab.pytorch.measuring import graph_of
 from knaplab.pytorch.private.eager import hook_tables, sharding_of, tensors_in
 from knaplab.pytorch.private.shape_only import ShapeOnly, TensorLayout, layout_of
@@ -50,7 +50,7 @@ class TracedPass:
         as_gpu: GpuKernels | None,
     ) -> None:
         self.model, self.paths, self.home, self.draws = model, paths, home, draws
-        self.kernels, self.is_shape_only = "cuda" if as_gpu else home.type, is_shape_only
+        self.kernels, self.is_shape_only = "cuda" if as_gpu else gpu.kernels_on(home), is_shape_only
         shapes = MetaOps(home) if is_shape_only else None
         self.recorder = Recorder(shapes, draws, self.kernels, logs_values=batch.logs_values)
         self.shapes: list[dict[str, tuple[int, ...]]] = [{} for _ in paths]

@@ -14,7 +14,7 @@ from knaplab.peak.checkpoints.planner import Planner
 from knaplab.peak.checkpoints.simulation import Loop
 from knaplab.peak.checkpoints.splitting import SplitPlanner
 from knaplab.peak.checkpoints.trace import ESTIMATED, ON_DATA, Trace
-from knaplab.pytorch import stand_ins
+from knaplab.pytorch import gpu, stand_ins
 from knaplab.pytorch.costs import can_run_on_zeros, peak_on_zeros
 from knaplab.pytorch.measuring import device_of
 from knaplab.pytorch.private.eager import is_profiling
@@ -123,13 +123,13 @@ def _measure_workspaces(
     operations: list[Operation], device: torch.device, peaks: Workspaces
 ) -> bool:
     """Run each distinct operator once, on zeros. Return whether every one was run."""
-    if device.type == "cpu" and is_profiling():
+    if not gpu.is_gpu(device) and is_profiling():
         return False
     for operation in (each for each in operations if each.key and can_run_on_zeros(each.key[0])):
         if operation.key not in peaks:
             stand_ins.poll()
             operator, args, kwargs, _ = operation.key
-            is_small = device.type == "cuda" or (
+            is_small = gpu.is_gpu(device) or (
                 operation.moved <= _MOST_BYTES and operation.flops <= _MOST_FLOPS
             )
             peaks[operation.key] = (

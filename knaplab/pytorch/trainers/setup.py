@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from knaplab.errors import InvalidProblem
-from knaplab.pytorch import stand_ins
+from knaplab.pytorch import gpu, stand_ins
 from knaplab.pytorch.huggingface import quantisation_bytes
 from knaplab.pytorch.trainers.trainer_step import isolated
 
@@ -75,14 +75,14 @@ def keeps_whole_gradients(trainer: Any) -> bool:
 
 def whole_memory(trainer: Any) -> int:
     args = trainer.args
-    if args.device.type != "cuda":
+    if not gpu.is_gpu(args.device):
         raise InvalidProblem(
             f"The trainer runs on the {args.device.type.upper()}, so there is no GPU whose memory "
             'could be the limit: give memory="8 GB" for all tensors, or peak= for the step alone.'
         )
     is_shared = getattr(args, "use_vllm", False) and args.vllm_mode == "colocate"
     share = 1 - args.vllm_gpu_memory_utilization if is_shared else 1
-    return int(share * torch.cuda.get_device_properties(args.device).total_memory)
+    return int(share * torch.cuda.mem_get_info(args.device)[1])
 
 
 def optimizer_in(trainer: Any) -> Any:
