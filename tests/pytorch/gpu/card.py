@@ -4,6 +4,7 @@ from collections import Counter
 
 from knaplab.peak.catalogue import CARDS
 
+WORKSPACES = {"T4": 8320 * 2**10, "H100": 32 * 2**20}  # PyTorch's defaults.
 _NAMES = {"T4": "Tesla T4", "H100": "NVIDIA H100 80GB HBM3"}
 _CAPABILITIES = {"T4": (7, 5), "H100": (9, 0)}
 _SETS_THE_ROOM = ("capacity", "others", "context", "fraction")
@@ -23,6 +24,8 @@ class Card:
         reports nothing.
     expandable
         Whether segments say that they are expandable. The memory never fragments.
+    workspace
+        The bytes that cuBLAS takes for good at each thread's first product. See `WORKSPACES`.
     calls
         How often each function of `torch.cuda` was called, by name.
     """
@@ -51,9 +54,11 @@ class Card:
         fraction=1.0,
         backend="native",
         expandable=False,
+        workspace=0,
     ):
         vars(self).update(_ledger=ledger, others=others, context=context, fraction=fraction)
         self.name, self.backend, self.expandable, self.calls = name, backend, expandable, Counter()
+        self.workspace = workspace
         self.capacity = CARDS[name].memory if capacity is None else capacity
 
     def __setattr__(self, name, value):

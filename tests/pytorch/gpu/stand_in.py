@@ -1,12 +1,13 @@
 """A stand-in GPU: inside `standing_in`, a run on the CPU takes the branches that CUDA would."""
 
+import warnings
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import torch
 
 from knaplab.pytorch import gpu
-from tests.pytorch.gpu import allocator
+from tests.pytorch.gpu import allocator, attention, autocast, backward_thread, libraries, operators
 from tests.pytorch.gpu.card import Card
 
 
@@ -23,7 +24,26 @@ def standing_in(name="H100", **memory):
             for module in (torch.cuda, torch.cuda.memory):
                 if hasattr(module, function):
                     stack.enter_context(patch.object(module, function, _counted(card, function)))
+        stack.enter_context(_cudas_operators(card))
+        stack.enter_context(backward_thread.installed())
+        for each in libraries.patches(card):
+            stack.enter_context(each)
         yield card
+
+
+@contextmanager
+def _cudas_operators(card):
+    order = torch._C._get_sdp_priority_order()
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):  # That kernels are overridden.
+            attention.register(library, card)
+            autocast.register(library)
+            operators.register(library, card)
+        torch._C._set_sdp_priority_order(attention.PRIORITY)
+        try:
+            yield
+        finally:
+            torch._C._set_sdp_priority_order(order)
 
 
 def _counted(card, name):
