@@ -103,6 +103,14 @@ def test_a_first_item_without_numbers_is_not_the_header():
         loads(b"name,size,time\na,n/a,n/a\nb,1,2\n", budget=1)
 
 
+@pytest.mark.parametrize("save", SAVERS)
+def test_a_summary_is_not_joined_to_the_table_under_it(save):
+    summary = [["Model", "Memory (GB)", "Step time"], ["llama", 80, 1200]]
+    data = save([*summary, ["name", "size", "time"], ["a", 1, 2]])
+    with pytest.raises(InvalidProblem, match=r"3 is the header of a second table: keep only"):
+        loads(data, budget=1)
+
+
 def test_headings_that_are_units_are_still_a_header():
     assert loads(b"Run 3, memory\nname,bytes,flops\na,1,2\n", budget=1).names == ("a",)
 

@@ -1,6 +1,7 @@
 """What runs is what the menus and dials show, whatever happens to an upload."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
@@ -140,3 +141,29 @@ def test_the_unit_menu_gives_way_to_a_heading():
     uploaded(state, b"size (KiB),time\n240,1\n")
     assert problem_of(state).memory.tolist() == [240 * 1024]
     assert (panel._source._unit.label, panel._source._unit.disabled) == ("KiB, as headed", True)
+    assert "was not used" not in page(panel)
+
+
+@both_states
+def test_a_bare_budget_follows_every_choice_of_unit(make):
+    state = uploaded(make(), FRACTIONS)
+    state.budget_text = "0.8"
+    for unit, budget in ("GB", 800e6), ("MB", 800e3), ("", 0.8), ("kB", 800):
+        settle(state, partial(state.choose_unit, unit))
+        assert problem_of(state).budget == budget
+    state.budget_text = "0.9 kB"
+    settle(state, lambda: state.choose_unit("MB"))
+    assert problem_of(state).budget == 900
+
+
+@pytest.mark.parametrize(
+    ("corrected", "budget"),
+    [
+        (b"memory (MB),time\n4000,1\n2000,2\n", "5000 MB"),
+        (b"memory (kB),time\n4,1\n2,2\n", "5000"),
+    ],
+)
+def test_a_bare_budget_keeps_its_meaning_when_the_heading_gains_a_unit(corrected, budget):
+    state = uploaded(RaceState(), b"memory,time\n4000,1\n2000,2\n")
+    state.budget_text = "5000"
+    assert uploaded(state, corrected).budget_text == budget

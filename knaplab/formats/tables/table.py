@@ -12,7 +12,7 @@ import numpy as np
 from knaplab.errors import InvalidProblem
 from knaplab.formats.files import check_lines
 from knaplab.formats.problems import Draft, listing
-from knaplab.formats.tables.header import NUMBER_WORDS, Header, find_header
+from knaplab.formats.tables.header import NUMBER_WORDS, Header, find_header, parse_heading
 from knaplab.formats.tables.notation import UNSAVED, Column, find_unit, is_number, parse_columns
 from knaplab.formats.tables.rows import SPACES, Choices, Row, Table, is_section, is_total, unguard
 
@@ -91,6 +91,7 @@ def parse_table(table: Table, title: str, choices: Choices) -> Draft:
     if len(body.last.cells) < _width(header) and not table.text.endswith(("\n", "\r")):
         raise _too_few_cells(body.last, header)
     _check_formulas(body, header, places)
+    _check_for_second_table(body, header)
 
     labels = {role: header.label(places[role]) for role in NUMBER_WORDS}
     memory, runtime = (
@@ -214,6 +215,18 @@ def _check_formulas(body: _Body, header: Header, places: dict[str, int]) -> None
                 "the formula has no saved value: open the workbook in a spreadsheet program, "
                 "recalculate and save it, or write numbers in place of the formulas."
             )
+
+
+def _check_for_second_table(body: _Body, header: Header) -> None:
+    """Deleting its header, as for any row of words, would make items of a summary above it."""
+    worded = (i for i, cell in enumerate(body.columns["memory"]) if cell[:1].isalpha())
+    if (index := next(worded, None)) is None:
+        return
+    if {parse_heading(body.columns[role][index]).role for role in NUMBER_WORDS} == {*NUMBER_WORDS}:
+        raise InvalidProblem(
+            f"{header.place.capitalize()} {body.lines[index]} is the header of a second table: "
+            "keep only the table of items."
+        )
 
 
 def _read_body(

@@ -18,6 +18,7 @@ from knaplab.solvers.registry import SOLVERS, TORCH_SOLVERS, has_torch
 from knaplab.solvers.support.integers import totals
 from knaplab.ui import NOTEBOOKS
 from knaplab.ui.shared.browser import Download, Stylesheet, Upload
+from knaplab.ui.shared.fields import SIZE_UNITS
 from knaplab.ui.shared.panel_state import ROLES, PanelState, ParsedFile
 from knaplab.ui.shared.source_state import SourceState
 from knaplab.units import format_runtime, format_size
@@ -26,7 +27,6 @@ Widget = Any
 
 _NOTCHES = 500
 _PREVIEW_ROWS = 3
-_UNITS = ("B", "kB", "MB", "GB", "KiB", "MiB", "GiB")
 
 
 class Panel(widgets.VBox):  # type: ignore[misc]
@@ -364,7 +364,7 @@ class SourcePicker(widgets.VBox):  # type: ignore[misc]
         if layout and layout.memory_unit:
             self._unit.offer([(f"{layout.memory_unit}, as headed", "")], "")
         else:
-            units = [("bytes", ""), *((unit, unit) for unit in _UNITS)]
+            units = [("bytes", ""), *((unit, unit) for unit in SIZE_UNITS)]
             self._unit.offer(units if layout else [], file.units.get("memory", ""))
 
 

@@ -9,6 +9,7 @@ from knaplab.peak.catalogue import Card, card_of
 from knaplab.problem import Problem
 from knaplab.units import format_size, parse_size
 
+SIZE_UNITS = ("B", "kB", "MB", "GB", "KiB", "MiB", "GiB")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:[, ]\d{3})+(?![\d,])")
 _LEAST_WITH_NO_UNIT = 1000  # Whoever types 80 means gigabytes or megabytes, not bytes.
 
@@ -63,9 +64,18 @@ def same_budget(text: str, old: Problem | None, new: Problem | None, unit: str) 
         return text
     if _is_share(old, text):
         return text if _is_share(new, text) else _as_percent(text)
-    if unit or (old is not None and _is_share(new, text)):
-        return f"{text.strip()} {unit or 'B'}"
-    return text
+    return size_in(text, unit, new) if unit or old is not None else text
+
+
+def size_in(number: str, unit: str, problem: Problem | None) -> str:
+    """A size in ``unit``. With none it stays bare, unless that would make it a share."""
+    return f"{number.strip()} {unit or 'B'}" if unit or _is_share(problem, number) else number
+
+
+def unit_between(number: float, size: float) -> str:
+    """The unit above a byte in which ``number`` is ``size``, or nothing if there is none."""
+    sizes = {unit: number * parse_size(f"1 {unit}", "size") for unit in SIZE_UNITS[1:]}
+    return next((unit for unit in sizes if math.isclose(sizes[unit], size, rel_tol=1e-3)), "")
 
 
 def _is_share(problem: Problem | None, text: str) -> bool:

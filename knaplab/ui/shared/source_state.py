@@ -19,22 +19,39 @@ _UPLOADED = "file:"  # The prefix of a source that is a shared upload.
 
 
 class _Budget(NamedTuple):
-    """A source's budget, its default, and the reading of the file that it was meant for."""
+    """A source's budget, its default, and the reading of the file that it was meant for.
+
+    ``number`` is what the user typed, if ``text`` is that with the unit of the file's sizes added.
+    """
 
     text: str
     initial: str
     parsed: ParsedFile | None
+    number: str = ""
 
-    def text_for(self, initial: str, new: ParsedFile | None) -> str:
-        old = self.parsed
-        if self.text == self.initial:
-            return initial
-        if old is None or new is None:
-            return self.text
-        was_bare = old.layout and old.layout.has_bare_sizes and not old.file.units
-        is_bare = new.layout and new.layout.has_bare_sizes
-        unit = new.file.units.get("memory", "") if was_bare and is_bare else ""
-        return fields.same_budget(self.text, old.problem, new.problem, unit)
+    def recalled(self, initial: str, new: ParsedFile | None) -> "_Budget":
+        """The same budget, for a new reading."""
+        old, text, number = self.parsed, self.text, self.number
+        if text == self.initial:
+            text = initial
+        elif old and new and not number:
+            text = fields.same_budget(text, old.problem, new.problem, _gained_unit(old, new))
+            number = self.text.strip() if text.startswith(f"{self.text.strip()} ") else ""
+        elif number and new and new.layout and new.layout.has_bare_sizes:
+            text = fields.size_in(number, new.file.units.get("memory", ""), new.problem)
+        return _Budget(text, initial, new, "" if text == number else number)
+
+
+def _gained_unit(old: ParsedFile, new: ParsedFile) -> str:
+    """The unit that bare sizes have just been given, in the menu or in a corrected file."""
+    if not (old.layout and new.layout and old.layout.has_bare_sizes) or old.file.units:
+        return ""
+    if new.layout.has_bare_sizes:
+        return new.file.units.get("memory", "")
+    if old.problem is None or new.problem is None:
+        return ""
+    before, after = (each.memory.sum(dtype=float) for each in (old.problem, new.problem))
+    return fields.unit_between(before, after)
 
 
 class SourceState(PanelState):
@@ -149,11 +166,13 @@ class SourceState(PanelState):
         if self.refused:
             group, initial = _UPLOADED + self.refused.file.label, "30%"
         now = group, self.parsed.file if self.parsed else None
+        last = self._budgets.get(group, _Budget(initial, initial, None))
         if now != self._budget_of and not is_given:
-            last = self._budgets.get(group)
-            self.set_quietly(budget_text=last.text_for(initial, self.parsed) if last else initial)
+            last = last.recalled(initial, self.parsed)
+            self.set_quietly(budget_text=last.text)
         self._budget_of = now
-        self._budgets[group] = _Budget(self.budget_text, initial, self.parsed)
+        number = last.number if self.budget_text == last.text else ""
+        self._budgets[group] = _Budget(self.budget_text, initial, self.parsed, number)
 
     def prepare(self, problem: Problem) -> None:
         """Do a new problem's slow set-up, or raise `ValueError` if the tab cannot use it."""

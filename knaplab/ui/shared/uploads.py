@@ -32,7 +32,9 @@ def read_upload(
         parsed = ParsedFile(replace(file, instance=instance), names, layout)
         if not is_linked:
             parsed = _without_lost_columns(parsed)
-        choices = Choices(parsed.file.columns, parsed.file.units, "menus") if layout else Choices()
+        # Beside a heading's own unit the menu is disabled, so its last choice needs no note.
+        units = {} if parsed.layout and parsed.layout.memory_unit else parsed.file.units
+        choices = Choices(parsed.file.columns, units, "menus") if layout else Choices()
         problem = parse(file.data, file.name, choices, instance, default_budget=0)
         prepare(problem)
     except (ValueError, MemoryError) as error:
