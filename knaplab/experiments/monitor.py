@@ -33,6 +33,8 @@ _WARM_UP_SLACK_BYTES = 64 * 2**20
 _SILENT_SECONDS = 10  # Loading a large library holds the GIL for a while, and so stops the ticks.
 _FIRST_LINES, _LAST_LINES, _LINE_BYTES, _MOST_FRAMES = 30, 10, 500, 20
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+# Only what is not ASCII is escaped, so a Windows folder such as \x64 is no escape.
+_DUMPED_ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u[0-9a-f]{4}|U00(?:0[1-9a-f]|10)[0-9a-f]{4})")
 
 
 class Worker:
@@ -242,10 +244,12 @@ class StackFile:
 
     def frames(self) -> tuple[StackFrame, ...]:
         """The main thread's stack, outermost first, or nothing until it is all there."""
-        main = Path(self.path).read_text(errors="replace").rpartition("most recent call first")[2]
+        # The main thread comes last. From Python 3.14, a crash adds a C stack after it.
+        threads = Path(self.path).read_text(errors="replace").partition("'s C stack trace")[0]
+        main = threads.rpartition("most recent call first")[2]
         if f" in {child.serve.__name__}\n" not in main and "\n  ...\n" not in main:
             return ()
-        found = _DUMPED_FRAME.findall(main)
+        found = _DUMPED_FRAME.findall(_DUMPED_ESCAPE.sub(lambda m: chr(int(m[1][1:], 16)), main))
         return tuple((file, int(line), name) for file, line, name in reversed(found))
 
 

@@ -19,7 +19,7 @@ import time
 import uuid
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,7 +33,7 @@ Send = Callable[[object], None]
 Handler = Callable[[Any, Send], object]
 Watcher = Callable[[Any, int], object]
 
-ON_LINUX = sys.platform == "linux"
+ON_LINUX, ON_WINDOWS = sys.platform == "linux", sys.platform == "win32"
 CAN_FORK = ON_LINUX  # The system libraries of macOS do not survive a fork.
 PIPE_LOST = 86  # The exit status of a child that can no longer answer.
 START_SECONDS = 300  # For a child to load, and to compile on a first run.
@@ -72,12 +72,6 @@ class ChildLimits:
     cancel: threading.Event | None = None
 
 
-class _Hello(NamedTuple):
-    """A child's first message. In a Windows virtual environment, `Popen` knows only a launcher."""
-
-    pid: int
-
-
 class _Returned(NamedTuple):
     value: Any
 
@@ -112,12 +106,12 @@ class Child:
         family = ProcessFamily(f"KNAPLAB_CHILD_{uuid.uuid4().hex.upper()}")
         self.sockets = list(socket.socketpair()) if forks and CAN_FORK else []
         with _ctrl_c_blocked():
-            process = subprocess.Popen(
-                _command(serve, handler),
+            process = _python(
+                (serve, handler),
+                environment | {family.mark: "1"},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE if keep_output else None,
-                env=environment | {family.mark: "1"},
                 pass_fds=[end.fileno() for end in self.sockets[1:]],
             )
         self._adopt(process, family)
@@ -146,9 +140,8 @@ class Child:
         """The memory of the processes that it started, without pages that they share with it."""
         total = 0
         for member in self.family.members():
-            if member.pid != self.pid:  # Behind a launcher, it is itself a member.
-                with suppress(psutil.Error):
-                    total += member.memory_full_info().uss
+            with suppress(psutil.Error):
+                total += member.memory_full_info().uss
         return total
 
     def send(self, job: object) -> None:
@@ -173,9 +166,7 @@ class Child:
                 message = self._messages.get(timeout=_POLL_SECONDS)
             if isinstance(message, _Returned):
                 return message.value
-            if isinstance(message, _Hello):
-                self.pid, message = message.pid, None
-            elif isinstance(message, ChildFailed):
+            if isinstance(message, ChildFailed):
                 failure, message = message, None
             watch(message, size := resident_bytes(self.pid) + self.family_bytes())
             # Cancelling comes first, as on Windows Ctrl-C can also kill a child that is starting.
@@ -243,12 +234,20 @@ class _ForkedProcess:
 Process = subprocess.Popen[bytes] | _ForkedProcess
 
 
-def _command(function: Callable[..., object], *arguments: Callable[..., object]) -> list[str]:
-    """The command line that calls a top-level function on other top-level functions."""
-    imports = [f"from {each.__module__} import {each.__name__}" for each in (function, *arguments)]
-    call = f"{function.__name__}({', '.join(each.__name__ for each in arguments)})"
+def _python(
+    functions: Sequence[Callable[..., object]], environment: dict[str, str], **options: Any
+) -> subprocess.Popen[bytes]:
+    """A new Python process that calls the first of these top-level functions on the others."""
+    imports = [f"from {each.__module__} import {each.__name__}" for each in functions]
+    first, *others = (each.__name__ for each in functions)
+    code = "; ".join([*imports, f"{first}({', '.join(others)})"])
+    python = sys.executable
+    if ON_WINDOWS and (real := getattr(sys, "_base_executable", python)) != python:
+        # A virtual environment's python.exe only starts the real one, so the wrong process would
+        # be measured, paused and waited for. This is how multiprocessing gets around it.
+        python, environment = real, environment | {"__PYVENV_LAUNCHER__": python}
     # -P: a file in the user's folder must not shadow a module.
-    return [sys.executable, "-P", "-c", "; ".join([*imports, call])]
+    return subprocess.Popen([python, "-P", "-c", code], env=environment, **options)
 
 
 @contextmanager
@@ -296,7 +295,6 @@ def serve(handler: Handler) -> None:
     # On Windows, a library that loads while a thread is reading descriptor 0 deadlocks.
     requests = os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    send(_Hello(os.getpid()))
     _start(listen)
     while True:
         try:
@@ -388,16 +386,16 @@ def in_background(work: Callable[[], object]) -> Iterator[None]:
     A server fills numba's cache this way while it waits for its first user.
     """
     quiet = subprocess.DEVNULL
-    process = psutil.Popen(_command(work), stdin=quiet, stdout=quiet, stderr=quiet)
+    process = _python([work], dict(os.environ), stdin=quiet, stdout=quiet, stderr=quiet)
     with suppress(psutil.Error):
-        process.nice(getattr(psutil, "IDLE_PRIORITY_CLASS", 19))
-        os.environ[_BACKGROUND] = f"{process.pid} {process.create_time()}"
+        handle = psutil.Process(process.pid)
+        os.environ[_BACKGROUND] = f"{handle.pid} {handle.create_time()}"
+        handle.nice(getattr(psutil, "IDLE_PRIORITY_CLASS", 19))
     try:
         yield
     finally:
         os.environ.pop(_BACKGROUND, None)
-        with suppress(psutil.Error):
-            process.kill()
+        process.kill()
         process.wait()
 
 
