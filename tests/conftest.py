@@ -1,8 +1,11 @@
 import os
+import re
 import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.support import needs_compiler
 
 SETTINGS = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("seeded", derandomize=True, max_examples=150, **SETTINGS)
@@ -38,6 +41,13 @@ def _fail_skips_in_ci(report):
 
 
 def pytest_collection_modifyitems(items):
-    """A notebook's cell says on standard error when it is the first to compile a solver."""
+    """A notebook's cell says on standard error when it is the first to compile a solver.
+
+    A notebook that uses PyTorch's compiler is skipped without it.
+    """
     for notebook in {item.parent for item in items if item.path.suffix == ".ipynb"}:
         notebook.skip_compare += ("stderr",)
+        if "import knaplab.pytorch" in (text := notebook.path.read_text("utf-8")) and re.search(
+            r"kt\.(capture|compile)", text
+        ):
+            notebook.add_marker(needs_compiler)

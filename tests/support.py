@@ -6,8 +6,14 @@ from fractions import Fraction
 
 import numpy as np
 import psutil
+import pytest
 
 from knaplab import Problem
+from knaplab.errors import TORCH_TO_COMPILE, shortfall
+
+needs_compiler = pytest.mark.skipif(
+    bool(shortfall(TORCH_TO_COMPILE)), reason=f"capture and compile need {TORCH_TO_COMPILE}"
+)
 
 
 def exact(numbers):

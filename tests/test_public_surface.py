@@ -40,7 +40,14 @@ def by_position(parameters):
 def test_a_documented_name_exists_and_takes_the_same_calls(line):
     name, is_called, arguments = line.partition("(")
     if name.startswith("knaplab.pytorch."):
-        pytest.importorskip("torch")
+        is_compilers = name.split(".")[2].lower() in (
+            "capture",
+            "compile",
+            "compiled",
+            "plan",
+            "solver",
+        )
+        pytest.importorskip("torch", minversion="2.13" if is_compilers else None)
     value = resolved(name)
     if is_called:
         before, now = split(arguments), parameters_of(value)

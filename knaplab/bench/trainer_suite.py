@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-import importlib.util
+import importlib
 import io
 import itertools
 import tempfile
@@ -31,9 +31,6 @@ _CPU = torch.device("cpu")
 
 def trainer(report: Report) -> None:
     """Run in float32, as few CPUs have quick bfloat16 kernels. All else is TRL's default."""
-    if not importlib.util.find_spec("trl"):
-        report.skip("the trainer", "pip install trl")
-        return
     rows, ratios = [], {}
     for (divisor, tokens), lora in counting(itertools.product(_SIZES, (False, True)), "trainer"):
         label = f"1/{divisor}, {_ROWS} × {tokens}" + ", LoRA" * lora

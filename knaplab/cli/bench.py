@@ -5,6 +5,17 @@ import importlib
 import os
 from typing import Any
 
+from knaplab.errors import (
+    ACCELERATE,
+    BITSANDBYTES,
+    PEFT,
+    TORCH,
+    TORCH_TO_COMPILE,
+    TRANSFORMERS,
+    TRL,
+    require,
+)
+
 # A suite's module, and what it measures.
 _SUITES = {
     "startup": ("solver_suites", "import, compilation and cache load"),
@@ -32,6 +43,12 @@ _SUITES = {
     "inductor": ("peak_suite", "the same under inductor: minutes"),
 }
 _BY_DEFAULT = list(_SUITES)[:8]
+_NEEDS = {
+    "checkpoint_suites": (TORCH, TRANSFORMERS, PEFT),
+    "trainer_suite": (TORCH, TRANSFORMERS, PEFT, ACCELERATE, TRL),
+    "fit_suite": (TORCH, TRANSFORMERS, PEFT, BITSANDBYTES),
+    "peak_suite": (TORCH_TO_COMPILE, TRANSFORMERS),
+}
 
 
 def register(commands: Any) -> None:
@@ -50,6 +67,8 @@ def _run(options: argparse.Namespace) -> int:
     for name in options.suites:
         if name not in _SUITES:
             raise ValueError(f"There is no suite {name!r}: choose from {', '.join(_SUITES)}.")
+    needed = (each for name in options.suites for each in _NEEDS.get(_SUITES[name][0], ()))
+    require(f"bench {' '.join(options.suites)}", *needed)
     os.environ["OMP_NUM_THREADS"] = "1"  # One thread each, set before torch loads.
     from knaplab.bench import Report
     from knaplab.experiments.run import environment

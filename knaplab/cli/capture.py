@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from knaplab.errors import TORCH, TORCH_TO_COMPILE, TRANSFORMERS, require
 from knaplab.formats import write
 from knaplab.formats.files import check_output
 
@@ -56,9 +57,14 @@ def run(options: argparse.Namespace) -> int:
     def progress(stage: str) -> None:
         print(f"[{time.monotonic() - started:5.1f} s] {stage}", file=sys.stderr, flush=True)
 
+    needed = (
+        [TORCH]
+        if options.list
+        else [TORCH_TO_COMPILE, *[TRANSFORMERS] * (":" not in options.model)]
+    )
+    require("knaplab capture", *needed)
     from knaplab.pytorch import building
     from knaplab.pytorch.building import SMALL_RECIPES
-    from knaplab.pytorch.compiler.capturing import capture_as
 
     if options.measure and not options.step:
         raise ValueError("--measure adds real runs to a step: give --step too.")
@@ -92,6 +98,8 @@ def run(options: argparse.Namespace) -> int:
         progress(f"wrote {output}")
         print(step)
         return 0
+    from knaplab.pytorch.compiler.capturing import capture_as
+
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: progress(f"warning: {message}")
         found = capture_as(model, args, kwargs, backend=backend, title=title, progress=progress)

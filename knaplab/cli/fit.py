@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from knaplab.cli.solve import printable
-from knaplab.errors import InvalidProblem
+from knaplab.errors import BITSANDBYTES, PEFT, TORCH, TRANSFORMERS, InvalidProblem, require
 from knaplab.formats import write
 from knaplab.formats.files import check_output, write_atomically
 from knaplab.units import format_share, format_size
@@ -233,6 +233,7 @@ def _flags(changes: dict[str, Any]) -> str:
 
 
 def _regenerate(names: list[str]) -> int:
+    require("--regenerate", TORCH, TRANSFORMERS, PEFT, BITSANDBYTES)
     from knaplab.peak.catalogue import MODELS
     from knaplab.peak.fit import model_names
     from knaplab.peak.fit.families import FAMILIES

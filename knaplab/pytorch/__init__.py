@@ -3,16 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from knaplab.errors import INSTALL_TORCH
+from knaplab import errors
 
-try:
-    import torch  # noqa: F401
-except ModuleNotFoundError as error:
-    if error.name != "torch":
-        raise
-    raise ImportError(f"This needs PyTorch: {INSTALL_TORCH}") from None
+errors.require("knaplab.pytorch", errors.TORCH)
 
-from knaplab.pytorch import private
+from knaplab.pytorch import private  # noqa: E402
 
 if TYPE_CHECKING:
     from knaplab.peak.checkpoints.plan import CheckpointPlan
@@ -68,10 +63,12 @@ def __getattr__(name: str) -> Any:
         return getattr(importlib.import_module(_IN_EAGER_MODE[name]), name)
     if name not in _IN_THE_COMPILER:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    errors.require(f"kt.{name}", errors.TORCH_TO_COMPILE)
     private.warn_if_untested()
     with private.needed_for(f"kt.{name}"):
         return getattr(importlib.import_module(_IN_THE_COMPILER[name]), name)
 
 
 def __dir__() -> list[str]:
-    return __all__
+    """The names that this PyTorch can serve, as `help` and completion look each one up."""
+    return list(_IN_EAGER_MODE) if errors.shortfall(errors.TORCH_TO_COMPILE) else __all__

@@ -3,7 +3,6 @@
 `knaplab fit` traces these, usually on the meta device, and `knaplab capture` offers `RECIPES`.
 """
 
-import importlib.util
 import inspect
 import re
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from knaplab.errors import INSTALL_TORCH, InvalidProblem
+from knaplab.errors import TRANSFORMERS, InvalidProblem, require
 from knaplab.peak.catalogue import MODELS, KnownModel
 from knaplab.peak.fit.configuration import Quantization
 from knaplab.peak.fit.question import ALL_LINEAR, PRECISIONS
@@ -283,8 +282,7 @@ class Recipe:
 
         A small model is seeded and on the CPU. Any other is on the meta device.
         """
-        if not importlib.util.find_spec("transformers"):
-            raise ImportError(f"The recipes need transformers: {INSTALL_TORCH}")
+        require("A recipe", TRANSFORMERS)
         config = config_of(self.entry.config)
         if hasattr(config, "use_cache"):
             config.use_cache = False

@@ -3,14 +3,13 @@
 A user's function is described by a row of the same kind, from `solver_info`.
 """
 
-import importlib.util
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from knaplab.errors import INSTALL_TORCH, InvalidProblem
+from knaplab.errors import TORCH, InvalidProblem, require, shortfall
 from knaplab.solvers.support import needs
 from knaplab.solvers.support.needs import TableShape
 
@@ -153,7 +152,7 @@ _FORMS = "a function of (problem), or of (memory, runtime, max_memory)"
 
 @cache
 def has_torch() -> bool:
-    return importlib.util.find_spec("torch") is not None
+    return not shortfall(TORCH)
 
 
 def available_solvers() -> tuple[str, ...]:
@@ -167,7 +166,7 @@ def solver_info(solver: object) -> SolverInfo:
         return solver
     if isinstance(solver, str) and solver in TABLE:
         if TABLE[solver].function and not has_torch():
-            raise ImportError(f"{solver} needs PyTorch: {INSTALL_TORCH}")
+            require(solver, TORCH)
         return TABLE[solver]
     if not callable(solver):
         raise InvalidProblem(

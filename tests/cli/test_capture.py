@@ -28,7 +28,7 @@ def cheap():
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    pytest.importorskip("torch")
+    pytest.importorskip("torch", minversion="2.13")
     (tmp_path / "my_factories.py").write_text(FACTORIES)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))

@@ -14,6 +14,7 @@ import knaplab.pytorch as kt
 from knaplab.pytorch import costs, measuring
 from knaplab.pytorch.private.shape_only import TensorLayout
 from tests.pytorch.training import assert_trains_alike, perceptron
+from tests.support import needs_compiler
 
 aten = torch.ops.aten
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -38,6 +39,7 @@ print(kt.compile)
     ],
 )
 @pytest.mark.slow
+@needs_compiler
 def test_a_newer_release_gets_a_try_and_a_lost_hook_costs_only_its_feature(change, last_words):
     run = subprocess.run(
         [sys.executable, "-c", CHANGED.format(change)], capture_output=True, text=True
@@ -66,6 +68,7 @@ class Attention(nn.Module):
     ],
     ids=["flash", "efficient", "cudnn"],
 )
+@needs_compiler
 def test_each_of_cudas_attention_operators_is_a_costly_item(attend):
     with torch.device("meta"):
         model = nn.Sequential(Attention(attend), Attention(attend))
@@ -138,6 +141,7 @@ def test_measure_peak_on_a_gpu():
 
 
 @needs_cuda
+@needs_compiler
 @pytest.mark.parametrize("limit", [{"budget": 0.3}, {"peak": "4 MB"}])
 def test_compile_on_a_gpu(limit):
     model, x = (each.cuda() for each in perceptron())

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import needs_compiler
+
 pytest.importorskip("torch")
 
 ROOT = Path(__file__).parents[2]
@@ -17,6 +19,7 @@ def names_after_the_snippet(page):
     return names
 
 
+@needs_compiler
 def test_the_compiled_snippet_trains_within_its_budget():
     names = names_after_the_snippet("docs/pytorch.md")
     (plan,) = names["step"].plans

@@ -5,7 +5,6 @@ This is the one module of `knaplab.peak` that imports `knaplab.pytorch`, and onl
 """
 
 import difflib
-import importlib.util
 import logging
 import re
 import time
@@ -16,7 +15,15 @@ from pathlib import Path
 from threading import Event
 from typing import Any
 
-from knaplab.errors import INSTALL_TORCH, InvalidProblem, OutOfMemory
+from knaplab.errors import (
+    BITSANDBYTES,
+    PEFT,
+    TORCH,
+    TRANSFORMERS,
+    InvalidProblem,
+    OutOfMemory,
+    require,
+)
 from knaplab.peak.catalogue import MODELS
 from knaplab.peak.fit.configuration import MOST_BYTES
 from knaplab.peak.fit.models import Model, bundled_model, configured, model_names
@@ -49,13 +56,11 @@ def traced_model(
         return model
     if model.architecture:
         model.check(replace(question, tokens=min(question.tokens, model.most_tokens or 2**20)))
-    needed = ["torch", "transformers", *["peft"] * (question.lora > 0)]
-    needed += ["bitsandbytes"] * (model.quantization(question) is not None)
-    if missing := [name for name in needed if not importlib.util.find_spec(name)]:
-        raise ImportError(
-            f"No bundled template covers {model.title} with these settings, and tracing it needs "
-            f"{' and '.join(missing)}: {INSTALL_TORCH}"
-        )
+    needed = [TORCH, TRANSFORMERS, *[PEFT] * (question.lora > 0)]
+    needed += [BITSANDBYTES] * (model.quantization(question) is not None)
+    require(
+        f"No bundled template covers {model.title} with these settings, and tracing it", *needed
+    )
     job = replace(model, traced={}), question
     reply: Model = _in_child(_trace, job, cancel, lambda done, _: done is None or progress(done))
     known = model.traced if reply.only_tokens == model.only_tokens else {}

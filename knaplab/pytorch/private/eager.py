@@ -84,12 +84,7 @@ def sharding_of(modules: list[nn.Module], blocks: Sequence[str] = ()) -> Shardin
 
     Weights outside ``blocks`` always count as gathered, since accelerate keeps a head's so.
     """
-    groups = [
-        (group, module)
-        for module in modules
-        if hasattr(type(module), "_get_fsdp_state")
-        for group in cast(Any, module)._get_fsdp_state()._fsdp_param_groups
-    ]
+    groups = [(group, module) for module in modules for group in _parameter_groups(module)]
     dtypes = (group.mp_policy.param_dtype for group, _ in groups)
     gathered = [module for group, module in groups if not _reshards(group)]
     gathered = [module for module in gathered if module is not modules[0]]
@@ -101,6 +96,16 @@ def sharding_of(modules: list[nn.Module], blocks: Sequence[str] = ()) -> Shardin
         any(not in_blocks.isdisjoint(module.modules()) for module in gathered),
         next(filter(None, dtypes), None),
     )
+
+
+def _parameter_groups(module: nn.Module) -> list[Any]:
+    """The sets of weights that FSDP2 gathers for a module. PyTorch 2.11 has at most one."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return []
+    state = cast(Any, module)._get_fsdp_state()
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
 
 
 def _reshards(group: Any) -> bool:

@@ -145,7 +145,7 @@ def why_unknown(trainer: Any) -> str:
         return "the data is streamed"
     if not len(dataset):
         raise InvalidProblem("The trainer's train_dataset has no rows.")
-    is_even = getattr(trainer.args, "train_sampling_strategy", "") != "batch_rebalance"
+    is_even = trainer.args.train_sampling_strategy != "batch_rebalance"
     has_size = is_even and _batch_size(trainer, trainer.get_train_dataloader())
     return "" if has_size else "the batches differ in size"
 

@@ -1,11 +1,11 @@
 """What a trainer's arguments say about its device, and what `train` will do to its model."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
-from knaplab.errors import InvalidProblem
+from knaplab.errors import ACCELERATE, TRANSFORMERS, InvalidProblem, require
 from knaplab.pytorch import gpu, stand_ins
 from knaplab.pytorch.huggingface import quantisation_bytes
 from knaplab.pytorch.trainers.trainer_step import isolated
@@ -15,6 +15,7 @@ _MOST_MODELS = 100  # A longer list is a data set.
 
 
 def check_supported(trainer: Any) -> None:
+    require("Planning a trainer", TRANSFORMERS, ACCELERATE)
     args, accelerator = trainer.args, trainer.accelerator
     sizes = (getattr(accelerator.parallelism_config, f"{kind}_size", 1) for kind in _SPLITS)
     is_fsdp1 = trainer.is_fsdp_enabled and not accelerator.is_fsdp2
@@ -51,10 +52,8 @@ def prepare_as_train_does(trainer: Any, model: nn.Module) -> None:
     from transformers.integrations.neftune import activate_neftune
 
     model.train()
-    for prefix in ("activation", "gradient"):  # transformers 5.23 renamed it.
-        if getattr(trainer.args, f"{prefix}_checkpointing", False):
-            getattr(model, f"{prefix}_checkpointing_enable")()  # Embeddings then need a gradient.
-            break
+    if trainer.args.activation_checkpointing:
+        cast(Any, model).activation_checkpointing_enable()  # Embeddings then need a gradient.
     if trainer.neftune_noise_alpha is not None:
         activate_neftune(model, trainer.neftune_noise_alpha)
     if trainer.accelerator.native_amp and not hasattr(model, "_original_forward"):

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-torch = pytest.importorskip("torch")
+torch = pytest.importorskip("torch", minversion="2.13")
 
 from torch import nn
 from torch._functorch import config, partitioners

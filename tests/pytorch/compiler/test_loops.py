@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 
-pytest.importorskip("torch")
+pytest.importorskip("torch", minversion="2.13")
 
 import torch
 import torch.distributed as dist

@@ -5,7 +5,7 @@ import gc
 
 import pytest
 
-torch = pytest.importorskip("torch")
+torch = pytest.importorskip("torch", minversion="2.13")
 
 import knaplab.pytorch as kt
 from knaplab import InvalidProblem

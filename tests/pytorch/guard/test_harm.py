@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import needs_compiler
+
 pytest.importorskip("torch")
 
 import torch
@@ -138,7 +140,7 @@ def test_a_trace_on_data_undoes_what_the_model_writes():
     assert (model.seen, outside) == ({"ids": []}, 0)
 
 
-@pytest.mark.parametrize("way", ["checkpoint", "capture"])
+@pytest.mark.parametrize("way", ["checkpoint", pytest.param("capture", marks=needs_compiler)])
 def test_a_kernel_that_reads_addresses_gets_only_real_tensors(way):
     addresses = []
 

@@ -285,8 +285,7 @@ def test_every_process_makes_the_same_plan():
 
 def test_hugging_faces_own_checkpointing_is_replaced():
     model, batch = small("Llama")
-    enable = getattr(model, "activation_checkpointing_enable", None)
-    (enable or model.gradient_checkpointing_enable)()
+    model.activation_checkpointing_enable()
     with pytest.warns(UserWarning, match="this plan replaces it"):
         plan = kt.checkpoint(model, batch, peak="1 GB")
     assert peak(model, batch) == pytest.approx(plan.peak_without_checkpoints, rel=0.02)
