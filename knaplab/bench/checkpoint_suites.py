@@ -25,7 +25,7 @@ from knaplab.pytorch.comparison import MeasuredPlan, measured, under
 from knaplab.pytorch.guard.request import Options, Request
 from knaplab.pytorch.measuring import measure_peak, seconds_of
 from knaplab.pytorch.runtime.patch import skip_caches
-from knaplab.pytorch.runtime.recompute import VERIFY_EVERY
+from knaplab.pytorch.runtime.verifier import VERIFY_EVERY
 from knaplab.pytorch.small_models import ARCHITECTURES, SCALED, build, build_scaled
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trace.tracing import patched

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from knaplab.pytorch.compiler.solver import Plan, Solver
     from knaplab.pytorch.guard.applying import apply
     from knaplab.pytorch.measuring import measure_peak
-    from knaplab.pytorch.runtime.recompute import RecomputeError
+    from knaplab.pytorch.runtime.verifier import RecomputeError
     from knaplab.pytorch.trainers.planning import PendingPlan
 
 __all__ = [
@@ -41,7 +41,7 @@ __all__ = [
 _IN_EAGER_MODE = {
     "CheckpointPlan": "knaplab.peak.checkpoints.plan",
     "PendingPlan": "knaplab.pytorch.trainers.planning",
-    "RecomputeError": "knaplab.pytorch.runtime.recompute",
+    "RecomputeError": "knaplab.pytorch.runtime.verifier",
     "apply": "knaplab.pytorch.guard.applying",
     "checkpoint": "knaplab.pytorch.checkpointing",
     "compare": "knaplab.pytorch.comparison",

@@ -12,7 +12,7 @@ from knaplab.problem import whole_number
 from knaplab.pytorch.guard import applying
 from knaplab.pytorch.guard.request import Options, Request
 from knaplab.pytorch.huggingface import REPLACED, is_trainer, own_checkpointing
-from knaplab.pytorch.runtime.recompute import VERIFY_EVERY
+from knaplab.pytorch.runtime.verifier import VERIFY_EVERY
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trace.blocks import Blocks
 from knaplab.pytorch.trainers.planning import checkpoint_trainer

@@ -20,7 +20,7 @@ from knaplab.pytorch.guard.replanning import Replanner
 from knaplab.pytorch.guard.request import Request
 from knaplab.pytorch.huggingface import REPLACED, attentions_serving, is_trainer, own_checkpointing
 from knaplab.pytorch.private.eager import uncompiled
-from knaplab.pytorch.runtime.recompute import VERIFY_EVERY
+from knaplab.pytorch.runtime.verifier import VERIFY_EVERY
 from knaplab.pytorch.trace.signing import digest_of, parameters_in, weight_settings
 
 _ATTRIBUTE = "_knaplab_checkpoints"

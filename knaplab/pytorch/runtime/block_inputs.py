@@ -56,9 +56,8 @@ class BlockInputs:
         # A copy, as a list that grows later would keep its new tensors alive.
         self._arguments = mapped(lambda leaf: kept.get(id(leaf), leaf), (args, kwargs))
         state.tensors, self._unchanged = {}, reparametrized(block)
-        # A write through .data leaves the version counter alone, so compare buffers' sums.
-        watched = {id(each) for each in block.buffers() if _has_sum(each)}
-        self._sums = {id(t): t.detach().sum() for _, t, _ in self._shared if id(t) in watched}
+        owned = set(map(id, block.buffers()))
+        self.shared_buffers = {name: t for name, t, _ in self._shared if id(t) in owned}
 
     def end_forward(self) -> None:
         self._copies += [t for _, t, version in self._shared if self._is_changed(t, version)]
@@ -71,11 +70,16 @@ class BlockInputs:
         return [name for name, tensor, version in self._shared if self._is_changed(tensor, version)]
 
     def _is_changed(self, tensor: Tensor, version: int) -> bool:
-        if id(tensor) in self._unchanged:
-            return False
-        if tensor._version != version or (total := self._sums.get(id(tensor))) is None:
-            return bool(tensor._version != version)
-        return not torch.allclose(tensor.detach().sum(), total, rtol=0, atol=0, equal_nan=True)
+        return tensor._version != version and id(tensor) not in self._unchanged
+
+    def names(self) -> dict[int, str]:
+        """By identity, the names of `tensors`."""
+        return {id(tensor): name for name, tensor, _ in self._shared}
+
+    def dtypes(self) -> set[torch.dtype]:
+        """The dtypes that the block may compute in."""
+        autocasts = {dtype for _, dtype, is_enabled in self._autocasts if is_enabled}
+        return autocasts | {tensor.dtype for tensor in self.tensors()}
 
     def tensors(self) -> list[Tensor]:
         """The tensors that are shared with the model, not copied."""
@@ -133,11 +137,6 @@ def no_autocast_cache() -> Iterator[None]:
         yield
     finally:
         torch.set_autocast_cache_enabled(was_enabled)
-
-
-def _has_sum(tensor: Tensor) -> bool:
-    is_dense = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_meta
-    return is_dense and tensor.is_floating_point() and tensor.element_size() > 1
 
 
 def _like(tensor: Tensor, data: Tensor) -> Tensor:

@@ -1,14 +1,14 @@
 """The formula that turns a hidden row into logits, and the loss computed in chunks of rows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from knaplab.pytorch.runtime.pieces import Aliases, Pieces, RowFunction, RowwiseCall, widened
-from knaplab.pytorch.runtime.recompute import Schedule
+from knaplab.pytorch.runtime.sketches import Sketches
 from knaplab.pytorch.runtime.snapshot import mapped
 
 _READ_EARLIER = "Read them, or keep logits.detach(), before {}. Or plan with chunks=False."
@@ -26,16 +26,18 @@ class HeadCall:
         Called with the operation and the bytes, before logits are computed in full.
     kept
         The bytes of logits that were computed with gradients on, which a graph may still hold.
+    unread
+        The first row's logits at the head's call and at the loss, for the backward pass to compare.
     """
 
     part: RowwiseCall
     first_row: Tensor
     size: int
-    schedule: Schedule
     on_read: Callable[[str, int], object]
     is_used: bool = False
     has_loss: bool = False
     kept: int = 0
+    unread: list[tuple[Sketches, Sketches]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -113,12 +115,16 @@ class Formula:
             )
         is_changed = bool(call.part.inputs.changed())
         # Some optimizers leave version counters alone. Tensor subclasses may have no values.
-        if not (is_changed or (is_first and is_loss)) and type(self.sample) is Tensor:
-            again = self.pieces().values(call.first_row)
-            is_changed = not torch.allclose(again, self.sample, rtol=0, atol=0, equal_nan=True)
+        if not is_changed and type(self.sample) is Tensor:
+            if not (is_first and is_loss):
+                again = self.pieces().values(call.first_row)
+                is_changed = not torch.allclose(again, self.sample, rtol=0, atol=0, equal_nan=True)
+            elif call.part.is_verified:  # Every step comes here, so it must not wait for a GPU.
+                again = self.pieces().values(call.first_row)
+                call.unread.append((Sketches.of([self.sample]), Sketches.of([again])))
         if is_changed:
             raise RuntimeError(
-                f"These logits were never computed, and the weights of {call.part.path!r} have "
+                f"These logits were never computed, and the weights of {call.part.verifier.path!r} have "
                 "changed since the forward pass. " + _READ_EARLIER.format("the optimizer's step")
             )
 
@@ -147,7 +153,7 @@ def chunked_loss(
     each_row = options | {"reduction": "none"}
     pieces = formula.pieces(lambda chunk, span, _: loss(chunk, labels[span], **each_row))
     if reduction == "none":
-        return pieces(hidden, formula.call.schedule, logits)
+        return pieces(hidden, logits)
     counts = labels != options["ignore_index"]
     wide = widened(formula.sample)
     if reduction == "sum":  # A mean's divisor belongs to the whole batch, not to a chunk.
@@ -156,7 +162,7 @@ def chunked_loss(
         divisor = (counts if weight is None else weight[labels * counts] * counts).sum(dtype=wide)
     # In float16, gradients underflow unless they wait for the GradScaler's factor.
     if formula.has_float16 or not (torch.is_grad_enabled() and logits.requires_grad):
-        losses = pieces(hidden, formula.call.schedule, logits)
+        losses = pieces(hidden, logits)
         return (losses.sum(dtype=wide) / divisor).to(losses.dtype)
     total: Tensor = _WithGradients.apply(
         pieces, divisor, counts.any(), logits, hidden, *pieces.weights

@@ -16,14 +16,15 @@ from knaplab.pytorch.runtime.chunked_loss import Formula, HeadCall, chunked_loss
 from knaplab.pytorch.runtime.patch import ModelLock
 from knaplab.pytorch.runtime.pieces import (
     DRAWS,
+    Pieces,
     RowwiseCall,
     as_trained,
     obstacle_in,
     row_by_row,
     runs_unsplit,
 )
-from knaplab.pytorch.runtime.recompute import Schedule
 from knaplab.pytorch.runtime.snapshot import mapped
+from knaplab.pytorch.runtime.verifier import Verifier
 
 _NEEDS_NO_VALUES = frozenset(
     {"shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "device", "layout", "nbytes"}
@@ -39,6 +40,7 @@ class Logits(Tensor):
     """Logits that are not computed yet. ``axis`` is the classes' dimension, from the end."""
 
     formula: Formula
+    pieces: Pieces
     hidden: Tensor
     axis: int
     _hidden_version: int
@@ -56,7 +58,7 @@ class Logits(Tensor):
             cls, shape, dtype=formula.sample.dtype, device=hidden.device
         )
         made.formula, made.hidden, made.axis = formula, hidden, axis
-        made._hidden_version, made._computed = hidden._version, {}
+        made.pieces, made._hidden_version, made._computed = formula.pieces(), hidden._version, {}
         return made
 
     @classmethod
@@ -117,7 +119,7 @@ class Logits(Tensor):
         if self._stored is None:
             self.formula.check(is_loss=False)
             self.formula.call.on_read(operation, self.formula.call.kept + self.nbytes)
-            self._stored = self.formula.pieces().values(self.hidden).movedim(-1, self.axis)
+            self._stored = self.pieces.values(self.hidden).movedim(-1, self.axis)
             counter = self._stored.detach()
             counter.data = counter.new_empty(0)
             self._computed[id(counter)] = counter, counter._version
@@ -146,16 +148,19 @@ class _Link(torch.autograd.Function):
     def forward(ctx: Any, formula: Formula, axis: int, _: Any, hidden: Tensor, *__: Any) -> Logits:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(hidden)
-        ctx.formula, ctx.axis = formula, axis
-        return Logits(formula, hidden, axis)
+        logits = Logits(formula, hidden, axis)
+        ctx.call, ctx.pieces, ctx.axis = formula.call, logits.pieces, axis
+        return logits
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
+        while ctx.call.unread:
+            ctx.pieces.part.verifier.compare(*ctx.call.unread.pop())
         if gradient is None:
             return (None,) * len(ctx.needs_input_grad)
         (hidden,) = ctx.saved_tensors
         rows = row_by_row(gradient.movedim(ctx.axis, -1), hidden)
-        return None, None, None, *ctx.formula.pieces().gradients(hidden, lambda at, _: rows[at])
+        return None, None, None, *ctx.pieces.gradients(hidden, lambda at, _: rows[at])
 
 
 class _Whole(torch.autograd.Function):
@@ -270,7 +275,7 @@ def _over_classes(logits: Logits, func: Any, args: Any, kwargs: Any) -> Any:
     is_loss = func.__name__ != "argmax" and torch.is_grad_enabled()
     logits.formula.check(is_loss=is_loss and not call.is_used)
     call.has_loss |= is_loss
-    return pieces(logits.hidden, call.schedule, logits) if is_loss else pieces.values(logits.hidden)
+    return pieces(logits.hidden, logits) if is_loss else pieces.values(logits.hidden)
 
 
 def _loss(logits: Logits, func: Any, args: Any, options: Any) -> Any:
@@ -332,7 +337,7 @@ class InChunks:
         on_read: Callable[[str, int], object],
     ) -> None:
         self._model, self._path, self._size, self._lock = model, path, size, lock
-        self._schedule, self._warn, self._on_read = Schedule(verify_every), warn, on_read
+        self._verifier, self._warn, self._on_read = Verifier(path, verify_every), warn, on_read
 
     def __call__(self, head: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if runs_unsplit(head):
@@ -350,11 +355,11 @@ class InChunks:
         around = [self._model.get_submodule(".".join(names[:n])) for n in range(len(names) + 1)]
         owners = [module for module in reversed(around) if hasattr(module, "unshard")]
         with self._lock.held_for(threading.current_thread()), torch.no_grad():
-            part = RowwiseCall(self._path, head, forward, hidden, self._lock, owners)
+            part = RowwiseCall(self._verifier, head, forward, hidden, self._lock, owners)
             row = hidden[(0,) * (hidden.ndim - 1)][None].clone()
             sample = part.run_forward(lambda: part(row, slice(0, 1), {}))
         if sample is None:
             return None
-        call = HeadCall(part, row, self._size, self._schedule, self._on_read)
+        call = HeadCall(part, row, self._size, self._on_read)
         dtypes = {each.dtype for each in (sample, hidden, *part.weights)}
         return Formula(call, sample, has_float16=torch.float16 in dtypes)

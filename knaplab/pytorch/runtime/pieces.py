@@ -15,20 +15,14 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from knaplab.pytorch.runtime.block_inputs import BlockInputs, no_autocast_cache
 from knaplab.pytorch.runtime.patch import ModelLock, OwnHook, Patch
-from knaplab.pytorch.runtime.recompute import (
-    Schedule,
-    are_alike,
-    fingerprint,
-    recompute_error,
-    tolerance_of,
-)
+from knaplab.pytorch.runtime.sketches import Sketches
+from knaplab.pytorch.runtime.verifier import Verifier
 
 Aliases = Mapping[int, Tensor]  # By a weight's identity, the tensor to use in its place.
 RowFunction = Callable[[Tensor, slice, Aliases], Tensor]  # Is given some rows, and their position.
 
 DRAWS = "draws random numbers"
 HOOKED = "has a hook inside it, which would see only some of the rows"
-_KEPT_ELEMENTS = 256  # Of the forward pass's result, kept to verify the recomputation.
 
 
 def obstacle_in(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> str:
@@ -61,14 +55,15 @@ class RowwiseCall:
 
     def __init__(
         self,
-        path: str,
+        verifier: Verifier,
         module: nn.Module,
         forward: Callable[[Tensor], Tensor],
         rows: Tensor,
         lock: ModelLock,
         owners: Sequence[Any] = (),
     ) -> None:
-        self.path, self._forward, self._owners = path, forward, owners
+        self.verifier, self._forward, self._owners = verifier, forward, owners
+        self.is_verified = verifier.is_due(always=lock.is_shared)
         self._lock, self._thread = lock, threading.current_thread()
         self._device, self._ones = rows.device, (None,) * (rows.ndim - 2)
         # The empty tensor shows whose autocast to replay, even if the module has no weights.
@@ -89,6 +84,13 @@ class RowwiseCall:
             return result
         generator.set_rng_state(before, *device)
         return None
+
+    def sketches(self, rows: Tensor) -> Sketches:
+        """Empty sketches. A result in float32 may come from narrower numbers, with their noise."""
+        sketches = Sketches()
+        for dtype in (rows.dtype, *self.inputs.dtypes()):
+            sketches.allow_for(dtype, rows.device)
+        return sketches
 
     def is_freed(self) -> bool:
         tensors = self.inputs.tensors() if self._owners else []
@@ -114,26 +116,30 @@ class RowwiseCall:
 
 
 class Pieces:
-    """A function of each row and of some ``weights``, for ``size`` rows at a time."""
+    """A function of each row and of some ``weights``, for ``size`` rows at a time.
+
+    It serves one tensor of rows: each later pass over them is compared with the first.
+    """
 
     def __init__(
         self, part: RowwiseCall, function: RowFunction, weights: Sequence[Tensor], size: int
     ) -> None:
         self.part, self._function, self.weights, self._size = part, function, weights, size
+        self._first: Sketches | None = None
 
-    def __call__(self, rows: Tensor, schedule: Schedule, after: Tensor | None = None) -> Tensor:
+    def __call__(self, rows: Tensor, after: Tensor | None = None) -> Tensor:
         """Compute the values, saving only the rows. The backward pass also visits ``after``."""
         saved = _Saved.apply(rows, *self.weights)
-        values: Tensor = _InPieces.apply(self, schedule, saved, after, rows, *self.weights)
+        values: Tensor = _InPieces.apply(self, saved, after, rows, *self.weights)
         return values
 
     def values(self, rows: Tensor) -> Tensor:
         """Compute the values, with no autograd graph."""
         self.part.gather()
-        with torch.no_grad():
+        with torch.no_grad(), self._verifying(rows) as note:
             matrix = rows.detach().reshape(-1, rows.shape[-1])
             for span in self._spans(matrix):
-                piece = self._function(matrix[span], span, {})
+                piece = note(self._function(matrix[span], span, {}))
                 if span.start == 0:
                     values = piece.new_empty((*rows.shape[:-1], *piece.shape[1:]))
                 values.view(len(matrix), *piece.shape[1:])[span] = piece
@@ -147,24 +153,42 @@ class Pieces:
         self.part.gather()
         if changed := self.part.inputs.changed():
             cause = f"its {changed[0]} was changed in place after the forward pass"
-            raise recompute_error(self.part.path, cause, "Change it after the backward pass.")
+            raise self.part.verifier.error(cause, "Change it after the backward pass.")
         with torch.enable_grad():
             matrix = rows.reshape(-1, rows.shape[-1])
         spans = self._spans(matrix)
         totals: list[Any] = [torch.empty_like(matrix) if rows.requires_grad else None]
         totals += [None] * len(self.weights)
-        for span in spans:
-            found = self._piece_gradients(matrix, span, upstream)
-            while found:
-                place, gradient = found.popitem()
-                if place == 0:
-                    totals[0][span] = gradient
-                elif totals[place] is not None:
-                    totals[place] += gradient
-                else:  # A sum in 16 bits would lose digits with every piece.
-                    totals[place] = gradient.to(widened(gradient) if spans[1:] else gradient.dtype)
-                del gradient
+        with self._verifying(rows) as note:
+            for span in spans:
+                found = self._piece_gradients(matrix, span, lambda at, v: upstream(at, note(v)))
+                while found:
+                    place, gradient = found.popitem()
+                    if place == 0:
+                        totals[0][span] = gradient
+                    elif totals[place] is not None:
+                        totals[place] += gradient
+                    else:  # A sum in 16 bits would lose digits with every piece.
+                        dtype = widened(gradient) if spans[1:] else gradient.dtype
+                        totals[place] = gradient.to(dtype)
+                    del gradient
         return [totals[0].reshape(rows.shape) if rows.requires_grad else None, *totals[1:]]
+
+    @contextmanager
+    def _verifying(self, rows: Tensor) -> Iterator[Callable[[Tensor], Tensor]]:
+        """Yield a function through which to pass each piece's values."""
+        sketches = self.part.sketches(rows)
+
+        def note(values: Tensor) -> Tensor:
+            sketches.add(values if self.part.is_verified else None)
+            return values
+
+        yield note
+        sketches.close()
+        if self._first is None:
+            self._first = sketches
+        elif self.part.is_verified:
+            self.part.verifier.compare(self._first, sketches)
 
     def _piece_gradients(
         self, matrix: Tensor, span: slice, upstream: Callable[[slice, Tensor], Tensor]
@@ -219,32 +243,15 @@ class _Saved(torch.autograd.Function):
 
 class _InPieces(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, pieces: Pieces, schedule: Schedule, saved: Tensor, _: Any, rows: Tensor, *__: Any
-    ) -> Tensor:
-        values = pieces.values(rows)
-        ctx.pieces, ctx.schedule, ctx.saver = pieces, schedule, saved.grad_fn
-        ctx.kept_elements = values.view(-1)[:_KEPT_ELEMENTS].clone()
-        return values
+    def forward(ctx: Any, pieces: Pieces, saved: Tensor, _: Any, rows: Tensor, *__: Any) -> Tensor:
+        ctx.pieces, ctx.saver = pieces, saved.grad_fn
+        return pieces.values(rows)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         (rows,) = ctx.saver.saved_tensors
         gradient = row_by_row(gradient, rows)
-
-        def upstream(span: slice, values: Tensor) -> Tensor:
-            if span.start == 0 and ctx.schedule.is_due():
-                count = min(values.numel(), len(ctx.kept_elements))
-                first, second = (
-                    fingerprint(t.flatten()[:count]) for t in (ctx.kept_elements, values)
-                )
-                if not are_alike(first, second, tolerance_of([first, fingerprint(rows[..., :1])])):
-                    cause = "its recomputation gave other values than the forward pass"
-                    raise recompute_error(ctx.pieces.part.path, cause)
-                ctx.schedule.verified += 1
-            return gradient[span]
-
-        return None, None, None, None, *ctx.pieces.gradients(rows, upstream)
+        return None, None, None, *ctx.pieces.gradients(rows, lambda span, _: gradient[span])
 
 
 def runs_unsplit(module: nn.Module) -> bool:
@@ -268,14 +275,14 @@ class InTiles:
         verify_every: int,
         warn: Callable[[str], object],
     ) -> None:
-        self._path, self._count, self._lock, self._warn = path, count, lock, warn
-        self._schedules = {name: Schedule(verify_every) for name in parts}
+        self._count, self._lock, self._warn = count, lock, warn
+        self._verifiers = {n: Verifier(f"{path}.{n}".rstrip("."), verify_every) for n in parts}
 
     def __call__(self, block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if runs_unsplit(block):
             return forward(*args, **kwargs)
         with self._lock.held_for(threading.current_thread()), ExitStack() as stack:
-            for name in self._schedules:
+            for name in self._verifiers:
                 around = partial(self._run, name)
                 if name:
                     stack.callback(Patch(block.get_submodule(name), around).remove)
@@ -286,15 +293,13 @@ class InTiles:
     def _run(self, name: str, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if runs_unsplit(module):
             return forward(*args, **kwargs)
-        path, obstacle = f"{self._path}.{name}".rstrip("."), obstacle_in(module, args, kwargs)
+        verifier, obstacle = self._verifiers[name], obstacle_in(module, args, kwargs)
         if not obstacle:
             (rows,) = args
-            part = RowwiseCall(path, module, forward, rows, self._lock)
+            part = RowwiseCall(verifier, module, forward, rows, self._lock)
             size = max(1, -(-rows.shape[:-1].numel() // self._count))
             pieces = Pieces(part, part, part.weights, size)
-            if (
-                values := part.run_forward(lambda: pieces(rows, self._schedules[name]))
-            ) is not None:
+            if (values := part.run_forward(lambda: pieces(rows))) is not None:
                 return values
-        self._warn(f"{path!r} runs without tiles, because it {obstacle or DRAWS}")
+        self._warn(f"{verifier.path!r} runs without tiles, because it {obstacle or DRAWS}")
         return forward(*args, **kwargs)

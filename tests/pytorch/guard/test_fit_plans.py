@@ -26,7 +26,7 @@ from knaplab.peak.fit import Answer, Question
 from knaplab.peak.fit.models import configured
 from knaplab.pytorch import building
 from knaplab.pytorch.fit_accuracy import SMALL, real_model, traced_here
-from knaplab.pytorch.runtime import recompute
+from knaplab.pytorch.runtime import selective
 from knaplab.pytorch.trace.template_jobs import with_templates
 from tests.pytorch.training import (
     assert_trains_alike,
@@ -345,7 +345,7 @@ def test_new_plans_have_one_name_for_fused_attention():
     model, batch = small("Llama")
     plan = kt.checkpoint(model, batch, peak="min")
     assert {op for op in plan.problem.ops if "attention" in op} == {FUSED}
-    assert timeline.FUSED_ATTENTION == recompute.FUSED_ATTENTION
+    assert timeline.FUSED_ATTENTION == selective.FUSED_ATTENTION
 
 
 @pytest.mark.parametrize("way", ["applied", "traced", "exported"])

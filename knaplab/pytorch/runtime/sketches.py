@@ -1,0 +1,197 @@
+"""Sketches: a few numbers to which every element of a tensor adds, to compare two passes by.
+
+A sketch is a random projection. So two sketches differ by about the same share as their tensors,
+whether many elements differ a little or a few differ much.
+"""
+
+import math
+import random
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+# With a factor of 31, one column of a tensor adds to many numbers. With 8, rows stay aligned.
+_LENGTH = 8 * 31
+_MOST_ADDENDS = 1024  # Of one number, in one kernel.
+_INTEGERS = (torch.bool, torch.int16, torch.int32, torch.int64)
+# Kernels with atomics round differently from run to run.
+LEAST_TOLERANCE, _ROUNDINGS = 1e-4, 4
+_DEVIATIONS = 7.5  # Independent rounding errors lean this far to one side once in 1e12 times.
+
+
+class Difference(NamedTuple):
+    """The largest relative difference between two passes, and whether rounding can explain it."""
+
+    share: float
+    is_rounding: bool
+
+
+class Sketches:
+    """The sketches of one pass's tensors, in order. Nothing waits for a GPU until they are read."""
+
+    def __init__(self) -> None:
+        self.tolerance = LEAST_TOLERANCE
+        # For each tensor: the device and row of its sketch, its size, and whether it has floats.
+        self._places: list[tuple[torch.device, int, int, bool] | None] = []
+        self._rows: dict[torch.device, list[Tensor]] = {}
+        self._copies: list[torch.Event] = []
+        self._seen: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+    @classmethod
+    def of(cls, tensors: Iterable[Tensor]) -> "Sketches":
+        sketches = cls()
+        for tensor in tensors:
+            sketches.add(tensor)
+        return sketches.close()
+
+    def add(self, tensor: Tensor | None) -> None:
+        """Sketch a tensor. Kernels' seeds and workspaces, which may differ, only take a place."""
+        if tensor is None or not _has_sketch(tensor):
+            self._places.append(None)
+            return
+        seen = self._seen.setdefault(tensor.untyped_storage(), {})
+        view = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor._version
+        if view not in seen:
+            is_float, rows = tensor.dtype not in _INTEGERS, self._rows.setdefault(tensor.device, [])
+            seen[view] = tensor.device, len(rows), tensor.numel(), is_float
+            with _unobserved():
+                row = _sketch(tensor)
+                rows.append(_off_the_books(row) if tensor.is_cpu else row)
+            self.allow_for(tensor.dtype, tensor.device)
+        self._places.append(seen[view])
+
+    def allow_for(self, dtype: torch.dtype, device: torch.device) -> None:
+        """Tolerate the rounding of a dtype. A GPU may compute float32 with float16's digits."""
+        if dtype.is_floating_point and dtype.itemsize > 1:
+            is_narrowed = dtype == torch.float32 and device.type != "cpu"
+            epsilon = torch.finfo(torch.float16 if is_narrowed else dtype).eps
+            self.tolerance = max(self.tolerance, _ROUNDINGS * epsilon)
+
+    def close(self) -> "Sketches":
+        """Start copying a GPU's sketches to the host, so that they hold none of its memory."""
+        self._seen.clear()
+        for device, rows in self._rows.items():
+            if not rows[0].is_cpu:
+                with _unobserved():
+                    self._rows[device] = list(torch.stack(rows).to("cpu", non_blocking=True))
+                self._copies.append(torch.accelerator.current_stream(device).record_event())
+        return self
+
+    def difference(self, other: "Sketches") -> Difference:
+        """Compare with a later pass. This waits for the copies, but not for later kernels."""
+        for copy in (*self._copies, *other._copies):
+            copy.synchronize()
+        largest, noise, integers_differ = 0.0, 0.0, False
+        for mine, theirs in dict.fromkeys(zip(self._places, other._places, strict=False)):
+            if mine is None or theirs is None:
+                continue
+            with _unobserved():
+                rows = self._rows[mine[0]][mine[1]], other._rows[theirs[0]][theirs[1]]
+                if torch.equal(*rows):
+                    continue
+                first, second = (row.tolist() for row in rows)
+            if not mine[3]:
+                integers_differ = True
+                continue
+            # A statistic near 0, such as a mean, inherits the noise of the tensors before it.
+            size, error, is_rounding = _judged(
+                first, second, self.tolerance, noise * mine[2] ** 0.5
+            )
+            largest = max(largest, error / size if size else 0)
+            if not is_rounding:
+                return Difference(largest, False)
+            noise = max(noise, error / mine[2] ** 0.5)
+        # Noise may flip an index or a mask. Without any, nothing can.
+        return Difference(largest, noise > 0 or not integers_differ)
+
+
+def _judged(
+    first: list[float], second: list[float], tolerance: float, inherited: float
+) -> tuple[float, float, bool]:
+    """A sketch's norm, that of its difference from another, and whether that may be rounding."""
+    pairs = [(a, b - a) for a, b in zip(first, second, strict=True) if math.isfinite(b - a)]
+    size, error = math.hypot(*(a for a, _ in pairs)), math.hypot(*(d for _, d in pairs))
+    finite = max(sum(map(math.isfinite, each)) for each in (first, second))
+    # Rounding may tip a few numbers into an overflow.
+    is_small = error <= tolerance * size + _ROUNDINGS * inherited and 2 * len(pairs) >= finite
+    # Rounding errs both ways, so a change of scale shows even when it is no larger.
+    leanings = [a * d for a, d in pairs]
+    floor = max(_DEVIATIONS * math.hypot(*leanings), max(LEAST_TOLERANCE, tolerance / 16) * size**2)
+    return size, error, is_small and abs(sum(leanings)) <= floor
+
+
+def _has_sketch(tensor: Tensor) -> bool:
+    is_float = (tensor.is_floating_point() or tensor.is_complex()) and tensor.element_size() > 1
+    return (
+        type(tensor) is Tensor
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_meta)
+        and torch._C._has_storage(tensor)
+        and (tensor.numel() > 0 if is_float else tensor.numel() > 2 and tensor.dtype in _INTEGERS)
+    )
+
+
+def _sketch(tensor: Tensor) -> Tensor:
+    """Read a tensor where it lies, as a copy of it could take a step over its limit."""
+    values = tensor.detach()
+    if values.is_complex():
+        values = torch.view_as_real(values.conj() if values.is_conj() else values)
+    elif values.dtype == torch.bool:
+        values = values.view(torch.uint8)
+    flat = values.view(-1) if values.is_contiguous() else _flattened(values)
+    while True:
+        width = _LENGTH * -(-len(flat) // (_LENGTH * _MOST_ADDENDS))
+        depth = len(flat) // width
+        columns = flat.as_strided((width, depth), (1, width))
+        if not depth:
+            folded = flat.new_zeros(width)
+        elif flat.is_floating_point():
+            folded = columns.mv(_weights(flat.dtype, flat.device)[:depth])
+        else:
+            folded = columns.sum(1, dtype=flat.dtype)  # It may wrap around.
+        if rest := len(flat) - depth * width:
+            folded[:rest].add_(flat[-rest:])
+        flat = folded.float() if flat.is_floating_point() else folded
+        if width == _LENGTH:
+            return flat if flat.is_floating_point() else flat.short().float()
+
+
+def _flattened(values: Tensor) -> Tensor:
+    """A view's elements in the order of memory. With gaps between them, its sums both ways."""
+    spans = zip(values.stride(), values.shape, strict=True)
+    strides = sorted((span for span in spans if span[0] and span[1] > 1), reverse=True)
+    values = values.as_strided([size for _, size in strides], [stride for stride, _ in strides])
+    if values.is_contiguous() or values.ndim == 1:
+        return values.contiguous().view(-1)
+    longest = values.shape.index(max(values.shape))
+    others = [dimension for dimension in range(values.ndim) if dimension != longest]
+    return torch.cat([values.sum(at, dtype=values.dtype).view(-1) for at in (longest, others)])
+
+
+@cache
+def _weights(dtype: torch.dtype, device: torch.device) -> Tensor:
+    chance = random.Random(0)
+    numbers = [chance.choice((-1, 1)) * chance.uniform(0.5, 1.5) for _ in range(_MOST_ADDENDS)]
+    weights = torch.tensor(numbers, dtype=dtype, device=device)
+    return _off_the_books(weights) if weights.is_cpu else weights
+
+
+def _off_the_books(vector: Tensor) -> Tensor:
+    """A copy in Python's memory, like the rest of a checkpoint's records."""
+    return torch.frombuffer(bytearray(vector.nbytes), dtype=vector.dtype).copy_(vector)
+
+
+@contextmanager
+def _unobserved() -> Iterator[None]:
+    """Hide our operators from autocast, and from modes that would count or change them."""
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableAutocast(),
+    ):
+        yield
