@@ -27,7 +27,7 @@ KINDS = {
     "solution": (1, "knaplab.read"),
     "runs": (1, "knaplab.read_runs, or Open runs"),
     "step": (1, "knaplab.peak.read_step, or the Peak tab"),
-    "checkpoint plan": (3, "knaplab.pytorch.apply"),
+    "checkpoint plan": (4, "knaplab.pytorch.apply"),
 }
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
@@ -79,12 +79,22 @@ def fields_of(document: Any, *kinds: str) -> dict[str, Any]:
 
 def _upgraded(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
     """Add the fields that older files lack. Each kind's own reader then checks all of them."""
-    if kind == "checkpoint plan":  # Version 2 added the signature, and version 3 the others.
-        return {"signature": None, "chunks": None, "tiles": []} | fields
+    if kind == "checkpoint plan":  # Version 3 added chunks and tiles.
+        signature = _upgraded_signature(fields.get("signature"))
+        return {"chunks": None, "tiles": []} | fields | {"signature": signature}
     if kind == "runs" and isinstance(runs := fields.get("runs"), list):
         runs = [_upgraded_run(run) if isinstance(run, dict) else run for run in runs]
         return {"problems": []} | fields | {"runs": runs}
     return fields
+
+
+def _upgraded_signature(signature: Any) -> Any:
+    """Version 2 added the signature, and version 4 put ``inputs`` in place of its ``load``."""
+    if not isinstance(signature, dict) or "inputs" in signature:
+        return signature
+    # With no known inputs the first step is traced, which is of no use without the user's loss.
+    inputs: Any = None if signature.get("has_own_loss") else {}
+    return {name: value for name, value in signature.items() if name != "load"} | {"inputs": inputs}
 
 
 def _upgraded_run(run: dict[str, Any]) -> dict[str, Any]:

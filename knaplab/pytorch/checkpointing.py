@@ -9,7 +9,9 @@ from torch import Tensor
 
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.problem import whole_number
+from knaplab.pytorch import gpu
 from knaplab.pytorch.guard import applying
+from knaplab.pytorch.guard.device_limit import bucket_bytes
 from knaplab.pytorch.guard.request import Options, Request
 from knaplab.pytorch.huggingface import REPLACED, is_trainer, own_checkpointing
 from knaplab.pytorch.runtime.verifier import VERIFY_EVERY
@@ -42,7 +44,7 @@ def checkpoint(
     ----------
     model
         A module, or a Hugging Face or TRL trainer. A trainer supplies the batch, the loss,
-        autocast, accumulation and the optimizer, and on a GPU the limit is all of its memory by
+        autocast, accumulation and the optimizer, and on a GPU the limit is its free memory by
         default. If its step is known only once training starts, a `PendingPlan` is returned.
     batch
         The largest training batch: a tensor, a tuple of arguments or a dict of keywords. A step
@@ -50,7 +52,8 @@ def checkpoint(
     peak
         The most that forward and backward passes may allocate, such as "6 GiB", or "min".
     memory
-        In place of ``peak``: the whole device, with weights, optimizer state and a reserve.
+        In place of ``peak``: the whole device, with weights, optimizer state and a reserve. It may
+        be a card's name, such as "H100". On a GPU it is lowered to what is free, with a warning.
     optimizer
         With ``memory``: your optimizer, or a name such as "adamw" (the default) or "sgd".
     accumulate
@@ -83,10 +86,10 @@ def checkpoint(
     verify_every = whole_number(verify_every, "verify_every", 0)
     if is_trainer(model):
         return checkpoint_trainer(model, batch, options, passes, verify_every)
-    model = applying.unwrapped(model)
-    request, batch = Request.of(model, options), Batch.of(batch, loss, passes)
-
-    with applying.suspended(model):
+    wrapper, model = model, applying.unwrapped(model)
+    with gpu.leaving_no_mark(model), applying.suspended(model):
+        request = Request.of(model, options, bucket_bytes(wrapper))
+        batch = Batch.of(batch, loss, passes)
         step = request.trace(model, batch)
         plan = request.choose(step, [REPLACED] if own_checkpointing(model.modules()) else [])
     applying.install(model, plan, request, verify_every)

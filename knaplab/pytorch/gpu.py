@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from knaplab.peak.checkpoints.device import CUDA_CONTEXT
@@ -30,6 +30,11 @@ def kernels_on(device: torch.device) -> str:
     return "cuda" if is_gpu(device) else "cpu"
 
 
+def home_of(parameters: Iterable[Tensor]) -> torch.device:
+    """The GPU that holds some of a model's parameters, or else the CPU."""
+    return next((each.device for each in parameters if each.is_cuda), torch.device("cpu"))
+
+
 def has_counters(device: torch.device) -> bool:
     """Whether a device's allocator keeps statistics. A CPU's and a plugged-in one do not."""
     return is_gpu(device) and torch.cuda.get_allocator_backend() in _STATISTICS
@@ -50,17 +55,16 @@ def has_fixed_segments() -> bool:
     return not any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
 
 
-def available_memory(device: torch.device, own: Iterable[Tensor]) -> int:
-    """The memory that is not taken by other processes, or by tensors that are not among ``own``.
+def available_memory(device: torch.device, own: int) -> int:
+    """The memory that is not taken by other processes, or by tensors beyond ``own`` bytes.
 
     It includes the CUDA context, which a plan's reserve counts.
     """
     free, total = torch.cuda.mem_get_info(device)
-    own_bytes = bytes_on(device, own)
     if not has_counters(device):
-        return int(min(total, free + own_bytes))
+        return int(min(total, free + own))
     elsewhere = max(0, total - free - torch.cuda.memory_reserved(device) - CUDA_CONTEXT)
-    foreign = max(0, counters(device).current - own_bytes)
+    foreign = max(0, counters(device).current - own)
     allowed = torch.cuda.get_per_process_memory_fraction(device) * total
     return int(min(total - elsewhere, allowed + CUDA_CONTEXT) - foreign)
 
@@ -73,15 +77,20 @@ def bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
 
 def warm_up(device: torch.device) -> None:
     """Have cuBLAS allocate the workspaces that it keeps, for this thread and for autograd's."""
+
+    def multiplied(matrix: Tensor) -> Tensor:
+        return functional.linear(matrix, matrix, matrix[0]).mm(matrix).to(matrix.dtype)
+
     with torch.enable_grad():
-        matrix = torch.ones(8, 8, device=device, requires_grad=True)
-        functional.linear(matrix, matrix, matrix[0]).mm(matrix).sum().backward()
+        ones = torch.ones(8, 8, device=device, requires_grad=True)
+        ones.register_hook(multiplied)
+        multiplied(ones).sum().backward()
 
 
 @contextmanager
-def leaving_no_mark(device: torch.device) -> Iterator[None]:
+def leaving_no_mark(model: nn.Module) -> Iterator[None]:
     """Afterwards, give back the memory that was cached, and restore the peak statistics."""
-    if not has_counters(device):
+    if not has_counters(device := home_of(model.parameters())):
         yield
         return
     peak = counters(device).peak

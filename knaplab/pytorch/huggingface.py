@@ -1,7 +1,7 @@
 """The settings and arguments of Hugging Face's models that change a step's memory."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -72,12 +72,34 @@ def arguments_that_count(model: nn.Module, arguments: dict[str, Any]) -> dict[st
     return counted
 
 
-def with_padding(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Hide one token in each mask. transformers drops a full mask, and padding needs more."""
-    padded = dict(kwargs)
-    for name, mask in kwargs.items():
-        if name.endswith("attention_mask") and isinstance(mask, Tensor) and mask.ndim == 2:
-            padded[name] = torch.ones_like(mask, device="cpu") if mask.is_meta else mask.clone()
-            if mask.shape[1] > 1:
-                padded[name][0, -1] = 0
-    return padded
+def padding_masks(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The masks with a row for each sequence, in which 0 hides padding."""
+    return {
+        name: mask
+        for name, mask in arguments.items()
+        if (name.endswith("attention_mask") and "global" not in name) or name == "prompt_mask"
+        if isinstance(mask, Tensor) and mask.ndim == 2 and mask.numel()
+    }
+
+
+def packed_positions(arguments: Mapping[str, Any]) -> Tensor | None:
+    """The positions in which transformers looks for packed sequences, if it does."""
+    positions = arguments.get("position_ids")
+    is_read = arguments.get("attention_mask") is None and isinstance(positions, Tensor)
+    return positions if is_read and positions.ndim == 2 and positions.numel() else None
+
+
+def with_every_token(arguments: dict[str, Any], *, with_mask: bool) -> dict[str, Any]:
+    """Unmask every token. ``with_mask`` leaves one out, as transformers drops a full mask."""
+    full = {}
+    for name, mask in padding_masks(arguments).items():
+        full[name] = torch.ones_like(mask, device="cpu" if mask.is_meta else None)
+        if with_mask and mask.shape[1] > 1:
+            full[name][0, -1] = 0
+    if isinstance(completions := arguments.get("completion_mask"), Tensor):
+        full["completion_mask"] = torch.ones_like(completions)
+    positions = packed_positions(arguments)
+    if with_mask and positions is not None and not positions.is_meta:
+        full["position_ids"] = positions.clone()
+        full["position_ids"][0, -1] = 0
+    return arguments | full

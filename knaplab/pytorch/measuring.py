@@ -138,11 +138,27 @@ def device_of(tensors: Iterable[Tensor]) -> torch.device:
     """The one device whose memory a step fills. Beside a GPU, the CPU does not count."""
     devices = {tensor.device for tensor in tensors} - {torch.device("cpu")}
     if len(devices) > 1 or any(device.type != "cuda" for device in devices):
-        raise InvalidProblem(
-            f"The step has tensors on {', '.join(sorted(map(str, devices)))}: a peak can be "
-            "measured only on the CPU or on one CUDA device."
-        )
+        raise unsupported(devices)
     return devices.pop() if devices else torch.device("cpu")
+
+
+def unsupported(devices: Iterable[torch.device]) -> InvalidProblem:
+    """The error for a step on several GPUs, or on another kind of accelerator."""
+    names = sorted(map(str, devices))
+    advice = (
+        "Move the model to the CPU (a trainer takes use_cpu=True), or leave knaplab out and use "
+        "the model's own checkpointing."
+    )
+    if all(name.startswith("cuda") for name in names):
+        advice = (
+            "Load the model with device_map={'': 0}, which TRL's trainers take in "
+            "model_init_kwargs. If it needs several GPUs, load it with device_map=None and shard "
+            "it with FSDP2 under torchrun."
+        )
+    return InvalidProblem(
+        f"The step runs on {', '.join(names)}, and memory can be planned and measured only on the "
+        f"CPU or on one CUDA device. {advice}"
+    )
 
 
 def keeping_random_state(device: torch.device) -> AbstractContextManager[Any]:

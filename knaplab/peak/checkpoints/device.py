@@ -11,6 +11,10 @@ from knaplab.peak.checkpoints.trace import OUTSIDE, Trace
 from knaplab.units import Integers, Mask, format_size
 
 RESERVE_SHARE = 0.05  # For the allocator's fragmentation.
+# Without expandable segments, published runs took a median 16% more than their tensors.
+FIXED_SEGMENTS_SHARE = 0.15
+EXPANDABLE = "PYTORCH_ALLOC_CONF=expandable_segments:True"
+ONLY_TENSORS = "On a CPU that counts tensors only: the process takes more."
 CUDA_CONTEXT = 750 * 10**6  # For the context and the libraries' own memory.
 NCCL_BUFFERS = 500 * 10**6  # For the collectives between GPUs.
 # The fewest elements of a tensor whose state bitsandbytes quantises, and of one that it pages.
@@ -186,11 +190,11 @@ class Device(NamedTuple):
         """The memory that a step with this peak needs, reserve included."""
         return self.tensor_bytes(peak) + self.reserve
 
-    def words(self, peak: int) -> str:
+    def words(self, peak: int, kernels: str = "cuda") -> str:
         return (
             f"{format_size(self.tensor_bytes(peak))} of tensors and a reserve of "
             f"{format_size(self.reserve)}, in {format_size(self.memory)}"
-        )
+        ) + f". {ONLY_TENSORS}" * (kernels == "cpu")
 
 
 def device_for(
@@ -200,6 +204,7 @@ def device_for(
     loop: Loop,
     *,
     is_replicated: bool = False,
+    share: float = RESERVE_SHARE,
 ) -> Device:
     """Total a device, for ``memory=``, `knaplab fit` and both of the planner's tabs."""
     model, shards = Residents.of(model), loop.shards
@@ -211,5 +216,5 @@ def device_for(
         optimizer_state=optimizer.state_bytes(model) // shards,
         others=model.others + (gradients if is_replicated else 0),
         update=(gradients + optimizer.temporary_bytes(model)) // shards,
-        reserve=int(RESERVE_SHARE * memory) + (libraries if model.kernels == "cuda" else 0),
+        reserve=int(share * memory) + (libraries if model.kernels == "cuda" else 0),
     )

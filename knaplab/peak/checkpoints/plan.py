@@ -146,7 +146,7 @@ class CheckpointPlan(Summarised):
         if (passes := self.step.loop.passes) > 1:
             summary["forward passes"] = f"{passes} before each backward pass"
         if device := self.device:
-            summary["device"] = device.words(self.peak)
+            summary["device"] = device.words(self.peak, self.kernels)
         return summary | ({"notes": " ".join(self.notes)} if self.notes else {})
 
 

@@ -36,6 +36,7 @@ class Planner:
 
     def __init__(self, trace: Trace, loop: Loop) -> None:
         self.trace, self.loop, self._structure = trace, loop, trace.structure
+        self._other = Planner(trace.other, loop) if trace.other else None
         self.no_checkpoints: list[Choice] = [Keep()] * len(self._structure.blocks)
         self.every_block = all_checkpointed(self._structure)
         self.every_second_block = [
@@ -48,7 +49,7 @@ class Planner:
 
     @cached_property
     def peak_without_checkpoints(self) -> int:
-        return self.usage(self.no_checkpoints).peak
+        return self.peak(self.no_checkpoints)
 
     @cached_property
     def _with_every_block(self) -> Integers:
@@ -56,7 +57,8 @@ class Planner:
 
     @cached_property
     def peak_with_every_block(self) -> int:
-        return int(self._with_every_block.max())
+        other = self._other.peak_with_every_block if self._other else 0
+        return max(int(self._with_every_block.max()), other)
 
     @cached_property
     def peak_between_passes(self) -> int:
@@ -76,22 +78,27 @@ class Planner:
         ):
             picks = selection.estimate(self.candidates, selection.lowest_limit(self.candidates))
             tried += [self._choices(picks)] if picks else []
-        return min(tried, key=lambda choices: self.usage(choices).peak)
+        return min(tried, key=self.peak)
 
     @cached_property
     def lowest_peak(self) -> int:
         """The least limit for which `choices_within` finds choices."""
-        return self.usage(self.lowest_choices).peak
+        return self.peak(self.lowest_choices)
 
     def usage(self, choices: Sequence[Choice]) -> Usage:
         return simulate(self.trace, choices, self.loop)
+
+    def peak(self, choices: Sequence[Choice]) -> int:
+        """The higher of the peaks with padding and without."""
+        other = self._other.peak(self._other._adapted(choices)) if self._other else 0
+        return max(self.usage(choices).peak, other)
 
     def choices_within(self, limit: int, *, quickly: bool = False) -> list[Choice] | None:
         """The quickest choices that fit, or None if there are none."""
         if self.peak_without_checkpoints <= limit:
             return self.no_checkpoints
         blocks, aim = [call.block for call in self._structure.calls], limit
-        # The search assumes that calls nest. They may not, so simulate its answer, and retry.
+        # The search sees one trace, and assumes that calls nest. So check its answer, and retry.
         for _ in range(3 if self.candidates else 0):
             if quickly:
                 picks = selection.estimate(self.candidates, aim)
@@ -100,7 +107,7 @@ class Planner:
             if picks is None:
                 break
             choices = self._choices(picks)
-            if (excess := self.usage(choices).peak - limit) <= 0:
+            if (excess := self.peak(choices) - limit) <= 0:
                 return choices
             aim -= excess
         return self.lowest_choices if self.lowest_peak <= limit else None
@@ -145,7 +152,7 @@ class Planner:
         device: Device | None = None,
         notes: Sequence[str] = (),
     ) -> CheckpointPlan:
-        trace, structure, peak = self.trace, self._structure, self.usage(choices).peak
+        trace, structure, peak = self.trace, self._structure, self.peak(choices)
         held = sum(int(options.held[pick]) for options, pick in self._picked(choices))
         return CheckpointPlan(
             title=trace.title,
@@ -170,22 +177,28 @@ class Planner:
 
     def kept(self, plan: CheckpointPlan) -> CheckpointPlan:
         """Keep the checkpoints of another trace's plan, and predict their peak for this trace."""
-        offered: list[set[str]] = [set() for _ in plan.blocks]
-        structure = self._structure
-        for call, span in zip(structure.calls, timeline_of(structure).spans, strict=True):
-            offered[call.block].update(span.items)
-        choices: list[Choice] = [
-            Recompute(tuple(name for name in map(item_name, chosen.saved) if name in names))
-            if chosen.checkpoint and block.can_checkpoint
-            else Keep()
-            for chosen, block, names in zip(plan.blocks, structure.blocks, offered, strict=True)
-        ]
+        choices = self._adapted(
+            [Recompute(b.saved) if b.checkpoint else Keep() for b in plan.blocks]
+        )
         return replace(
             plan,
             blocks=self._block_plans(choices),
-            peak=self.usage(choices).peak,
+            peak=self.peak(choices),
             peak_without_checkpoints=self.peak_without_checkpoints,
         )
+
+    def _adapted(self, choices: Sequence[Choice]) -> list[Choice]:
+        """Another trace's choices, without what this one does not offer."""
+        offered: list[set[str]] = [set() for _ in choices]
+        structure = self._structure
+        for call, span in zip(structure.calls, timeline_of(structure).spans, strict=True):
+            offered[call.block].update(span.items)
+        return [
+            Recompute(tuple(name for name in map(item_name, choice.saved) if name in names))
+            if isinstance(choice, Recompute) and block.can_checkpoint
+            else Keep()
+            for choice, block, names in zip(choices, structure.blocks, offered, strict=True)
+        ]
 
     def _block_plans(self, choices: Sequence[Choice]) -> tuple[BlockPlan, ...]:
         dimensions = iter(self.trace.sizes.dimensions.tolist())
@@ -283,7 +296,7 @@ class Margin(NamedTuple):
 
 def margin_of(planner: Planner) -> Margin:
     trace = planner.trace
-    spare = _SCALARS + _SCALARS_PER_CALL * len(trace.structure.calls)
+    spare = _SCALARS + _SCALARS_PER_CALL * len(trace.structure.calls) + trace.allowance
     if planner.loop.shards > 1:  # A collective may hold one more block's weights, at any time.
         owners = trace.structure.resident_block
         spare += int(np.bincount(owners + 1, trace.sizes.resident)[1:].max(initial=0))

@@ -10,13 +10,14 @@ from enum import Enum
 from typing import NamedTuple
 
 from knaplab.peak.checkpoints.simulation import Loop
-from knaplab.peak.checkpoints.trace import Trace
+from knaplab.peak.checkpoints.trace import Elements, InputSizes
 
 Shapes = dict[str, tuple[int, ...]]
 Dropouts = Sequence[tuple[int, str]]  # Each rate above 0: its module's number, and its attribute.
 
 ATTENTION, AUTOCAST, CHOICES, DROPOUT = "attention", "autocast", "choices", "dropout"
 LIMIT, MODE, TRAINED, WRAPPER, UNSIGNED = "limit", "mode", "trained", "wrapper", "unsigned"
+INPUTS, OVERRUNS = "modules' inputs", "overruns"
 USUAL = {MODE: "training mode", WRAPPER: "its own forward"}
 
 
@@ -35,8 +36,8 @@ class StepSignature(NamedTuple):
         In words: autocast as the blocks see it, the mode, the weights, which of them are trained,
         the kernels, the attention, where dropout is on, FSDP2's precision, any wrapper around
         ``forward``, and the plan's own choices and limit, which may have been edited.
-    load
-        The number of elements that one forward pass gives to blocks, or 0 if that is unknown.
+    inputs
+        The sizes of the tensors that enter its modules. With None they are not compared.
     has_own_loss
         Whether the step includes a loss that was given with ``loss=``.
     """
@@ -46,17 +47,13 @@ class StepSignature(NamedTuple):
     values: dict[str, str]
     settings: dict[str, str]
     loop: Loop
-    load: int = 0
+    inputs: InputSizes | None = None
     has_own_loss: bool = False
 
     def under(self, autocast: str) -> "StepSignature":
         """Return it with autocast set to a dtype's name, or to "" for none."""
         words = f"{autocast or 'no'} autocast"
         return self._replace(settings=self.settings | {AUTOCAST: words})
-
-    def completed_by(self, trace: Trace) -> "StepSignature":
-        """Return it with what only a trace shows: the blocks' autocast, and their load."""
-        return self.under(trace.structure.autocast)._replace(load=trace.load)
 
 
 def operator_settings(kernels: str, attention: str, dropouts: Dropouts) -> dict[str, str]:
@@ -100,7 +97,7 @@ def differences(planned: StepSignature, step: StepSignature) -> list[Difference]
         for name, words in step.settings.items()
         if planned.settings.get(name) != words and (name != LIMIT or LIMIT in planned.settings)
     ]
-    found += _loop_differences(planned.loop, step.loop)
+    found += _loop_differences(planned.loop, step.loop) + _input_differences(planned, step)
     if planned.shapes is None:
         stated = [each for each in found if each.name in ("loop", *planned.settings)]
         words = "the plan has no signature to say how"
@@ -122,6 +119,8 @@ def larger(planned: Shapes, shapes: Shapes) -> list[Difference]:
 
 
 def _setting_difference(name: str, was: str | None, now: str) -> Difference:
+    if name == OVERRUNS:
+        return Difference(Effect.UNSURE, name, "an earlier step took more than was predicted")
     if was is None:
         return Difference(Effect.UNSURE, name, f"it has {now}, which the plan does not state")
     if name in (CHOICES, LIMIT):
@@ -145,6 +144,32 @@ def _argument_differences(planned: StepSignature, step: StepSignature) -> list[D
             words = f"its argument {name} is {now}, and was {was}"
             found.append(Difference(Effect.UNSURE, name, words))
     return found
+
+
+def _input_differences(planned: StepSignature, step: StepSignature) -> list[Difference]:
+    factor, words = growth(planned.inputs, step.inputs)
+    return [Difference(Effect.UNSURE, INPUTS, words)] if factor > 1 else []
+
+
+def growth(
+    planned: InputSizes | None, inputs: InputSizes | None, fields: Sequence[str] = Elements._fields
+) -> tuple[float, str]:
+    """The most by which a module's input has grown, as a factor and in words."""
+    if planned is None or inputs is None:
+        return 1, ""
+    counts = (
+        (getattr(elements, field), getattr(planned.get(kind, Elements()), field), kind)
+        for kind, elements in inputs.items()
+        for field in fields
+    )
+    return max(
+        (
+            (now / max(was, 1), f"the module {kind!r} is given {now:,} elements, not {was:,}")
+            for now, was, kind in counts
+            if now > was
+        ),
+        default=(1, ""),
+    )
 
 
 def _loop_differences(planned: Loop, loop: Loop) -> list[Difference]:

@@ -19,7 +19,8 @@ from knaplab.peak.checkpoints.choices import CannotSplit, Choice, Chunks, Splits
 from knaplab.peak.checkpoints.device import Device
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.peak.checkpoints.planner import Planner, margin_of, plan_within
-from knaplab.peak.checkpoints.trace import Trace, step_time
+from knaplab.peak.checkpoints.signature import StepSignature
+from knaplab.peak.checkpoints.trace import Trace, largest_of, step_time
 from knaplab.units import format_size
 
 _CHUNK_COUNTS, _TILE_COUNTS = [2**n for n in range(2, 9)], (2, 4, 8, 16)
@@ -124,6 +125,12 @@ class SplitPlanner:
             tiles=splits.tiles,
             peak_without_checkpoints=self.whole.peak_without_checkpoints,
         )
+
+    def completed(self, step: StepSignature, splits: Splits) -> StepSignature:
+        """Add what only a trace shows to a signature: the blocks' autocast, and modules' inputs."""
+        traces = [self.planner(each).trace for each in (WHOLE, splits) if not self._obstacle(each)]
+        inputs = largest_of(*(trace.inputs for trace in traces))
+        return step.under(traces[0].structure.autocast)._replace(inputs=inputs)
 
     def has_head(self, chunks: Chunks | None) -> bool:
         """Whether some chunks belong to a head that treats this step's rows separately."""

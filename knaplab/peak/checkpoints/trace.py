@@ -19,6 +19,23 @@ ON_DATA = "The model reads its data, so it was traced on this batch's values."
 ESTIMATED = "Some kernels' own scratch memory is estimated, not measured."
 
 
+class Elements(NamedTuple):
+    """The elements of the largest tensor that enters a module in a forward pass, and of all."""
+
+    largest: int = 0
+    total: int = 0
+
+
+InputSizes = dict[str, Elements]  # By a module's path, with * for each number.
+
+
+def largest_of(*passes: InputSizes | None) -> InputSizes:
+    largest: InputSizes = {}
+    for kind, elements in (pair for sizes in passes for pair in (sizes or {}).items()):
+        largest[kind] = Elements(*map(max, elements, largest.get(kind, elements)))
+    return largest
+
+
 class Block(NamedTuple):
     """A module that may be checkpointed.
 
@@ -126,13 +143,25 @@ class Sizes(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """One traced step. ``notes`` say what it assumes. For ``load``, see `StepSignature`."""
+    """One traced step.
+
+    Attributes
+    ----------
+    notes
+        What it assumes.
+    other
+        The same step without padding, or with it, if that runs other kernels. A plan serves both.
+    allowance
+        The bytes by which real steps were measured to exceed their traces.
+    """
 
     structure: Structure
     sizes: Sizes
     title: str = ""
     notes: tuple[str, ...] = ()
-    load: int = 0
+    inputs: InputSizes | None = None
+    other: "Trace | None" = None
+    allowance: int = 0
 
     @property
     def forward_flops(self) -> int:

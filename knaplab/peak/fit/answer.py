@@ -1,13 +1,19 @@
 """The answer to "Will it fit?": the verdict in words, what it assumes, and its plan."""
 
 import json
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
 from knaplab.errors import OutOfMemory
-from knaplab.peak.checkpoints.device import CUDA_CONTEXT, NCCL_BUFFERS, PAGED, RESERVE_SHARE
+from knaplab.peak.checkpoints.device import (
+    CUDA_CONTEXT,
+    EXPANDABLE,
+    NCCL_BUFFERS,
+    ONLY_TENSORS,
+    PAGED,
+    RESERVE_SHARE,
+)
 from knaplab.peak.checkpoints.plan import CheckpointPlan, with_choices
 from knaplab.peak.fit.estimate import Estimate
 from knaplab.peak.fit.families import FAMILIES
@@ -26,7 +32,6 @@ from knaplab.peak.fit.template import ROUTING
 from knaplab.problem import Summarised
 from knaplab.units import format_seconds, format_share, format_size, parse_size
 
-EXPANDABLE = "PYTORCH_ALLOC_CONF=expandable_segments:True"
 _USUAL_EXCESS = 0.16  # In published runs, the median of what nvidia-smi showed above the tensors.
 _SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size")
 _MASKS = {
@@ -54,9 +59,7 @@ class Answer(Estimate, Summarised):
             self.split_planner.plan(self.bare, self.question.chunks),
             self.split_planner.whole,
         )
-        blocks = (plan.blocks[call.block] for call in whole.trace.structure.calls)
-        load = sum(math.prod(shape) for block in blocks for shape in block.shapes.values())
-        step = self.model.step(self.question).signature(whole.loop)._replace(load=load)
+        step = self.model.step(self.question).signature(whole.loop)
         return replace(plan, device=self.device, signature=with_choices(step, plan))
 
     @cached_property
@@ -110,7 +113,11 @@ def _sentence(answer: Answer, *, with_change: bool) -> str:
         change = f"; the nearest change that fits is {answer.nearest_change}" if with_change else ""
         return f"It does not fit in {memory}: {title} needs at least {needs} ({mostly}){change}."
     is_close = answer.bytes * (1 + _USUAL_EXCESS) > answer.question.memory
-    advice = f" Run it with {EXPANDABLE}." * (is_close and answer.question.kernels == "cuda")
+    advice = (
+        f" Run it with {EXPANDABLE}." * is_close
+        if answer.question.kernels == "cuda"
+        else f" {ONLY_TENSORS}"
+    )
     if answer.fits_freely:
         return f"It fits as it is: {title} needs {needs}, in {memory}.{advice}"
     work = f"{format_share(answer.recompute)} of the forward FLOPs"

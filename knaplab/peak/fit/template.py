@@ -288,7 +288,7 @@ class SizedTemplate(NamedTuple):
         return Trace(whole.structure, sizes, self.title, tuple(template.notes))
 
     def signature(self, loop: Loop) -> StepSignature:
-        """The step's signature, without its load and weights, which a plan and a model add."""
+        """The step's signature, without the weights, which a model adds."""
         template, dropouts, modules = self.template, [], 0
         for position in (0, *self.layers, -1) if self.layers else (0,):
             part = template.whole[position]

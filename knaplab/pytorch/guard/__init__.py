@@ -104,7 +104,7 @@ class Guard:
                 modules = dict(model.named_modules())
                 if self._adopt(modules):
                     self.checks.replanner.warn_once(huggingface.REPLACED, huggingface.REPLACED)
-                self.checks.before_forward(list(modules.values()), args, kwargs)
+                self.checks.before_forward(modules, args, kwargs)
                 self._patch_head(self.checks.plan)
 
     def _after_forward(self, model: nn.Module, _: Any, output: Any) -> None:

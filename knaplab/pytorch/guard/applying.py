@@ -19,7 +19,7 @@ from knaplab.pytorch.guard import Guard, guard_of
 from knaplab.pytorch.guard.replanning import Replanner
 from knaplab.pytorch.guard.request import Request
 from knaplab.pytorch.huggingface import REPLACED, attentions_serving, is_trainer, own_checkpointing
-from knaplab.pytorch.private.eager import uncompiled
+from knaplab.pytorch.private.eager import set_global_hook, uncompiled
 from knaplab.pytorch.runtime.verifier import VERIFY_EVERY
 from knaplab.pytorch.trace.signing import digest_of, parameters_in, weight_settings
 
@@ -111,6 +111,7 @@ def install(
 def remove(model: nn.Module) -> None:
     for guard in _guards_in(model):
         guard.remove()
+        set_global_hook(guard.checks.model, None)  # Ctrl-C in a forward pass leaves it.
         vars(guard.checks.model).pop(_ATTRIBUTE, None)
 
 

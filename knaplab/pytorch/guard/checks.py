@@ -1,9 +1,9 @@
 """Check each step against its plan: at the model's call, at each block and at the backward pass.
 
-Each fact is checked as soon as it is visible, which is before it can take the step over its limit.
+Each fact is checked as soon as it is visible. For what no fact shows, the step itself is measured:
+on a GPU by the allocator's counters, and on a CPU by the tensors that enter its modules.
 """
 
-import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -12,17 +12,25 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from knaplab.peak.checkpoints.plan import CheckpointPlan, with_choices
-from knaplab.peak.checkpoints.signature import AUTOCAST, Shapes, StepSignature
+from knaplab.peak.checkpoints.signature import AUTOCAST, StepSignature
+from knaplab.pytorch import gpu
+from knaplab.pytorch.guard.metering import Meter
 from knaplab.pytorch.guard.replanning import OnSuccess, Replanner, larger_block_input
-from knaplab.pytorch.private.eager import retains_graph, running_backward, sharding_of, tensors_in
+from knaplab.pytorch.private.eager import (
+    after_backward,
+    retains_graph,
+    running_backward,
+    sharding_of,
+    tensors_in,
+)
 from knaplab.pytorch.runtime.patch import ModelLock, holds_cache
 from knaplab.pytorch.trace.batch import Batch
+from knaplab.pytorch.trace.module_inputs import InputCounter
 from knaplab.pytorch.trace.signing import (
     autocast_of,
-    home_of,
     parameters_in,
     shapes_in,
     signature_of,
@@ -43,10 +51,6 @@ _WARNINGS = {
     "bypass": (
         "A block ran outside a call of the planned model, so only its shapes can be checked",
         "Call model(...), not model.forward(...), and plan the module that your loop calls.",
-    ),
-    "load": (
-        "The blocks' inputs are larger than when the plan was made",
-        "Plan with the batch that makes the model do the most.",
     ),
     "retain": (
         "This backward pass keeps its graph (retain_graph or create_graph), which no plan counts",
@@ -89,8 +93,8 @@ class ForwardPass:
     ----------
     autocast
         The dtype that the model itself was called under. Its blocks may see another.
-    load
-        The number of elements that its blocks have been given so far, or None before the first.
+    counter
+        On a device with no counters of its own, what enters the modules.
     on_success, already_warned
         What to call if it returns, and whether the user has been warned of it.
     """
@@ -99,22 +103,41 @@ class ForwardPass:
     step: StepSignature
     plan: CheckpointPlan
     graph: AutogradGraph
-    kernels: str
+    device: torch.device
     autocast: str
-    load: int | None = None
+    has_begun_blocks: bool = False
+    counter: InputCounter | None = None
     on_success: OnSuccess | None = None
     already_warned: bool = False
+
+    def outer_autocast(self) -> torch.autocast:
+        """A trace calls the model anew, so it needs the autocast of the outer call."""
+        dtype = getattr(torch, self.autocast, None)
+        return torch.autocast(self.device.type, dtype, enabled=dtype is not None)
 
 
 @dataclass
 class Passes:
     """A model's forward passes, from their start until a backward pass has used their graph.
 
-    ``running`` holds each thread's current pass, or None for one that needs no checks.
+    Attributes
+    ----------
+    running
+        Each thread's current pass, or None for one that needs no checks.
+    meter, latest
+        On a GPU, the measurement of the step that has begun, and that step's last forward pass.
+    overrun
+        A step that passed its limit, and its bytes, until the next step plans for that.
+    shapes
+        The batches' shapes so far. cuDNN tunes its kernels for each.
     """
 
     running: dict[int, ForwardPass | None] = field(default_factory=dict)
     last_backward: int | None = None
+    meter: Meter | None = None
+    latest: ForwardPass | None = None
+    overrun: tuple[ForwardPass, int] | None = None
+    shapes: set[int] = field(default_factory=set)
     _graphs: list[weakref.ref[AutogradGraph]] = field(default_factory=list)
 
     def waiting(self) -> list[AutogradGraph]:
@@ -200,29 +223,69 @@ class Checks:
             is_forward = running_backward() is None
             yield is_forward and torch.is_grad_enabled() and not self.is_suspended
 
-    def before_forward(self, modules: list[nn.Module], args: Any, kwargs: dict[str, Any]) -> None:
+    def before_forward(
+        self, named: dict[str, nn.Module], args: Any, kwargs: dict[str, Any]
+    ) -> None:
+        modules = list(named.values())
         parameters = parameters_in(modules)
         if not any(each.requires_grad for each in (*parameters, *tensors_in((args, kwargs)))):
             return
         if holds_cache(args, kwargs):
             self.warn("cache")
             return
+        self._plan_for_overrun()
         self._count_passes()
-        request, first, kernels = (
-            self.replanner.request,
-            self.replanner.first,
-            home_of(parameters).type,
-        )
+        request, first = self.replanner.request, self.replanner.first
         loss, paths = request.loss if request else None, [block.path for block in first.blocks]
         batch = self._trainer_batch or Batch(args, kwargs, loss, keeps_mode=True)
         step = with_choices(signature_of(modules, batch, self.loop, paths), first)
         step = step._replace(has_own_loss=first.step.has_own_loss)
         self.loop, graph = step.loop, AutogradGraph(self._before_backward)
-        running = ForwardPass(batch, step, self.plan, graph, kernels, autocast_of(kernels))
+        device = gpu.home_of(parameters)
+        running = ForwardPass(batch, step, self.plan, graph, device, autocast_of(device.type))
         if not first.blocks:
             running.step = step.under(running.autocast)
         self._choose_plan(running)
+        if self.lock.is_shared:  # Other threads' memory would count as this step's.
+            self._passes.meter = None
+        elif gpu.has_counters(device):
+            self._start_meter(running, parameters)
+        else:
+            running.counter = InputCounter(named)
         self._passes.running[threading.get_ident()] = running
+
+    def _start_meter(self, running: ForwardPass, parameters: list[Tensor]) -> None:
+        """Begin to measure a step, unless this is one of its later forward passes."""
+        passes, device = self._passes, running.device
+        if not passes.shapes:
+            gpu.warm_up(device)
+        shapes = hash(tuple((running.step.shapes or {}).values()))
+        if not (passes.meter and passes.waiting()):
+            gradients = (each.grad for each in parameters if each.grad is not None)
+            held = gpu.bytes_on(device, gradients) if self.loop.accumulate else 0
+            is_tuning = torch.backends.cudnn.benchmark and shapes not in passes.shapes
+            passes.meter = Meter(device, held, is_tuning=is_tuning)
+        passes.shapes.add(shapes)
+        passes.latest = running
+
+    def _read_meter(self) -> None:
+        if meter := self._passes.meter:
+            meter.read()
+
+    def _after_backward(self) -> None:
+        passes = self._passes
+        meter, latest, passes.meter, passes.latest = passes.meter, passes.latest, None, None
+        if meter and latest and self.replanner.is_overrun(latest.plan, measured := meter.read()):
+            passes.overrun = latest, measured
+            self.replanner.warn_of_overrun(latest.plan, measured)
+
+    def _plan_for_overrun(self) -> None:
+        """Plan for the last step's overrun, now that its memory is free."""
+        overrun, self._passes.overrun = self._passes.overrun, None
+        if overrun and not self.lock.is_shared:
+            done, measured = overrun
+            with self.suspended(), done.outer_autocast():
+                self.replanner.allow_for(self.model, done.batch, done.step, done.plan, measured)
 
     def _count_passes(self) -> None:
         """Count the forward passes that await a backward pass, and plan for them if need be."""
@@ -240,11 +303,14 @@ class Checks:
 
     def _choose_plan(self, running: ForwardPass) -> None:
         may_trace = not self.lock.is_shared  # A trace patches modules that others are running.
+        self._read_meter()
         with self.suspended() if may_trace else nullcontext():
             running.plan, running.on_success = self.replanner.plan_for(
                 self.model, running.batch, running.step, may_trace=may_trace
             )
         self.plan = running.plan
+        if meter := self._passes.meter:
+            meter.skip_peak()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def after_forward(self, output: Any) -> None:
@@ -252,12 +318,18 @@ class Checks:
         running = (
             None if self.is_suspended else self._passes.running.pop(threading.get_ident(), None)
         )
+        inputs = running.counter.stop() if running and running.counter else None
         if running and output is not None:
+            self._read_meter()
             running.graph.attach(output)
             with self.lock.held_for(threading.current_thread()):
                 self._passes.add(running.graph)
                 if running.on_success:
                     running.on_success(running.already_warned)
+                elif inputs and not (running.already_warned or self.lock.is_shared):
+                    step = running.step._replace(inputs=inputs)
+                    with self.suspended():
+                        self.replanner.check_inputs(self.model, running.batch, step, running.plan)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_block(
@@ -273,25 +345,22 @@ class Checks:
                 running.already_warned = True
             return None
         if running:
-            self._check_pass(running, shapes_in(args, kwargs))
+            self._read_meter()
+            if not running.has_begun_blocks:
+                self._check_autocast(running)
         else:
             self._check_bypass(number, block, Batch(args, kwargs))
         return running
 
-    def _check_pass(self, running: ForwardPass, shapes: Shapes) -> None:
-        """Check what only the blocks show: the autocast that they run under, and their load."""
-        if running.load is None:
-            running.step = running.step.under(autocast_of(running.kernels))
-            if running.step.settings[AUTOCAST] != running.plan.step.settings.get(AUTOCAST):
-                # A trace calls the model anew, so it needs the autocast of the outer call.
-                dtype = getattr(torch, running.autocast, None)
-                with torch.autocast(running.kernels, dtype, enabled=dtype is not None):
-                    self._choose_plan(running)
-        running.load = load = (running.load or 0) + sum(map(math.prod, shapes.values()))
-        plan, planned = running.plan, running.plan.step.load
-        is_over = 0 < planned < load and load * plan.peak > planned * plan.limit
-        if is_over and not running.on_success:
-            self.warn("load")
+    def _check_autocast(self, running: ForwardPass) -> None:
+        """Check the autocast that the blocks run under, which only the first of them shows."""
+        running.has_begun_blocks = True
+        running.step = running.step.under(autocast_of(running.device.type))
+        if running.step.settings[AUTOCAST] != running.plan.step.settings.get(AUTOCAST):
+            with running.outer_autocast():
+                self._choose_plan(running)
+            if running.counter:  # A trace has had one of its own.
+                running.counter = InputCounter(dict(self.model.named_modules()))
 
     def _check_bypass(self, number: int, block: nn.Module, batch: Batch) -> None:
         """Check a block that runs outside a call of the model, where only its shapes are known."""
@@ -305,8 +374,11 @@ class Checks:
 
     def _before_backward(self, number: int) -> None:
         """Warn about changes that first show in the backward pass, and plan for them later."""
+        self._read_meter()
         if number == self._passes.last_backward:
             return
+        if self._passes.meter:
+            after_backward(self._after_backward)
         self._passes.last_backward, plan, loop = number, self.plan, self.loop
         if retains_graph() and (torch.is_grad_enabled() or 2 * plan.peak > plan.limit):
             self.warn("retain")

@@ -10,12 +10,15 @@ A step is compared with the nearest plan so far. There are four cases:
    around ``forward`` is new, both search again within the same limit, and say nothing.)
 
 Each outcome is remembered as a plan with the step's signature, so the next such step is case 1.
+
+A step may also turn out larger than its signature said: by a GPU's counters, or by what enters its
+modules. It is then traced afterwards, and all earlier plans must be traced again before their use.
 """
 
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -25,16 +28,20 @@ from torch import nn
 from knaplab.errors import OutOfMemory, PlanWarning
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.peak.checkpoints.signature import (
+    INPUTS,
+    OVERRUNS,
     UNSIGNED,
     WRAPPER,
     Effect,
     Shapes,
     StepSignature,
     differences,
+    growth,
     larger,
 )
 from knaplab.peak.checkpoints.splitting import SplitPlanner
-from knaplab.peak.checkpoints.trace import ON_DATA
+from knaplab.peak.checkpoints.trace import ON_DATA, Elements, largest_of
+from knaplab.pytorch import gpu
 from knaplab.pytorch.guard.request import Request
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trace.tracing import accepts, planner_for
@@ -42,6 +49,7 @@ from knaplab.units import format_size
 
 _MOST_PLANS, _MOST_NAMED = 64, 4
 _TRACES_TO_IGNORE = 3  # An argument that changed so often with no effect is a counter or a name.
+_JITTER = 0.01  # Of the limit. It is allowed beyond a measured peak, as real steps vary.
 _USE_LARGEST = "Call kt.checkpoint with your largest batch."
 
 OnSuccess = Callable[[bool], object]  # It receives `already_warned`.
@@ -62,10 +70,14 @@ class Mismatch:
         return self.has(Effect.LARGER), self.has(Effect.CHANGED), len(self.differences)
 
     @property
-    def is_only_wrapped(self) -> bool:
-        """Whether, apart from which tensors it is given, only a wrapper around forward is new."""
+    def is_no_news(self) -> bool:
+        """Whether, apart from its tensors, only a wrapper around forward or an overrun is new.
+
+        accelerate adds the wrapper, so the user changed nothing. An overrun has had its warning.
+        """
         tensors = {UNSIGNED, *(self.plan.step.shapes or ()), *(self.step.shapes or ())}
-        return {each.name for each in self.differences} - tensors == {WRAPPER}
+        names = {each.name for each in self.differences} - tensors
+        return bool(names) and names <= {WRAPPER, OVERRUNS}
 
     @property
     def topic(self) -> str:
@@ -100,6 +112,7 @@ class Replanner:
         self.warned: set[str] = set()
         self._later: list[CheckpointPlan] = []
         self._without_effect: Counter[str] = Counter()
+        self._overruns = self._allowance = 0
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self.warned:
@@ -115,30 +128,91 @@ class Replanner:
             return mismatch.plan, None
         if not (may_trace and self._needs_trace(mismatch)):
             return self._unverified(mismatch, "Make a plan for this step."), None
-        batch = replace(batch, passes=step.loop.passes)
-        try:
-            planner = planner_for(model, batch, [b.path for b in self.first.blocks], step.loop)
-        except Exception as error:
-            cause = f"It could not be traced: {error!r:.300}"
-            if batch.loss is None or not accepts(model, batch):
-                # The call itself is probably wrong, and the model is about to say so.
-                return mismatch.plan, partial(self._unverified, mismatch, cause)
-            if mismatch.is_too_large:
-                raise mismatch.too_large(f"{cause}. {_USE_LARGEST}") from error
-            return self._unverified(mismatch, cause), None
-        if self.request:
-            plan = self._after_checkpoint(self.request, mismatch, planner)
-        else:
-            plan = self._after_apply(mismatch, planner, model.training)
-        return self._remember(plan, mismatch.step.completed_by(planner.whole.trace)), None
+        return self._traced(model, batch, mismatch)
 
-    def _nearest(self, step: StepSignature, is_training: bool) -> Mismatch:
+    def check_inputs(
+        self, model: nn.Module, batch: Batch, step: StepSignature, plan: CheckpointPlan
+    ) -> None:
+        """Compare what entered the modules in a forward pass with the plan that it ran under."""
+        if not _may_outgrow(plan, step, Elements._fields):
+            return
+        warned, mismatch = len(self.warned), self._mismatch(plan, step, model.training)
+        new = self._traced(model, batch, mismatch)[0] if self._needs_trace(mismatch) else plan
+        is_kept = _choices_of(new) == _choices_of(plan)
+        self._overruns += not is_kept
+        # Chance may take a trace another way. Rows that only change experts leave the totals alone.
+        if _may_outgrow(new, step, ["total"]) and len(self.warned) == warned:
+            self._warn_of_limit(mismatch, "Plan with the batch that makes the model do the most.")
+        inputs = largest_of(new.step.inputs, step.inputs, plan.step.inputs if is_kept else None)
+        self._remember(new, self._stamped(new.step)._replace(inputs=inputs))
+
+    def is_overrun(self, plan: CheckpointPlan, measured: int) -> bool:
+        """Whether a step has passed its limit, by more than is known already."""
+        return measured > max(plan.limit, plan.peak + self._allowance)
+
+    def warn_of_overrun(self, plan: CheckpointPlan, measured: int) -> None:
+        self.warn_once(
+            f"overrun {self._overruns}",
+            f"This step took {format_size(measured)} ({measured:,} bytes), over its limit of "
+            f"{format_size(plan.limit)} ({plan.limit:,}). Later plans allow for the difference.",
+        )
+
+    def allow_for(
+        self,
+        model: nn.Module,
+        batch: Batch,
+        step: StepSignature,
+        plan: CheckpointPlan,
+        measured: int,
+    ) -> None:
+        """Plan again for a step that was measured to pass its limit."""
+        predicted = plan.peak
+        if self.request or not step.has_own_loss:  # The plan may be for a larger batch.
+            with suppress(Exception), gpu.leaving_no_mark(model):
+                predicted = self._planner(model, batch, step).kept(plan).peak
+        self._allowance = max(self._allowance, measured - predicted + int(_JITTER * plan.limit))
+        self._overruns += 1
+        self.plan_for(model, batch, step, may_trace=True)
+
+    def _stamped(self, step: StepSignature) -> StepSignature:
+        """Add the count of overruns, so that a step differs from all plans made before the last."""
+        count = {OVERRUNS: str(self._overruns)} if self._overruns else {}
+        return step._replace(settings=step.settings | count)
+
+    def _planner(self, model: nn.Module, batch: Batch, step: StepSignature) -> SplitPlanner:
+        paths, batch = [b.path for b in self.first.blocks], replace(batch, passes=step.loop.passes)
+        return planner_for(model, batch, paths, step.loop, self._allowance)
+
+    def _traced(
+        self, model: nn.Module, batch: Batch, mismatch: Mismatch
+    ) -> tuple[CheckpointPlan, OnSuccess | None]:
+        with gpu.leaving_no_mark(model):
+            try:
+                planner = self._planner(model, batch, mismatch.step)
+            except Exception as error:
+                cause = f"It could not be traced: {error!r:.300}"
+                if batch.loss is None or not accepts(model, batch):
+                    # The call itself is probably wrong, and the model is about to say so.
+                    return mismatch.plan, partial(self._unverified, mismatch, cause)
+                if mismatch.is_too_large:
+                    raise mismatch.too_large(f"{cause}. {_USE_LARGEST}") from error
+                return self._unverified(mismatch, cause), None
+            if self.request:
+                plan = self._after_checkpoint(self.request, mismatch, planner)
+            else:
+                plan = self._after_apply(mismatch, planner, model.training)
+            return self._remember(plan, planner.completed(mismatch.step, plan.splits)), None
+
+    def _mismatch(self, plan: CheckpointPlan, step: StepSignature, is_training: bool) -> Mismatch:
         compared = (name for name in step.values if self._without_effect[name] < _TRACES_TO_IGNORE)
         step = step._replace(values={name: step.values[name] for name in compared})
-        first = Mismatch(self.first, step, is_training)
+        return Mismatch(plan, self._stamped(step), is_training)
+
+    def _nearest(self, step: StepSignature, is_training: bool) -> Mismatch:
+        first = self._mismatch(self.first, step, is_training)
         if first.is_too_large and not self.request:  # Even if that batch has run in evaluation.
             return first
-        later = (Mismatch(plan, step, is_training) for plan in reversed(self._later))
+        later = (Mismatch(plan, first.step, is_training) for plan in reversed(self._later))
         return min((*later, first), key=Mismatch.distance)
 
     def _needs_trace(self, mismatch: Mismatch) -> bool:
@@ -201,8 +275,7 @@ class Replanner:
             if _is_without_effect(mismatch, retraced):
                 self._without_effect.update(each.name for each in mismatch.differences)
             return retraced
-        # accelerate wraps forward to widen the outputs. The user changed nothing, so say nothing.
-        if mismatch.is_only_wrapped:
+        if mismatch.is_no_news:
             with suppress(OutOfMemory):
                 return planner.plan(retraced.limit, chunks)
         return None
@@ -229,6 +302,8 @@ class Replanner:
                 " The passes that ran before this one may still take this step over the limit: "
                 f"give kt.checkpoint passes={passes}."
             )
+        if any(each.name == INPUTS for each in mismatch.differences):
+            message += " That holds from the next step on: this one may pass the limit."
         self.warn_once(f"new plan: {mismatch.topic}", message)
 
     def _warn_of_limit(self, mismatch: Mismatch, advice: str) -> None:
@@ -238,6 +313,16 @@ class Replanner:
         limit = format_size(mismatch.plan.limit)
         message = f"{mismatch.sentence}. The limit of {limit} may not hold. {advice}"
         self.warn_once(f"limit: {mismatch.topic}", message)
+
+
+def _choices_of(plan: CheckpointPlan) -> object:
+    return [(block.checkpoint, block.saved) for block in plan.blocks], plan.splits
+
+
+def _may_outgrow(plan: CheckpointPlan, step: StepSignature, fields: Sequence[str]) -> bool:
+    """Whether larger inputs could pass the limit, if memory grew with their square as scores do."""
+    factor, _ = growth(plan.step.inputs, step.inputs, fields)
+    return factor > 1 and factor**2 * plan.peak > plan.limit
 
 
 def _is_without_effect(mismatch: Mismatch, retraced: CheckpointPlan) -> bool:

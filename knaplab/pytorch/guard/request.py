@@ -4,19 +4,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from knaplab.errors import InvalidProblem
-from knaplab.peak.checkpoints.device import PAGED, Optimizer, device_for
+from knaplab.peak.catalogue import card_of
 from knaplab.peak.checkpoints.plan import CheckpointPlan, with_choices
 from knaplab.peak.checkpoints.signature import StepSignature
 from knaplab.peak.checkpoints.simulation import Loop
 from knaplab.peak.checkpoints.splitting import SplitPlanner
-from knaplab.pytorch.measuring import is_distributed
+from knaplab.pytorch.guard.device_limit import DeviceLimit
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trace.blocks import Blocks, block_paths
-from knaplab.pytorch.trace.optimizers import optimizer_of
 from knaplab.pytorch.trace.signing import signature_of
 from knaplab.pytorch.trace.tracing import planner_for
 from knaplab.units import parse_size
@@ -32,6 +30,7 @@ class Options(NamedTuple):
     blocks: Blocks | None = None
     loss: Callable[..., Tensor] | None = None
     chunks: bool | None = None
+    is_default: bool = False  # The user gave no limit, so ``memory`` is a trainer's whole GPU.
 
 
 class TracedStep(NamedTuple):
@@ -41,7 +40,8 @@ class TracedStep(NamedTuple):
     signature: StepSignature
 
     def sign(self, plan: CheckpointPlan) -> CheckpointPlan:
-        return replace(plan, signature=with_choices(self.signature, plan))
+        signature = self.planner.completed(self.signature, plan.splits)
+        return replace(plan, signature=with_choices(signature, plan))
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Request:
     Attributes
     ----------
     peak, memory
-        The limit in bytes. Both are None for the lowest peak.
+        The limit. Both are None for the lowest peak.
     paths
         The paths of the blocks.
     grows
@@ -61,8 +61,7 @@ class Request:
     """
 
     peak: int | None
-    memory: int | None
-    optimizer: Optimizer | None
+    memory: DeviceLimit | None
     accumulate: bool
     paths: list[str]
     loss: Callable[..., Tensor] | None
@@ -71,8 +70,9 @@ class Request:
     is_unsynced: bool = False
 
     @classmethod
-    def of(cls, model: nn.Module, options: Options) -> "Request":
-        peak, memory, optimizer, accumulate, blocks, loss, chunks = options
+    def of(cls, model: nn.Module, options: Options, beside: int = 0) -> "Request":
+        """``beside`` is the bytes on the device that belong to the run and not to the model."""
+        peak, memory, optimizer, accumulate, blocks, loss, chunks, is_default = options
         if not (chunks is None or isinstance(chunks, bool)):
             raise InvalidProblem(
                 f"chunks is {chunks!r:.60}: give True, False or None. The planner chooses how many."
@@ -88,8 +88,11 @@ class Request:
         is_lowest = isinstance(peak, str) and peak.strip().lower() == "min"
         return cls(
             None if peak is None or is_lowest else _size(peak, "peak"),
-            None if memory is None else _size(memory, "memory"),
-            None if memory is None else optimizer_of(optimizer, model),
+            None
+            if memory is None
+            else DeviceLimit.of(
+                model, _size(memory, "memory"), optimizer, beside, is_default=is_default
+            ),
             bool(accumulate),
             block_paths(model, blocks),
             loss,
@@ -110,7 +113,7 @@ class Request:
         step = signature_of(list(model.modules()), batch, loop, self.paths)
         planner = planner_for(model, batch, self.paths, step.loop)
         step = step._replace(loop=step.loop._replace(passes=batch.traced_passes))
-        return TracedStep(planner, step.completed_by(planner.whole.trace))
+        return TracedStep(planner, step)
 
     def choose(self, step: TracedStep, notes: Sequence[str] = ()) -> CheckpointPlan:
         """Return the quickest plan within the limit, signed for the step."""
@@ -118,15 +121,9 @@ class Request:
 
     def search(self, planner: SplitPlanner, notes: Sequence[str] = ()) -> CheckpointPlan:
         """Return the quickest plan within the limit, with no signature."""
-        if self.memory is None or self.optimizer is None:
-            return planner.plan(self.peak, self.chunks, notes)
-        trace, loop = planner.whole.trace, planner.whole.loop
-        ranks = torch.distributed.get_world_size() if is_distributed() else 1
-        is_replicated = ranks > 1 and loop.shards == 1
-        device = device_for(trace, self.memory, self.optimizer, loop, is_replicated=is_replicated)
-        if self.optimizer.is_paged and trace.structure.device == "cpu":
-            notes = [*notes, PAGED]
-        return planner.plan(device, self.chunks, notes)
+        if self.memory:
+            return self.memory.plan(planner, self.chunks, notes)
+        return planner.plan(self.peak, self.chunks, notes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A loss may be a lambda, which pickle refuses. A saved model then keeps only its plan."""
@@ -137,6 +134,8 @@ class Request:
 
 
 def _size(size: float | str, name: str) -> int:
+    if isinstance(size, str) and size.strip()[:1].isalpha():
+        return card_of(size, name).memory
     if (amount := parse_size(size, name)) < 1000:
         raise InvalidProblem(f"{name} is {size!r}: give a size such as '6 GiB', not a share.")
     return int(amount)

@@ -1,6 +1,8 @@
 """Private details of eager mode: pytrees, modules, operator schemas, autograd and FSDP2."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple, cast
 
@@ -15,7 +17,22 @@ def leaves_in(tree: Any) -> list[Any]:
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    """The tensors among the leaves, and those inside dataclasses and mappings of any class."""
+    return _tensors_in(tree, set())
+
+
+def _tensors_in(tree: Any, entered: set[int]) -> list[torch.Tensor]:
+    tensors = []
+    for leaf in tree_leaves(tree):
+        is_dataclass = dataclasses.is_dataclass(leaf) and not isinstance(leaf, type)
+        if isinstance(leaf, torch.Tensor):
+            tensors.append(leaf)
+        elif isinstance(leaf, Mapping) and id(leaf) not in entered:
+            tensors += _tensors_in(list(leaf.values()), entered | {id(leaf)})
+        elif is_dataclass and id(leaf) not in entered:
+            fields = [getattr(leaf, each.name, None) for each in dataclasses.fields(leaf)]
+            tensors += _tensors_in(fields, entered | {id(leaf)})
+    return tensors
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
@@ -36,6 +53,36 @@ def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
 def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
     """The dicts in which a module keeps its forward hooks."""
     return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def set_global_hook(owner: object, hook: Callable[..., None] | None) -> None:
+    """Set or remove an owner's forward hook for all modules. It is given their keywords too.
+
+    PyTorch's own function takes a new key each time, for which compiled code would be recompiled.
+    """
+    tables, key = cast(Any, nn.modules.module), -id(owner)
+    if hook:
+        tables._global_forward_hooks_with_kwargs[key], tables._global_forward_hooks[key] = (
+            True,
+            hook,
+        )
+    else:
+        tables._global_forward_hooks.pop(key, None)
+        tables._global_forward_hooks_with_kwargs.pop(key, None)
+
+
+@contextmanager
+def without_saved_tensors_hooks() -> Iterator[None]:
+    """Set aside the hooks for saved tensors, all of which `torch.func` refuses."""
+    autograd, hooks = cast(Any, torch._C._autograd), []
+    try:
+        while pair := autograd._top_saved_tensors_default_hooks(True):
+            hooks.append(pair)
+            autograd._pop_saved_tensors_default_hooks()
+        yield
+    finally:
+        for pair in reversed(hooks):
+            autograd._push_saved_tensors_default_hooks(*pair)
 
 
 def named_arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -59,6 +106,11 @@ def running_backward() -> int | None:
     """The id of the backward pass that this thread is running, if any."""
     number = torch._C._current_graph_task_id()
     return None if number < 0 else number
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Have the running backward pass call a function as it ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def retains_graph() -> bool:

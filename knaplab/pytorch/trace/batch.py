@@ -5,14 +5,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from knaplab.errors import InvalidProblem
 from knaplab.problem import whole_number
-from knaplab.pytorch.huggingface import with_padding
+from knaplab.pytorch.huggingface import packed_positions, padding_masks, with_every_token
 from knaplab.pytorch.measuring import loss_of
+from knaplab.pytorch.private.eager import map_tensors
 
 T = TypeVar("T")
+
+_IGNORED = -100  # The label that PyTorch's losses skip.
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,8 @@ class Batch:
         mode, since ``from_pretrained`` returns models in evaluation mode.
     others, other_bytes
         Other models that the step runs, and the bytes that it keeps on the device beside the model.
+    with_mask
+        Whether rows may be padded or packed, if the arguments allow that.
     logs_values
         Whether a float that is read outside the model is only logged, so a trace may invent it.
     """
@@ -41,6 +47,7 @@ class Batch:
     keeps_mode: bool = False
     others: tuple[nn.Module, ...] = ()
     other_bytes: int = 0
+    with_mask: bool = True
 
     @classmethod
     def of(cls, batch: Any, loss: Callable[..., Tensor] | None = None, passes: int = 1) -> "Batch":
@@ -61,9 +68,15 @@ class Batch:
         """The number of forward passes that its traces have had."""
         return self.passes
 
-    def worst_case(self) -> dict[str, Any]:
-        """The keyword arguments, with the values that need the most memory at these shapes."""
-        return with_padding(self.kwargs)
+    @property
+    def may_be_padded(self) -> bool:
+        has_positions = packed_positions(self.kwargs) is not None
+        return self.with_mask and (has_positions or bool(padding_masks(self.kwargs)))
+
+    def worst_case(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments, with every token unmasked and labelled: a model may skip the others."""
+        kwargs = with_every_token(self.kwargs, with_mask=self.with_mask)
+        return map_tensors(_labelled, self.args), map_tensors(_labelled, kwargs)
 
     def settings(self) -> dict[str, str]:
         """Further settings for the step's signature."""
@@ -93,3 +106,10 @@ class Batch:
             outputs.append(model(*self.args, **self.kwargs))
             losses.append(self.loss_of(outputs[-1]))
         return outputs, sum(losses[1:], losses[0])
+
+
+def _labelled(tensor: Tensor) -> Tensor:
+    is_dense = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
+    if is_dense and tensor.dtype in (torch.int32, torch.int64) and (tensor == _IGNORED).any():
+        return tensor.masked_fill(tensor == _IGNORED, 0)
+    return tensor

@@ -55,10 +55,14 @@ def without_offsets(value: Any) -> Any:
 
 
 class MetaOps:
-    """Computes results' layouts on the meta device, once for each operator and input layout."""
+    """Computes results' layouts on the meta device, once for each operator and input layout.
 
-    def __init__(self, home: torch.device) -> None:
-        self._home = home
+    With ``most_real`` it serves a real pass that lacks the memory for its largest results. Only
+    those of more bytes are then shape-only, and what is computed from them is zeros.
+    """
+
+    def __init__(self, home: torch.device, most_real: float | None = None) -> None:
+        self._home, self.most_real, self.largest_real = home, most_real, 0
         self._results: dict[Any, Any] = {}
         # By identity, the real storages that were written to from shape-only tensors.
         self._stale: dict[int, weakref.ref[Any]] = {}
@@ -72,11 +76,27 @@ class MetaOps:
             if not is_real:
                 raise NeedsData(str(key[0])) from error
             return call()
-        if is_real and all(_is_small(result) for result in _flat(results)):
+        made = (result.layout for result in _flat(results) if result.source is None)
+        if is_real and all(map(self._may_be_real, made)):
             return call()
-        storages = (storage_of(tensor) for tensor in writes if type(tensor) is not ShapeOnly)
-        self._stale |= {id(storage): weakref.ref(storage) for storage in storages}
+        if self.most_real is None:
+            storages = (storage_of(tensor) for tensor in writes if type(tensor) is not ShapeOnly)
+            self._stale |= {id(storage): weakref.ref(storage) for storage in storages}
         return self._built(results, tensors)
+
+    def blank(self, layout: TensorLayout) -> Tensor:
+        """A tensor whose values are not known."""
+        is_real = self.most_real is not None and self._may_be_real(layout)
+        return layout.zeros() if is_real else ShapeOnly(layout)
+
+    def _may_be_real(self, layout: TensorLayout) -> bool:
+        size = layout.storage_elements * layout.dtype.itemsize
+        if self.most_real is None and layout.dtype.is_floating_point:
+            return layout.storage_elements <= FEW_ELEMENTS
+        if size > (_MOST_REAL_BYTES if self.most_real is None else self.most_real):
+            return False
+        self.largest_real = max(self.largest_real, size)
+        return True
 
     def _results_of(self, key: Any, tensors: list[Tensor]) -> Any:
         """The cached layouts of the results. Offsets matter only to operators that make views."""
@@ -97,7 +117,7 @@ class MetaOps:
     def _built(self, result: Any, tensors: list[Tensor]) -> Any:
         if isinstance(result, _Result):
             if result.source is None:
-                return ShapeOnly(result.layout)
+                return self.blank(result.layout)
             source = tensors[result.source]
             return source if result.is_source else ShapeOnly(result.layout, storage_of(source))
         if isinstance(result, list | tuple):
@@ -151,15 +171,6 @@ def _flat(result: Any) -> list[_Result]:
         if isinstance(result, list | tuple)
         else []
     )
-
-
-def _is_small(result: _Result) -> bool:
-    elements, dtype = result.layout.storage_elements, result.layout.dtype
-    if result.source is not None:
-        return True
-    if dtype.is_floating_point:
-        return elements <= FEW_ELEMENTS
-    return elements * dtype.itemsize <= _MOST_REAL_BYTES
 
 
 class GpuKernels(TorchFunctionMode):

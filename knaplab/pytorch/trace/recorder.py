@@ -23,7 +23,12 @@ from knaplab.peak.checkpoints.timeline import FUSED_ATTENTION
 from knaplab.peak.checkpoints.trace import OUTSIDE
 from knaplab.pytorch import stand_ins
 from knaplab.pytorch.costs import estimated_workspace, flops_of, promoted_copies
-from knaplab.pytorch.private.eager import is_view, named_arguments, written_arguments
+from knaplab.pytorch.private.eager import (
+    is_view,
+    named_arguments,
+    without_saved_tensors_hooks,
+    written_arguments,
+)
 from knaplab.pytorch.private.shape_only import ShapeOnly, TensorLayout, TorchDispatchMode
 from knaplab.pytorch.trace.meta_ops import MetaOps, described, storage_of, without_offsets
 
@@ -32,6 +37,7 @@ aten = torch.ops.aten
 NEVER = -1
 HIGH, LOW = 0.999, 0.001
 _MOST_AT_ONCE, _MOST_DRAWS = 256, 2048
+_GIVE_ADDRESS = ("data_ptr", "numpy", "__dlpack__")
 _UNIFORM = ("rand", "rand_like", "uniform_", "bernoulli", "bernoulli_")
 _FUNCTIONS = (
     (random, "random"),
@@ -162,7 +168,7 @@ class Recorder(TorchDispatchMode):
         self.is_summing = False  # Between two nodes, where autograd adds up gradients.
         self.sums: list[tuple[int, int]] = []  # Each such sum, and the tensor that it adds to.
         self._shapes, self._dispatches, self._is_paused = shapes, 0, False
-        self.backward_start = NEVER
+        self.backward_start, self._is_in_operator = NEVER, False
         self._numbers: dict[int, int] = {}
         self._overwritten: dict[Any, tuple[Tensor, Tensor]] = {}
         # Python drops an interrupt that falls in a finalizer, so a death only joins a list.
@@ -192,6 +198,39 @@ class Recorder(TorchDispatchMode):
         finally:
             self._is_paused = False
 
+    @contextmanager
+    def watching_addresses(self) -> Iterator[None]:
+        """Bar saving a result whose address is taken, since a kernel may overwrite it unseen."""
+        thread = threading.get_ident()
+
+        def watched(method: Callable[..., Any]) -> Callable[..., Any]:
+            def take(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+                # An operator's schema says what its kernel writes.
+                is_unseen = threading.get_ident() == thread and not self._is_in_operator
+                if is_unseen and (number := self.number_of(tensor)) is not None:
+                    self.operations[self.tensors[number].born].is_savable = False
+                return method(tensor, *args, **kwargs)
+
+            return take
+
+        with patch.multiple(Tensor, **{n: watched(getattr(Tensor, n)) for n in _GIVE_ADDRESS}):
+            yield
+
+    @contextmanager
+    def allowing_transforms(self) -> Iterator[None]:
+        """Let `torch.func` run. It refuses a checkpoint's hooks too, so it bars one around it."""
+        disable = torch.autograd.graph.disable_saved_tensors_hooks
+
+        @contextmanager
+        def disabled(message: str) -> Iterator[None]:
+            if self.call != OUTSIDE:
+                self.calls[self.call].is_used_early = True
+            with without_saved_tensors_hooks(), disable(message):
+                yield
+
+        with patch.object(torch.autograd.graph, "disable_saved_tensors_hooks", disabled):
+            yield
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         stand_ins.poll()
         if func is aten._local_scalar_dense.default and self._is_only_logged(*args):
@@ -204,10 +243,12 @@ class Recorder(TorchDispatchMode):
         if written := written_arguments(func):
             described([named_arguments(func, args, kwargs).get(name) for name in written], writes)
             self._keep_originals(writes)
-        if self._shapes:
-            result = self._shapes.run(key, inputs, writes, lambda: func(*args, **kwargs))
-        else:
-            result = func(*args, **kwargs)
+        call = partial(func, *args, **kwargs)
+        try:
+            self._is_in_operator = True
+            result = self._shapes.run(key, inputs, writes, call) if self._shapes else call()
+        finally:
+            self._is_in_operator = False
         self._draws.pin(func, args, kwargs, result)
         if not self._is_paused:
             self._record(key, (args, kwargs), inputs, writes, result)
@@ -313,7 +354,7 @@ class Recorder(TorchDispatchMode):
         if saved.value is not None:
             return saved.value
         with self.paused():
-            return ShapeOnly(saved.layout) if self._shapes else saved.layout.zeros()
+            return self._shapes.blank(saved.layout) if self._shapes else saved.layout.zeros()
 
 
 def _bytes(tensor: Tensor) -> int:

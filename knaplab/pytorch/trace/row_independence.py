@@ -255,6 +255,8 @@ class Surveyor:
             self._proved[path] = _Seen(rows.shape[:-1].numel(), rows.nbytes, returned, proof)
         except Unproved as error:
             self._obstacles[path] = str(error)
+        except torch.OutOfMemoryError:
+            raise
         except Exception:
             self._obstacles[path] = "cannot run on some of the rows alone"
         finally:

@@ -48,7 +48,7 @@ def signature_of(
         is_unsynced=sharding.is_unsynced or loop.is_unsynced,
         stays_gathered=sharding.stays_gathered or loop.stays_gathered,
     )
-    kernels = gpu.kernels_on(home_of(parameters))
+    kernels = gpu.kernels_on(gpu.home_of(parameters))
     settings = {
         MODE: _mode(modules, batch.keeps_mode),
         **weight_settings(modules, parameters, is_sharded=sharding.shards > 1),
@@ -61,7 +61,8 @@ def signature_of(
     arguments = {name: _kind(value) for name, value in named.items() if value is not None}
     values = {name: words for name, value in named.items() if (words := _value(value))}
     has_own_loss = batch.loss is not None or batch.logs_values
-    return StepSignature(shapes_in((), named), arguments, values, settings, loop, 0, has_own_loss)
+    shapes = shapes_in((), named)
+    return StepSignature(shapes, arguments, values, settings, loop, has_own_loss=has_own_loss)
 
 
 def shapes_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Shapes:
@@ -89,11 +90,6 @@ def parameters_in(modules: list[nn.Module]) -> list[Tensor]:
     """List the modules' parameters. It runs on every step, and `parameters()` is too slow."""
     tables = (tensor_tables(module)[0] for module in modules)
     return list({id(p): p for table in tables for p in table.values() if p is not None}.values())
-
-
-def home_of(parameters: list[Tensor]) -> torch.device:
-    """The GPU that holds some of the parameters, or else the CPU."""
-    return next((p.device for p in parameters if p.is_cuda), torch.device("cpu"))
 
 
 def dropouts_in(modules: list[nn.Module]) -> Dropouts:

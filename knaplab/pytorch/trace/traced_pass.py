@@ -1,6 +1,5 @@
 """Run one forward and backward pass on stand-in tensors, and turn it into a `Trace`."""
 
-import math
 from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -13,10 +12,19 @@ import torch
 from torch import Tensor, nn
 
 from knaplab.errors import InvalidProblem
-from knaplab.peak.checkpoints.trace import OUTSIDE, Block, Call, Sizes, Structure, Trace
+from knaplab.peak.checkpoints.trace import (
+    OUTSIDE,
+    Block,
+    Call,
+    InputSizes,
+    Sizes,
+    Structure,
+    Trace,
+    largest_of,
+)
 from knaplab.pytorch import gpu, huggingface, stand_ins
 from knaplab.pytorch.measuring import graph_of
-from knaplab.pytorch.private.eager import hook_tables, sharding_of, tensors_in
+from knaplab.pytorch.private.eager import hook_tables, leaves_in, sharding_of, tensors_in
 from knaplab.pytorch.private.shape_only import ShapeOnly, TensorLayout, layout_of
 from knaplab.pytorch.runtime.block_inputs import is_copied, no_autocast_cache, reparametrized
 from knaplab.pytorch.runtime.patch import OwnHook, Patch, holds_cache, skip_caches
@@ -25,6 +33,7 @@ from knaplab.pytorch.runtime.snapshot import Snapshot
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trace.blocks import class_name
 from knaplab.pytorch.trace.meta_ops import FEW_ELEMENTS, GpuKernels, MetaOps
+from knaplab.pytorch.trace.module_inputs import InputCounter
 from knaplab.pytorch.trace.recorder import NEVER, Draws, OpenCall, Recorder
 from knaplab.pytorch.trace.signing import autocast_of, digest_of, shapes_in
 
@@ -35,6 +44,7 @@ class TracedPass:
     """One pass, which runs as this is constructed.
 
     ``prepare`` may patch the model for the pass. It returns the paths of any blocks to leave out.
+    Without ``shapes``, every operator really runs.
     """
 
     def __init__(
@@ -46,24 +56,26 @@ class TracedPass:
         prepare: Prepare,
         draws: Draws,
         *,
-        is_shape_only: bool,
+        shapes: MetaOps | None,
         as_gpu: GpuKernels | None,
     ) -> None:
         self.model, self.paths, self.home, self.draws = model, paths, home, draws
-        self.kernels, self.is_shape_only = "cuda" if as_gpu else gpu.kernels_on(home), is_shape_only
-        shapes = MetaOps(home) if is_shape_only else None
+        self.kernels = "cuda" if as_gpu else gpu.kernels_on(home)
+        self.is_shape_only = shapes is not None and shapes.most_real is None
         self.recorder = Recorder(shapes, draws, self.kernels, logs_values=batch.logs_values)
         self.shapes: list[dict[str, tuple[int, ...]]] = [{} for _ in paths]
         self.buffers: list[dict[str, None]] = [{} for _ in paths]
-        self.overheads, self.load = [0] * len(paths), 0
+        self.overheads = [0] * len(paths)
+        self.inputs: InputSizes = {}
+        self._counter: InputCounter | None = None
         self.input_keys: list[set[Any]] = []
         self.gradients: dict[int, int] = {}
         self._zeros: dict[TensorLayout, Tensor] = {}
         self.autocast = autocast_of(home.type)
         self.dtype = sharding_of(list(model.modules())).dtype
         self.residents = self._residents(batch)
-        self.passes, self.prepare = batch.passes, prepare
-        models, inputs = nn.ModuleList([model, *batch.others]), (batch.args, batch.worst_case())
+        self.prepare = prepare
+        models, inputs = nn.ModuleList([model, *batch.others]), batch.worst_case()
         run = partial(self._run, batch, as_gpu)
         on_stand_ins = partial(stand_ins.replaced, models, inputs, self._stand_in, run)
         batch.undoing(partial(stand_ins.in_this_thread_only, models, on_stand_ins))
@@ -82,6 +94,11 @@ class TracedPass:
             stack.enter_context(self.draws.pinning_python())
             # The model's own checkpoints keep such a state, which no operator makes.
             stack.enter_context(patch("torch.get_rng_state", lambda: get_rng_state().clone()))
+            stack.callback(self._stop_counting)
+            stack.enter_context(recorder.allowing_transforms())
+            stack.enter_context(
+                nullcontext() if self.is_shape_only else recorder.watching_addresses()
+            )
             stack.enter_context(recorder)
             stack.enter_context(
                 torch.autograd.graph.saved_tensors_hooks(recorder.pack, recorder.unpack)
@@ -157,10 +174,20 @@ class TracedPass:
             huggingface.own_checkpointing(model.modules()), on=False
         )
         skip_caches(model)
+        model.register_forward_pre_hook(OwnHook(self._start_counting))
+        model.register_forward_hook(OwnHook(self._stop_counting))
         left_alone = self.prepare(self.draws)
         for number, path in enumerate(self.paths):
             if path not in left_alone:
                 Patch(model.get_submodule(path), partial(self._call, number))
+
+    def _start_counting(self, *_: Any) -> None:
+        if torch.is_grad_enabled():
+            self._counter = InputCounter(dict(self.model.named_modules()))
+
+    def _stop_counting(self, *_: Any) -> None:
+        if self._counter:
+            self.inputs, self._counter = largest_of(self.inputs, self._counter.stop()), None
 
     def _call(
         self, number: int, block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any
@@ -178,11 +205,10 @@ class TracedPass:
         for name, shape in shapes_in(args, kwargs).items():
             known = self.shapes[number].get(name, shape)
             self.shapes[number][name] = tuple(map(max, known, shape))
-            self.load += math.prod(shape)
         if not recorder.calls:
             self.autocast = autocast_of(self.home.type)
         start, writes = recorder.mark("a block begins"), len(recorder.writes)
-        before, given = self._attributes(block), tensors_in((args, kwargs))
+        before, given = self._attributes(block), self._held_by((args, kwargs))
         sources = {tensor.grad_fn for tensor in given}
         recorder.call = len(recorder.calls)
         recorder.calls.append(call := OpenCall(number, start, start, self._numbers(given)))
@@ -190,9 +216,10 @@ class TracedPass:
         with no_autocast_cache():
             output = forward(*args, **kwargs)
         call.end, recorder.call = len(recorder.operations), OUTSIDE
-        self._reached(call, "returned", {tensor.grad_fn for tensor in tensors_in(output)})
+        returned = self._held_by(output)
+        self._reached(call, "returned", {tensor.grad_fn for tensor in returned})
         self._reached(call, "left", sources)
-        if saves_unfinished(tensors_in(output), sources):
+        if saves_unfinished(returned, sources):
             call.stop = call.end
         self._count_kept(number, before, self._attributes(block), recorder.writes[writes:])
         return output
@@ -207,6 +234,16 @@ class TracedPass:
 
         for node in nodes - {None}:
             node.register_prehook(note)
+
+    def _held_by(self, tree: Any) -> list[Tensor]:
+        """The tensors that a checkpoint would keep alive with these arguments, in objects too."""
+        leaves = leaves_in(tree)
+        objects = [("", each) for each in leaves if hasattr(each, "__dict__")]
+        if all(isinstance(each, Tensor) for _, each in objects):
+            return tensors_in(leaves)
+        with self.recorder.paused():
+            found = Snapshot((), objects).tensors.values()
+        return [*tensors_in(leaves), *(t for _, t in found if t.layout == torch.strided)]
 
     def _attributes(self, block: nn.Module) -> dict[str, Tensor]:
         with self.recorder.paused():
@@ -322,8 +359,7 @@ class TracedPass:
                 [n for own in self.shapes for shape in own.values() for n in shape], np.int64
             ),
         )
-        load = -(-self.load // self.passes)
-        return Trace(structure, sizes, class_name(self.model), tuple(notes), load)
+        return Trace(structure, sizes, class_name(self.model), tuple(notes), self.inputs)
 
 
 def _remove_fsdps_hooks(model: nn.Module) -> None:

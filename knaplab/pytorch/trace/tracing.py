@@ -1,5 +1,6 @@
 """Trace a model's step, whole or with chunks and tiles. The model is left as it was."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -8,12 +9,13 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from knaplab.errors import InvalidProblem
+from knaplab.errors import InvalidProblem, OutOfMemory
 from knaplab.peak.checkpoints.choices import CannotSplit, Splits, Splittable
 from knaplab.peak.checkpoints.planner import Planner
 from knaplab.peak.checkpoints.simulation import Loop
 from knaplab.peak.checkpoints.splitting import SplitPlanner
-from knaplab.peak.checkpoints.trace import ESTIMATED, ON_DATA, Trace
+from knaplab.peak.checkpoints.timeline import timeline_of
+from knaplab.peak.checkpoints.trace import ESTIMATED, ON_DATA, Trace, largest_of
 from knaplab.pytorch import gpu, stand_ins
 from knaplab.pytorch.costs import can_run_on_zeros, peak_on_zeros
 from knaplab.pytorch.measuring import device_of
@@ -23,13 +25,15 @@ from knaplab.pytorch.runtime.logits import InChunks
 from knaplab.pytorch.runtime.patch import ModelLock, Patch
 from knaplab.pytorch.runtime.pieces import InTiles
 from knaplab.pytorch.trace.batch import Batch
-from knaplab.pytorch.trace.meta_ops import GpuKernels
+from knaplab.pytorch.trace.meta_ops import GpuKernels, MetaOps
 from knaplab.pytorch.trace.recorder import HIGH, LOW, Draws, Endless, Operation
 from knaplab.pytorch.trace.row_independence import Surveyor
 from knaplab.pytorch.trace.traced_pass import Prepare, TracedPass
 
 # On the CPU, a larger operator would take too long to run once.
 _MOST_BYTES, _MOST_FLOPS = 2**30, 10**11
+_REAL_TRIES = 5
+NOT_OURS = "The step raises this error without knaplab too."
 
 Workspaces = dict[Any, int | None]  # By operator and layouts: the peak of running it once.
 
@@ -71,9 +75,18 @@ def traced_pass(
     """
     tensors = stand_ins.tensors_of(model, (batch.args, batch.kwargs))
     home = device_of(tensor for tensor in tensors if not tensor.is_meta)
-    run_pass = partial(TracedPass, model, batch, paths, home, prepare, as_gpu=as_gpu)
+    if any(tensor.is_nested for tensor in tensors):
+        raise InvalidProblem(
+            "The step has a nested tensor, whose memory cannot be traced. Pad the batch, or pass "
+            "the rows and their offsets as plain tensors."
+        )
+
+    def run(make_shapes: Callable[[], MetaOps | None]) -> TracedPass:
+        one = partial(TracedPass, model, batch, paths, home, prepare, as_gpu=as_gpu)
+        return _largest(lambda draws: one(draws, shapes=make_shapes()))
+
     try:
-        return _largest(partial(run_pass, is_shape_only=True))
+        return run(partial(MetaOps, home))
     except CannotSplit:
         raise
     except Exception as error:
@@ -86,7 +99,59 @@ def traced_pass(
         if not _has_data(model, batch):
             raise
     # An error that was not about missing data comes again here, in its plainest form.
-    return _largest(partial(run_pass, is_shape_only=False))
+    try:
+        return _on_data(run, home)
+    except (CannotSplit, InvalidProblem, OutOfMemory):
+        raise
+    except Exception as error:
+        if stand_ins.is_sharded(model):  # A plain pass would wait for the other ranks.
+            raise
+        if _raises_plainly(model, batch, type(error)):
+            error.add_note(NOT_OURS)
+            raise
+        raise InvalidProblem(
+            f"knaplab cannot trace this step, although its forward pass runs: {error!r:.300}. "
+            "Use the model's own checkpointing, or torch.utils.checkpoint."
+        ) from error
+
+
+def _on_data(run: Callable[..., TracedPass], home: torch.device) -> TracedPass:
+    """Run a real pass. If it runs out of memory, leave out ever more of its largest results.
+
+    So a step whose whole logits do not fit can still be traced, and then planned with chunks.
+    """
+    shapes, cause = None, ""
+    for _ in range(_REAL_TRIES):
+        try:
+            return run(lambda shapes=shapes: shapes)
+        except torch.OutOfMemoryError as error:
+            cause = cause or ". ".join(str(error).split(". ")[:2])
+        except NeedsData:
+            if not cause:
+                raise
+            break
+        shapes = MetaOps(home, shapes.largest_real // 2 if shapes else math.inf)
+    raise OutOfMemory(
+        "The step reads its data, so it is traced with a real pass that keeps no activations, and "
+        f"even that does not fit ({cause:.200}). Use a smaller batch or shorter sequences."
+    )
+
+
+def _raises_plainly(model: nn.Module, batch: Batch, kind: type[Exception]) -> bool:
+    """Whether a forward pass and its loss raise such an error when they are not traced."""
+
+    def run(inputs: Any) -> None:
+        if not (model.training or batch.keeps_mode):
+            model.train()
+        replace(batch, args=inputs[0], kwargs=inputs[1], passes=1).forward(model)
+
+    models, inputs = nn.ModuleList([model, *batch.others]), (batch.args, batch.kwargs)
+    try:
+        with torch.no_grad():
+            batch.undoing(partial(stand_ins.copied, models, inputs, run))
+    except Exception as error:
+        return type(error) is kind
+    return False
 
 
 def accepts(module: nn.Module, batch: Batch) -> bool:
@@ -140,9 +205,19 @@ def _measure_workspaces(
     return all(peaks.get(operation.key, 0) is not None for operation in operations)
 
 
-def planner_for(model: nn.Module, batch: Batch, paths: list[str], loop: Loop) -> SplitPlanner:
+def planner_for(
+    model: nn.Module, batch: Batch, paths: list[str], loop: Loop, allowance: int = 0
+) -> SplitPlanner:
     """Trace a step for planning. Any plan must stay suspended while the planner is in use."""
-    workspaces: Workspaces = {}
+    trace = partial(trace_step, model, paths=paths, workspaces={})
+    # A card may have a fused kernel for attention with a mask, and none for attention without.
+    batches = [batch, replace(batch, with_mask=False)] if batch.may_be_padded else [batch]
+    wholes = _deciding([(each, Planner(trace(each), loop)) for each in batches])
+
+    def joined(first: Trace, other: Trace | None = None) -> Trace:
+        inputs = largest_of(first.inputs, (other or first).inputs)
+        notes = tuple(dict.fromkeys(first.notes + (other or first).notes))
+        return first._replace(notes=notes, inputs=inputs, other=other, allowance=allowance)
 
     def survey() -> Splittable:
         surveyor = Surveyor(model, paths)
@@ -152,15 +227,26 @@ def planner_for(model: nn.Module, batch: Batch, paths: list[str], loop: Loop) ->
     def trace_split(splits: Splits) -> Trace:
         prepare = preparing(model, paths, splits)
         try:
-            return trace_step(model, batch, paths, prepare=prepare, workspaces=workspaces)
+            return joined(*(trace(each, prepare=prepare) for each, _ in wholes))
         except CannotSplit as error:
             cause = str(error)
         except Exception as error:
-            cause = f"the step then raises {error!r:.200}"
+            cause = f"the step then raises {error.__cause__ or error!r:.200}"
         raise CannotSplit(cause)
 
-    whole = Planner(trace_step(model, batch, paths, workspaces=workspaces), loop)
+    whole = Planner(joined(*(planner.trace for _, planner in wholes)), loop)
     return SplitPlanner(whole, survey, trace_split)
+
+
+def _deciding(steps: list[tuple[Batch, Planner]]) -> list[tuple[Batch, Planner]]:
+    """Put the larger of two steps first. Drop the second if it is the first without its mask."""
+    if len(steps) == 1:
+        return steps
+    peaks = [(each.peak_without_checkpoints, each.peak_with_every_block) for _, each in steps]
+    items = [[set(s.items) for s in timeline_of(each.trace.structure).spans] for _, each in steps]
+    if all(map(int.__ge__, *peaks)) and items[0] == items[1]:
+        return steps[:1]
+    return steps if sum(peaks[0]) >= sum(peaks[1]) else steps[::-1]
 
 
 def preparing(model: nn.Module, paths: list[str], splits: Splits) -> Prepare:

@@ -1,6 +1,7 @@
 """Plan a trainer's step, at once or when training starts, and report the plan."""
 
 import bisect
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -8,14 +9,18 @@ from typing import Any, cast
 
 from torch import nn
 
-from knaplab.errors import InvalidProblem, OutOfMemory
+from knaplab.errors import InvalidProblem, OutOfMemory, PlanWarning
 from knaplab.formats.writer import ENCODERS, dumps
+from knaplab.peak.checkpoints.device import EXPANDABLE
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.peak.checkpoints.planner import Planner
+from knaplab.pytorch import gpu
 from knaplab.pytorch.guard import Guard, applying
+from knaplab.pytorch.guard.device_limit import bucket_bytes
 from knaplab.pytorch.guard.request import Options, Request
 from knaplab.pytorch.private.eager import tensors_in
 from knaplab.pytorch.runtime.snapshot import Snapshot
+from knaplab.pytorch.trace.tracing import NOT_OURS
 from knaplab.pytorch.trainers import largest_batch, setup, tokens
 from knaplab.pytorch.trainers.largest_batch import LargestBatch, generates
 from knaplab.pytorch.trainers.trainer_step import TrainerBatch, isolated
@@ -39,7 +44,8 @@ def summary(trainer: Any, plan: CheckpointPlan, whole: Planner, largest: Largest
         f"  The trainer's own checkpointing of every block: {theirs}",
     ]
     if device := plan.device:
-        lines.append(f"  The device: {device.words(plan.peak)}")
+        lines.append(f"  The device: {device.words(plan.peak, plan.kernels)}")
+    lines += [f"  {note}" for note in plan.notes if EXPANDABLE in note]
     if not largest.is_sure:
         lines.append("  A later batch may be larger. It is planned when it comes, and may not fit.")
     if generates(trainer):
@@ -74,21 +80,26 @@ class PendingPlan:
     ----------
     plan
         The plan, or None so far.
+    failure
+        Why there is none, if planning failed and training went on.
     """
 
     def __init__(self, reason: str) -> None:
-        self.reason = reason
+        self.reason, self.failure = reason, ""
         self.plan: CheckpointPlan | None = None
 
     def __getattr__(self, name: str) -> Any:
         if (plan := vars(self).get("plan")) is None:
-            raise AttributeError(f"There is no {name} yet: the plan is made when training starts.")
+            cause = vars(self).get("failure") or "The plan is made when training starts."
+            raise AttributeError(f"There is no {name} yet. {cause}")
         return getattr(plan, name)
 
     def __repr__(self) -> str:
         if self.plan:
             return repr(self.plan)
-        return f"knaplab plans the step when training starts, because {self.reason}."
+        return (
+            self.failure or f"knaplab plans the step when training starts, because {self.reason}."
+        )
 
 
 def _encode(pending: list[PendingPlan], format: str) -> bytes:
@@ -111,7 +122,7 @@ def checkpoint_trainer(
     setup.check_supported(trainer)
     given = None if batch is None else largest_batch.given(trainer, batch)
     if options.peak is None and options.memory is None:
-        options = options._replace(memory=setup.whole_memory(trainer))
+        options = options._replace(memory=setup.whole_memory(trainer), is_default=True)
     hooks = TrainerHooks(trainer, options, passes, verify_every)
     unknown = "" if given else isolated(trainer, partial(largest_batch.why_unknown, trainer))
     if not unknown:
@@ -119,9 +130,10 @@ def checkpoint_trainer(
     if not (reason := setup.later_change(trainer) or unknown):
         try:
             plan = hooks.plan(is_training=False)
-        except (InvalidProblem, OutOfMemory):
-            raise
-        except Exception as error:  # It may need what train() sets, such as state.max_steps.
+        except Exception as error:
+            if NOT_OURS not in getattr(error, "__notes__", ()):
+                raise
+            # It may need what train() sets, such as state.max_steps.
             reason = f"its loss does not run before that ({error!r:.200})"
         else:
             hooks.attach()
@@ -144,7 +156,7 @@ class TrainerHooks:
         self._users_methods: dict[str, Any] = earlier._users_methods if earlier else own
         self._request = self._new_request()  # Bad options are refused now, in any case.
         self._guard: Guard | None = None
-        self._is_in_step = self._has_loss = self._with_mask = False
+        self._is_in_step = self._has_loss = self._with_mask = self._has_given_up = False
         self._others: tuple[nn.Module, ...] = ()
         self._other_bytes = 0
         self.largest: LargestBatch | None = None
@@ -176,7 +188,10 @@ class TrainerHooks:
         options = self._options._replace(accumulate=False)
         if options.memory is not None and options.peak is None and options.optimizer is None:
             options = options._replace(optimizer=setup.optimizer_in(self._trainer))
-        request = Request.of(self._model, options)
+        trainer, model = self._trainer, self._model
+        others = setup.bytes_of(setup.other_models(trainer, model), model, trainer.args.device)
+        with gpu.leaving_no_mark(model):
+            request = Request.of(model, options, others + bucket_bytes(trainer.model_wrapped))
         accumulates = self._trainer.args.gradient_accumulation_steps > 1
         return self._accumulating(request) if accumulates else request
 
@@ -204,8 +219,16 @@ class TrainerHooks:
         if not self._is_in_step:
             return compute_loss(model, inputs)
         self._has_loss = True
-        if self._guard is None or self._guard.checks.model is not self._model:
-            self._plan_at_first_step(inputs)
+        is_planned = self._guard is not None and self._guard.checks.model is self._model
+        if not (is_planned or self._has_given_up):
+            try:
+                self._plan_at_first_step(inputs)
+            except Exception as error:
+                if isinstance(error, OutOfMemory | Warning) or not self._options.is_default:
+                    raise
+                self._give_up(f"{type(error).__name__}: {error}")
+        if self._has_given_up:
+            return compute_loss(model, inputs)
         assert self._guard is not None
         self._with_mask = self._with_mask or tokens.needs_mask(inputs)
         with self._guard.checks.within(self._batch(inputs, compute_loss)):
@@ -213,7 +236,8 @@ class TrainerHooks:
 
     def _plan_at_first_step(self, inputs: Any) -> None:
         trainer = self._trainer
-        if self._guard or setup.later_change(trainer):  # The weights may be other ones now.
+        # The weights may be other ones now, and other memory may be free.
+        if self._guard or setup.later_change(trainer) or gpu.is_gpu(trainer.args.device):
             self._request = self._new_request()
         self.largest = self.largest or isolated(
             trainer, partial(largest_batch.from_first, trainer, inputs)
@@ -221,6 +245,16 @@ class TrainerHooks:
         plan = self.plan(is_training=True)
         if self.pending:
             self.pending.plan = plan
+
+    def _give_up(self, cause: str) -> None:
+        """Train on without a plan, as no limit was asked for."""
+        self._has_given_up = True
+        is_on = setup.use_own_checkpointing(self._model)
+        instead = "the trainer's own checkpointing" if is_on else "no checkpoints, as it has none"
+        message = f"Training goes on with {instead}, and no limit. Planning failed: {cause:.500}"
+        if self.pending:
+            self.pending.failure = message
+        warnings.warn(message, PlanWarning, stacklevel=2)
 
     def _batch(self, inputs: Any, compute_loss: Any) -> TrainerBatch:
         return TrainerBatch(
@@ -252,7 +286,7 @@ class TrainerHooks:
                 advice = smaller_batch(self._trainer, largest.size, fits)
                 raise OutOfMemory(f"{error} {advice}") from None
 
-        with applying.suspended(model):
+        with gpu.leaving_no_mark(model), applying.suspended(model):
             plan, whole = Snapshot(model.named_modules()).run(planned)
         every = self._verify_every
         self._guard = applying.install(model, plan, request, every, replaces_quietly=True)
@@ -266,7 +300,11 @@ class TrainerHooks:
 
         def prepared() -> tuple[Any, Any]:
             inputs = largest.kind(largest.of(size))
-            _, count = trainer.get_batch_samples(iter([inputs]), 1, args.device)
+            try:
+                _, count = trainer.get_batch_samples(iter([inputs]), 1, args.device)
+            except Exception as error:
+                error.add_note(NOT_OURS)
+                raise
             # Its own _prepare_inputs would make a generating trainer generate.
             return trainer._prepare_input(inputs), count
 
@@ -282,7 +320,8 @@ class TrainerHooks:
 
     def _fits(self, request: Request, largest: LargestBatch, size: int) -> bool:
         try:
-            self._plan_for(request, largest, size)
+            with warnings.catch_warnings(action="ignore", category=PlanWarning):
+                self._plan_for(request, largest, size)
         except OutOfMemory:
             return False
         return True

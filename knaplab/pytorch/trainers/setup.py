@@ -1,5 +1,6 @@
 """What a trainer's arguments say about its device, and what `train` will do to its model."""
 
+from contextlib import suppress
 from typing import Any, cast
 
 import torch
@@ -7,7 +8,8 @@ from torch import nn
 
 from knaplab.errors import ACCELERATE, TRANSFORMERS, InvalidProblem, require
 from knaplab.pytorch import gpu, stand_ins
-from knaplab.pytorch.huggingface import quantisation_bytes
+from knaplab.pytorch.huggingface import own_checkpointing, quantisation_bytes
+from knaplab.pytorch.measuring import unsupported
 from knaplab.pytorch.trainers.trainer_step import isolated
 
 _SPLITS = ("tp", "cp", "sp")
@@ -17,12 +19,19 @@ _MOST_MODELS = 100  # A longer list is a data set.
 def check_supported(trainer: Any) -> None:
     require("Planning a trainer", TRANSFORMERS, ACCELERATE)
     args, accelerator = trainer.args, trainer.accelerator
+    if args.device.type not in ("cpu", "cuda"):
+        raise unsupported([args.device])
+    if len(gpus := {each.device for each in trainer.model.parameters() if each.is_cuda}) > 1:
+        raise unsupported(gpus)
+    offloaded = {"cpu", "disk"} & {*map(str, getattr(trainer.model, "hf_device_map", {}).values())}
     sizes = (getattr(accelerator.parallelism_config, f"{kind}_size", 1) for kind in _SPLITS)
     is_fsdp1 = trainer.is_fsdp_enabled and not accelerator.is_fsdp2
     obstacles = {
         "has no train_dataset: give it one first": trainer.train_dataset is None,
         "would run DataParallel: launch it with torchrun, or show it one GPU with "
         "CUDA_VISIBLE_DEVICES": args.n_gpu > 1,
+        "has weights that device_map offloads, which is not modelled: load the model with "
+        "device_map={'': 0}, in 4 bits if need be": bool(gpus and offloaded),
         "uses DeepSpeed, whose memory is not modelled: use FSDP2": trainer.is_deepspeed_enabled,
         "uses FSDP1, whose memory is not modelled: use FSDP2": is_fsdp1,
         "splits tensors or sequences over devices, which is not modelled": max(sizes) > 1,
@@ -58,6 +67,14 @@ def prepare_as_train_does(trainer: Any, model: nn.Module) -> None:
         activate_neftune(model, trainer.neftune_noise_alpha)
     if trainer.accelerator.native_amp and not hasattr(model, "_original_forward"):
         model.forward = convert_outputs_to_fp32(trainer.accelerator.autocast()(model.forward))
+
+
+def use_own_checkpointing(model: nn.Module) -> bool:
+    """Turn a model's own checkpointing on, if it has any. Return whether it is on."""
+    if not own_checkpointing(model.modules()):
+        with suppress(AttributeError, ValueError):
+            cast(Any, model).gradient_checkpointing_enable({"use_reentrant": False})
+    return bool(own_checkpointing(model.modules()))
 
 
 def leave_out_fsdps_checkpoints(trainer: Any) -> None:

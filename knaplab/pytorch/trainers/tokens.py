@@ -1,4 +1,4 @@
-"""Batches of tokens, as collators make them: fuller, longer, or with fewer rows."""
+"""Batches of tokens, as collators make them: longer, or with fewer rows."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,11 +7,9 @@ import torch
 from torch import Tensor
 
 from knaplab.errors import InvalidProblem
+from knaplab.pytorch.huggingface import packed_positions, padding_masks
 
 Inputs = dict[str, Any]
-
-_IGNORED = -100
-_HIDE_PADDING = ("attention_mask", "decoder_attention_mask", "prompt_mask")
 
 
 def as_inputs(batch: Any) -> Inputs:
@@ -23,31 +21,11 @@ def as_inputs(batch: Any) -> Inputs:
     return dict(batch)
 
 
-def matrices(inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-    """The tensors that have a row for each sequence and a column for each token."""
-    return {k: v for k, v in inputs.items() if isinstance(v, Tensor) and v.ndim == 2 and v.numel()}
-
-
 def needs_mask(inputs: Mapping[str, Any]) -> bool:
     """Whether rows are padded or packed. Otherwise transformers makes no attention mask."""
-    found = matrices(inputs)
-    is_packed = "position_ids" in found and (found["position_ids"][:, 1:] == 0).any()
-    return bool(is_packed) or not all(found[name].all() for name in _HIDE_PADDING if name in found)
-
-
-def worst_case(inputs: Inputs, *, with_mask: bool) -> Inputs:
-    """Make every token count, since some kernels skip ignored ones. ``with_mask`` hides one."""
-    found, full = matrices(inputs), {}
-    if "labels" in found and not found["labels"].is_floating_point():
-        full["labels"] = found["labels"].masked_fill(found["labels"] == _IGNORED, 0)
-    for name in found.keys() & {*_HIDE_PADDING, "completion_mask"}:
-        full[name] = torch.ones_like(found[name])
-        if with_mask and name in _HIDE_PADDING and full[name].shape[1] > 1:
-            full[name][0, -1] = 0
-    if with_mask and "position_ids" in found and "attention_mask" not in found:
-        full["position_ids"] = found["position_ids"].clone()
-        full["position_ids"][0, -1] = 0
-    return inputs | full
+    positions = packed_positions(inputs)
+    is_packed = positions is not None and (positions[:, 1:] == 0).any()
+    return bool(is_packed) or not all(mask.all() for mask in padding_masks(inputs).values())
 
 
 def with_length(inputs: Inputs, length: int) -> Inputs:

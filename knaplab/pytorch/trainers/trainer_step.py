@@ -96,15 +96,11 @@ class TrainerBatch(Batch):
     trainer: Any
     kind: type
     compute_loss: Callable[[nn.Module, tokens.Inputs], Any]
-    with_mask: bool
     calls: list[int] = field(default_factory=list)
 
     @property
     def traced_passes(self) -> int:
         return max([self.passes, *self.calls])
-
-    def worst_case(self) -> tokens.Inputs:
-        return tokens.worst_case(self.kwargs, with_mask=self.with_mask)
 
     def settings(self) -> dict[str, str]:
         return {"padding": "padded or packed rows" if self.with_mask else "rows without padding"}

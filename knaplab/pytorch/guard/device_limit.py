@@ -1,0 +1,129 @@
+"""`memory=` on a real device: how much of it is free, and what its allocator needs in reserve."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from knaplab.errors import OutOfMemory, PlanWarning
+from knaplab.peak.checkpoints.device import (
+    EXPANDABLE,
+    FIXED_SEGMENTS_SHARE,
+    PAGED,
+    RESERVE_SHARE,
+    Optimizer,
+    device_for,
+)
+from knaplab.peak.checkpoints.plan import CheckpointPlan
+from knaplab.peak.checkpoints.splitting import SplitPlanner
+from knaplab.pytorch import gpu, stand_ins
+from knaplab.pytorch.huggingface import quantisation_bytes
+from knaplab.pytorch.measuring import is_distributed
+from knaplab.pytorch.private.eager import tensors_in
+from knaplab.pytorch.trace.optimizers import optimizer_of
+from knaplab.units import format_size
+
+_UNREMARKED = 0.01  # Cards of one name differ by about this share of their memory.
+
+
+class DeviceLimit(NamedTuple):
+    """The memory of a whole device.
+
+    Attributes
+    ----------
+    share, least_share
+        The share of it that is kept in reserve, and the least that will do if nothing else fits.
+    """
+
+    memory: int
+    optimizer: Optimizer
+    share: float = RESERVE_SHARE
+    least_share: float = RESERVE_SHARE
+
+    @classmethod
+    def of(
+        cls, model: nn.Module, memory: int, optimizer: object, beside: int, *, is_default: bool
+    ) -> "DeviceLimit":
+        """Check a size against the model's GPU. The plan itself will count the bytes ``beside``."""
+        limit = cls(memory, optimizer_of(optimizer, model))
+        parameters = list(model.parameters())
+        if not gpu.is_gpu(home := gpu.home_of(parameters)):
+            return limit
+        gradients, state = [p.grad for p in parameters], getattr(optimizer, "state", {})
+        own = tensors_in([parameters, [*model.buffers()], gradients, [*state.values()]])
+        free = gpu.available_memory(
+            home, gpu.bytes_on(home, own) + quantisation_bytes(model) + beside
+        )
+        if stand_ins.is_sharded(model):  # The ranks must reach the same plan.
+            least = torch.tensor(free, device=home)
+            torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN)
+            free = int(least)
+        if not is_default and free < memory * (1 - _UNREMARKED):
+            _warn_of_less(home, memory, free)
+        return limit._replace(
+            memory=min(memory, free),
+            share=FIXED_SEGMENTS_SHARE if gpu.has_fixed_segments() else RESERVE_SHARE,
+            # A reserve that the user did not ask for may not stop a run that would have worked.
+            least_share=0 if is_default else RESERVE_SHARE,
+        )
+
+    def plan(
+        self, planner: SplitPlanner, chunks: bool | None, notes: Sequence[str]
+    ) -> CheckpointPlan:
+        """The quickest plan that leaves the reserve free, or else the one that leaves the most."""
+        trace, loop = planner.whole.trace, planner.whole.loop
+        ranks = torch.distributed.get_world_size() if is_distributed() else 1
+        device = partial(device_for, trace, self.memory, self.optimizer, loop)
+        usual, tight = (
+            device(is_replicated=ranks > 1 and loop.shards == 1, share=share)
+            for share in (self.share, self.least_share)
+        )
+        if self.optimizer.is_paged and trace.structure.device == "cpu":
+            notes = [*notes, PAGED]
+        try:
+            plan = planner.plan(usual, chunks, notes)
+        except OutOfMemory:
+            if tight == usual:
+                raise
+        else:
+            return replace(plan, notes=(*plan.notes, *self._advice(plan)))
+        plan = planner.plan(None, chunks is not False, notes)
+        if max(plan.limit, tight.update) > tight.room:
+            return planner.plan(tight, chunks, notes)  # It raises, with its advice.
+        spare = format_size(self.memory - tight.tensor_bytes(plan.peak))
+        warnings.warn(
+            f"The plan with the lowest peak leaves {spare} of the GPU, less than the usual reserve "
+            f"of {format_size(usual.reserve)}, so training may still run out of memory."
+            + f" Set {EXPANDABLE} before Python starts."
+            * (self.share > RESERVE_SHARE),
+            PlanWarning,
+            stacklevel=2,
+        )
+        return replace(plan, limit=tight.room, device=tight)
+
+    def _advice(self, plan: CheckpointPlan) -> list[str]:
+        more = int((self.share - RESERVE_SHARE) * self.memory)
+        advice = f"With {EXPANDABLE} the step could use {format_size(more)} more, and be quicker."
+        return [advice] if more and plan.seconds else []
+
+
+def bucket_bytes(wrapper: nn.Module) -> int:
+    """What DistributedDataParallel has allocated for a model that it wraps."""
+    if not any(isinstance(each, nn.parallel.DistributedDataParallel) for each in wrapper.modules()):
+        return 0
+    return sum(each.nbytes for each in wrapper.parameters() if each.requires_grad)
+
+
+def _warn_of_less(device: torch.device, memory: int, free: int) -> None:
+    total = torch.cuda.mem_get_info(device)[1]
+    taken = f", of which {format_size(free)} is free for this model" * (free < total)
+    warnings.warn(
+        f"memory= is {format_size(memory)}, but this GPU ({torch.cuda.get_device_name(device)}) "
+        f"has {format_size(total)}{taken}. The plan is made for {format_size(free)}.",
+        PlanWarning,
+        stacklevel=2,
+    )

@@ -1,0 +1,47 @@
+"""Count the elements that enter a model's modules, in a traced forward pass or in a real one."""
+
+import re
+import threading
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from knaplab.peak.checkpoints.trace import Elements, InputSizes
+from knaplab.pytorch.private.eager import set_global_hook, tensors_in
+
+
+class InputCounter:
+    """Counts from its construction until `stop`. ``modules`` are a model's, by their paths.
+
+    One global hook does it, as a hook on each module would have to be set in every step.
+    """
+
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        self._model, self._thread = modules[""], threading.get_ident()
+        self._kinds = {id(module): _kind_of(path) for path, module in modules.items() if path}
+        self._sizes: InputSizes = {}
+        # torch.compile's wrapper warns of any global hook.
+        if not any(path.endswith("_orig_mod") for path in modules):
+            set_global_hook(self._model, self._count)
+
+    def stop(self) -> InputSizes:
+        set_global_hook(self._model, None)
+        return self._sizes
+
+    def _count(self, module: nn.Module, args: Any, kwargs: Any, *_: Any) -> None:
+        if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
+            return
+        if kind := self._kinds.get(id(module)):
+            is_simple = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
+            sizes = [each.numel() for each in (args if is_simple else tensors_in((args, kwargs)))]
+            largest, total = self._sizes.get(kind, Elements())
+            self._sizes[kind] = Elements(max([largest, *sizes]), total + sum(sizes))
+
+
+@cache
+def _kind_of(path: str) -> str:
+    """Numbered modules count as one, so that rows may move from one expert to another."""
+    return re.sub(r"\d+", "*", path)
