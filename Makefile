@@ -5,7 +5,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 NOTEBOOKS ?= notebooks/[0-9]*.ipynb
 NBCONVERT := TQDM_DISABLE=1 PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --inplace $(NOTEBOOKS)
 
-.PHONY: run lab torch test test-slow lint bench notebooks
+.PHONY: run lab torch test test-slow test-gpu lint bench notebooks
 
 run: .venv/ready  ## Open the dashboard. Pass flags as ARGS="--port 9000 --no-browser".
 	$(BIN)/knaplab $(ARGS)
@@ -18,10 +18,16 @@ torch: .venv/ready  ## Add PyTorch and the model libraries.
 
 # A notebook's cells must stay in one worker. In their own order, the long browser tests come first.
 test: .venv/ready-dev
-	$(PYTEST) --dist loadscope --no-loadscope-reorder -m 'not slow' $(ARGS)
+	$(PYTEST) --dist loadscope --no-loadscope-reorder -m 'not slow and not gpu' $(ARGS)
 
 test-slow: .venv/ready-dev
 	$(PYTEST) --dist worksteal -m slow $(ARGS)
+
+# It installs nothing, and needs no plugin of pytest's, so it runs on a GPU image with no network.
+test-gpu:  ## Check the planner on your GPU, or on a stand-in, and print a table for a report.
+	OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 $(if $(wildcard $(BIN)/pytest),$(BIN)/python,$(PYTHON)) -m pytest \
+		--override-ini addopts=--import-mode=importlib --confcutdir tests/pytorch \
+		tests/pytorch/gpu -m gpu $(ARGS)
 
 # A stored widget cannot be shown without its kernel, so the second pass drops the panels' outputs.
 notebooks: .venv/ready-dev  ## Run the notebooks, and store their outputs.

@@ -85,8 +85,9 @@ def padding_masks(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
 def packed_positions(arguments: Mapping[str, Any]) -> Tensor | None:
     """The positions in which transformers looks for packed sequences, if it does."""
     positions = arguments.get("position_ids")
-    is_read = arguments.get("attention_mask") is None and isinstance(positions, Tensor)
-    return positions if is_read and positions.ndim == 2 and positions.numel() else None
+    if arguments.get("attention_mask") is not None or not isinstance(positions, Tensor):
+        return None
+    return positions if positions.ndim == 2 and positions.numel() else None
 
 
 def with_every_token(arguments: dict[str, Any], *, with_mask: bool) -> dict[str, Any]:

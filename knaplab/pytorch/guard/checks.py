@@ -20,13 +20,13 @@ from knaplab.pytorch import gpu
 from knaplab.pytorch.guard.metering import Meter
 from knaplab.pytorch.guard.replanning import OnSuccess, Replanner, larger_block_input
 from knaplab.pytorch.private.eager import (
-    after_backward,
     retains_graph,
     running_backward,
     sharding_of,
     tensors_in,
 )
 from knaplab.pytorch.runtime.patch import ModelLock, holds_cache
+from knaplab.pytorch.runtime.verifier import after_backward
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trace.module_inputs import InputCounter
 from knaplab.pytorch.trace.signing import (

@@ -62,10 +62,8 @@ def set_global_hook(owner: object, hook: Callable[..., None] | None) -> None:
     """
     tables, key = cast(Any, nn.modules.module), -id(owner)
     if hook:
-        tables._global_forward_hooks_with_kwargs[key], tables._global_forward_hooks[key] = (
-            True,
-            hook,
-        )
+        tables._global_forward_hooks_with_kwargs[key] = True
+        tables._global_forward_hooks[key] = hook
     else:
         tables._global_forward_hooks.pop(key, None)
         tables._global_forward_hooks_with_kwargs.pop(key, None)
@@ -106,11 +104,6 @@ def running_backward() -> int | None:
     """The id of the backward pass that this thread is running, if any."""
     number = torch._C._current_graph_task_id()
     return None if number < 0 else number
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Have the running backward pass call a function as it ends."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def retains_graph() -> bool:

@@ -123,9 +123,10 @@ class Formula:
                 again = self.pieces().values(call.first_row)
                 call.unread.append((Sketches.of([self.sample]), Sketches.of([again])))
         if is_changed:
+            head = call.part.verifier.path
             raise RuntimeError(
-                f"These logits were never computed, and the weights of {call.part.verifier.path!r} have "
-                "changed since the forward pass. " + _READ_EARLIER.format("the optimizer's step")
+                f"These logits were never computed, and the weights of {head!r} have changed since "
+                "the forward pass. " + _READ_EARLIER.format("the optimizer's step")
             )
 
     def _as_now(self, step: RowFunction) -> RowFunction:

@@ -172,7 +172,7 @@ class _CheckpointedCall:
         if changed and not self.is_verified:
             raise self.verifier.error(
                 f"its {changed[0]} was changed in place after the block began",
-                f"{_CHANGE_LATER} If the block's result does not depend on it, pass verify_every=1.",
+                f"{_CHANGE_LATER} If the result does not depend on it, pass verify_every=1.",
             )
         # A write through .data leaves the version counter alone, and would happen twice.
         buffers = self.inputs.shared_buffers if self.is_verified else {}

@@ -213,7 +213,8 @@ class Recorder(TorchDispatchMode):
 
             return take
 
-        with patch.multiple(Tensor, **{n: watched(getattr(Tensor, n)) for n in _GIVE_ADDRESS}):
+        methods: dict[str, Any] = {name: watched(getattr(Tensor, name)) for name in _GIVE_ADDRESS}
+        with patch.multiple(Tensor, **methods):
             yield
 
     @contextmanager
