@@ -35,7 +35,7 @@ def _fail_skips_in_ci(report):
     """CI installs everything, so a skip there means that something went missing."""
     if report.skipped and os.environ.get("CI") and not hasattr(report, "wasxfail"):
         reason = report.longrepr[2]
-        if not any(cause in reason for cause in ("CUDA", "KNAPLAB_BENCHMARKS", "Hub cannot")):
+        if not any(cause in reason for cause in ("KNAPLAB_BENCHMARKS", "Hub cannot")):
             report.outcome, report.longrepr = "failed", f"Not allowed in CI: {reason}"
     return report
 

@@ -12,7 +12,6 @@ pytest.importorskip("torch")
 
 import torch
 
-import knaplab.pytorch as kt
 from knaplab.pytorch.measuring import peak_of
 from knaplab.pytorch.small_models import build
 from tests.pytorch.ranks import on_two_ranks
@@ -82,15 +81,3 @@ def test_ddp_and_fsdp2_on_two_ranks(tmp_path):
         assert len(each["warnings"]) == bool(each["difference"]), each
         assert all(each["difference"] in message for message in each["warnings"]), each
     assert first[2]["predicted"] == pytest.approx(first[2]["peak"], rel=0.1)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize("name", ["Llama", "GPT-2", "ResNet"])
-def test_on_a_gpu(name):
-    model, batch = build(name, width=256, tokens=256)
-    model, batch = model.cuda(), {key: tensor.cuda() for key, tensor in batch.items()}
-    plan, eager = planned_midway(model, batch)
-    assert 0.9 * plan.peak <= peak(model, batch) <= plan.limit
-    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
-        assert_trains_alike(model, eager, batch)
-    assert kt.measure_peak(lambda: torch.ones(1000, device="cuda", requires_grad=True) * 2) < 2**20

@@ -1,4 +1,4 @@
-"""Other releases of PyTorch, and CUDA: traced without a GPU, and run on one if there is one."""
+"""Other releases of PyTorch, and CUDA's operators on the meta device."""
 
 import subprocess
 import sys
@@ -13,11 +13,9 @@ from torch import nn
 import knaplab.pytorch as kt
 from knaplab.pytorch import costs, measuring
 from knaplab.pytorch.private.shape_only import TensorLayout
-from tests.pytorch.training import assert_trains_alike, perceptron
 from tests.support import needs_compiler
 
 aten = torch.ops.aten
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
 CHANGED = """
 import torch, knaplab.pytorch as kt
@@ -132,21 +130,3 @@ def test_products_with_an_out_dtype_have_flops_and_no_formula_raises():
     for operator, args in calls.items():
         assert costs.flops_of(operator, (*args, torch.float32), {}, c) == 2 * 2 * 3 * 5
     assert costs.flops_of(aten.mm.default, (a, a), {}, c) == 0
-
-
-@needs_cuda
-def test_measure_peak_on_a_gpu():
-    x = torch.ones(1000, device="cuda", requires_grad=True)
-    assert 8000 <= kt.measure_peak(lambda x: 2 * x, x) < 9000
-
-
-@needs_cuda
-@needs_compiler
-@pytest.mark.parametrize("limit", [{"budget": 0.3}, {"peak": "4 MB"}])
-def test_compile_on_a_gpu(limit):
-    model, x = (each.cuda() for each in perceptron())
-    step = kt.compile(model, backend="aot_eager", **limit)
-    assert kt.measure_peak(step, x) <= (4e6 if "peak" in limit else kt.measure_peak(model, x))
-    assert_trains_alike(
-        nn.Sequential(step), nn.Sequential(kt.compile(model, 1.0, backend="aot_eager")), x
-    )

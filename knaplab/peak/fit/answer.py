@@ -59,7 +59,8 @@ class Answer(Estimate, Summarised):
             self.split_planner.plan(self.bare, self.question.chunks),
             self.split_planner.whole,
         )
-        step = self.model.step(self.question).signature(whole.loop)
+        # A template has no modules' inputs, so a CPU's first step is traced for them.
+        step = self.model.step(self.question).signature(whole.loop)._replace(inputs={})
         return replace(plan, device=self.device, signature=with_choices(step, plan))
 
     @cached_property

@@ -14,7 +14,7 @@ from knaplab.pytorch.guard.replanning import Replanner
 from knaplab.pytorch.private.eager import is_replica
 from knaplab.pytorch.runtime.logits import InChunks
 from knaplab.pytorch.runtime.patch import Patch, skip_caches
-from knaplab.pytorch.runtime.pieces import InTiles
+from knaplab.pytorch.runtime.pieces import InTiles, needs_one_graph
 from knaplab.pytorch.runtime.recompute import Checkpoint
 
 
@@ -53,6 +53,8 @@ class Guard:
                 self._checkpoint_of(block)  # Now, as that cannot be done under the compiler.
         if chunks := self.checks.plan.chunks:
             self._patch(chunks.head, modules.get(chunks.head), partial(self._run_head, chunks.head))
+        for split in filter(None, (chunks, *self.checks.plan.tiles)):
+            self._splitter_of(split)
         own = huggingface.own_checkpointing(modules.values())
         self._switched_off += own
         huggingface.switch_own_checkpointing(own, on=False)
@@ -95,7 +97,10 @@ class Guard:
         if not (torch.compiler.is_compiling() or is_replica(model)):
             self._begin(model, args, kwargs)
         elif torch.is_grad_enabled() and not self.checks.is_suspended:
-            _warn(self.checks, "compile" if torch.compiler.is_compiling() else "replica")
+            if torch.compiler.is_compiling():
+                _warn_of_compiler(self.checks)
+            else:
+                self.checks.warn("replica")
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _begin(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -118,15 +123,15 @@ class Guard:
             return forward(*args, **kwargs)
         running = None
         if torch.compiler.is_compiling():
-            _warn(self.checks, "compile")
+            _warn_of_compiler(self.checks)
         elif not is_replica(block):
             running = self.checks.before_block(number, block, args, kwargs)
         plan = (running or self.checks).plan
         choice = plan.blocks[number]
         if not torch.compiler.is_compiling():
             self._patch_head(plan)
-            for tiles in (each for each in plan.tiles if each.block == choice.path):
-                forward = partial(self._splitter_of(tiles), block, forward)
+        for tiles in (each for each in plan.tiles if each.block == choice.path):
+            forward = partial(self._splitter_of(tiles), block, forward)
         if choice.checkpoint:
             output = self._checkpoint_of(choice)(block, forward, *args, **kwargs)
         else:
@@ -142,7 +147,8 @@ class Guard:
     def _run_head(
         self, path: str, head: nn.Module, forward: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        plan = None if torch.compiler.is_compiling() else self.checks.plan_of_this_pass()
+        checks = self.checks
+        plan = checks.plan if torch.compiler.is_compiling() else checks.plan_of_this_pass()
         if plan and plan.chunks and plan.chunks.head == path:
             return self._splitter_of(plan.chunks)(head, forward, *args, **kwargs)
         return forward(*args, **kwargs)
@@ -158,6 +164,6 @@ def guard_of(module: nn.Module) -> Guard | None:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _warn(checks: Checks, topic: str) -> None:
-    """Warn once. The compiler calls this as it compiles, and leaves it out of its graph."""
-    checks.warn(topic)
+def _warn_of_compiler(checks: Checks) -> None:
+    """The compiler calls this as it compiles, and leaves it out of its graph."""
+    checks.warn_of_compiler(is_one_graph=needs_one_graph())

@@ -41,7 +41,6 @@ from knaplab.units import format_size
 _MOST_PASSES = 16  # More than this are graphs that a loop keeps by mistake.
 # The cases in which no plan can keep the limit: their causes, and what the user can do.
 _WARNINGS = {
-    "compile": ("The model runs under torch.compile, which decides for itself what to keep", ""),
     "replica": ("The model runs under DataParallel", "Use DistributedDataParallel."),
     "threads": ("Several threads run steps of this model at once, and the plan is for one", ""),
     "cache": (
@@ -198,6 +197,23 @@ class Checks:
     def warn_of_unsplit(self, sentence: str) -> None:
         self._warn(sentence.split()[-1], sentence)
 
+    def warn_of_compiler(self, *, is_one_graph: bool) -> None:
+        """Say what torch.compile changes in this plan."""
+        plan, pieces = self.plan, self.plan.splits.kinds()
+        eager = set() if is_one_graph else {each.block for each in plan.tiles}
+        compiled = [block for block in plan.blocks if block.path not in eager]
+        selective = sum(block.checkpoint and bool(block.saved) for block in compiled)
+        free = sum(not block.checkpoint for block in compiled)
+        changes = {
+            f"selective checkpoints ({selective}) become whole in blocks that compile": selective,
+            f"the compiler chooses what the blocks without a checkpoint ({free}) keep": free,
+            f"{pieces} run outside the graph": pieces and not is_one_graph,
+            f"fullgraph=True drops {pieces}": pieces and is_one_graph,
+            "compiled code is not checked against the plan, nor its recomputation compared": True,
+        }
+        listed = "; ".join(words for words, applies in changes.items() if applies)
+        self._warn("compile", f"Under torch.compile, {listed}")
+
     def before_reading(self, operation: str, size: int) -> None:
         """Warn if the limit has no room for reading ``size`` bytes of chunked logits at once."""
         if self.plan.peak + size > self.plan.limit:
@@ -209,9 +225,8 @@ class Checks:
         """The plan of this thread's step, or None outside one, as when the head is called alone."""
         running = self._passes.running.get(threading.get_ident())
         if self.is_suspended or not running:
-            return (
-                self.plan if "bypass" in self.replanner.warned and not self.is_suspended else None
-            )
+            is_unchecked = self.replanner.warned & {"bypass", "compile"}
+            return self.plan if is_unchecked and not self.is_suspended else None
         return running.plan
 
     @contextmanager

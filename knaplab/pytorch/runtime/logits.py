@@ -62,6 +62,7 @@ class Logits(Tensor):
         return made
 
     @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.__name__
         name = func.__self__.__name__ if name == "__get__" else name
@@ -342,6 +343,10 @@ class InChunks:
     def __call__(self, head: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if runs_unsplit(head):
             return forward(*args, **kwargs)
+        return self._run(head, forward, args, kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _run(self, head: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         obstacle = obstacle_in(head, args, kwargs)
         if not obstacle and not args[0].numel():
             return forward(*args)

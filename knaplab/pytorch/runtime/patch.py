@@ -124,11 +124,16 @@ def skip_caches(model: nn.Module) -> list[Any]:
     return [
         module.register_forward_pre_hook(_without_cache, with_kwargs=True)
         for module in model.modules()
-        if hasattr(module, "base_model_prefix")
-        and "use_cache" in inspect.signature(module.forward).parameters
+        if hasattr(module, "base_model_prefix") and _takes_use_cache(module)
     ]
+
+
+def _takes_use_cache(module: nn.Module) -> bool:
+    return "use_cache" in inspect.signature(module.forward).parameters
 
 
 def _without_cache(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     trains = torch.is_grad_enabled() and (module.training or kwargs.get("labels") is not None)
-    return (args, kwargs | {"use_cache": False}) if trains else None
+    # For one call, TRL and Lightning put a method of their own in the place of forward.
+    is_redirected = inspect.isfunction(vars(module).get("forward")) and not _takes_use_cache(module)
+    return (args, kwargs | {"use_cache": False}) if trains and not is_redirected else None

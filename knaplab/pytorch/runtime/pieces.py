@@ -255,9 +255,17 @@ class _InPieces(torch.autograd.Function):
 
 
 def runs_unsplit(module: nn.Module) -> bool:
-    """Nothing is split without gradients, under the compiler, or in DataParallel's replicas."""
-    is_replica = getattr(module, "_is_replica", False)
-    return not torch.is_grad_enabled() or torch.compiler.is_compiling() or is_replica
+    """Nothing is split without gradients, in DataParallel's replicas, or inside a whole graph."""
+    if not torch.is_grad_enabled() or getattr(module, "_is_replica", False):
+        return True
+    return torch.compiler.is_compiling() and needs_one_graph()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def needs_one_graph() -> bool:
+    """Whether the running compilation would fail if some code left its graph."""
+    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    return bool(tracer.one_graph or tracer.error_on_graph_break)
 
 
 class InTiles:
@@ -281,6 +289,10 @@ class InTiles:
     def __call__(self, block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if runs_unsplit(block):
             return forward(*args, **kwargs)
+        return self._run_block(block, forward, args, kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _run_block(self, block: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with self._lock.held_for(threading.current_thread()), ExitStack() as stack:
             for name in self._verifiers:
                 around = partial(self._run, name)

@@ -24,7 +24,7 @@ LEAST_TOLERANCE, _ROUNDINGS = 1e-4, 4
 _DEVIATIONS = 7.5  # Independent rounding errors lean this far to one side once in 1e12 times.
 
 
-class Difference(NamedTuple):
+class Deviation(NamedTuple):
     """The largest relative difference between two passes, and whether rounding can explain it."""
 
     share: float
@@ -82,7 +82,7 @@ class Sketches:
                 self._copies.append(torch.accelerator.current_stream(device).record_event())
         return self
 
-    def difference(self, other: "Sketches") -> Difference:
+    def difference(self, other: "Sketches") -> Deviation:
         """Compare with a later pass. This waits for the copies, but not for later kernels."""
         for copy in (*self._copies, *other._copies):
             copy.synchronize()
@@ -104,10 +104,10 @@ class Sketches:
             )
             largest = max(largest, error / size if size else 0)
             if not is_rounding:
-                return Difference(largest, False)
+                return Deviation(largest, False)
             noise = max(noise, error / mine[2] ** 0.5)
         # Noise may flip an index or a mask. Without any, nothing can.
-        return Difference(largest, noise > 0 or not integers_differ)
+        return Deviation(largest, noise > 0 or not integers_differ)
 
 
 def _judged(

@@ -12,8 +12,8 @@ VERIFY_EVERY = 1
 _VERIFY_FIRST = 3
 ADVICE = (
     "A checkpoint restores the block's arguments, attributes and random generators, but not global "
-    "variables, closures or NumPy arrays. Keep such state in an attribute of the block, or leave "
-    "the block out with blocks=."
+    "variables, closures, NumPy arrays or writes through .data. Keep such state in an attribute of "
+    "the block, or leave the block out with blocks=."
 )
 
 

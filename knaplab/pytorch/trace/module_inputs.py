@@ -36,7 +36,8 @@ class InputCounter:
             return
         if kind := self._kinds.get(id(module)):
             is_simple = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
-            sizes = [each.numel() for each in (args if is_simple else tensors_in((args, kwargs)))]
+            tensors = args if is_simple else tensors_in((args, kwargs))
+            sizes = [each.numel() for each in tensors if each.ndim]  # A scalar is no batch.
             largest, total = self._sizes.get(kind, Elements())
             self._sizes[kind] = Elements(max([largest, *sizes]), total + sum(sizes))
 

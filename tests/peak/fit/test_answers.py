@@ -210,7 +210,7 @@ def test_a_stored_plan_opens_whole(tmp_path):
     assert (plan.title, len(plan.blocks), plan.device.memory) == ("GPT-2", 12, 4 * 10**9)
     knaplab.write(plan, tmp_path / "again.json")
     stored, again = (json.loads(path.read_text()) for path in (SAMPLE, tmp_path / "again.json"))
-    assert again == stored | {"version": 3, "signature": None, "chunks": None, "tiles": []}
+    assert again == stored | {"version": 4, "signature": None, "chunks": None, "tiles": []}
     assert read_plan(tmp_path / "again.json") == plan
     compile(plan.code(), "plan", "exec")
 
@@ -221,7 +221,7 @@ def test_a_stored_plan_opens_whole(tmp_path):
         ({"peak": "1"}, '"peak" has .*: give a whole number'),
         ({"blocks": [{}]}, '"path"'),
         ({"kind": "step"}, "of the kind"),
-        ({"version": 4}, "upgrade"),
+        ({"version": 5}, "upgrade"),
     ],
 )
 def test_a_damaged_plan_is_refused(tmp_path, change, message):

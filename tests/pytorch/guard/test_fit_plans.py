@@ -137,11 +137,12 @@ def test_fits_plan_has_the_signature_of_the_real_step(name, dials, tmp_path, tra
     real = kt.checkpoint(model, batch, peak="1 TB", accumulate=plan.accumulate).signature
     stated = {k: v for k, v in real.settings.items() if k not in ("weights", "trained")}
     stated["limit"] = plan.signature.settings["limit"]
-    assert plan.signature == real._replace(settings=stated)
+    assert plan.signature == real._replace(settings=stated, inputs={})
     knaplab.write(plan, tmp_path / "plan.json")
     kt.apply(model, tmp_path / "plan.json")
-    model(**batch).loss.backward()
-    assert not traces
+    for _ in range(2):
+        model(**batch).loss.backward()
+    assert len(traces) == 1  # For the modules' inputs.
 
 
 @pytest.mark.parametrize(

@@ -188,7 +188,9 @@ def test_a_stored_plan_of_version_2(tmp_path):
     with warnings.catch_warnings(action="error"):
         assert kt.measure_peak(lambda: [model(batch), model(batch)]) <= plan.limit
     knaplab.write(plan, tmp_path / "again.json")
-    upgraded = json.loads(SAMPLE.read_text()) | {"version": 3, "chunks": None, "tiles": []}
+    upgraded = json.loads(SAMPLE.read_text()) | {"version": 4, "chunks": None, "tiles": []}
+    del upgraded["signature"]["load"]
+    upgraded["signature"]["inputs"] = {}
     assert json.loads((tmp_path / "again.json").read_text()) == upgraded
 
 

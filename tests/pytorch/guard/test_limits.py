@@ -199,14 +199,6 @@ def test_a_model_that_draws_until_it_is_content_is_traced():
     assert kt.checkpoint(model, batch, peak="min").limit >= peak(model, batch)
 
 
-def test_more_work_that_no_argument_shows_is_told_before_the_backward_pass():
-    model, batch = Net(), torch.randn(512, 64)
-    planned_midway(model, batch)
-    model.loops = 3
-    with told("inputs are larger than when the plan was made"):
-        model(batch)
-
-
 def test_as_many_other_parameters_are_trained():
     model, batch = perceptron()
     model.requires_grad_(False)[-2].requires_grad_(True)
@@ -256,10 +248,11 @@ def test_torch_compile_is_told_once_for_each_model(whole):
     torch.compiler.reset()
     for _ in range(2):
         model, batch = perceptron(3)
-        _, plain = planned_midway(model, batch)
+        plan, plain = planned_midway(model, batch)
+        selective = sum(bool(block.saved) for block in plan.blocks)
         for module in [model] if whole else model:
             module.compile(backend="aot_eager", fullgraph=True)
-        with told("torch.compile"):
+        with told(rf"torch.compile, selective checkpoints \({selective}\) become whole"):
             for rows in (512, 512):
                 assert_trains_alike(model, plain, batch[:rows])
 

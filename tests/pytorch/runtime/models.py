@@ -12,9 +12,7 @@ from tests.pytorch.training import peak, train
 
 WORDS, WIDTH = 600, 32
 # For gpt(tokens=512).
-SAMPLE = (
-    Path(__file__).parents[2] / "peak/checkpoints/samples/sample_plan_3.json"
-)  # For gpt(tokens=512).
+SAMPLE = Path(__file__).parents[2] / "peak/checkpoints/samples/sample_plan_3.json"
 
 
 class Block(nn.Module):

@@ -147,7 +147,8 @@ def test_chunks_compute_nothing_twice():
         with FlopCounterMode(display=False) as counter:
             train(each, batch)
         flops.append(counter.get_total_flops())
-    assert (flops[0] - flops[1], reads) == (2 * WIDTH * WORDS, [])  # One row, as a sample.
+    sample = 2 * WIDTH * WORDS  # One row, at the head's call and again at the loss.
+    assert (flops[0] - flops[1], reads) == (2 * sample, [])
 
 
 def test_second_passes_and_hooks_on_the_weight():

@@ -84,7 +84,7 @@ def test_the_text_the_file_the_code_and_the_comparison_are_one_plan(tmp_path):
     measured = peak(model, batch)
 
     knaplab.write(plan, file := tmp_path / "plan.json")
-    assert json.loads(file.read_text())["version"] == 3
+    assert json.loads(file.read_text())["version"] == 4
     assert kt.apply(applied := copy.deepcopy(plain), file).splits == plan.splits
     assert peak(applied, batch) == pytest.approx(measured, rel=0.001)
 
@@ -101,13 +101,12 @@ def test_the_text_the_file_the_code_and_the_comparison_are_one_plan(tmp_path):
     assert comparison.rows[-1].peak == pytest.approx(measured, rel=0.001)
     assert loss in repr(comparison).splitlines()[-1]
 
-    knaplab.write(kt.checkpoint(model, batch, peak="min"), file)
-    assert json.loads(file.read_text())["version"] == 3
 
-
-def test_the_stored_version_3_opens():
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_stored_plan_with_chunks_opens(version):
     model, batch = gpt(tokens=512)
-    plain, plan = copy.deepcopy(model), kt.apply(model, SAMPLE)
+    plain, plan = copy.deepcopy(model), kt.apply(model, SAMPLE.with_stem(f"sample_plan_{version}"))
+    assert bool(plan.signature.inputs) == (version == 4)
     assert plan.chunks.head == "head"
     assert len(plan.tiles) == 3
     assert_holds(plan, model, batch)
@@ -153,22 +152,34 @@ def test_a_step_that_needs_the_logits_is_told():
         assert_agrees(model, plain, batch)
 
 
-def test_the_meta_device_and_the_compiler():
+def test_the_meta_device_gives_the_same_pieces():
     model, batch = gpt(tokens=512)
     plan, plain = lowest(model, batch)
     meta = {name: tensor.to("meta") for name, tensor in batch.items()}
-    assert lowest(copy.deepcopy(plain).to("meta"), meta)[0].splits == plan.splits
+    assert lowest(plain.to("meta"), meta)[0].splits == plan.splits
+
+
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_chunks_and_tiles_outlast_the_compiler(is_exported):
+    model, batch = gpt(tokens=512)
+    plain, plan = copy.deepcopy(model), read_plan(SAMPLE)
+    if is_exported:
+        exec(plan.code(), names := {})
+        names["apply"](model)
+    else:
+        kt.apply(model, plan)
+    torch.compiler.reset()
+    model.compile(backend="aot_eager")
+    with told(*["torch.compile, chunks and tiles run outside the graph;"] * (not is_exported)):
+        assert_agrees(model, plain, batch)
+        assert_holds(plan, model, batch)
+
+
+def test_one_whole_graph_has_no_room_for_pieces_and_says_so():
+    model, batch = gpt(tokens=512)
+    plain = copy.deepcopy(model)
+    kt.apply(model, SAMPLE)
     torch.compiler.reset()
     model.compile(backend="aot_eager", fullgraph=True)
-    with told("torch.compile"):
+    with told("fullgraph=True drops chunks and tiles.*may not hold"):
         assert_agrees(model, plain, batch)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_on_a_gpu():
-    model, batch = gpt(tokens=8192)
-    model, batch = model.cuda(), {name: tensor.cuda() for name, tensor in batch.items()}
-    plan, plain = lowest(model, batch)
-    assert plan.chunks
-    assert_holds(plan, model, batch, within=0.1)
-    assert_agrees(model, plain, batch)

@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 import threading
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -19,6 +20,7 @@ pytest.importorskip("torch")
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import knaplab.pytorch as kt
 from knaplab.pytorch.runtime.patch import ModelLock, Patch
@@ -455,5 +457,49 @@ def test_a_rare_write_through_data_to_a_large_buffer_is_an_error():
     kt.checkpoint(model, batch, peak="min", blocks=Restarts)
     for _ in range(5):
         model(batch).sum().backward()
-    with pytest.raises(kt.RecomputeError, match="its codes was changed in place"):
+    with pytest.raises(kt.RecomputeError, match=r"other values.*through \.data"):
         model(batch).sum().backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("change", ["all by a tenth", "one column", "one element", "two rows swap"])
+def test_a_global_that_changes_after_a_warm_up_is_caught_in_that_step(change, dtype):
+    def late(block, hidden):
+        return (hidden * factors)[order]
+
+    factors, order = torch.ones(512, 32, dtype=dtype), torch.arange(512)
+    model, batch = stack([late])
+    model, batch = model.to(dtype), batch.to(dtype)
+    kt.apply(model, everywhere(model, batch))
+    for _ in range(6):
+        model(batch).sum().backward()
+    loss, factors = model(batch).sum(), factors.clone()
+    if change == "two rows swap":
+        order = torch.cat([order[:2].flip(0), order[2:]])
+    else:
+        place = {"all by a tenth": ..., "one column": (..., 5), "one element": (300, 5)}[change]
+        factors[place] *= 1.1 if place is ... else 50
+    with pytest.raises(kt.RecomputeError, match="other values"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("when", ["both passes", "forward", "backward"])
+def test_a_selective_plan_under_a_flop_counter(when):
+    from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
+
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2}
+    model = GPTNeoXForCausalLM(GPTNeoXConfig(vocab_size=99, num_hidden_layers=3, **sizes))
+    ids = torch.randint(99, (2, 96))
+    plan, plain = planned_midway(model, batch := {"input_ids": ids, "labels": ids}, 0.3)
+    assert any(block.saved for block in plan.blocks)
+    with ExitStack() as stack:
+        if when != "backward":
+            stack.enter_context(FlopCounterMode(display=False))
+        loss = model(**batch).loss
+        if when == "forward":
+            stack.close()
+        if when == "backward":
+            stack.enter_context(FlopCounterMode(display=False))
+        loss.backward()
+    plain(**batch).loss.backward()
+    torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (model, plain)))

@@ -156,7 +156,7 @@ def test_dropout_after_planning_is_planned_without_its_tiles():
     plan, plain = lowest(model, batch)
     for each in (model, plain):
         each.blocks[1].mlp[2].p = 0.5
-    with told("1 dropout rates above 0 .* planned anew"):
+    with told("1 dropout rates above 0, not 0.* planned anew"):
         assert_agrees(model, plain, batch)
     assert peak(model, batch) > plan.limit
 

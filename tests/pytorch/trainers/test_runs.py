@@ -138,11 +138,3 @@ def test_ddp_and_fsdp2_on_two_ranks(tmp_path, monkeypatch):
         assert mine["losses"][0] == pytest.approx(mine["losses"][1], rel=1e-4)
         assert (mine["summaries"], theirs["summaries"]) == (1, 0)
         assert mine["warnings"] == theirs["warnings"] == []
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize("make", [plain, sft])
-def test_on_a_gpu_the_limit_is_its_memory(make):
-    plan = kt.checkpoint(trainer := make(use_cpu=False, bf16=True))
-    assert plan.device.memory == torch.cuda.mem_get_info()[1]
-    assert 0.5 * plan.peak <= max(run(trainer).peaks) <= 1.05 * plan.peak
