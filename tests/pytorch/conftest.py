@@ -1,4 +1,5 @@
 import logging
+import sys
 
 import pytest
 
@@ -7,3 +8,28 @@ import pytest
 def no_structured_trace():
     """pytest listens to loggers that do not propagate, and a listener turns PyTorch's trace on."""
     logging.getLogger("torch.__trace").propagate = True
+
+
+@pytest.fixture
+def fresh_accelerator(tmp_path, monkeypatch):
+    """accelerate keeps its precision in globals and in the environment. TRL would phone home."""
+    state = pytest.importorskip("accelerate.state")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    yield
+    state.AcceleratorState._reset_state(True)
+    state.GradientState._reset_state()
+    if bitsandbytes := sys.modules.get("bitsandbytes"):
+        bitsandbytes.optim.GlobalOptimManager.get_instance().initialize()
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    from knaplab.pytorch.guard import replanning
+
+    calls, trace = [], replanning.planner_for
+    monkeypatch.setattr(
+        replanning, "planner_for", lambda *args: calls.append(args[2]) or trace(*args)
+    )
+    return calls

@@ -177,15 +177,21 @@ class Planner:
 
     def kept(self, plan: CheckpointPlan) -> CheckpointPlan:
         """Keep the checkpoints of another trace's plan, and predict their peak for this trace."""
-        choices = self._adapted(
-            [Recompute(b.saved) if b.checkpoint else Keep() for b in plan.blocks]
-        )
+        choices = self._choices_in(plan)
         return replace(
             plan,
             blocks=self._block_plans(choices),
             peak=self.peak(choices),
             peak_without_checkpoints=self.peak_without_checkpoints,
         )
+
+    def usage_under(self, plan: CheckpointPlan) -> Usage:
+        """The usage of whichever step is the larger, with padding or without."""
+        usages = (each.usage(each._choices_in(plan)) for each in (self, self._other) if each)
+        return max(usages, key=lambda usage: usage.peak)
+
+    def _choices_in(self, plan: CheckpointPlan) -> list[Choice]:
+        return self._adapted([Recompute(b.saved) if b.checkpoint else Keep() for b in plan.blocks])
 
     def _adapted(self, choices: Sequence[Choice]) -> list[Choice]:
         """Another trace's choices, without what this one does not offer."""

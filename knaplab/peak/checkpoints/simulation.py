@@ -48,6 +48,13 @@ class Usage(NamedTuple):
     def peak(self) -> int:
         return int(self.total.max())
 
+    @property
+    def peak_between_blocks(self) -> int:
+        """The highest level before a block begins, after it is done, or as the passes meet."""
+        timeline = self.timeline
+        edges = [at for span in timeline.spans for at in (span.first - 1, span.done)]
+        return int(self.total.take([timeline.backward_start - 1, *edges], mode="clip").max())
+
 
 def simulate(trace: Trace, choices: Sequence[Choice], loop: Loop) -> Usage:
     """Simulate a step's memory under a choice for each block."""

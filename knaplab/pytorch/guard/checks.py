@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from knaplab.peak.checkpoints.plan import CheckpointPlan, with_choices
 from knaplab.peak.checkpoints.signature import AUTOCAST, StepSignature
 from knaplab.pytorch import gpu
-from knaplab.pytorch.guard.metering import Meter
+from knaplab.pytorch.guard.metering import Measurement, Meter
 from knaplab.pytorch.guard.replanning import OnSuccess, Replanner, larger_block_input
 from knaplab.pytorch.private.eager import (
     retains_graph,
@@ -126,7 +126,7 @@ class Passes:
     meter, latest
         On a GPU, the measurement of the step that has begun, and that step's last forward pass.
     overrun
-        A step that passed its limit, and its bytes, until the next step plans for that.
+        A step that passed its limit, until the next step plans for that.
     shapes
         The batches' shapes so far. cuDNN tunes its kernels for each.
     """
@@ -135,7 +135,7 @@ class Passes:
     last_backward: int | None = None
     meter: Meter | None = None
     latest: ForwardPass | None = None
-    overrun: tuple[ForwardPass, int] | None = None
+    overrun: tuple[ForwardPass, Measurement] | None = None
     shapes: set[int] = field(default_factory=set)
     _graphs: list[weakref.ref[AutogradGraph]] = field(default_factory=list)
 
@@ -318,14 +318,11 @@ class Checks:
 
     def _choose_plan(self, running: ForwardPass) -> None:
         may_trace = not self.lock.is_shared  # A trace patches modules that others are running.
-        self._read_meter()
         with self.suspended() if may_trace else nullcontext():
             running.plan, running.on_success = self.replanner.plan_for(
                 self.model, running.batch, running.step, may_trace=may_trace
             )
         self.plan = running.plan
-        if meter := self._passes.meter:
-            meter.skip_peak()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def after_forward(self, output: Any) -> None:

@@ -120,7 +120,8 @@ def bucket_bytes(wrapper: nn.Module) -> int:
 
 def _warn_of_less(device: torch.device, memory: int, free: int) -> None:
     total = torch.cuda.mem_get_info(device)[1]
-    taken = f", of which {format_size(free)} is free for this model" * (free < total)
+    is_taken = free < total * (1 - _UNREMARKED)
+    taken = f", of which {format_size(free)} is free for this model" * is_taken
     warnings.warn(
         f"memory= is {format_size(memory)}, but this GPU ({torch.cuda.get_device_name(device)}) "
         f"has {format_size(total)}{taken}. The plan is made for {format_size(free)}.",

@@ -42,6 +42,7 @@ from knaplab.peak.checkpoints.signature import (
 from knaplab.peak.checkpoints.splitting import SplitPlanner
 from knaplab.peak.checkpoints.trace import ON_DATA, Elements, largest_of
 from knaplab.pytorch import gpu
+from knaplab.pytorch.guard.metering import Measurement
 from knaplab.pytorch.guard.request import Request
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trace.tracing import accepts, planner_for
@@ -146,14 +147,15 @@ class Replanner:
         inputs = largest_of(new.step.inputs, step.inputs, plan.step.inputs if is_kept else None)
         self._remember(new, self._stamped(new.step)._replace(inputs=inputs))
 
-    def is_overrun(self, plan: CheckpointPlan, measured: int) -> bool:
+    def is_overrun(self, plan: CheckpointPlan, measured: Measurement) -> bool:
         """Whether a step has passed its limit, by more than is known already."""
-        return measured > max(plan.limit, plan.peak + self._allowance)
+        return measured.bytes > max(plan.limit, plan.peak + self._allowance)
 
-    def warn_of_overrun(self, plan: CheckpointPlan, measured: int) -> None:
+    def warn_of_overrun(self, plan: CheckpointPlan, measured: Measurement) -> None:
+        took = "at least " * (not measured.is_exact) + format_size(measured.bytes)
         self.warn_once(
             f"overrun {self._overruns}",
-            f"This step took {format_size(measured)} ({measured:,} bytes), over its limit of "
+            f"This step took {took} ({measured.bytes:,} bytes), over its limit of "
             f"{format_size(plan.limit)} ({plan.limit:,}). Later plans allow for the difference.",
         )
 
@@ -163,14 +165,18 @@ class Replanner:
         batch: Batch,
         step: StepSignature,
         plan: CheckpointPlan,
-        measured: int,
+        measured: Measurement,
     ) -> None:
         """Plan again for a step that was measured to pass its limit."""
         predicted = plan.peak
         if self.request or not step.has_own_loss:  # The plan may be for a larger batch.
+            as_run = step._replace(loop=step.loop._replace(accumulate=measured.had_gradients))
             with suppress(Exception), gpu.leaving_no_mark(model):
-                predicted = self._planner(model, batch, step).kept(plan).peak
-        self._allowance = max(self._allowance, measured - predicted + int(_JITTER * plan.limit))
+                planner = self._planner(model, batch, as_run)
+                usage = planner.planner(planner.kept(plan).splits).usage_under(plan)
+                predicted = usage.peak if measured.is_exact else usage.peak_between_blocks
+        excess = measured.bytes - predicted + int(_JITTER * plan.limit)
+        self._allowance = max(self._allowance, excess)
         self._overruns += 1
         self.plan_for(model, batch, step, may_trace=True)
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from knaplab.errors import InvalidProblem, OutOfMemory
 from knaplab.peak.checkpoints.choices import CannotSplit, Splits, Splittable
@@ -75,11 +75,7 @@ def traced_pass(
     """
     tensors = stand_ins.tensors_of(model, (batch.args, batch.kwargs))
     home = device_of(tensor for tensor in tensors if not tensor.is_meta)
-    if any(tensor.is_nested for tensor in tensors):
-        raise InvalidProblem(
-            "The step has a nested tensor, whose memory cannot be traced. Pad the batch, or pass "
-            "the rows and their offsets as plain tensors."
-        )
+    _check_traceable(model, tensors)
 
     def run(make_shapes: Callable[[], MetaOps | None]) -> TracedPass:
         one = partial(TracedPass, model, batch, paths, home, prepare, as_gpu=as_gpu)
@@ -113,6 +109,19 @@ def traced_pass(
             f"knaplab cannot trace this step, although its forward pass runs: {error!r:.300}. "
             "Use the model's own checkpointing, or torch.utils.checkpoint."
         ) from error
+
+
+def _check_traceable(model: nn.Module, tensors: list[Tensor]) -> None:
+    if any(tensor.is_nested for tensor in tensors):
+        raise InvalidProblem(
+            "The step has a nested tensor, whose memory cannot be traced. Pad the batch, or pass "
+            "the rows and their offsets as plain tensors."
+        )
+    if any(hasattr(module, "init_8bit_state") for module in model.modules()):
+        raise InvalidProblem(
+            "The model has bitsandbytes' 8-bit layers, whose state cannot be replayed. Load it "
+            "with load_in_4bit=True, or use its own checkpointing."
+        )
 
 
 def _on_data(run: Callable[..., TracedPass], home: torch.device) -> TracedPass:

@@ -53,8 +53,9 @@ def pytest_terminal_summary(terminalreporter, config):
 
 
 def _result(test, outcome):
-    name = test.nodeid.partition("[")[2].removesuffix("]") or test.nodeid.rpartition("/")[2]
+    function, _, case = test.nodeid.rpartition("::")[2].removesuffix("]").partition("[")
+    name = f"{function.removeprefix('test_').replace('_', ' ')} ({case.replace('-', ', ')})"
     if outcome == "skipped":
         outcome += ": " + test.longrepr[2].removeprefix("Skipped: ").partition(":")[0]
     figures = dict(getattr(test, "user_properties", ())).get("figures", {})
-    return name.replace("-", ": ", 1), outcome, figures
+    return name.removesuffix(" ()"), outcome, figures

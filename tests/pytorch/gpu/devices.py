@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from knaplab.pytorch.gpu import warm_up
 from tests.pytorch.gpu.card import WORKSPACES
 from tests.pytorch.gpu.stand_in import standing_in
 
@@ -26,23 +27,19 @@ class Gpu(NamedTuple):
 
 @contextmanager
 def opened(name):
-    """A GPU as a new process finds it, with nothing cached and no workspaces."""
+    """A GPU with nothing cached, on which cuBLAS has its workspaces."""
     gc.collect()
     if not IS_REAL:
         with standing_in(name, workspace=WORKSPACES[name]):
             yield _described(name, torch.device("cpu"))
         return
-    torch.cuda.init()
-    torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
-    try:
-        # TF32 and cuDNN's other algorithms would round two runs differently.
-        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
-            yield _described(torch.cuda.get_device_name(), torch.device("cuda", 0))
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+    # TF32 and cuDNN's other algorithms would round two runs differently.
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        yield _described(torch.cuda.get_device_name(), torch.device("cuda", 0))
 
 
 def _described(name, device):
+    warm_up(device)
     is_old = torch.cuda.get_device_capability() < (8, 0)
     return Gpu(name, device, torch.float16 if is_old else torch.bfloat16)

@@ -77,11 +77,9 @@ def _keeping_auto(finish):
 
 
 def _bitsandbytes():
-    """8-bit layers multiply in integers, and 4-bit weights are never repacked for AVX-512."""
-    from bitsandbytes.autograd import _functions
+    """4-bit weights are never repacked for AVX-512."""
     from bitsandbytes.nn import modules
 
-    yield patch.object(_functions, "MatMul8bitFp", _functions.MatMul8bitLt)
     yield patch.object(modules, "has_avx512bf16", lambda: False)
 
 

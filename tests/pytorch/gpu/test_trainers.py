@@ -10,7 +10,6 @@ pytest.importorskip("accelerate")
 
 import numpy as np
 import torch
-from accelerate.state import AcceleratorState, GradientState
 
 import knaplab.pytorch as kt
 from tests.pytorch.gpu.training_runs import run, trainer_for, with_own_checkpoints
@@ -18,21 +17,14 @@ from tests.pytorch.gpu.training_runs import run, trainer_for, with_own_checkpoin
 with suppress(ImportError):
     import trl  # noqa: F401  The stand-in changes only what has been imported.
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::knaplab.PlanWarning")]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.filterwarnings("error::knaplab.PlanWarning"),
+    pytest.mark.usefixtures("fresh_accelerator"),
+]
 
 TRAINERS = ("Trainer", "SFT", "DPO", "GRPO")
 SETUPS = [f"{name}, {weights}" for name in TRAINERS for weights in ("LoRA", "QLoRA")]
-
-
-@pytest.fixture(autouse=True)
-def fresh_accelerator(tmp_path, monkeypatch):
-    """accelerate keeps its precision in globals and in the environment. TRL would phone home."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
-    yield
-    AcceleratorState._reset_state(True)
-    GradientState._reset_state()
 
 
 def compare(gpu, plan, ours, theirs, figures):
@@ -44,17 +36,17 @@ def compare(gpu, plan, ours, theirs, figures):
     assert ours.losses == pytest.approx(theirs.losses, rel=torch.finfo(gpu.half).eps)
 
 
-@pytest.mark.parametrize("setup", ["Trainer, full", "Trainer, 8-bit LoRA", *SETUPS])
-def test_a_run_holds_its_limit_and_trains_alike(gpu, setup, figures):
+@pytest.mark.parametrize("setup", ["Trainer, full", *SETUPS])
+def test_a_tight_limit(gpu, setup, figures):
     theirs = run(with_own_checkpoints(trainer_for(gpu, setup)))
     trainer = trainer_for(gpu, setup)
-    plan = kt.checkpoint(trainer, peak=int(1.25 * theirs.peak))
+    plan = kt.checkpoint(trainer, peak=int(1.1 * theirs.peak))
     compare(gpu, plan, run(trainer), theirs, figures)
     assert plan.limit < plan.peak_without_checkpoints
 
 
-@pytest.mark.parametrize("setup", [f"{name}, LoRA, bare" for name in TRAINERS])
-def test_with_no_limit_given_a_roomy_card_recomputes_nothing(gpu, setup, figures):
+@pytest.mark.parametrize("setup", [f"{name}, LoRA" for name in TRAINERS])
+def test_the_default_limit(gpu, setup, figures):
     plan = kt.checkpoint(trainer := trainer_for(gpu, setup))
     ours = run(trainer)
     compare(gpu, plan, ours, run(with_own_checkpoints(trainer_for(gpu, setup))), figures)

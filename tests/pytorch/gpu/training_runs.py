@@ -1,12 +1,13 @@
 """Trainers as people set them up for a GPU, in 16 bits, and measured runs of them.
 
-Of each two batches one is padded and one is full, so the step that was planned is sure to come.
+Padded and full batches both come first and second in a step, so the planned one is sure to come.
 """
 
 import random
 import tempfile
 import time
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ _GENERATED, _PROMPT = 128 if IS_REAL else 16, 4
 
 
 def llama(gpu, weights):
-    """``weights`` is "full", "LoRA", "QLoRA" or "8-bit LoRA". Only "full" is in float32."""
+    """``weights`` is "full", "LoRA" or "QLoRA". Only "full" is in float32."""
     torch.manual_seed(0)
     config = hf.LlamaConfig(
         vocab_size=WORDS,
@@ -35,12 +36,11 @@ def llama(gpu, weights):
         bos_token_id=None,
     )
     options = {"dtype": torch.float32 if weights == "full" else gpu.half}
-    if weights in ("QLoRA", "8-bit LoRA"):
+    if weights == "QLoRA":
         pytest.importorskip("bitsandbytes")
         options["device_map"] = {"": gpu.device}
         options["quantization_config"] = hf.BitsAndBytesConfig(
-            load_in_4bit=weights == "QLoRA",
-            load_in_8bit=weights != "QLoRA",
+            load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
             bnb_4bit_compute_dtype=gpu.half,
             bnb_4bit_use_double_quant=True,
@@ -82,7 +82,7 @@ def _tokenizer():
 
 def _rows(length, size=4):
     draw = random.Random(length)
-    shorter = [n % (2 * size) == 0 for n in range(2 * size * STEPS)]
+    shorter = [n % (4 * size) in (0, 3 * size) for n in range(2 * size * STEPS)]
     return [draw.choices(range(2, WORDS), k=length - each) for each in shorter]
 
 
@@ -155,6 +155,7 @@ def _grpo(gpu, weights):
         max_completion_length=_GENERATED,
         generation_kwargs={"min_new_tokens": _GENERATED},
         shuffle_dataset=False,
+        pad_to_multiple_of=_GENERATED,
         beta=0.1,
     )
 
@@ -194,11 +195,14 @@ def run(trainer):
     def gradients():
         return [each.grad for each in trainer.model.parameters() if each.grad is not None]
 
-    def measured(*args, **kwargs):
+    def measured(model, inputs, *args):
+        trainer.model.train()
+        inputs = trainer._prepare_inputs(inputs)  # GRPO generates here, which no plan counts.
         held, losses = sum(each.nbytes for each in gradients()), []
         torch.cuda.synchronize()
         began = time.perf_counter()
-        peak = peak_of(lambda: losses.append(step(*args, **kwargs)), trainer.args.device)
+        with patch.object(trainer, "_prepare_inputs", lambda prepared: prepared):
+            peak = peak_of(lambda: losses.append(step(model, inputs, *args)), trainer.args.device)
         torch.cuda.synchronize()
         times.append(time.perf_counter() - began)
         peaks.append(held + peak)

@@ -189,6 +189,13 @@ def test_a_jagged_batch_is_refused_by_name():
         kt.checkpoint(model, batch, peak="min")
 
 
+def test_8_bit_layers_are_refused_by_name():
+    model, batch = perceptron()
+    model[1][0] = pytest.importorskip("bitsandbytes").nn.Linear8bitLt(64, 256)
+    with pytest.raises(InvalidProblem, match=r"8-bit layers.*load_in_4bit"):
+        kt.checkpoint(model, batch, peak="min")
+
+
 def test_a_stored_plan_learns_the_modules_inputs_from_its_first_step():
     model, batch = Looping(), torch.randn(512, 64)
     plan, _ = planned_midway(model, batch)

@@ -149,6 +149,12 @@ def grpo(**options):
     return _of_trl(trl.GRPOTrainer, trl.GRPOConfig, rows, given={"reward_funcs": reward}, **options)
 
 
+def distillation(**options):
+    rows = [{"prompt": text(n)} for n in lengths(8, longest=64)]
+    options = {"max_completion_length": 16, "given": {"teacher_model": llama(width=32)}} | options
+    return _of_trl(trl.DistillationTrainer, trl.DistillationConfig, rows, **options)
+
+
 def with_checkpoints(trainer, are_on):
     trainer.args.activation_checkpointing = are_on
     return trainer

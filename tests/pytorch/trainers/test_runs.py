@@ -17,6 +17,7 @@ import knaplab.pytorch as kt
 from knaplab.pytorch.trace import tracing
 from tests.pytorch.ranks import on_two_ranks
 from tests.pytorch.trainers.setups import (
+    distillation,
     dpo,
     grpo,
     ids,
@@ -43,6 +44,7 @@ SETUPS = {
     "SFT, streamed": partial(sft, streamed=True),
     "DPO": dpo,
     "DPO, LoRA, bfloat16": partial(dpo, lora=True, bf16=True),
+    "Distillation": distillation,
     "GRPO": grpo,
     "GRPO, LoRA, bfloat16": partial(grpo, lora=True, bf16=True, beta=0.1),
 }
