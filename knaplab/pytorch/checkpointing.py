@@ -71,8 +71,8 @@ def checkpoint(
     passes
         The forward passes before each backward pass, as in preference training.
     verify_every
-        A block's recomputed values are compared with the original ones in its first three calls,
-        and then in one call of this many. 0 never compares them.
+        A block's recomputed values are compared with the original ones in every call. A larger
+        number compares its first three calls and then one in that many, and 0 none.
 
     Raises
     ------

@@ -21,6 +21,7 @@ from knaplab.pytorch.guard.request import Options, Request
 from knaplab.pytorch.measuring import device_of, measure_peak, seconds_of
 from knaplab.pytorch.runtime.patch import ModelLock, Patch, skip_caches
 from knaplab.pytorch.runtime.recompute import Checkpoint
+from knaplab.pytorch.runtime.verifier import VERIFY_EVERY
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trace.blocks import Blocks
 from knaplab.pytorch.trace.tracing import patched
@@ -168,12 +169,12 @@ def _rows(
 
 @contextmanager
 def under(model: nn.Module, plan: CheckpointPlan) -> Iterator[None]:
-    """Run a model under a plan for a while. As in most steps of a long run, nothing is verified."""
+    """Run a model under a plan for a while, with its passes compared but its steps unchecked."""
     warn = partial(warnings.warn, category=PlanWarning)
     with ExitStack() as stack:
-        for patch in patched(model, plan.splits, warn, lambda *_: None):
+        for patch in patched(model, plan.splits, warn, lambda *_: None, VERIFY_EVERY):
             stack.callback(patch.remove)
         for block in (block for block in plan.blocks if block.checkpoint):
-            around = Checkpoint(block.path, block.saved, block.buffers, ModelLock(), verify_every=0)
+            around = Checkpoint(block.path, block.saved, block.buffers, ModelLock())
             stack.callback(Patch(model.get_submodule(block.path), around).remove)
         yield

@@ -21,6 +21,7 @@ from knaplab.problem import Problem, Status
 from knaplab.units import Integers, format_size
 
 _SCALARS, _SCALARS_PER_CALL = 2048, 128  # Bytes that no operator shows.
+_SKETCHES = 80_000  # The most that the comparison of two passes keeps on a GPU.
 KIND_WORDS = {
     "gradient": "of gradients",
     "saved": "of saved activations and outputs",
@@ -303,6 +304,7 @@ class Margin(NamedTuple):
 def margin_of(planner: Planner) -> Margin:
     trace = planner.trace
     spare = _SCALARS + _SCALARS_PER_CALL * len(trace.structure.calls) + trace.allowance
+    spare += _SKETCHES * (trace.structure.device == "cuda")
     if planner.loop.shards > 1:  # A collective may hold one more block's weights, at any time.
         owners = trace.structure.resident_block
         spare += int(np.bincount(owners + 1, trace.sizes.resident)[1:].max(initial=0))

@@ -18,6 +18,7 @@ from torch import Tensor
 # With a factor of 31, one column of a tensor adds to many numbers. With 8, rows stay aligned.
 _LENGTH = 8 * 31
 _MOST_ADDENDS = 1024  # Of one number, in one kernel.
+_MOST_ON_A_GPU = 32  # A plan leaves room for this many sketches, and a copy of them.
 _INTEGERS = (torch.bool, torch.int16, torch.int32, torch.int64)
 # Kernels with atomics round differently from run to run.
 LEAST_TOLERANCE, _ROUNDINGS = 1e-4, 4
@@ -31,14 +32,22 @@ class Deviation(NamedTuple):
     is_rounding: bool
 
 
+class _Place(NamedTuple):
+    """The row of a tensor's sketch, and what else a comparison needs to know of the tensor."""
+
+    row: int
+    elements: int
+    is_float: bool
+
+
 class Sketches:
     """The sketches of one pass's tensors, in order. Nothing waits for a GPU until they are read."""
 
     def __init__(self) -> None:
         self.tolerance = LEAST_TOLERANCE
-        # For each tensor: the device and row of its sketch, its size, and whether it has floats.
-        self._places: list[tuple[torch.device, int, int, bool] | None] = []
-        self._rows: dict[torch.device, list[Tensor]] = {}
+        self._places: list[_Place | None] = []
+        self._rows: list[Tensor] = []
+        self._on_a_gpu: list[int] = []
         self._copies: list[torch.Event] = []
         self._seen: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
@@ -57,13 +66,30 @@ class Sketches:
         seen = self._seen.setdefault(tensor.untyped_storage(), {})
         view = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor._version
         if view not in seen:
-            is_float, rows = tensor.dtype not in _INTEGERS, self._rows.setdefault(tensor.device, [])
-            seen[view] = tensor.device, len(rows), tensor.numel(), is_float
+            seen[view] = _Place(len(self._rows), tensor.numel(), tensor.dtype not in _INTEGERS)
             with _unobserved():
-                row = _sketch(tensor)
-                rows.append(_off_the_books(row) if tensor.is_cpu else row)
+                self._keep(_sketch(tensor))
             self.allow_for(tensor.dtype, tensor.device)
         self._places.append(seen[view])
+
+    def _keep(self, row: Tensor) -> None:
+        if not _is_on_a_gpu(row):
+            self._rows.append(_off_the_books(row))
+            return
+        waiting = self._on_a_gpu
+        if len(waiting) == _MOST_ON_A_GPU or (
+            waiting and self._rows[waiting[0]].device != row.device
+        ):
+            self._copy_to_host()
+        waiting.append(len(self._rows))
+        self._rows.append(row)
+
+    def _copy_to_host(self) -> None:
+        rows = torch.stack([self._rows[number] for number in self._on_a_gpu])
+        for number, row in zip(self._on_a_gpu, rows.to("cpu", non_blocking=True), strict=True):
+            self._rows[number] = row
+        self._copies.append(torch.accelerator.current_stream(rows.device).record_event())
+        self._on_a_gpu.clear()
 
     def allow_for(self, dtype: torch.dtype, device: torch.device) -> None:
         """Tolerate the rounding of a dtype. A GPU may compute float32 with float16's digits."""
@@ -75,11 +101,9 @@ class Sketches:
     def close(self) -> "Sketches":
         """Start copying a GPU's sketches to the host, so that they hold none of its memory."""
         self._seen.clear()
-        for device, rows in self._rows.items():
-            if not rows[0].is_cpu:
-                with _unobserved():
-                    self._rows[device] = list(torch.stack(rows).to("cpu", non_blocking=True))
-                self._copies.append(torch.accelerator.current_stream(device).record_event())
+        if self._on_a_gpu:
+            with _unobserved():
+                self._copy_to_host()
         return self
 
     def difference(self, other: "Sketches") -> Deviation:
@@ -91,21 +115,21 @@ class Sketches:
             if mine is None or theirs is None:
                 continue
             with _unobserved():
-                rows = self._rows[mine[0]][mine[1]], other._rows[theirs[0]][theirs[1]]
+                rows = self._rows[mine.row], other._rows[theirs.row]
                 if torch.equal(*rows):
                     continue
                 first, second = (row.tolist() for row in rows)
-            if not mine[3]:
+            if not mine.is_float:
                 integers_differ = True
                 continue
             # A statistic near 0, such as a mean, inherits the noise of the tensors before it.
             size, error, is_rounding = _judged(
-                first, second, self.tolerance, noise * mine[2] ** 0.5
+                first, second, self.tolerance, noise * mine.elements**0.5
             )
             largest = max(largest, error / size if size else 0)
             if not is_rounding:
                 return Deviation(largest, False)
-            noise = max(noise, error / mine[2] ** 0.5)
+            noise = max(noise, error / mine.elements**0.5)
         # Noise may flip an index or a mask. Without any, nothing can.
         return Deviation(largest, noise > 0 or not integers_differ)
 
@@ -178,7 +202,11 @@ def _weights(dtype: torch.dtype, device: torch.device) -> Tensor:
     chance = random.Random(0)
     numbers = [chance.choice((-1, 1)) * chance.uniform(0.5, 1.5) for _ in range(_MOST_ADDENDS)]
     weights = torch.tensor(numbers, dtype=dtype, device=device)
-    return _off_the_books(weights) if weights.is_cpu else weights
+    return weights if _is_on_a_gpu(weights) else _off_the_books(weights)
+
+
+def _is_on_a_gpu(tensor: Tensor) -> bool:
+    return not tensor.is_cpu
 
 
 def _off_the_books(vector: Tensor) -> Tensor:

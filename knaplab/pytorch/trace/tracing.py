@@ -273,15 +273,16 @@ def patched(
     splits: Splits,
     on_unsplit: Callable[[str], object],
     on_read: Callable[[str, int], object],
+    verify_every: int = 0,
 ) -> list[Patch]:
-    """Patch in chunks and tiles, with no verification. Checkpoints must be set after them."""
+    """Patch in chunks and tiles. Checkpoints must be set after them."""
     lock = ModelLock()
     patches = [
-        Patch(model.get_submodule(tiles.block), InTiles(*tiles, lock, 0, on_unsplit))
+        Patch(model.get_submodule(tiles.block), InTiles(*tiles, lock, verify_every, on_unsplit))
         for tiles in splits.tiles
     ]
     if chunks := splits.chunks:
-        around = InChunks(model, chunks.head, chunks.rows, lock, 0, on_unsplit, on_read)
+        around = InChunks(model, chunks.head, chunks.rows, lock, verify_every, on_unsplit, on_read)
         patches.append(Patch(model.get_submodule(chunks.head), around))
     return patches
 

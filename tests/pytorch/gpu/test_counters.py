@@ -91,8 +91,27 @@ def test_a_step_neither_waits_nor_resets_the_users_statistics(card):
     card.calls.clear()
     for _ in range(3):
         step(model, batch)
+    del card.calls["wait for a copy"]
     assert set(card.calls) == {"get_allocator_backend", "memory_stats_as_nested_dict"}
     assert torch.cuda.max_memory_allocated() == before
+
+
+def test_sketches_are_read_once_the_backward_pass_has_launched_all_its_kernels(card):
+    model, batch = perceptron()
+    kt.checkpoint(model, batch, peak="min")
+    waits = []
+    model[0][0].weight.register_hook(lambda _: waits.append(card.calls["wait for a copy"]))
+    step(model, batch)
+    assert waits == [0]
+    assert card.calls["wait for a copy"] > 0
+
+
+def test_the_sketches_of_a_long_block_stay_within_the_limit(card):
+    blocks = (nn.Sequential(nn.Linear(8, 8), *(nn.Tanh() for _ in range(300))) for _ in range(3))
+    model, batch = nn.Sequential(*blocks), torch.randn(64, 8)
+    plan = kt.checkpoint(model, batch, peak="min")
+    step(model, batch)
+    assert plan.peak < peak(model, batch) <= plan.limit
 
 
 def test_planning_keeps_the_users_peak_and_gives_back_what_it_cached(card):

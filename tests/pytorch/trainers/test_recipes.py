@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 
 import knaplab.pytorch as kt
 from knaplab.cli import main
+from knaplab.peak.catalogue import CARDS
 from knaplab.pytorch.building import RECIPES as MODELS
 from knaplab.pytorch.measuring import peak_of
 from tests.pytorch.trainers import setups
@@ -53,7 +54,7 @@ def test_the_trainer():
         "data": datasets.Dataset.from_list([{"text": setups.text(n)} for n in setups.lengths()]),
     }
     exec(RECIPES["The Hugging Face Trainer and TRL"], names)
-    assert names["plan"].device.memory == 24e9
+    assert names["plan"].device.memory == CARDS["L4"].memory
     assert names["trainer"].state.global_step == 2
 
 
