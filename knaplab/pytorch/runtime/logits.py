@@ -7,6 +7,7 @@ Anything else computes the logits in full, so every use gets the right values an
 import sys
 import threading
 from collections.abc import Callable
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -297,7 +298,9 @@ def _loss(logits: Logits, func: Any, args: Any, options: Any) -> Any:
 
 def _clone(logits: Logits, *_: Any) -> Any:
     """DistributedDataParallel clones outputs in passing. Anyone else wants the values."""
-    if sys._getframe(2).f_globals.get("__name__") != "torch.nn.parallel.distributed":
+    modules = (frame.f_globals.get("__name__") for frame, _ in walk_stack(sys._getframe(2)))
+    caller = next(name for name in modules if name != "torch._dynamo.eval_frame")
+    if caller != "torch.nn.parallel.distributed":
         return NotImplemented
     return Logits(logits.formula, logits.hidden, logits.axis)
 

@@ -13,6 +13,6 @@ def with_limit(recipe, peak):
     """No small model fills a device, so each recipe also runs with a limit that it can feel."""
     if peak is None:
         return recipe
-    changed, count = re.subn(r'memory="\d+ GB"(, optimizer=[\w"]+)?', f"peak={peak}", recipe)
+    changed, count = re.subn(r'memory="[\w ]+"(, optimizer=[\w"]+)?', f"peak={peak}", recipe)
     assert count == 1
     return changed
