@@ -173,16 +173,16 @@ def overhead(report: Report, models: dict[str, Sizes], rounds: int) -> None:
             stock, ours = _times(name, sizes, rounds, verify_every=1)
         tiny_stock, tiny_ours = _times(name, (16, 1, 4, sizes[-1]), 20 * rounds, verify_every=0)
         fixed, comparing = _more(tiny_ours, tiny_stock), sum(calls) / (rounds + 1)
-        shares.append((fixed + comparing) / median(stock))
-        times = (f"{1e3 * seconds:.1f} ms" for seconds in (comparing, fixed))
+        shares.append((comparing / median(stock), fixed / median(stock)))
+        pairs = zip((comparing, fixed), shares[-1], strict=True)
+        cells = (f"{1e3 * seconds:.0f} ms, {share:.1%}" for seconds, share in pairs)
         direct = _more(ours, stock) / median(stock)
-        rows.append(
-            [name, format_seconds(median(stock)), *times, f"{shares[-1]:.2%}", f"{direct:+.1%}"]
-        )
-    head = ("Model", "PyTorch's", "Comparing values", "All other checks", "Share", "Timed whole")
+        rows.append([name, format_seconds(median(stock)), *cells, f"{direct:+.1%}"])
+    head = ("Model", "PyTorch's", "Comparing values", "All other checks", "Timed whole")
     report.table("What the guarantees add to a checkpoint of every block", head, rows)
-    worst = max(shares)
-    report.target("The guarantees add at most 2% to a step", f"{worst:.2%}", worst <= 0.02)
+    values, others = np.max(shares, axis=0).tolist()
+    report.target("Comparing values adds at most 2% to a step", f"{values:.2%}", values <= 0.02)
+    report.target("All other checks add under 1%", f"{others:.2%}", others < 0.01)
 
 
 @contextmanager

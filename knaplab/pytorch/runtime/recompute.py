@@ -93,11 +93,11 @@ class _Weight(NamedTuple):
 class _Pass:
     """What one pass of a block saved: a description of each tensor, and its values if verified."""
 
-    def __init__(self, names: dict[int, str], is_verified: bool) -> None:
+    def __init__(self, names: dict[int, str], is_verified: bool, turn: int) -> None:
         self._names, self._is_verified = names, is_verified
         self.kinds: list[str] = []
         self.weights: list[_Weight | None] = []
-        self.sketches = Sketches()
+        self.sketches = Sketches(turn)
 
     def add(self, tensor: Tensor) -> None:
         base, weight = tensor if tensor._base is None else tensor._base, None
@@ -131,8 +131,8 @@ class _CheckpointedCall:
         self.is_verified, self.verifier = is_verified, owner.verifier
         self.lock, self.thread = lock, threading.current_thread()
         self.placeholders: list[weakref.ref[_Placeholder]] = []
-        self.names = inputs.names()
-        self.first, self.runs_to_end = _Pass(self.names, is_verified), False
+        self.new_pass = partial(_Pass, inputs.names(), is_verified, self.verifier.verified)
+        self.first, self.runs_to_end = self.new_pass(), False
         self.kept = KeptResults(owner.saved) if owner.saved else None
 
     def run_forward(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -194,7 +194,7 @@ class _CheckpointedCall:
     def _recompute(self) -> tuple[list[tuple[Tensor, int]], _Pass]:
         """Run the block again. Return its saved tensors, with versions, and their description."""
         made: list[tuple[Tensor, int]] = []
-        second = _Pass(self.names, self.is_verified)
+        second = self.new_pass()
 
         def pack(tensor: Tensor) -> int:
             made.append((tensor.detach(), tensor._version))

@@ -1,7 +1,8 @@
-"""Sketches: a few numbers to which every element of a tensor adds, to compare two passes by.
+"""Sketches: a few numbers to which a tensor's elements add, to compare two passes by.
 
 A sketch is a random projection. So two sketches differ by about the same share as their tensors,
-whether many elements differ a little or a few differ much.
+whether many elements differ a little or a few differ much. Reading all of a large tensor would
+slow a step by some percent, so only narrow stripes of it are read, spread over rows and columns.
 """
 
 import math
@@ -18,6 +19,7 @@ from torch import Tensor
 # With a factor of 31, one column of a tensor adds to many numbers. With 8, rows stay aligned.
 _LENGTH = 8 * 31
 _MOST_ADDENDS = 1024  # Of one number, in one kernel.
+_MOST_READ_WHOLE, _STRIPE, _PERIOD = 2**18, 16, 496  # In elements.
 _MOST_ON_A_GPU = 32  # A plan leaves room for this many sketches, and a copy of them.
 _INTEGERS = (torch.bool, torch.int16, torch.int32, torch.int64)
 # Kernels with atomics round differently from run to run.
@@ -33,7 +35,7 @@ class Deviation(NamedTuple):
 
 
 class _Place(NamedTuple):
-    """The row of a tensor's sketch, and what else a comparison needs to know of the tensor."""
+    """The row of a tensor's sketch, the elements that it read, and whether they were floats."""
 
     row: int
     elements: int
@@ -41,12 +43,15 @@ class _Place(NamedTuple):
 
 
 class Sketches:
-    """The sketches of one pass's tensors, in order. Nothing waits for a GPU until they are read."""
+    """The sketches of one pass's tensors, in order. Nothing waits for a GPU until they are read.
 
-    def __init__(self) -> None:
-        self.tolerance = LEAST_TOLERANCE
+    Each ``turn`` reads other stripes.
+    """
+
+    def __init__(self, turn: int = 0) -> None:
+        self.tolerance, self._turn = LEAST_TOLERANCE, turn
         self._places: list[_Place | None] = []
-        self._rows: list[Tensor] = []
+        self._rows: list[Any] = []  # A list of numbers, or a tensor if it comes from a GPU.
         self._on_a_gpu: list[int] = []
         self._copies: list[torch.Event] = []
         self._seen: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
@@ -66,23 +71,23 @@ class Sketches:
         seen = self._seen.setdefault(tensor.untyped_storage(), {})
         view = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor._version
         if view not in seen:
-            seen[view] = _Place(len(self._rows), tensor.numel(), tensor.dtype not in _INTEGERS)
+            count = tensor.numel()
+            read = count * _STRIPE // _PERIOD if count > _MOST_READ_WHOLE else count
+            seen[view] = _Place(len(self._rows), read, tensor.dtype not in _INTEGERS)
             with _unobserved():
-                self._keep(_sketch(tensor))
+                self._keep(_sketch(tensor, self._turn))
             self.allow_for(tensor.dtype, tensor.device)
         self._places.append(seen[view])
 
     def _keep(self, row: Tensor) -> None:
         if not _is_on_a_gpu(row):
-            self._rows.append(_off_the_books(row))
+            self._rows.append(row.tolist())
             return
-        waiting = self._on_a_gpu
-        if len(waiting) == _MOST_ON_A_GPU or (
-            waiting and self._rows[waiting[0]].device != row.device
-        ):
+        is_elsewhere = self._on_a_gpu and self._rows[self._on_a_gpu[0]].device != row.device
+        if is_elsewhere or len(self._on_a_gpu) == _MOST_ON_A_GPU:
             self._copy_to_host()
-        waiting.append(len(self._rows))
-        self._rows.append(row)
+        self._on_a_gpu.append(len(self._rows))
+        self._rows.append(row.float())
 
     def _copy_to_host(self) -> None:
         rows = torch.stack([self._rows[number] for number in self._on_a_gpu])
@@ -92,11 +97,8 @@ class Sketches:
         self._on_a_gpu.clear()
 
     def allow_for(self, dtype: torch.dtype, device: torch.device) -> None:
-        """Tolerate the rounding of a dtype. A GPU may compute float32 with float16's digits."""
-        if dtype.is_floating_point and dtype.itemsize > 1:
-            is_narrowed = dtype == torch.float32 and device.type != "cpu"
-            epsilon = torch.finfo(torch.float16 if is_narrowed else dtype).eps
-            self.tolerance = max(self.tolerance, _ROUNDINGS * epsilon)
+        """Tolerate the rounding of a dtype."""
+        self.tolerance = max(self.tolerance, _tolerance(dtype, device))
 
     def close(self) -> "Sketches":
         """Start copying a GPU's sketches to the host, so that they hold none of its memory."""
@@ -106,6 +108,10 @@ class Sketches:
                 self._copy_to_host()
         return self
 
+    def _numbers(self, place: _Place) -> list[float]:
+        row = self._rows[place.row]
+        return row if isinstance(row, list) else row.tolist()  # type: ignore[no-any-return]
+
     def difference(self, other: "Sketches") -> Deviation:
         """Compare with a later pass. This waits for the copies, but not for later kernels."""
         for copy in (*self._copies, *other._copies):
@@ -114,11 +120,9 @@ class Sketches:
         for mine, theirs in dict.fromkeys(zip(self._places, other._places, strict=False)):
             if mine is None or theirs is None:
                 continue
-            with _unobserved():
-                rows = self._rows[mine.row], other._rows[theirs.row]
-                if torch.equal(*rows):
-                    continue
-                first, second = (row.tolist() for row in rows)
+            first, second = self._numbers(mine), other._numbers(theirs)
+            if first == second:
+                continue
             if not mine.is_float:
                 integers_differ = True
                 continue
@@ -132,6 +136,15 @@ class Sketches:
             noise = max(noise, error / mine.elements**0.5)
         # Noise may flip an index or a mask. Without any, nothing can.
         return Deviation(largest, noise > 0 or not integers_differ)
+
+
+@cache
+def _tolerance(dtype: torch.dtype, device: torch.device) -> float:
+    """A GPU may compute float32 with float16's digits."""
+    if not dtype.is_floating_point or dtype.itemsize == 1:
+        return 0
+    is_narrowed = dtype == torch.float32 and device.type != "cpu"
+    return _ROUNDINGS * torch.finfo(torch.float16 if is_narrowed else dtype).eps
 
 
 def _judged(
@@ -160,7 +173,7 @@ def _has_sketch(tensor: Tensor) -> bool:
     )
 
 
-def _sketch(tensor: Tensor) -> Tensor:
+def _sketch(tensor: Tensor, turn: int) -> Tensor:
     """Read a tensor where it lies, as a copy of it could take a step over its limit."""
     values = tensor.detach()
     if values.is_complex():
@@ -168,21 +181,33 @@ def _sketch(tensor: Tensor) -> Tensor:
     elif values.dtype == torch.bool:
         values = values.view(torch.uint8)
     flat = values.view(-1) if values.is_contiguous() else _flattened(values)
+    if flat.numel() > _MOST_READ_WHOLE and flat.is_floating_point():
+        flat = _of_stripes(flat, turn)
     while True:
-        width = _LENGTH * -(-len(flat) // (_LENGTH * _MOST_ADDENDS))
-        depth = len(flat) // width
+        width = _LENGTH * -(-flat.numel() // (_LENGTH * _MOST_ADDENDS))
+        depth = flat.numel() // width
         columns = flat.as_strided((width, depth), (1, width))
         if not depth:
             folded = flat.new_zeros(width)
         elif flat.is_floating_point():
-            folded = columns.mv(_weights(flat.dtype, flat.device)[:depth])
+            folded = columns.mv(_weights(flat.dtype, flat.device, depth))
         else:
             folded = columns.sum(1, dtype=flat.dtype)  # It may wrap around.
-        if rest := len(flat) - depth * width:
+        if rest := flat.numel() - depth * width:
             folded[:rest].add_(flat[-rest:])
-        flat = folded.float() if flat.is_floating_point() else folded
         if width == _LENGTH:
-            return flat if flat.is_floating_point() else flat.short().float()
+            return folded if folded.is_floating_point() else folded.short()
+        flat = folded.float() if folded.is_floating_point() else folded
+
+
+def _of_stripes(flat: Tensor, turn: int) -> Tensor:
+    """One number for each period, from one stripe in it."""
+    count = _LENGTH * -(-flat.numel() // (_LENGTH * _PERIOD))
+    period = flat.numel() // count
+    rest = flat.numel() - count * period
+    start = flat.storage_offset() + turn // 2 * _STRIPE % (period - _STRIPE + 1) + turn % 2 * rest
+    stripes = flat.as_strided((count, _STRIPE), (period, 1), start)
+    return stripes.mv(_weights(flat.dtype, flat.device, _STRIPE))
 
 
 def _flattened(values: Tensor) -> Tensor:
@@ -198,20 +223,20 @@ def _flattened(values: Tensor) -> Tensor:
 
 
 @cache
-def _weights(dtype: torch.dtype, device: torch.device) -> Tensor:
+def _weights(dtype: torch.dtype, device: torch.device, count: int) -> Tensor:
+    if count < _MOST_ADDENDS:
+        return _weights(dtype, device, _MOST_ADDENDS)[:count]
     chance = random.Random(0)
-    numbers = [chance.choice((-1, 1)) * chance.uniform(0.5, 1.5) for _ in range(_MOST_ADDENDS)]
+    numbers = [chance.choice((-1, 1)) * chance.uniform(0.5, 1.5) for _ in range(count)]
     weights = torch.tensor(numbers, dtype=dtype, device=device)
-    return weights if _is_on_a_gpu(weights) else _off_the_books(weights)
+    if _is_on_a_gpu(weights):
+        return weights
+    # In Python's memory, like the rest of a checkpoint's records, they count in no step's peak.
+    return torch.frombuffer(bytearray(weights.nbytes), dtype=dtype).copy_(weights)
 
 
 def _is_on_a_gpu(tensor: Tensor) -> bool:
     return not tensor.is_cpu
-
-
-def _off_the_books(vector: Tensor) -> Tensor:
-    """A copy in Python's memory, like the rest of a checkpoint's records."""
-    return torch.frombuffer(bytearray(vector.nbytes), dtype=vector.dtype).copy_(vector)
 
 
 @contextmanager

@@ -28,13 +28,13 @@ class Verifier:
     """
 
     def __init__(self, path: str, every: int) -> None:
-        self.path, self._every, self._calls, self._verified = path, every, 0, 0
+        self.path, self._every, self._calls, self.verified = path, every, 0, 0
         self._was_exact = True
 
     def is_due(self, *, always: bool = False) -> bool:
         self._calls += 1
         return self._every > 0 and (
-            always or self._verified < _VERIFY_FIRST or self._calls % self._every == 0
+            always or self.verified < _VERIFY_FIRST or self._calls % self._every == 0
         )
 
     def compare(self, first: Sketches, second: Sketches, circumstance: str = "") -> None:
@@ -46,9 +46,9 @@ class Verifier:
         if not is_rounding:
             cause = "its recomputation gave other values than the forward pass"
             raise self.error(cause + circumstance)
-        is_news = share > LEAST_TOLERANCE and self._was_exact and self._verified > 0
+        is_news = share > LEAST_TOLERANCE and self._was_exact and self.verified > 0
         self._was_exact &= share <= LEAST_TOLERANCE
-        self._verified += 1
+        self.verified += 1
         if is_news:
             warnings.warn(
                 f"The block {self.path!r} was recomputed exactly until this step, and now differs "

@@ -25,6 +25,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import knaplab.pytorch as kt
 from knaplab.pytorch.runtime.patch import ModelLock, Patch
 from knaplab.pytorch.runtime.recompute import Checkpoint
+from knaplab.pytorch.runtime.sketches import Sketches
 from knaplab.pytorch.small_models import build
 from tests.pytorch.training import peak, perceptron, planned_midway
 
@@ -481,6 +482,18 @@ def test_a_global_that_changes_after_a_warm_up_is_caught_in_that_step(change, dt
         factors[place] *= 1.1 if place is ... else 50
     with pytest.raises(kt.RecomputeError, match="other values"):
         loss.backward()
+
+
+@pytest.mark.parametrize("place", [(..., 100), 77], ids=["column", "row"])
+@pytest.mark.parametrize("turn", range(3))
+def test_the_stripes_of_a_large_tensor_cross_every_column_and_row(place, turn):
+    first, second, third = (Sketches(turn) for _ in range(3))
+    values = torch.randn(2048, 512)
+    first.add(values), second.add(values.clone())
+    values[place] *= 1.1
+    third.add(values)
+    assert first.difference(second) == (0, True)
+    assert not first.difference(third).is_rounding
 
 
 @pytest.mark.parametrize("when", ["both passes", "forward", "backward"])
