@@ -24,8 +24,10 @@ test-slow: .venv/ready-dev
 	$(PYTEST) --dist worksteal -m slow $(ARGS)
 
 # It installs nothing, and needs no plugin of pytest's, so it runs on a GPU image with no network.
+# It takes one card, as the Trainer would run DataParallel over several.
 test-gpu:  ## Check the planner on your GPU, or on a stand-in, and print a table for a report.
-	OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 $(if $(wildcard $(BIN)/pytest),$(BIN)/python,$(PYTHON)) -m pytest \
+	cards=$${CUDA_VISIBLE_DEVICES-0}; CUDA_VISIBLE_DEVICES=$${cards%%,*} OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 \
+		$(if $(wildcard $(BIN)/pytest),$(BIN)/python,$(PYTHON)) -m pytest \
 		--override-ini addopts=--import-mode=importlib --confcutdir tests/pytorch \
 		tests/pytorch/gpu -m gpu $(ARGS)
 

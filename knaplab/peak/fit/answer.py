@@ -198,7 +198,10 @@ def _attention(answer: Answer) -> Iterator[str]:
         kernel = "This model runs transformers' eager attention, which keeps its scores."
     else:
         kernel = _KERNELS[variant.unfused]
-    yield f"{_MASKS[variant.mask]} {kernel}" if answer.model.most_tokens else kernel
+    mask = _MASKS[variant.mask]
+    if answer.question.padded and variant.mask != PADDED:
+        mask = "The estimate is for a batch that happens to need no padding, which takes more."
+    yield f"{mask} {kernel}" if answer.model.most_tokens else kernel
     if variant.kernels == "cuda" and not answer.question.card:
         yield "The card has flash attention, as any since Ampere does. For a T4, give its name."
 
@@ -252,7 +255,7 @@ def _snippet(answer: Answer) -> str:
     if precision.autocast:
         imports = f"import torch\n{imports}"
         call = f'with torch.autocast("{question.kernels}", torch.{precision.autocast}):\n    {call}'
-    mask = " and an attention mask" * (model.variant(question).mask == PADDED)
+    mask = " and an attention mask" * question.padded * bool(model.most_tokens)
     described = "\n#   ".join(about)
     return (
         f"{imports}\n\n# model: {described}\n# batch: {shape_of(answer)}, with labels{mask}\n{call}"

@@ -15,6 +15,7 @@ from knaplab.peak.fit.template import Part, Template
 
 FOLDER = Path(__file__).with_name("templates")
 SLIDING, FULL = "sliding_attention", "full_attention"
+WITHOUT_A_WINDOW = 3  # The position in a template of such a layer, beside sliding ones.
 UNTIED = "untied"
 
 # The name in formulas of each field that is a width. The heads of queries are kv_heads*groups.
@@ -157,7 +158,7 @@ def _layers(name: str, config: Config, family: Family) -> tuple[int, ...] | None
     is_listed = isinstance(kinds, list) and len(kinds) == count and kinds[0] == SLIDING
     if not (is_listed and config["sliding_window"] and all(k in (SLIDING, FULL) for k in kinds)):
         return None
-    return (1, *(2 if kind == SLIDING else 3 for kind in kinds[1:]))
+    return (1, *(2 if kind == SLIDING else WITHOUT_A_WINDOW for kind in kinds[1:]))
 
 
 def _widths(name: str, config: Config) -> dict[str, float]:

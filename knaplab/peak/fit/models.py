@@ -8,9 +8,10 @@ from knaplab.peak.catalogue import MODELS
 from knaplab.peak.checkpoints.choices import Splits
 from knaplab.peak.checkpoints.trace import Trace
 from knaplab.peak.fit.configuration import Config, Quantization, parsed, quantization_of
-from knaplab.peak.fit.families import FAMILIES, UNTIED, Member, member_of
+from knaplab.peak.fit.families import FAMILIES, UNTIED, WITHOUT_A_WINDOW, Member, member_of
 from knaplab.peak.fit.question import (
     FEWEST_TOKENS,
+    IF_GROUPED,
     NO_MASK,
     NOWHERE,
     PADDED,
@@ -34,8 +35,9 @@ class Model:
         Its name on the Hub or its file's, and its class in transformers once that is known.
     most_tokens
         The longest sequence that it takes, or 0 for a model of images.
-    window
-        The length from which its sliding attention needs a mask, or 0.
+    window, has_full_layers
+        The length from which its sliding attention needs a mask, or 0, and whether other layers
+        attend to everything.
     is_grouped
         Whether it has fewer heads of keys than of queries.
     has_images, image_tokens
@@ -52,6 +54,7 @@ class Model:
     config: Config = field(default_factory=dict)
     most_tokens: int = 0
     window: int = 0
+    has_full_layers: bool = False
     is_grouped: bool = False
     has_images: bool = False
     image_tokens: int = 0
@@ -65,13 +68,16 @@ class Model:
 
     def variant(self, question: Question) -> Variant:
         mask = WINDOW if 0 < self.window <= question.tokens else NO_MASK
-        mask = PADDED if question.padded and self.most_tokens else mask
         widths, unfused = self.member.widths if self.member else {}, NOWHERE
         if question.kernels == "cuda" and (
             not self.member or FAMILIES[self.member.family].is_fused
         ):
             is_old, precision = question.is_old_card, question.precision
             unfused = unfused_on(is_old, precision, mask, is_grouped=self.is_grouped)
+        # Any batch may happen to need no padding. If it then keeps its scores, it is the larger.
+        keeps_scores = unfused == IF_GROUPED and (mask == NO_MASK or self.has_full_layers)
+        if question.padded and self.most_tokens and not keeps_scores:
+            mask, unfused = PADDED, NOWHERE if unfused == IF_GROUPED else unfused
         return Variant(
             question.kernels,
             question.precision,
@@ -162,6 +168,7 @@ def in_its_family(model: Model) -> Model:
         architecture=FAMILIES[member.family].architecture,
         most_tokens=member.most_tokens,
         window=member.window,
+        has_full_layers=WITHOUT_A_WINDOW in member.layers,
         is_grouped=member.widths.get("groups", 1) > 1,
         member=member,
     )

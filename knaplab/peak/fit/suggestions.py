@@ -89,8 +89,6 @@ def _savings(estimate: Estimate) -> Iterator[Changes]:
         yield {"optimizer": "adamw-fused"}
     if question.is_old_card:
         yield {"precision": "fp16"}
-    if estimate.is_unfused and model.is_grouped:
-        yield {"padded": True}  # With a mask, transformers repeats the heads for a fused kernel.
     if question.batch > 1:
         yield {"batch": 1}
     if not question.is_old_card and PRECISIONS[question.precision].trained == "float32":
@@ -134,8 +132,6 @@ def _words(changes: Changes) -> str:
                 words.append("4-bit weights")
             case "chunks":
                 words.append("chunks and tiles")
-            case "padded":
-                words.append("padded batches")
             case "optimizer":
                 words.append("fused AdamW" if value == "adamw-fused" else "8-bit AdamW")
             case "batch":

@@ -58,15 +58,14 @@ def described(model: Model) -> Model:
     )
     most = min([MOST_TOKENS, *(each for each in limits if each and each > 0)])  # XLNet's is -1.
     window = getattr(text, "sliding_window", None)
-    is_sliding = "sliding_attention" in (
-        getattr(text, "layer_types", None) or ["sliding_attention"]
-    )
+    kinds = getattr(text, "layer_types", None) or [SLIDING]
     heads = getattr(text, "num_attention_heads", 0)
     return replace(
         model,
         architecture=kind.__name__,
         most_tokens=0 if kind.main_input_name == "pixel_values" else most,
-        window=window if is_sliding and isinstance(window, int) else 0,
+        window=window if SLIDING in kinds and isinstance(window, int) else 0,
+        has_full_layers=FULL in kinds,
         is_grouped=getattr(text, "num_key_value_heads", None) not in (None, heads),
         has_images=bool(building.other_inputs(config)),
         image_tokens=building.tokens_of_an_image(config),

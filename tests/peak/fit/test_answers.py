@@ -85,12 +85,18 @@ def test_a_card_has_its_own_bytes_and_kernels():
     scores = 16 * 32 * 4096**2 * 4  # For each layer and head, in float32.
     assert t4.bytes_without_checkpoints - newer.bytes_without_checkpoints > scores
     assert t4.but(batch=2).question.card == "T4"
-    padded = t4.but(precision="fp16", padded=True)
-    assert padded.bytes_without_checkpoints == padded.but(memory="L4").bytes_without_checkpoints
-    assert (
-        padded.but(padded=False).bytes_without_checkpoints
-        > padded.bytes_without_checkpoints + scores / 2
-    )
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "keeps_scores"),
+    [("llama3.2-1b", 4096, True), ("gemma3-1b", 4096, True), ("gpt2", 1024, False)],
+)
+def test_padded_batches_are_planned_for_one_that_needs_no_padding(name, tokens, keeps_scores):
+    padded = ask(name, "T4", 2, tokens, precision="fp16", lora=8, padded=True)
+    full, newer = padded.but(padded=False), padded.but(memory="L4")
+    assert padded.bytes_without_checkpoints >= full.bytes_without_checkpoints
+    assert (padded.bytes_without_checkpoints > newer.bytes_without_checkpoints) == keeps_scores
+    assert ("happens to need no padding" in " ".join(padded.assumptions())) == keeps_scores
 
 
 def test_precisions_keep_weights_in_their_own_widths():
