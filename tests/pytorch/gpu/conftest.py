@@ -1,4 +1,5 @@
 import importlib.util
+import re
 
 import pytest
 
@@ -54,7 +55,7 @@ def pytest_terminal_summary(terminalreporter, config):
 
 def _result(test, outcome):
     function, _, case = test.nodeid.rpartition("::")[2].removesuffix("]").partition("[")
-    name = f"{function.removeprefix('test_').replace('_', ' ')} ({case.replace('-', ', ')})"
+    name = f"{function.removeprefix('test_').replace('_', ' ')} ({re.sub('-(?!2)', ', ', case)})"
     if outcome == "skipped":
         outcome += ": " + test.longrepr[2].removeprefix("Skipped: ").partition(":")[0]
     figures = dict(getattr(test, "user_properties", ())).get("figures", {})

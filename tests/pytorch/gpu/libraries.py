@@ -47,18 +47,18 @@ def _accelerate():
 
 
 def _trl(card):
-    """Its fused heads score only labelled rows, with Triton, and sum products in float32."""
+    """Its fused head scores only labelled rows, with Triton, and sums products in float32."""
     import trl
-    from trl.kernels import chunked_divergence, chunked_logprob
+    from trl.kernels import chunked_logprob as head
 
-    yield _always_true(chunked_logprob._use_triton)
-    triton = SimpleNamespace(cdiv=lambda a, b: -(-a // b))
-    for module in (chunked_logprob, chunked_divergence):
-        yield patch.object(module, "_MM_OUT_DTYPE_DEVICES", ("cpu",))
-        yield patch.object(module, "triton", triton, create=True)
-        for name in [name for name in vars(module) if name.endswith("_kernel")]:
-            in_torch = getattr(module, name.removesuffix("kernel") + "tile")
-            yield patch.object(module, name, Triton(in_torch))
+    def add_product(total, first, second):
+        torch.addmm(total, first, second, out_dtype=torch.float32, out=total)
+
+    yield _always_true(head._use_triton)
+    yield patch.object(head, "_addmm_fp32", add_product)
+    yield patch.object(head, "triton", SimpleNamespace(cdiv=lambda a, b: -(-a // b)), create=True)
+    yield patch.object(head, "_forward_kernel", Triton(head._forward_tile))
+    yield patch.object(head, "_backward_kernel", Triton(head._backward_tile))
     if card.get_device_capability()[0] == 9:
         for config in (getattr(trl, name) for name in _PADS_FOR_CUDNN):
             yield patch.object(config, "__post_init__", _keeping_auto(config.__post_init__))
