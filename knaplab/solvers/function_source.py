@@ -5,6 +5,7 @@ import builtins
 import copy
 import dis
 import functools
+import gc
 import inspect
 import io
 import keyword
@@ -17,7 +18,7 @@ import sys
 import sysconfig
 import textwrap
 import unicodedata
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain, count
@@ -95,12 +96,16 @@ def in_own_scope(text: str, result: str, variable: str) -> str:
 
 
 class _Source(NamedTuple):
-    """A function's text, and its syntax tree. A lambda has no ``name``."""
+    """A function's text, and its syntax tree. A lambda has no ``name``.
+
+    ``wrappers`` are what its decorators made of it.
+    """
 
     function: Any
     name: str
     text: str
     tree: ast.FunctionDef | ast.Lambda
+    wrappers: Sequence[object] = ()
 
 
 class _Listing:
@@ -127,7 +132,7 @@ class _Listing:
         elif isinstance(value, partial):
             text = f"{name} = {self.call_of(value, self.add('function', value.func))}"
         elif not (found := _source(value)):
-            text = f"{name} = ...  # {FILL_IN}: the {type(value).__name__} is left out."
+            text = f"{name} = ...  # {FILL_IN}: the {_kind(value)} is left out."
         elif found.name and found.name != name and found.name not in self._values:
             text = f"{name} = {self.add(found.name, value)}"
         else:
@@ -153,6 +158,7 @@ class _Listing:
             self.needs_scope = True
             with suppress(ValueError):  # The cell may be empty.
                 known[free] = cell.cell_contents
+        known |= _forget_decorators_arguments(found, known)
         used = _outer_names(function.__code__) + _prune_annotations(tree, known)
         used += _names_in(*getattr(tree, "decorator_list", ()))
         inside = _names_in(tree)
@@ -206,6 +212,10 @@ def _import(name: str, value: Any) -> str:
     return ""
 
 
+def _kind(value: Any) -> str:
+    return "decorator's argument" if isinstance(value, _Argument) else type(value).__name__
+
+
 def _literal(value: Any) -> str:
     """The text of a plain number, or of something that holds no value, such as an empty cache."""
     if isinstance(value, np.integer | np.floating | np.bool_):
@@ -233,7 +243,7 @@ def _source(value: Any) -> _Source | None:
             tree.decorator_list = []
         # Not for njit(f), say: the text of f alone would be another solver.
         if isinstance(tree, ast.FunctionDef) and len(wrappers) <= len(tree.decorator_list):
-            return _Source(function, tree.name, textwrap.dedent(text), tree)
+            return _Source(function, tree.name, textwrap.dedent(text), tree, wrappers)
     return None
 
 
@@ -257,6 +267,31 @@ def _meaning(tree: ast.AST) -> str:
         if isinstance(node, ast.FunctionDef) and ast.get_docstring(node):
             del node.body[0]
     return ast.dump(tree)
+
+
+def _forget_decorators_arguments(found: _Source, known: dict[str, Any]) -> dict[str, Any]:
+    """Rename the variables in decorators' arguments that may have changed since, as in a loop.
+
+    Return the new names, with no values. One whose value a wrapper still holds stays as it is.
+    """
+    cells = (cell for each in found.wrappers for cell in getattr(each, "__closure__", None) or ())
+    held = {id(each) for each in gc.get_referents(*cells)}
+    calls = (
+        each for each in getattr(found.tree, "decorator_list", ()) if isinstance(each, ast.Call)
+    )
+    arguments = (argument for call in calls for argument in (*call.args, *call.keywords))
+    forgotten = {}
+    for node in (node for each in arguments for node in ast.walk(each)):
+        if isinstance(node, ast.Name) and node.id in known:
+            value = known[node.id]
+            if id(value) not in held and not _import(node.id, value):
+                node.id = f"decorators_{node.id}"
+                forgotten[node.id] = _Argument()
+    return forgotten
+
+
+class _Argument:
+    """Stands for what a decorator was given."""
 
 
 def _prune_annotations(tree: ast.FunctionDef | ast.Lambda, known: dict[str, Any]) -> list[str]:

@@ -42,7 +42,7 @@ _ASK_FOR_TOKEN = """<!doctype html><title>knaplab</title>
 <h1>knaplab needs its token</h1>
 <p>{wrong}The terminal in which knaplab runs shows the right address, which ends in
 <code>?token=…</code>. Open that once in this browser, or paste the token here. There is a new one
-each time that knaplab starts, unless it was given one.</p>
+each time that knaplab starts. If it was given one, the terminal hides it: paste that one.</p>
 <form>{dials}<label>Token <input name="token" type="password" autofocus></label>
 <button>Open</button></form>"""
 _HIDDEN = '<input type="hidden" name="{}" value="{}">'

@@ -260,6 +260,32 @@ def test_its_childrens_memory_is_counted_and_capped(either_system, tmp_path):
     assert 100 * MB < run.peak_bytes < 125 * MB
 
 
+def test_a_fork_that_passes_the_cap_cannot_hide_that():
+    def delegates(problem):
+        if len(problem) == 4 and os.fork() == 0:
+            try:
+                time.sleep(600 * np.ones(100 * MB, np.uint8)[0].item())
+            finally:
+                os._exit(0)
+        if len(problem) == 4:
+            os.wait()
+        return []
+
+    with Supervisor() as supervisor:
+        run = supervisor.measure(FOUR, delegates, Control(30, ram_cap=50 * MB))
+    assert run.outcome == "out_of_memory"
+
+
+def test_starting_a_program_is_not_charged_the_workers_memory():
+    def starts(problem):
+        for _ in range(300 * (len(problem) == 4)):
+            subprocess.run(["true"], check=True)
+        return []
+
+    with Supervisor() as supervisor:
+        assert supervisor.measure(FOUR, starts, Control()).peak_bytes < 5 * MB
+
+
 def test_a_forks_peak_is_that_of_our_own_solver():
     table = Problem(np.arange(1000, 5000, 41), np.arange(98) + 1000, 100_000)
     with Supervisor() as supervisor:

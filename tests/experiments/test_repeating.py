@@ -181,6 +181,30 @@ def test_the_listed_function_is_the_same_function(function, monkeypatch):
     assert [info.function(TINY) for info in again] == [function(TINY)] * 2
 
 
+DECORATED = """
+import functools
+def top(n):
+    def decorate(function):
+        @functools.wraps(function)
+        def wrapper(problem): return function(problem)[:n]
+        return wrapper
+    return decorate
+solvers = []
+for n in (1, 3):
+    @top(n)
+    def first(problem): return [0, 1, 2, 3]
+    solvers.append(first)
+"""
+
+
+def test_a_decorators_argument_that_has_changed_is_not_guessed(tmp_path):
+    earlier, last = (definition(f, "first") for f in module(tmp_path, "m", DECORATED)["solvers"])
+    assert "decorators_n = ...  # Fill this in: the decorator's argument" in earlier
+    exec(earlier.replace("n = ...", "n = 1"), filled := {})
+    exec(last, kept := {})
+    assert (filled["first"](TINY), kept["first"](TINY)) == ([0], [0, 1, 2])
+
+
 def test_two_measurements_of_one_name_keep_their_own_functions(monkeypatch):
     results = Results(
         Run(TINY, "inner", Outcome.DONE, origin=Origin(definition=definition(shifted(k), "inner")))

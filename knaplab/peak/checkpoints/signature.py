@@ -158,14 +158,18 @@ def growth(
     if planned is None or inputs is None:
         return 1, ""
     counts = (
-        (getattr(elements, field), getattr(planned.get(kind, Elements()), field), kind)
+        (getattr(elements, field), getattr(planned.get(kind, Elements()), field), kind, field)
         for kind, elements in inputs.items()
         for field in fields
     )
     return max(
         (
-            (now / max(was, 1), f"the module {kind!r} is given {now:,} elements, not {was:,}")
-            for now, was, kind in counts
+            (
+                now / max(was, 1),
+                f"the module {kind!r} is given {now:,} elements, not {was:,}"
+                + ", over all its calls" * (field == "total"),
+            )
+            for now, was, kind, field in counts
             if now > was
         ),
         default=(1, ""),

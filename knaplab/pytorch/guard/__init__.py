@@ -98,7 +98,7 @@ class Guard:
             self._begin(model, args, kwargs)
         elif torch.is_grad_enabled() and not self.checks.is_suspended:
             if torch.compiler.is_compiling():
-                _warn_of_compiler(self.checks)
+                _warn_of_compiler(id(self.checks))
             else:
                 self.checks.warn("replica")
 
@@ -123,7 +123,7 @@ class Guard:
             return forward(*args, **kwargs)
         running = None
         if torch.compiler.is_compiling():
-            _warn_of_compiler(self.checks)
+            _warn_of_compiler(id(self.checks))
         elif not is_replica(block):
             running = self.checks.before_block(number, block, args, kwargs)
         plan = (running or self.checks).plan
@@ -164,6 +164,6 @@ def guard_of(module: nn.Module) -> Guard | None:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _warn_of_compiler(checks: Checks) -> None:
-    """The compiler calls this as it compiles, and leaves it out of its graph."""
-    checks.warn_of_compiler(is_one_graph=needs_one_graph())
+def _warn_of_compiler(identity: int) -> None:
+    """The compiler calls this as it compiles. PyTorch 2.11 can pass it only constants."""
+    Checks.by_identity[identity].warn_of_compiler(is_one_graph=needs_one_graph())

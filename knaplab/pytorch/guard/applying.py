@@ -16,6 +16,7 @@ from knaplab.peak.checkpoints.signature import TRAINED
 from knaplab.problem import whole_number
 from knaplab.pytorch import stand_ins
 from knaplab.pytorch.guard import Guard, guard_of
+from knaplab.pytorch.guard.device_limit import check_free_memory
 from knaplab.pytorch.guard.replanning import Replanner
 from knaplab.pytorch.guard.request import Request
 from knaplab.pytorch.huggingface import REPLACED, attentions_serving, is_trainer, own_checkpointing
@@ -96,6 +97,7 @@ def install(
     replaces_quietly: bool = False,
 ) -> Guard:
     """Replace any plan on a model with this one, and turn its own checkpointing off."""
+    check_free_memory(model, plan)
     replanner = Replanner(plan, request)
     if replaces_quietly:
         replanner.warned.add(REPLACED)

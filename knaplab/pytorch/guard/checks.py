@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -159,6 +159,15 @@ class Checks:
 
     ``plan`` is the latest step's plan, and ``loop`` the most demanding loop that has been seen.
     """
+
+    by_identity: ClassVar[weakref.WeakValueDictionary[int, "Checks"]] = (
+        weakref.WeakValueDictionary()
+    )
+
+    def __new__(cls, *_: Any) -> "Checks":
+        made = super().__new__(cls)  # Copies come here too.
+        cls.by_identity[id(made)] = made
+        return made
 
     def __init__(self, model: nn.Module, replanner: Replanner) -> None:
         self.model, self.replanner, self.is_suspended = model, replanner, False

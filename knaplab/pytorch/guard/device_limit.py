@@ -94,12 +94,12 @@ class DeviceLimit(NamedTuple):
         plan = planner.plan(None, chunks is not False, notes)
         if max(plan.limit, tight.update) > tight.room:
             return planner.plan(tight, chunks, notes)  # It raises, with its advice.
-        spare = format_size(self.memory - tight.tensor_bytes(plan.peak))
+        spare = self.memory - tight.total(plan.peak) + int(self.least_share * self.memory)
+        advice = f" Set {EXPANDABLE} before Python starts." * (self.share > RESERVE_SHARE)
         warnings.warn(
-            f"The plan with the lowest peak leaves {spare} of the GPU, less than the usual reserve "
-            f"of {format_size(usual.reserve)}, so training may still run out of memory."
-            + f" Set {EXPANDABLE} before Python starts."
-            * (self.share > RESERVE_SHARE),
+            f"The GPU has {format_size(tight.room)} for the step. The plan with the lowest peak "
+            f"leaves {format_size(max(0, spare))} for fragmentation, less than the usual reserve "
+            f"of {self.share:.0%} of the device, so training may still run out of memory.{advice}",
             PlanWarning,
             stacklevel=2,
         )
@@ -109,6 +109,22 @@ class DeviceLimit(NamedTuple):
         more = int((self.share - RESERVE_SHARE) * self.memory)
         advice = f"With {EXPANDABLE} the step could use {format_size(more)} more, and be quicker."
         return [advice] if more and plan.seconds else []
+
+
+def check_free_memory(model: nn.Module, plan: CheckpointPlan) -> None:
+    """Warn if a plan for a peak needs more than the model's GPU has left."""
+    parameters = list(model.parameters())
+    if plan.device or not gpu.has_counters(home := gpu.home_of(parameters)):
+        return
+    cached = torch.cuda.memory_reserved(home) - torch.cuda.memory_allocated(home)
+    gradients = gpu.bytes_on(home, (each.grad for each in parameters if each.grad is not None))
+    if plan.peak > (free := torch.cuda.mem_get_info(home)[0] + cached + gradients):
+        warnings.warn(
+            f"The plan's peak is {format_size(plan.peak)}, and only {format_size(free)} of the GPU "
+            "is free. Lower peak=, or give memory= to plan for what is free.",
+            PlanWarning,
+            stacklevel=2,
+        )
 
 
 def bucket_bytes(wrapper: nn.Module) -> int:

@@ -156,7 +156,8 @@ class Replanner:
         self.warn_once(
             f"overrun {self._overruns}",
             f"This step took {took} ({measured.bytes:,} bytes), over its limit of "
-            f"{format_size(plan.limit)} ({plan.limit:,}). Later plans allow for the difference.",
+            f"{format_size(plan.limit)} ({plan.limit:,}). The next step is planned with that "
+            "difference.",
         )
 
     def allow_for(

@@ -137,5 +137,5 @@ def _size(size: float | str, name: str) -> int:
     if isinstance(size, str) and size.strip()[:1].isalpha():
         return card_of(size, name).memory
     if (amount := parse_size(size, name)) < 1000:
-        raise InvalidProblem(f"{name} is {size!r}: give a size such as '6 GiB', not a share.")
+        raise InvalidProblem(f"{name} is {size!r}: give a size with a unit, such as '6 GiB'.")
     return int(amount)

@@ -2,7 +2,7 @@
 
 A sketch is a random projection. So two sketches differ by about the same share as their tensors,
 whether many elements differ a little or a few differ much. Reading all of a large tensor would
-slow a step by some percent, so only narrow stripes of it are read, spread over rows and columns.
+slow a step by some percent, so only stripes are read, which cross each row and column.
 """
 
 import math
@@ -19,7 +19,7 @@ from torch import Tensor
 # With a factor of 31, one column of a tensor adds to many numbers. With 8, rows stay aligned.
 _LENGTH = 8 * 31
 _MOST_ADDENDS = 1024  # Of one number, in one kernel.
-_MOST_READ_WHOLE, _STRIPE, _PERIOD = 2**18, 16, 496  # In elements.
+_MOST_READ_WHOLE, _STRIPE, _PERIOD = 2**18, 16, 499  # In elements.
 _MOST_ON_A_GPU = 32  # A plan leaves room for this many sketches, and a copy of them.
 _INTEGERS = (torch.bool, torch.int16, torch.int32, torch.int64)
 # Kernels with atomics round differently from run to run.
@@ -182,7 +182,10 @@ def _sketch(tensor: Tensor, turn: int) -> Tensor:
         values = values.view(torch.uint8)
     flat = values.view(-1) if values.is_contiguous() else _flattened(values)
     if flat.numel() > _MOST_READ_WHOLE and flat.is_floating_point():
-        flat = _of_stripes(flat, turn)
+        # Attention's heads are a transposed view, in which one token's heads make a row.
+        is_of_heads = values.ndim == 4 and values.stride(2) == values.shape[1] * values.shape[3]
+        row = values.stride(2) if is_of_heads else values.shape[-1]
+        flat = _of_stripes(flat, row, turn) if row > 2 * _STRIPE else flat
     while True:
         width = _LENGTH * -(-flat.numel() // (_LENGTH * _MOST_ADDENDS))
         depth = flat.numel() // width
@@ -200,13 +203,12 @@ def _sketch(tensor: Tensor, turn: int) -> Tensor:
         flat = folded.float() if folded.is_floating_point() else folded
 
 
-def _of_stripes(flat: Tensor, turn: int) -> Tensor:
-    """One number for each period, from one stripe in it."""
-    count = _LENGTH * -(-flat.numel() // (_LENGTH * _PERIOD))
-    period = flat.numel() // count
-    rest = flat.numel() - count * period
-    start = flat.storage_offset() + turn // 2 * _STRIPE % (period - _STRIPE + 1) + turn % 2 * rest
-    stripes = flat.as_strided((count, _STRIPE), (period, 1), start)
+def _of_stripes(flat: Tensor, row: int, turn: int) -> Tensor:
+    """One number for each stripe. They lie less than a row apart, so each row has one."""
+    period = min(row - 1, _PERIOD)
+    start = turn * _STRIPE % period
+    count = (flat.numel() - start - _STRIPE) // period + 1
+    stripes = flat.as_strided((count, _STRIPE), (period, 1), flat.storage_offset() + start)
     return stripes.mv(_weights(flat.dtype, flat.device, _STRIPE))
 
 

@@ -13,7 +13,7 @@ _VERIFY_FIRST = 3
 ADVICE = (
     "A checkpoint restores the block's arguments, attributes and random generators, but not global "
     "variables, closures, NumPy arrays or writes through .data. Keep such state in an attribute of "
-    "the block, or leave the block out with blocks=."
+    "the block, or leave the block out with blocks=. Fill any tensor from torch.empty whole."
 )
 
 

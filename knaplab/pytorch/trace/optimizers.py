@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from knaplab.errors import InvalidProblem
+from knaplab.errors import InvalidProblem, OutOfMemory
 from knaplab.peak.checkpoints.device import LEAST_PAGED, OPTIMIZERS, Optimizer, optimizer_named
 from knaplab.pytorch import gpu
 from knaplab.pytorch.measuring import keeping_random_state, peak_of
@@ -54,6 +54,11 @@ def optimizer_of(optimizer: Any, model: nn.Module) -> Optimizer:
         return Optimizer(label, state, _LBFGS_VECTORS, 0, is_batched=True)
     try:
         return _measured(optimizer, label)
+    except torch.OutOfMemoryError as error:
+        raise OutOfMemory(
+            f"The GPU has no room for a trial step of {label} on one tensor of each shape: "
+            f"{error!s:.300}"
+        ) from None
     except Exception as error:
         raise InvalidProblem(
             f"A trial step of {label} failed ({error!r:.200}), so its memory is unknown: give "

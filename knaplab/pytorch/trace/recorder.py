@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from knaplab.errors import InvalidProblem
 from knaplab.peak.checkpoints.timeline import FUSED_ATTENTION
 from knaplab.peak.checkpoints.trace import OUTSIDE
 from knaplab.pytorch import stand_ins
@@ -35,6 +36,10 @@ from knaplab.pytorch.trace.meta_ops import MetaOps, described, storage_of, witho
 aten = torch.ops.aten
 
 NEVER = -1
+NESTED = (
+    "The step has a nested tensor, whose memory cannot be traced. Pad the batch, or pass the rows "
+    "and their offsets as plain tensors."
+)
 HIGH, LOW = 0.999, 0.001
 _MOST_AT_ONCE, _MOST_DRAWS = 256, 2048
 _GIVE_ADDRESS = ("data_ptr", "numpy", "__dlpack__")
@@ -234,6 +239,8 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         stand_ins.poll()
+        if "jagged" in func.__name__:
+            raise InvalidProblem(NESTED)
         if func is aten._local_scalar_dense.default and self._is_only_logged(*args):
             return 1.0
         kwargs, inputs = kwargs or {}, list[Tensor]()

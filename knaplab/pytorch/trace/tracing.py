@@ -26,7 +26,7 @@ from knaplab.pytorch.runtime.patch import ModelLock, Patch
 from knaplab.pytorch.runtime.pieces import InTiles
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trace.meta_ops import GpuKernels, MetaOps
-from knaplab.pytorch.trace.recorder import HIGH, LOW, Draws, Endless, Operation
+from knaplab.pytorch.trace.recorder import HIGH, LOW, NESTED, Draws, Endless, Operation
 from knaplab.pytorch.trace.row_independence import Surveyor
 from knaplab.pytorch.trace.traced_pass import Prepare, TracedPass
 
@@ -113,10 +113,7 @@ def traced_pass(
 
 def _check_traceable(model: nn.Module, tensors: list[Tensor]) -> None:
     if any(tensor.is_nested for tensor in tensors):
-        raise InvalidProblem(
-            "The step has a nested tensor, whose memory cannot be traced. Pad the batch, or pass "
-            "the rows and their offsets as plain tensors."
-        )
+        raise InvalidProblem(NESTED)
     if any(hasattr(module, "init_8bit_state") for module in model.modules()):
         raise InvalidProblem(
             "The model has bitsandbytes' 8-bit layers, whose state cannot be replayed. Load it "

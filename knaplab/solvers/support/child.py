@@ -141,7 +141,10 @@ class Child:
         total = 0
         for member in self.family.members():
             with suppress(psutil.Error):
-                total += member.memory_full_info().uss
+                parent, own = psutil.Process(member.ppid()).memory_info(), member.memory_full_info()
+                # Between vfork and exec, a process shows all of its parent's memory as its own.
+                if not (ON_LINUX and (own.vms, own.shared) == (parent.vms, parent.shared)):
+                    total += min(own.uss, own.rss)
         return total
 
     def send(self, job: object) -> None:
@@ -460,6 +463,8 @@ def hard_cap(extra: int | None) -> Iterator[None]:
     before = resource.getrlimit(resource.RLIMIT_DATA)
     limit = min([_status("VmData") + extra, *(n for n in before if n != resource.RLIM_INFINITY)])
     resource.setrlimit(resource.RLIMIT_DATA, (limit, before[1]))
+    # A fork's MemoryError might be swallowed, so only the watcher caps it, and reports that.
+    os.register_at_fork(after_in_child=lambda: resource.setrlimit(resource.RLIMIT_DATA, before))
     try:
         yield
     finally:

@@ -65,6 +65,21 @@ def test_the_reserve_suits_the_allocator(allocator, share):
     assert ("expandable_segments" in str(tight)) == (share > 0.05)
 
 
+def test_a_peak_above_what_is_free_is_told(card):
+    model, batch = perceptron()
+    card.leave_free(5e6)
+    with told("peak is .* only 5 MB of the GPU is free"):
+        kt.checkpoint(model, batch, peak="1 GB")
+    assert kt.checkpoint(model, batch, peak="4.5 MB").recompute > 0
+
+
+def test_a_full_gpu_is_not_blamed_on_the_optimizer(card):
+    model, batch = perceptron()
+    card.leave_free(1000)
+    with pytest.raises(OutOfMemory, match="no room for a trial step of AdamW"):
+        kt.checkpoint(model, batch, memory="H100", optimizer=torch.optim.AdamW(model.parameters()))
+
+
 class Reader(nn.Module):
     """It reads its data, so a trace of it is a real pass. Its logits take 33 MB."""
 

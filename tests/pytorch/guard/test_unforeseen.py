@@ -187,6 +187,12 @@ def test_a_jagged_batch_is_refused_by_name():
     batch = torch.nested.nested_tensor([rows[:300], rows[300:]], layout=torch.jagged)
     with pytest.raises(InvalidProblem, match=r"nested tensor.*Pad the batch"):
         kt.checkpoint(model, batch, peak="min")
+    offsets = torch.tensor([0, 300, 512])
+    model.register_forward_pre_hook(
+        lambda _, args: torch.nested.nested_tensor_from_jagged(*args, offsets)
+    )
+    with pytest.raises(InvalidProblem, match="nested tensor"):
+        kt.checkpoint(model, rows, peak="min")
 
 
 def test_8_bit_layers_are_refused_by_name():

@@ -484,13 +484,14 @@ def test_a_global_that_changes_after_a_warm_up_is_caught_in_that_step(change, dt
         loss.backward()
 
 
-@pytest.mark.parametrize("place", [(..., 100), 77], ids=["column", "row"])
-@pytest.mark.parametrize("turn", range(3))
-def test_the_stripes_of_a_large_tensor_cross_every_column_and_row(place, turn):
+@pytest.mark.parametrize("place", [(..., 9), 0, 77, -2, -1], ids=str)
+@pytest.mark.parametrize("width", [16, 64, 512, 1000])
+@pytest.mark.parametrize("turn", [0, 3, 31])
+def test_the_stripes_of_a_large_tensor_cross_every_column_and_row(place, width, turn):
     first, second, third = (Sketches(turn) for _ in range(3))
-    values = torch.randn(2048, 512)
+    values = torch.randn(2**19 // width, width)
     first.add(values), second.add(values.clone())
-    values[place] *= 1.1
+    values[place] *= 2
     third.add(values)
     assert first.difference(second) == (0, True)
     assert not first.difference(third).is_rounding

@@ -211,7 +211,7 @@ def test_where_nothing_fits_the_error_helps_and_the_model_stays():
     ("options", "message"),
     [
         ({}, "either peak="),
-        ({"peak": 0.5}, "not a share"),
+        ({"peak": 0.5}, "with a unit"),
         ({"peak": "1 GB", "optimizer": "sgd"}, "belongs to memory="),
         ({"memory": "1 GB", "optimizer": "lion"}, "choose from adamw"),
         ({"memory": "1 GB", "optimizer": ""}, "choose from adamw"),
