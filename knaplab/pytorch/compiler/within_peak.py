@@ -54,7 +54,7 @@ class WithinPeak(Wrapper):
         super().__init__(model, peak, backend, options)
         self._limit = int(parse_size(peak, "peak"))
         if self._limit <= RESERVE:
-            raise InvalidProblem(f"peak is {peak!r}: give a size such as '6 GiB', not a share.")
+            raise InvalidProblem(f"peak is {peak!r}: give a size with a unit, such as '6 GiB'.")
         if options.get("dynamic") or options.get("fullgraph") is False:
             raise InvalidProblem(
                 "A peak holds for one graph and one shape, and each new shape gets a new plan: "

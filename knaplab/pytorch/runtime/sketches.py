@@ -110,7 +110,7 @@ class Sketches:
 
     def _numbers(self, place: _Place) -> list[float]:
         row = self._rows[place.row]
-        return row if isinstance(row, list) else row.tolist()  # type: ignore[no-any-return]
+        return row if isinstance(row, list) else row.tolist()
 
     def difference(self, other: "Sketches") -> Deviation:
         """Compare with a later pass. This waits for the copies, but not for later kernels."""

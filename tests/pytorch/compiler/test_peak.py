@@ -192,7 +192,7 @@ def test_what_cannot_be_planned_is_refused():
         within(model, "1 GB", "eager")(x)
     with pytest.raises(InvalidProblem, match="dynamic=True"):
         within(model, "1 GB", dynamic=True)
-    with pytest.raises(InvalidProblem, match="not a share"):
+    with pytest.raises(InvalidProblem, match="with a unit"):
         within(model, 0.5)
     with pytest.raises(InvalidProblem, match="either budget="):
         kt.compile(model, 0.3, peak="1 GB")
