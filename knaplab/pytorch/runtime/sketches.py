@@ -180,27 +180,32 @@ def _sketch(tensor: Tensor, turn: int) -> Tensor:
         values = torch.view_as_real(values.conj() if values.is_conj() else values)
     elif values.dtype == torch.bool:
         values = values.view(torch.uint8)
-    flat = values.view(-1) if values.is_contiguous() else _flattened(values)
+    flat = values if values.is_contiguous() else _flattened(values)
     if flat.numel() > _MOST_READ_WHOLE and flat.is_floating_point():
         # Attention's heads are a transposed view, in which one token's heads make a row.
         is_of_heads = values.ndim == 4 and values.stride(2) == values.shape[1] * values.shape[3]
         row = values.stride(2) if is_of_heads else values.shape[-1]
         flat = _of_stripes(flat, row, turn) if row > 2 * _STRIPE else flat
     while True:
-        width = _LENGTH * -(-flat.numel() // (_LENGTH * _MOST_ADDENDS))
-        depth = flat.numel() // width
-        columns = flat.as_strided((width, depth), (1, width))
-        if not depth:
-            folded = flat.new_zeros(width)
-        elif flat.is_floating_point():
-            folded = columns.mv(_weights(flat.dtype, flat.device, depth))
-        else:
-            folded = columns.sum(1, dtype=flat.dtype)  # It may wrap around.
-        if rest := flat.numel() - depth * width:
-            folded[:rest].add_(flat[-rest:])
-        if width == _LENGTH:
+        folded = _folded(flat)
+        if folded.numel() == _LENGTH:
             return folded if folded.is_floating_point() else folded.short()
         flat = folded.float() if folded.is_floating_point() else folded
+
+
+def _folded(flat: Tensor) -> Tensor:
+    """Weighted sums of a contiguous tensor's elements: a multiple of a sketch's length."""
+    count = flat.numel()
+    width = _LENGTH * -(-count // (_LENGTH * _MOST_ADDENDS))
+    if count < width:
+        return torch.constant_pad_nd(flat.view(-1), (0, width - count))
+    columns = flat.as_strided((width, count // width), (1, width))
+    # The elements that fill no whole row are added with some that do, which saves operators.
+    last = flat.as_strided((width,), (1,), flat.storage_offset() + count - width)
+    if not flat.is_floating_point():
+        return columns.sum(1, dtype=flat.dtype).add_(last)  # It may wrap around.
+    weights = _weights(flat.dtype, flat.device, count // width)
+    return last.addmv(columns, weights) if count % width else columns.mv(weights)
 
 
 def _of_stripes(flat: Tensor, row: int, turn: int) -> Tensor:
@@ -218,7 +223,7 @@ def _flattened(values: Tensor) -> Tensor:
     strides = sorted((span for span in spans if span[0] and span[1] > 1), reverse=True)
     values = values.as_strided([size for _, size in strides], [stride for stride, _ in strides])
     if values.is_contiguous() or values.ndim == 1:
-        return values.contiguous().view(-1)
+        return values.contiguous()
     longest = values.shape.index(max(values.shape))
     others = [dimension for dimension in range(values.ndim) if dimension != longest]
     return torch.cat([values.sum(at, dtype=values.dtype).view(-1) for at in (longest, others)])
