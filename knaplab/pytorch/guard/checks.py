@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from knaplab.peak.checkpoints.plan import CheckpointPlan, with_choices
 from knaplab.peak.checkpoints.signature import AUTOCAST, StepSignature
 from knaplab.pytorch import gpu
-from knaplab.pytorch.guard.metering import Measurement, Meter
+from knaplab.pytorch.guard.metering import Meter, MeterReading
 from knaplab.pytorch.guard.replanning import OnSuccess, Replanner, larger_block_input
 from knaplab.pytorch.private.eager import (
     retains_graph,
@@ -135,7 +135,7 @@ class Passes:
     last_backward: int | None = None
     meter: Meter | None = None
     latest: ForwardPass | None = None
-    overrun: tuple[ForwardPass, Measurement] | None = None
+    overrun: tuple[ForwardPass, MeterReading] | None = None
     shapes: set[int] = field(default_factory=set)
     _graphs: list[weakref.ref[AutogradGraph]] = field(default_factory=list)
 

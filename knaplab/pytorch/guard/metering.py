@@ -7,7 +7,7 @@ import torch
 from knaplab.pytorch import gpu
 
 
-class Measurement(NamedTuple):
+class MeterReading(NamedTuple):
     """The most that a step was seen to take.
 
     The allocator's peak is the step's only once it has moved. Below an earlier peak, all that is
@@ -31,8 +31,8 @@ class Meter:
         self._most, self._earlier_peak = gpu.counters(device)
         self._before = self._most - gradients
 
-    def read(self) -> Measurement:
+    def read(self) -> MeterReading:
         current, peak = gpu.counters(self._device)
         is_exact = peak != self._earlier_peak and not self._is_tuning
         self._most = max(self._most, peak if is_exact else current)
-        return Measurement(self._most - self._before, is_exact, self._gradients > 0)
+        return MeterReading(self._most - self._before, is_exact, self._gradients > 0)

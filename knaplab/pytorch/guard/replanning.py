@@ -42,7 +42,7 @@ from knaplab.peak.checkpoints.signature import (
 from knaplab.peak.checkpoints.splitting import SplitPlanner
 from knaplab.peak.checkpoints.trace import ON_DATA, Elements, largest_of
 from knaplab.pytorch import gpu
-from knaplab.pytorch.guard.metering import Measurement
+from knaplab.pytorch.guard.metering import MeterReading
 from knaplab.pytorch.guard.request import Request
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trace.tracing import accepts, planner_for
@@ -147,11 +147,11 @@ class Replanner:
         inputs = largest_of(new.step.inputs, step.inputs, plan.step.inputs if is_kept else None)
         self._remember(new, self._stamped(new.step)._replace(inputs=inputs))
 
-    def is_overrun(self, plan: CheckpointPlan, measured: Measurement) -> bool:
+    def is_overrun(self, plan: CheckpointPlan, measured: MeterReading) -> bool:
         """Whether a step has passed its limit, by more than is known already."""
         return measured.bytes > max(plan.limit, plan.peak + self._allowance)
 
-    def warn_of_overrun(self, plan: CheckpointPlan, measured: Measurement) -> None:
+    def warn_of_overrun(self, plan: CheckpointPlan, measured: MeterReading) -> None:
         took = "at least " * (not measured.is_exact) + format_size(measured.bytes)
         self.warn_once(
             f"overrun {self._overruns}",
@@ -166,7 +166,7 @@ class Replanner:
         batch: Batch,
         step: StepSignature,
         plan: CheckpointPlan,
-        measured: Measurement,
+        measured: MeterReading,
     ) -> None:
         """Plan again for a step that was measured to pass its limit."""
         predicted = plan.peak

@@ -73,7 +73,7 @@ def test_measure_peak_leaves_the_model_as_it_was():
 
 
 def test_measure_peak_says_why_it_cannot_measure():
-    with pytest.raises(InvalidProblem, match="tensors on meta"):
+    with pytest.raises(InvalidProblem, match="runs on meta"):
         measure_peak(nn.Linear(2, 2, device="meta"), torch.zeros(2, device="meta"))
     with torch.profiler.profile(), pytest.raises(InvalidProblem, match="already running"):
         measure_peak(nn.Linear(2, 2), torch.zeros(2))

@@ -11,35 +11,10 @@ from torch import nn
 
 import knaplab.pytorch as kt
 from knaplab import PlanWarning
-from knaplab.pytorch.measuring import peak_of
+from tests.pytorch.gpu.overruns import Leaky, next_peak, step
 from tests.pytorch.training import assert_trains_alike, perceptron, planned_midway, told
 
 pytestmark = pytest.mark.filterwarnings("error::knaplab.PlanWarning")
-
-
-class Leaky(nn.Module):
-    """It holds ``extra`` bytes in each step, as a kernel might: no operator shows them."""
-
-    def __init__(self):
-        super().__init__()
-        self.blocks, self.extra = perceptron(8)[0], 0
-
-    def forward(self, rows):
-        with torch._C._DisableTorchDispatch():
-            held = torch.empty(self.extra, dtype=torch.uint8, device=rows.device)
-        rows = self.blocks[0](rows)
-        rows.register_hook(lambda gradient, held=held: gradient)
-        return self.blocks[1:](rows)
-
-
-def step(model, batch):
-    model(batch).sum().backward()
-
-
-def peak(model, batch):
-    """Of one more step, with the gradients that it adds to."""
-    gradients = sum(each.grad.nbytes for each in model.parameters())
-    return gradients + peak_of(lambda: step(model, batch), batch.device)
 
 
 def leaky():
@@ -57,12 +32,12 @@ def test_an_overrun_is_told_with_both_figures_and_then_planned_for(card, backend
     step(model, batch)
     model.extra = 10**6
     with pytest.warns(PlanWarning, match=rf"over its limit of .*\({plan.limit:,}\)") as caught:
-        measured = peak(model, batch)
+        measured = next_peak(model, batch)
     (warning,) = caught
     said = int(re.search(r"\(([\d,]+) bytes", str(warning.message))[1].replace(",", ""))
     assert said == pytest.approx(measured, rel=0.01)
     step(model, batch)
-    assert 0.9 * plan.limit <= peak(model, batch) <= plan.limit < measured
+    assert 0.9 * plan.limit <= next_peak(model, batch) <= plan.limit < measured
     assert_trains_alike(model, plain, batch)
 
 
@@ -73,7 +48,7 @@ def test_an_overrun_below_an_earlier_peak_is_seen_too(card):
     with told("took at least .* over its limit"):
         for _ in range(3):
             step(model, batch)
-    assert 0.9 * plan.limit <= peak(model, batch) <= plan.limit
+    assert 0.9 * plan.limit <= next_peak(model, batch) <= plan.limit
 
 
 def test_an_overrun_that_no_plan_can_meet_is_told_once(card):
@@ -111,7 +86,7 @@ def test_the_sketches_of_a_long_block_stay_within_the_limit(card):
     model, batch = nn.Sequential(*blocks), torch.randn(64, 8)
     plan = kt.checkpoint(model, batch, peak="min")
     step(model, batch)
-    assert plan.peak < peak(model, batch) <= plan.limit
+    assert plan.peak < next_peak(model, batch) <= plan.limit
 
 
 def test_planning_keeps_the_users_peak_and_gives_back_what_it_cached(card):

@@ -19,8 +19,7 @@ from knaplab.pytorch.measuring import seconds_of
 from knaplab.pytorch.small_models import build
 from tests.pytorch.gpu.by_address import rope_in_place
 from tests.pytorch.gpu.devices import IS_REAL
-from tests.pytorch.gpu.test_counters import Leaky
-from tests.pytorch.gpu.test_counters import peak as next_peak
+from tests.pytorch.gpu.overruns import Leaky, next_peak
 from tests.pytorch.gpu.training_runs import TOKENS, WORDS, llama
 from tests.pytorch.runtime.models import distance
 from tests.pytorch.training import peak, perceptron, planned_midway, train
