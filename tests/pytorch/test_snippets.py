@@ -57,4 +57,4 @@ def test_the_readmes_line_plans_a_trainer(tmp_path, monkeypatch, capsys):
     names = names_after_the_snippet("docs/trainers.md")
     capsys.readouterr()
     exec(re.search(r"```py\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[1], names)
-    assert "24 GB" in capsys.readouterr().out
+    assert "in 23.7 GB. On a CPU that counts tensors only" in capsys.readouterr().out
