@@ -51,6 +51,7 @@ def test_the_claims_are_measured(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_claims_are_measured_for_pytorchs_solvers_too(tmp_path):
     pytest.importorskip("torch")
     findings = list(claims.check_claims())

@@ -63,6 +63,7 @@ def test_the_fine_tuning_notebook():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_pretrained_distilgpt2_unchanged():
     model = distilgpt2()
     ids = torch.randint(50_000, (2, 256))
@@ -73,6 +74,7 @@ def test_pretrained_distilgpt2_unchanged():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_ddp_and_fsdp2_on_two_ranks(tmp_path):
     first, second = on_two_ranks("tests.pytorch.ranks", tmp_path)
     assert [each["plan"] for each in first] == [each["plan"] for each in second]

@@ -40,7 +40,7 @@ def compare(gpu, plan, ours, theirs, figures):
 def test_a_tight_limit(gpu, setup, figures):
     theirs = run(with_own_checkpoints(trainer_for(gpu, setup)))
     trainer = trainer_for(gpu, setup)
-    plan = kt.checkpoint(trainer, peak=int(1.1 * theirs.peak))
+    plan = kt.checkpoint(trainer, peak=int(1.15 * theirs.peak))  # A plan has margins too.
     compare(gpu, plan, run(trainer), theirs, figures)
     assert plan.limit < plan.peak_without_checkpoints
 

@@ -255,6 +255,7 @@ def test_fewer_parameters_that_need_more_memory_are_told():
 @pytest.mark.parametrize("order", ["rising", "falling", "shuffled"])
 @pytest.mark.parametrize("is_wrapped", [False, True])
 @pytest.mark.slow
+@pytest.mark.long
 def test_small_padded_batches_are_silent_and_traced_only_at_a_new_length(order, is_wrapped, traces):
     model, batch = small("Llama")
     plan, plain = unsigned(model, batch)

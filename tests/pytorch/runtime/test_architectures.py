@@ -116,6 +116,7 @@ def test_the_trainer_accumulates_evaluates_and_generates(bf16, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_pretrained_model_learns_the_same_for_20_steps():
     model = distilgpt2().train()
     tokenizer = hf.AutoTokenizer.from_pretrained(model.name_or_path)

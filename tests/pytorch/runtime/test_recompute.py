@@ -249,6 +249,7 @@ def test_a_list_argument_that_grows():
 
 @pytest.mark.parametrize("kind", ["two adapters", "adapters off", "aLoRA"])
 @pytest.mark.slow
+@pytest.mark.long
 def test_peft(kind):
     import peft
 

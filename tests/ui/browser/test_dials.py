@@ -129,6 +129,7 @@ def test_an_upload_in_its_own_words_and_a_link_to_it(dashboard, context):
 
 @pytest.mark.parametrize("size", [(1280, 800), (1366, 650)], ids=str)
 @pytest.mark.slow
+@pytest.mark.long
 def test_dials_and_the_running_chart_are_in_view_together(dashboard, size):
     dashboard.page.set_viewport_size(dict(zip(("width", "height"), size, strict=True)))
     dashboard.button("Run").click()
@@ -222,6 +223,7 @@ def test_pytorchs_solvers_get_one_verdict_everywhere(dashboard):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_crowded_charts_stay_legible(dashboard):
     dashboard.tab("Scaling")
     dashboard.button("Run sweep").wait_for()

@@ -160,6 +160,7 @@ def test_tabs_are_apart_and_take_their_kernels_with_them(voila, context):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_ten_tabs_opened_and_closed_leave_only_the_warm_kernel(voila, context):
     for _ in range(10):
         page = context.new_page()
@@ -185,6 +186,7 @@ def test_back_returns_to_the_last_dials_and_tab(dashboard):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_dead_server_does_not_look_alive_and_there_is_a_way_back(context, tmp_path):
     with Server([], tmp_path) as server:
         board = Dashboard(context.new_page()).open(server.address)
