@@ -69,6 +69,16 @@ def available_memory(device: torch.device, own: int) -> int:
     return int(min(total - elsewhere, allowed + CUDA_CONTEXT) - foreign)
 
 
+def free_bytes(device: torch.device) -> int:
+    """What new tensors could take now, in the allocator's cache and outside it."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return int(torch.cuda.mem_get_info(device)[0] + cached)
+
+
+def gradient_bytes_on(device: torch.device, parameters: Iterable[Tensor]) -> int:
+    return bytes_on(device, (each.grad for each in parameters if each.grad is not None))
+
+
 def bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
     """The bytes of those tensors that are on a device. A sharded one counts as its own shard."""
     shards = (getattr(each, "_local_tensor", each) for each in dict.fromkeys(tensors))

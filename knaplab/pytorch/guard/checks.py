@@ -285,8 +285,7 @@ class Checks:
             gpu.warm_up(device)
         shapes = hash(tuple((running.step.shapes or {}).values()))
         if not (passes.meter and passes.waiting()):
-            gradients = (each.grad for each in parameters if each.grad is not None)
-            held = gpu.bytes_on(device, gradients) if self.loop.accumulate else 0
+            held = gpu.gradient_bytes_on(device, parameters) if self.loop.accumulate else 0
             is_tuning = torch.backends.cudnn.benchmark and shapes not in passes.shapes
             passes.meter = Meter(device, held, is_tuning=is_tuning)
         passes.shapes.add(shapes)

@@ -116,9 +116,7 @@ def check_free_memory(model: nn.Module, plan: CheckpointPlan) -> None:
     parameters = list(model.parameters())
     if plan.device or not gpu.has_counters(home := gpu.home_of(parameters)):
         return
-    cached = torch.cuda.memory_reserved(home) - torch.cuda.memory_allocated(home)
-    gradients = gpu.bytes_on(home, (each.grad for each in parameters if each.grad is not None))
-    if plan.peak > (free := torch.cuda.mem_get_info(home)[0] + cached + gradients):
+    if plan.peak > (free := gpu.free_bytes(home) + gpu.gradient_bytes_on(home, parameters)):
         warnings.warn(
             f"The plan's peak is {format_size(plan.peak)}, and only {format_size(free)} of the GPU "
             "is free. Lower peak=, or give memory= to plan for what is free.",

@@ -16,6 +16,7 @@ import transformers as hf
 
 from knaplab.pytorch.measuring import peak_of
 from tests.pytorch.gpu.devices import IS_REAL
+from tests.pytorch.tiny_llama import new_llama, tokenizer_of
 
 WIDTH, WORDS, TOKENS, STEPS = (1024, 8192, 1024, 4) if IS_REAL else (64, 512, 128, 2)
 _GENERATED, _PROMPT = 128 if IS_REAL else 16, 4
@@ -23,18 +24,6 @@ _GENERATED, _PROMPT = 128 if IS_REAL else 16, 4
 
 def llama(gpu, weights):
     """``weights`` is "full", "LoRA" or "QLoRA". Only "full" is in float32."""
-    torch.manual_seed(0)
-    config = hf.LlamaConfig(
-        vocab_size=WORDS,
-        hidden_size=WIDTH,
-        intermediate_size=4 * WIDTH,
-        num_hidden_layers=4,
-        num_attention_heads=WIDTH // 128 if IS_REAL else 4,
-        num_key_value_heads=2,
-        pad_token_id=0,
-        eos_token_id=1,
-        bos_token_id=None,
-    )
     options = {"dtype": torch.float32 if weights == "full" else gpu.half}
     if weights == "QLoRA":
         pytest.importorskip("bitsandbytes")
@@ -45,9 +34,9 @@ def llama(gpu, weights):
             bnb_4bit_compute_dtype=gpu.half,
             bnb_4bit_use_double_quant=True,
         )
-    model = hf.LlamaForCausalLM(config)
+    model = new_llama(WIDTH, WORDS, heads=WIDTH // 128 if IS_REAL else 4)
     if "device_map" not in options:
-        return model.to(gpu.device, options["dtype"]).eval()
+        return model.to(gpu.device, options["dtype"])
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         return hf.LlamaForCausalLM.from_pretrained(folder, **options)
@@ -67,17 +56,7 @@ def _lora(weights):
 
 
 def _tokenizer():
-    import tokenizers
-
-    words = {word: n for n, word in enumerate(["<pad>", "<eos>", *map(str, range(2, WORDS))])}
-    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<pad>"))
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return hf.PreTrainedTokenizerFast(
-        tokenizer_object=inner,
-        pad_token="<pad>",
-        eos_token="<eos>",
-        model_input_names=["input_ids", "attention_mask"],
-    )
+    return tokenizer_of(["<pad>", "<eos>", *map(str, range(2, WORDS))], "<pad>")
 
 
 def _rows(length, size=4):

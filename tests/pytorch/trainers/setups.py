@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import datasets
 import peft
-import tokenizers
 import torch
 import transformers as hf
 import trl
 
 from knaplab.pytorch.measuring import peak_of
+from tests.pytorch.tiny_llama import new_llama, tokenizer_of
 
 WORDS = ["<pad>", "<eos>", "<unk>", *(f"w{n}" for n in range(3, 512))]
 LORA = partial(peft.LoraConfig, r=4, target_modules="all-linear", lora_dropout=0.1)
@@ -21,33 +21,11 @@ datasets.disable_progress_bars()
 
 
 def tokenizer(**options):
-    model = tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, "<unk>")
-    inner = tokenizers.Tokenizer(model)
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return hf.PreTrainedTokenizerFast(
-        tokenizer_object=inner,
-        pad_token="<pad>",
-        eos_token="<eos>",
-        model_input_names=["input_ids", "attention_mask"],
-        **options,
-    )
+    return tokenizer_of(WORDS, "<unk>", **options)
 
 
 def llama(quantized=False, width=64, vocabulary=512, **options):
-    torch.manual_seed(0)
-    config = hf.LlamaConfig(
-        vocab_size=vocabulary,
-        hidden_size=width,
-        intermediate_size=4 * width,
-        num_hidden_layers=4,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        pad_token_id=0,
-        eos_token_id=1,
-        bos_token_id=None,
-        **options,
-    )
-    model = hf.LlamaForCausalLM(config).eval()  # As from_pretrained leaves it.
+    model = new_llama(width, vocabulary, **options)
     if not quantized:
         return model
     with tempfile.TemporaryDirectory() as folder:
