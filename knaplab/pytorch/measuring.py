@@ -95,10 +95,10 @@ def measure_peak(
                     buffer.copy_(content)
 
 
-def graph_of(loss: Tensor) -> set[Any]:
-    """The nodes that a backward pass from this loss would run."""
+def graph_of(*losses: Tensor) -> set[Any]:
+    """The nodes that a backward pass from these losses would run."""
     seen: set[Any] = set()
-    waiting: list[Any] = [loss.grad_fn]
+    waiting: list[Any] = [loss.grad_fn for loss in losses]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)

@@ -16,12 +16,14 @@ from knaplab.peak.checkpoints.device import Device
 from knaplab.peak.checkpoints.plan import BlockPlan, CheckpointPlan, Identity
 from knaplab.peak.checkpoints.simulation import Loop, Usage, simulate
 from knaplab.peak.checkpoints.timeline import item_name, timeline_of
-from knaplab.peak.checkpoints.trace import ESTIMATED, ON_DATA, Trace
+from knaplab.peak.checkpoints.trace import ESTIMATED, ON_DATA, OUTSIDE, Trace
 from knaplab.problem import Problem, Status
 from knaplab.units import Integers, format_size
 
 _SCALARS, _SCALARS_PER_CALL = 2048, 128  # Bytes that no operator shows.
 _SKETCHES = 80_000  # The most that the comparison of two passes keeps on a GPU.
+# While it reads a large tensor, it also holds one number for each stripe.
+_LARGEST_WITHOUT_STRIPES, _LEAST_STRIPE_PERIOD = 2**19, 32
 KIND_WORDS = {
     "gradient": "of gradients",
     "saved": "of saved activations and outputs",
@@ -305,6 +307,9 @@ def margin_of(planner: Planner) -> Margin:
     trace = planner.trace
     spare = _SCALARS + _SCALARS_PER_CALL * len(trace.structure.calls) + trace.allowance
     spare += _SKETCHES * (trace.structure.device == "cuda")
+    in_blocks = trace.structure.saved[trace.structure.saver != OUTSIDE]
+    if (largest := int(trace.sizes.tensor[in_blocks].max(initial=0))) > _LARGEST_WITHOUT_STRIPES:
+        spare += largest // _LEAST_STRIPE_PERIOD
     if planner.loop.shards > 1:  # A collective may hold one more block's weights, at any time.
         owners = trace.structure.resident_block
         spare += int(np.bincount(owners + 1, trace.sizes.resident)[1:].max(initial=0))

@@ -10,7 +10,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from knaplab.peak.checkpoints.simulation import Loop
-from knaplab.peak.checkpoints.trace import Elements, InputSizes
+from knaplab.peak.checkpoints.trace import RESULTS, Elements, InputSizes
 
 Shapes = dict[str, tuple[int, ...]]
 Dropouts = Sequence[tuple[int, str]]  # Each rate above 0: its module's number, and its attribute.
@@ -37,7 +37,7 @@ class StepSignature(NamedTuple):
         the kernels, the attention, where dropout is on, FSDP2's precision, any wrapper around
         ``forward``, and the plan's own choices and limit, which may have been edited.
     inputs
-        The sizes of the tensors that enter its modules. With None they are not compared.
+        The sizes of its modules' inputs and its operators' results. None leaves them unchecked.
     has_own_loss
         Whether the step includes a loss that was given with ``loss=``.
     """
@@ -166,14 +166,19 @@ def growth(
         (
             (
                 now / max(was, 1),
-                f"the module {kind!r} is given {now:,} elements, not {was:,}"
-                + ", over all its calls" * (field == "total"),
+                f"{_subject_of(kind, field)} {now:,} elements, not {was:,}",
             )
             for now, was, kind, field in counts
             if now > was
         ),
         default=(1, ""),
     )
+
+
+def _subject_of(kind: str, field: str) -> str:
+    if kind == RESULTS:
+        return "its operators make" if field == "total" else "its largest result has"
+    return "over all its calls, " * (field == "total") + f"the module {kind!r} is given"
 
 
 def _loop_differences(planned: Loop, loop: Loop) -> list[Difference]:

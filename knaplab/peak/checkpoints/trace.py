@@ -27,6 +27,7 @@ class Elements(NamedTuple):
 
 
 InputSizes = dict[str, Elements]  # By a module's path, with * for each number.
+RESULTS = "(results)"  # In place of a path: what the operators make, in the loss too.
 
 
 def largest_of(*passes: InputSizes | None) -> InputSizes:

@@ -66,18 +66,20 @@ class Model:
         own = quantization_of(self.title, self.config)
         return own or (Quantization() if question.quantize else None)
 
+    def _unfused(self, question: Question, mask: str) -> str:
+        is_fused = not self.member or FAMILIES[self.member.family].is_fused
+        if question.kernels != "cuda" or not is_fused:
+            return NOWHERE
+        is_old, precision = question.is_old_card, question.precision
+        return unfused_on(is_old, precision, mask, is_grouped=self.is_grouped)
+
     def variant(self, question: Question) -> Variant:
         mask = WINDOW if 0 < self.window <= question.tokens else NO_MASK
-        widths, unfused = self.member.widths if self.member else {}, NOWHERE
-        if question.kernels == "cuda" and (
-            not self.member or FAMILIES[self.member.family].is_fused
-        ):
-            is_old, precision = question.is_old_card, question.precision
-            unfused = unfused_on(is_old, precision, mask, is_grouped=self.is_grouped)
+        widths, unfused = self.member.widths if self.member else {}, self._unfused(question, mask)
         # Any batch may happen to need no padding. If it then keeps its scores, it is the larger.
         keeps_scores = unfused == IF_GROUPED and (mask == NO_MASK or self.has_full_layers)
         if question.padded and self.most_tokens and not keeps_scores:
-            mask, unfused = PADDED, NOWHERE if unfused == IF_GROUPED else unfused
+            mask, unfused = PADDED, self._unfused(question, PADDED)
         return Variant(
             question.kernels,
             question.precision,

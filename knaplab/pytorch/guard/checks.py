@@ -1,7 +1,7 @@
 """Check each step against its plan: at the model's call, at each block and at the backward pass.
 
 Each fact is checked as soon as it is visible. For what no fact shows, the step itself is measured:
-on a GPU by the allocator's counters, and on a CPU by the tensors that enter its modules.
+on a GPU by the allocator's counters, and on a CPU by the sizes of its tensors.
 """
 
 import threading
@@ -9,20 +9,24 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from knaplab.peak.checkpoints.plan import CheckpointPlan, with_choices
 from knaplab.peak.checkpoints.signature import AUTOCAST, StepSignature
+from knaplab.peak.checkpoints.trace import InputSizes
 from knaplab.pytorch import gpu
-from knaplab.pytorch.guard.metering import Meter, MeterReading
+from knaplab.pytorch.guard.metering import FinishedPass, Metering
 from knaplab.pytorch.guard.replanning import OnSuccess, Replanner, larger_block_input
 from knaplab.pytorch.private.eager import (
+    next_node_number,
     retains_graph,
     running_backward,
     sharding_of,
+    tensors_held_by,
     tensors_in,
 )
 from knaplab.pytorch.runtime.patch import ModelLock, holds_cache
@@ -73,7 +77,7 @@ class AutogradGraph:
         self.thread, self.is_built, self.is_used = threading.get_ident(), False, False
 
     def attach(self, output: Any) -> None:
-        for node in {tensor.grad_fn for tensor in tensors_in(output)}:
+        for node in {tensor.grad_fn for tensor in tensors_held_by(output)}:
             if node is not None:
                 node.register_prehook(self._enter)
 
@@ -94,6 +98,8 @@ class ForwardPass:
         The dtype that the model itself was called under. Its blocks may see another.
     counter
         On a device with no counters of its own, what enters the modules.
+    first_node
+        The number of its first autograd node.
     on_success, already_warned
         What to call if it returns, and whether the user has been warned of it.
     """
@@ -108,35 +114,28 @@ class ForwardPass:
     counter: InputCounter | None = None
     on_success: OnSuccess | None = None
     already_warned: bool = False
+    first_node: int = 0
 
-    def outer_autocast(self) -> torch.autocast:
+    def finished(self) -> FinishedPass:
+        nodes = range(self.first_node, next_node_number())
+        return FinishedPass(self.batch, self.step, self.plan, self.outer_autocast, nodes)
+
+    @property
+    def outer_autocast(self) -> Callable[[], torch.autocast]:
         """A trace calls the model anew, so it needs the autocast of the outer call."""
         dtype = getattr(torch, self.autocast, None)
-        return torch.autocast(self.device.type, dtype, enabled=dtype is not None)
+        return partial(torch.autocast, self.device.type, dtype, enabled=dtype is not None)
 
 
 @dataclass
 class Passes:
     """A model's forward passes, from their start until a backward pass has used their graph.
 
-    Attributes
-    ----------
-    running
-        Each thread's current pass, or None for one that needs no checks.
-    meter, latest
-        On a GPU, the measurement of the step that has begun, and that step's last forward pass.
-    overrun
-        A step that passed its limit, until the next step plans for that.
-    shapes
-        The batches' shapes so far. cuDNN tunes its kernels for each.
+    ``running`` has each thread's current pass, or None for one that needs no checks.
     """
 
     running: dict[int, ForwardPass | None] = field(default_factory=dict)
     last_backward: int | None = None
-    meter: Meter | None = None
-    latest: ForwardPass | None = None
-    overrun: tuple[ForwardPass, MeterReading] | None = None
-    shapes: set[int] = field(default_factory=set)
     _graphs: list[weakref.ref[AutogradGraph]] = field(default_factory=list)
 
     def waiting(self) -> list[AutogradGraph]:
@@ -172,7 +171,7 @@ class Checks:
     def __init__(self, model: nn.Module, replanner: Replanner) -> None:
         self.model, self.replanner, self.is_suspended = model, replanner, False
         self.plan, self.loop = replanner.first, replanner.first.step.loop
-        self.lock, self._passes = ModelLock(), Passes()
+        self.lock, self._passes, self._metering = ModelLock(), Passes(), Metering()
         self._trainer_batch: Batch | None = None
 
     @contextmanager
@@ -257,6 +256,7 @@ class Checks:
         if holds_cache(args, kwargs):
             self.warn("cache")
             return
+        self._metering.latest = None  # Its arguments may hold its graph.
         self._plan_for_overrun()
         self._count_passes()
         request, first = self.replanner.request, self.replanner.first
@@ -271,43 +271,30 @@ class Checks:
             running.step = step.under(running.autocast)
         self._choose_plan(running)
         if self.lock.is_shared:  # Other threads' memory would count as this step's.
-            self._passes.meter = None
+            self._metering.meter = None
         elif gpu.has_counters(device):
-            self._start_meter(running, parameters)
+            self._metering.start(device, step, parameters, is_first=not self._passes.waiting())
         else:
             running.counter = InputCounter(named)
+        running.first_node = next_node_number()
         self._passes.running[threading.get_ident()] = running
 
-    def _start_meter(self, running: ForwardPass, parameters: list[Tensor]) -> None:
-        """Begin to measure a step, unless this is one of its later forward passes."""
-        passes, device = self._passes, running.device
-        if not passes.shapes:
-            gpu.warm_up(device)
-        shapes = hash(tuple((running.step.shapes or {}).values()))
-        if not (passes.meter and passes.waiting()):
-            held = gpu.gradient_bytes_on(device, parameters) if self.loop.accumulate else 0
-            is_tuning = torch.backends.cudnn.benchmark and shapes not in passes.shapes
-            passes.meter = Meter(device, held, is_tuning=is_tuning)
-        passes.shapes.add(shapes)
-        passes.latest = running
-
-    def _read_meter(self) -> None:
-        if meter := self._passes.meter:
-            meter.read()
-
     def _after_backward(self) -> None:
-        passes = self._passes
-        meter, latest, passes.meter, passes.latest = passes.meter, passes.latest, None, None
-        if meter and latest and self.replanner.is_overrun(latest.plan, measured := meter.read()):
-            passes.overrun = latest, measured
-            self.replanner.warn_of_overrun(latest.plan, measured)
+        done, measured = self._metering.end()
+        if done and measured:
+            if self.replanner.is_overrun(done.plan, measured):
+                self._metering.overrun = done, measured
+                self.replanner.warn_of_overrun(done.plan, measured)
+        elif done and not self.lock.is_shared:
+            with self.suspended(), done.autocast():
+                self.replanner.check_inputs(self.model, done.batch, done.with_results(), done.plan)
 
     def _plan_for_overrun(self) -> None:
         """Plan for the last step's overrun, now that its memory is free."""
-        overrun, self._passes.overrun = self._passes.overrun, None
+        overrun, self._metering.overrun = self._metering.overrun, None
         if overrun and not self.lock.is_shared:
             done, measured = overrun
-            with self.suspended(), done.outer_autocast():
+            with self.suspended(), done.autocast():
                 self.replanner.allow_for(self.model, done.batch, done.step, done.plan, measured)
 
     def _count_passes(self) -> None:
@@ -340,16 +327,25 @@ class Checks:
         )
         inputs = running.counter.stop() if running and running.counter else None
         if running and output is not None:
-            self._read_meter()
+            self._metering.read()
             running.graph.attach(output)
             with self.lock.held_for(threading.current_thread()):
                 self._passes.add(running.graph)
-                if running.on_success:
-                    running.on_success(running.already_warned)
-                elif inputs and not (running.already_warned or self.lock.is_shared):
-                    step = running.step._replace(inputs=inputs)
-                    with self.suspended():
-                        self.replanner.check_inputs(self.model, running.batch, step, running.plan)
+                self._check_finished(running.finished(), running, inputs)
+
+    def _check_finished(
+        self, done: FinishedPass, running: ForwardPass, inputs: InputSizes | None
+    ) -> None:
+        """Check what entered the modules. Unless that settles it, measure the rest of the step."""
+        is_settled = bool(running.on_success or running.already_warned or self.lock.is_shared)
+        if running.on_success:
+            running.on_success(running.already_warned)
+        elif inputs and not is_settled:
+            step = done.step._replace(inputs=inputs)
+            with self.suspended():
+                is_settled = self.replanner.check_inputs(self.model, done.batch, step, done.plan)
+        if self._metering.meter or (inputs is not None and not is_settled):
+            self._metering.latest = done
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_block(
@@ -365,7 +361,7 @@ class Checks:
                 running.already_warned = True
             return None
         if running:
-            self._read_meter()
+            self._metering.read()
             if not running.has_begun_blocks:
                 self._check_autocast(running)
         else:
@@ -394,10 +390,10 @@ class Checks:
 
     def _before_backward(self, number: int) -> None:
         """Warn about changes that first show in the backward pass, and plan for them later."""
-        self._read_meter()
+        self._metering.read()
         if number == self._passes.last_backward:
             return
-        if self._passes.meter:
+        if self._metering.latest:
             after_backward(self._after_backward)
         self._passes.last_backward, plan, loop = number, self.plan, self.loop
         if retains_graph() and (torch.is_grad_enabled() or 2 * plan.peak > plan.limit):

@@ -27,7 +27,7 @@ from knaplab.pytorch.private.eager import tensors_in
 from knaplab.pytorch.trace.optimizers import optimizer_of
 from knaplab.units import format_size
 
-_UNREMARKED = 0.01  # Cards of one name differ by about this share of their memory.
+UNREMARKED = 0.01  # Cards of one name differ by about this share of their memory.
 
 
 class DeviceLimit(NamedTuple):
@@ -62,7 +62,7 @@ class DeviceLimit(NamedTuple):
             least = torch.tensor(free, device=home)
             torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN)
             free = int(least)
-        if not is_default and free < memory * (1 - _UNREMARKED):
+        if not is_default and free < memory * (1 - UNREMARKED):
             _warn_of_less(home, memory, free)
         return limit._replace(
             memory=min(memory, free),
@@ -134,7 +134,7 @@ def bucket_bytes(wrapper: nn.Module) -> int:
 
 def _warn_of_less(device: torch.device, memory: int, free: int) -> None:
     total = torch.cuda.mem_get_info(device)[1]
-    is_taken = free < total * (1 - _UNREMARKED)
+    is_taken = free < total * (1 - UNREMARKED)
     taken = f", of which {format_size(free)} is free for this model" * is_taken
     warnings.warn(
         f"memory= is {format_size(memory)}, but this GPU ({torch.cuda.get_device_name(device)}) "

@@ -11,8 +11,8 @@ A step is compared with the nearest plan so far. There are four cases:
 
 Each outcome is remembered as a plan with the step's signature, so the next such step is case 1.
 
-A step may also turn out larger than its signature said: by a GPU's counters, or by what enters its
-modules. It is then traced afterwards, and all earlier plans must be traced again before their use.
+A step may also turn out larger than its signature said: by a GPU's counters, or by the sizes of its
+tensors. It is then traced afterwards, and all earlier plans must be traced again before their use.
 """
 
 import math
@@ -40,7 +40,7 @@ from knaplab.peak.checkpoints.signature import (
     larger,
 )
 from knaplab.peak.checkpoints.splitting import SplitPlanner
-from knaplab.peak.checkpoints.trace import ON_DATA, Elements, largest_of
+from knaplab.peak.checkpoints.trace import ON_DATA, RESULTS, Elements, largest_of
 from knaplab.pytorch import gpu
 from knaplab.pytorch.guard.metering import MeterReading
 from knaplab.pytorch.guard.request import Request
@@ -51,6 +51,7 @@ from knaplab.units import format_size
 _MOST_PLANS, _MOST_NAMED = 64, 4
 _TRACES_TO_IGNORE = 3  # An argument that changed so often with no effect is a counter or a name.
 _JITTER = 0.01  # Of the limit. It is allowed beyond a measured peak, as real steps vary.
+_BYTES_PER_RESULT = 8  # An element in float32, and its gradient.
 _USE_LARGEST = "Call kt.checkpoint with your largest batch."
 
 OnSuccess = Callable[[bool], object]  # It receives `already_warned`.
@@ -133,10 +134,10 @@ class Replanner:
 
     def check_inputs(
         self, model: nn.Module, batch: Batch, step: StepSignature, plan: CheckpointPlan
-    ) -> None:
-        """Compare what entered the modules in a forward pass with the plan that it ran under."""
+    ) -> bool:
+        """Compare a pass's tensors with the plan that it ran under. Return whether they grew."""
         if not _may_outgrow(plan, step, Elements._fields):
-            return
+            return False
         warned, mismatch = len(self.warned), self._mismatch(plan, step, model.training)
         new = self._traced(model, batch, mismatch)[0] if self._needs_trace(mismatch) else plan
         is_kept = _choices_of(new) == _choices_of(plan)
@@ -146,6 +147,7 @@ class Replanner:
             self._warn_of_limit(mismatch, "Plan with the batch that makes the model do the most.")
         inputs = largest_of(new.step.inputs, step.inputs, plan.step.inputs if is_kept else None)
         self._remember(new, self._stamped(new.step)._replace(inputs=inputs))
+        return True
 
     def is_overrun(self, plan: CheckpointPlan, measured: MeterReading) -> bool:
         """Whether a step has passed its limit, by more than is known already."""
@@ -329,7 +331,11 @@ def _choices_of(plan: CheckpointPlan) -> object:
 def _may_outgrow(plan: CheckpointPlan, step: StepSignature, fields: Sequence[str]) -> bool:
     """Whether larger inputs could pass the limit, if memory grew with their square as scores do."""
     factor, _ = growth(plan.step.inputs, step.inputs, fields)
-    return factor > 1 and factor**2 * plan.peak > plan.limit
+    if factor <= 1:
+        return False
+    # Most results never exist together, so their total may dwarf the peak and hide what grew.
+    was, now = ((each.inputs or {}).get(RESULTS, Elements()).total for each in (plan.step, step))
+    return max(factor**2 * plan.peak, plan.peak + _BYTES_PER_RESULT * (now - was)) > plan.limit
 
 
 def _is_without_effect(mismatch: Mismatch, retraced: CheckpointPlan) -> bool:

@@ -1,14 +1,21 @@
 """Private details of eager mode: pytrees, modules, operator schemas, autograd and FSDP2."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import gc
+import inspect
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
+from types import ModuleType
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+_DEEPEST, _LONGEST = 8, 1000  # Beyond these, an argument holds a data set or the whole program.
+_FSDPS_NODE = "RegisterPostBackward"  # It passes its inputs on, and no trace has it.
 
 
 def leaves_in(tree: Any) -> list[Any]:
@@ -18,21 +25,39 @@ def leaves_in(tree: Any) -> list[Any]:
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     """The tensors among the leaves, and those inside dataclasses and mappings of any class."""
-    return _tensors_in(tree, set())
+    return _tensors_in(tree, _fields_of, set())
 
 
-def _tensors_in(tree: Any, entered: set[int]) -> list[torch.Tensor]:
+def tensors_held_by(tree: Any) -> list[torch.Tensor]:
+    """The tensors among the leaves, and those inside objects of any class but modules."""
+    return _tensors_in(tree, _attributes_of, set())
+
+
+def _tensors_in(
+    tree: Any, parts_of: Callable[[Any], list[Any]], entered: set[int], depth: int = 0
+) -> list[torch.Tensor]:
     tensors = []
     for leaf in tree_leaves(tree):
-        is_dataclass = dataclasses.is_dataclass(leaf) and not isinstance(leaf, type)
         if isinstance(leaf, torch.Tensor):
             tensors.append(leaf)
-        elif isinstance(leaf, Mapping) and id(leaf) not in entered:
-            tensors += _tensors_in(list(leaf.values()), entered | {id(leaf)})
-        elif is_dataclass and id(leaf) not in entered:
-            fields = [getattr(leaf, each.name, None) for each in dataclasses.fields(leaf)]
-            tensors += _tensors_in(fields, entered | {id(leaf)})
+        elif depth < _DEEPEST and id(leaf) not in entered and (parts := parts_of(leaf)):
+            entered.add(id(leaf))
+            tensors += _tensors_in(parts, parts_of, entered, depth + 1)
     return tensors
+
+
+def _fields_of(value: Any) -> list[Any]:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [getattr(value, each.name, None) for each in dataclasses.fields(value)]
+    return list(value.values()) if isinstance(value, Mapping) else []
+
+
+def _attributes_of(value: Any) -> list[Any]:
+    if callable(value) or isinstance(value, ModuleType):
+        return []
+    parts = gc.get_referents(value)  # Its attributes, slots and items.
+    parts = [each for part in parts for each in (part.values() if type(part) is dict else [part])]
+    return [each for each in parts if type(each) not in (list, dict) or len(each) <= _LONGEST]
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
@@ -104,6 +129,30 @@ def running_backward() -> int | None:
     """The id of the backward pass that this thread is running, if any."""
     number = torch._C._current_graph_task_id()
     return None if number < 0 else number
+
+
+def backward_roots() -> Sequence[Any]:
+    """What the running backward pass started from. Only a CPU's pass runs in the calling thread."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "_engine_run_backward":
+        frame = frame.f_back
+    return frame.f_locals["t_outputs"] if frame else ()
+
+
+def next_node_number() -> int:
+    """The number of this thread's next autograd node. They count up."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def result_sizes(nodes: Iterable[Any], numbers: range) -> list[int]:
+    """The elements of each result, scalars apart, of the autograd nodes with those numbers."""
+    return [
+        math.prod(shape)
+        for node in nodes
+        if node._sequence_nr() in numbers and not node.name().startswith(_FSDPS_NODE)
+        for result in node._input_metadata
+        if not result.is_nested_tensor and (shape := result.shape)
+    ]
 
 
 def retains_graph() -> bool:

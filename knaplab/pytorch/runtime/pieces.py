@@ -64,6 +64,7 @@ class RowwiseCall:
     ) -> None:
         self.verifier, self._forward, self._owners = verifier, forward, owners
         self.is_verified = verifier.is_due(always=lock.is_shared)
+        self._turn = verifier.verified
         self._lock, self._thread = lock, threading.current_thread()
         self._device, self._ones = rows.device, (None,) * (rows.ndim - 2)
         # The empty tensor shows whose autocast to replay, even if the module has no weights.
@@ -87,7 +88,7 @@ class RowwiseCall:
 
     def sketches(self, rows: Tensor) -> Sketches:
         """Empty sketches. A result in float32 may come from narrower numbers, with their noise."""
-        sketches = Sketches()
+        sketches = Sketches(self._turn)
         for dtype in (rows.dtype, *self.inputs.dtypes()):
             sketches.allow_for(dtype, rows.device)
         return sketches

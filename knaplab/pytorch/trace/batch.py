@@ -69,6 +69,11 @@ class Batch:
         return self.passes
 
     @property
+    def has_own_loss(self) -> bool:
+        """Whether the step goes on after the model returns, as `loss=` or a trainer says."""
+        return self.loss is not None or self.logs_values
+
+    @property
     def may_be_padded(self) -> bool:
         has_positions = packed_positions(self.kwargs) is not None
         return self.with_mask and (has_positions or bool(padding_masks(self.kwargs)))

@@ -1,16 +1,21 @@
-"""Count the elements that enter a model's modules, in a traced forward pass or in a real one."""
+"""Count the elements that enter a model's modules, and those that its operators make.
+
+A traced pass and a real one are counted alike, so that a CPU can tell when a step has grown.
+"""
 
 import re
+import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from knaplab.peak.checkpoints.trace import Elements, InputSizes
-from knaplab.pytorch.private.eager import set_global_hook, tensors_in
+from knaplab.peak.checkpoints.trace import RESULTS, Elements, InputSizes
+from knaplab.pytorch.measuring import graph_of
+from knaplab.pytorch.private.eager import result_sizes, set_global_hook, tensors_held_by
 
 
 class InputCounter:
@@ -36,10 +41,21 @@ class InputCounter:
             return
         if kind := self._kinds.get(id(module)):
             is_simple = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
-            tensors = args if is_simple else tensors_in((args, kwargs))
+            tensors = args if is_simple else tensors_held_by((args, kwargs))
             sizes = [each.numel() for each in tensors if each.ndim]  # A scalar is no batch.
             largest, total = self._sizes.get(kind, Elements())
             self._sizes[kind] = Elements(max([largest, *sizes]), total + sum(sizes))
+
+
+def count_results(losses: Sequence[Any], nodes: range, *, with_loss: bool) -> InputSizes:
+    """Count the differentiable results of the pass that made some ``nodes``, and of its loss.
+
+    Autograd's graph has their shapes, also where no module or no checkpoint keeps them.
+    """
+    graph = graph_of(*(loss for loss in losses if isinstance(loss, Tensor)))
+    # The nodes that add up gradients have the largest number of all, which this leaves out.
+    sizes = result_sizes(graph, range(nodes.start, sys.maxsize) if with_loss else nodes)
+    return {RESULTS: Elements(max(sizes, default=0), sum(sizes))}
 
 
 @cache

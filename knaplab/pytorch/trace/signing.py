@@ -60,9 +60,8 @@ def signature_of(
     named = dict(_flattened(arguments_that_count(model, _by_name(model, batch))))
     arguments = {name: _kind(value) for name, value in named.items() if value is not None}
     values = {name: words for name, value in named.items() if (words := _value(value))}
-    has_own_loss = batch.loss is not None or batch.logs_values
     shapes = shapes_in((), named)
-    return StepSignature(shapes, arguments, values, settings, loop, has_own_loss=has_own_loss)
+    return StepSignature(shapes, arguments, values, settings, loop, has_own_loss=batch.has_own_loss)
 
 
 def shapes_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Shapes:

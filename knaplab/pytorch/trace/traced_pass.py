@@ -24,7 +24,13 @@ from knaplab.peak.checkpoints.trace import (
 )
 from knaplab.pytorch import gpu, huggingface, stand_ins
 from knaplab.pytorch.measuring import graph_of
-from knaplab.pytorch.private.eager import hook_tables, leaves_in, sharding_of, tensors_in
+from knaplab.pytorch.private.eager import (
+    hook_tables,
+    next_node_number,
+    sharding_of,
+    tensors_held_by,
+    tensors_in,
+)
 from knaplab.pytorch.private.shape_only import ShapeOnly, TensorLayout, layout_of
 from knaplab.pytorch.runtime.block_inputs import is_copied, no_autocast_cache, reparametrized
 from knaplab.pytorch.runtime.patch import OwnHook, Patch, holds_cache, skip_caches
@@ -33,7 +39,7 @@ from knaplab.pytorch.runtime.snapshot import Snapshot
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trace.blocks import class_name
 from knaplab.pytorch.trace.meta_ops import FEW_ELEMENTS, GpuKernels, MetaOps
-from knaplab.pytorch.trace.module_inputs import InputCounter
+from knaplab.pytorch.trace.module_inputs import InputCounter, count_results
 from knaplab.pytorch.trace.recorder import NEVER, Draws, OpenCall, Recorder
 from knaplab.pytorch.trace.signing import autocast_of, digest_of, shapes_in
 
@@ -68,6 +74,7 @@ class TracedPass:
         self.overheads = [0] * len(paths)
         self.inputs: InputSizes = {}
         self._counter: InputCounter | None = None
+        self._nodes = range(0)  # Of the model's last call.
         self.input_keys: list[set[Any]] = []
         self.gradients: dict[int, int] = {}
         self._zeros: dict[TensorLayout, Tensor] = {}
@@ -106,6 +113,7 @@ class TracedPass:
             stack.enter_context(as_gpu or nullcontext())
             batch = replace(batch, args=inputs[0], kwargs=inputs[1])
             _outputs, loss = batch.forward(self.model)
+            self.inputs |= count_results([loss], self._nodes, with_loss=batch.has_own_loss)
             torch.clear_autocast_cache()
             recorder.backward_start = recorder.mark("the backward pass begins")
             with torch.autocast(self.home.type, enabled=False), self._watching_backward(loss):
@@ -184,9 +192,11 @@ class TracedPass:
     def _start_counting(self, *_: Any) -> None:
         if torch.is_grad_enabled():
             self._counter = InputCounter(dict(self.model.named_modules()))
+            self._nodes = range(next_node_number(), 0)
 
     def _stop_counting(self, *_: Any) -> None:
         if self._counter:
+            self._nodes = range(self._nodes.start, next_node_number())
             self.inputs, self._counter = largest_of(self.inputs, self._counter.stop()), None
 
     def _call(
@@ -208,7 +218,7 @@ class TracedPass:
         if not recorder.calls:
             self.autocast = autocast_of(self.home.type)
         start, writes = recorder.mark("a block begins"), len(recorder.writes)
-        before, given = self._attributes(block), self._held_by((args, kwargs))
+        before, given = self._attributes(block), tensors_held_by((args, kwargs))
         sources = {tensor.grad_fn for tensor in given}
         recorder.call = len(recorder.calls)
         recorder.calls.append(call := OpenCall(number, start, start, self._numbers(given)))
@@ -216,7 +226,7 @@ class TracedPass:
         with no_autocast_cache():
             output = forward(*args, **kwargs)
         call.end, recorder.call = len(recorder.operations), OUTSIDE
-        returned = self._held_by(output)
+        returned = tensors_held_by(output)
         self._reached(call, "returned", {tensor.grad_fn for tensor in returned})
         self._reached(call, "left", sources)
         if saves_unfinished(returned, sources):
@@ -234,16 +244,6 @@ class TracedPass:
 
         for node in nodes - {None}:
             node.register_prehook(note)
-
-    def _held_by(self, tree: Any) -> list[Tensor]:
-        """The tensors that a checkpoint would keep alive with these arguments, in objects too."""
-        leaves = leaves_in(tree)
-        objects = [("", each) for each in leaves if hasattr(each, "__dict__")]
-        if all(isinstance(each, Tensor) for _, each in objects):
-            return tensors_in(leaves)
-        with self.recorder.paused():
-            found = Snapshot((), objects).tensors.values()
-        return [*tensors_in(leaves), *(t for _, t in found if t.layout == torch.strided)]
 
     def _attributes(self, block: nn.Module) -> dict[str, Tensor]:
         with self.recorder.paused():

@@ -16,7 +16,7 @@ from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.peak.checkpoints.planner import Planner
 from knaplab.pytorch import gpu
 from knaplab.pytorch.guard import Guard, applying
-from knaplab.pytorch.guard.device_limit import bucket_bytes
+from knaplab.pytorch.guard.device_limit import UNREMARKED, bucket_bytes
 from knaplab.pytorch.guard.request import Options, Request
 from knaplab.pytorch.private.eager import tensors_in
 from knaplab.pytorch.runtime.snapshot import Snapshot
@@ -157,6 +157,7 @@ class TrainerHooks:
         self._request = self._new_request()  # Bad options are refused now, in any case.
         self._guard: Guard | None = None
         self._is_in_step = self._has_loss = self._with_mask = self._has_given_up = False
+        self._has_stepped = False
         self._others: tuple[nn.Module, ...] = ()
         self._other_bytes = 0
         self.largest: LargestBatch | None = None
@@ -220,6 +221,9 @@ class TrainerHooks:
             return compute_loss(model, inputs)
         self._has_loss = True
         is_planned = self._guard is not None and self._guard.checks.model is self._model
+        if is_planned and not self._has_stepped:
+            is_planned = self._is_still_free()
+        self._has_stepped = True
         if not (is_planned or self._has_given_up):
             try:
                 self._plan_at_first_step(inputs)
@@ -233,6 +237,25 @@ class TrainerHooks:
         self._with_mask = self._with_mask or tokens.needs_mask(inputs)
         with self._guard.checks.within(self._batch(inputs, compute_loss)):
             return compute_loss(model, inputs)
+
+    def _is_still_free(self) -> bool:
+        """Whether the GPU still has the memory that an early plan needs. If not, warn."""
+        assert self._guard is not None
+        plan = self._guard.checks.plan
+        if not (plan.device and gpu.is_gpu(self._trainer.args.device)):
+            return True
+        with warnings.catch_warnings(action="ignore", category=PlanWarning):
+            free = (self._new_request().memory or plan.device).memory
+        taken = plan.device.memory - free
+        if taken <= UNREMARKED * plan.device.memory or plan.device.total(plan.peak) <= free:
+            return True
+        warnings.warn(
+            f"{format_size(taken)} of the GPU has been taken since the plan was made, so the step "
+            "is planned anew.",
+            PlanWarning,
+            stacklevel=2,
+        )
+        return False
 
     def _plan_at_first_step(self, inputs: Any) -> None:
         trainer = self._trainer

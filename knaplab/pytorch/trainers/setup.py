@@ -73,7 +73,9 @@ def use_own_checkpointing(model: nn.Module) -> bool:
     """Turn a model's own checkpointing on, if it has any. Return whether it is on."""
     if not own_checkpointing(model.modules()):
         with suppress(AttributeError, ValueError):
-            cast(Any, model).gradient_checkpointing_enable({"use_reentrant": False})
+            # transformers renamed the method, and warns of the old name.
+            enable = getattr(model, "activation_checkpointing_enable", None)
+            (enable or cast(Any, model).gradient_checkpointing_enable)({"use_reentrant": False})
     return bool(own_checkpointing(model.modules()))
 
 

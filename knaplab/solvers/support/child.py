@@ -22,6 +22,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
@@ -463,12 +464,19 @@ def hard_cap(extra: int | None) -> Iterator[None]:
     before = resource.getrlimit(resource.RLIMIT_DATA)
     limit = min([_status("VmData") + extra, *(n for n in before if n != resource.RLIM_INFINITY)])
     resource.setrlimit(resource.RLIMIT_DATA, (limit, before[1]))
-    # A fork's MemoryError might be swallowed, so only the watcher caps it, and reports that.
-    os.register_at_fork(after_in_child=lambda: resource.setrlimit(resource.RLIMIT_DATA, before))
+    _lift_in_forks(before)
     try:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+@cache
+def _lift_in_forks(limits: tuple[int, int]) -> None:
+    """A fork's MemoryError might be swallowed, so only the watcher caps it, and reports that."""
+    import resource
+
+    os.register_at_fork(after_in_child=lambda: resource.setrlimit(resource.RLIMIT_DATA, limits))
 
 
 def _status(field: str, pid: int | None = None) -> int:

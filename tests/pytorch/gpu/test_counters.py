@@ -113,6 +113,14 @@ def test_a_whole_loop_is_no_alarm(card, traces):
     assert not traces
 
 
+def test_a_pass_whose_result_is_dropped_does_not_count_as_waiting(card, traces):
+    model, batch = perceptron()
+    kt.checkpoint(model, batch, peak="min")
+    model(batch)
+    step(model, batch)
+    assert not traces
+
+
 def test_an_allocator_without_counters_is_watched_like_a_cpu(card):
     card.backend = "pluggable"
     model, batch = perceptron()

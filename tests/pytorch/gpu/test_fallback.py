@@ -33,6 +33,15 @@ def test_the_default_limit_is_what_is_free(card, capsys):
     assert not card.refusals
 
 
+def test_memory_that_is_taken_before_training_starts_is_planned_around(card):
+    trainer = plain()
+    assert kt.checkpoint(trainer).recompute == 0
+    card.leave_free(13e6)
+    with told("has been taken since the plan was made", "less than the usual reserve"):
+        trainer.train()
+    assert not card.refusals
+
+
 def test_a_default_limit_that_nothing_meets_gives_advice(card):
     trainer = plain()
     card.leave_free(5.8e6)

@@ -123,6 +123,20 @@ class Ordered(OrderedDict):
     rows = property(lambda self: self["rows"])
 
 
+class Slotted:
+    __slots__ = ("rows",)
+
+    def __init__(self, rows):
+        self.rows = rows
+
+
+class Nested:
+    rows = property(lambda self: self.parts["first"][0].inner[0].rows)
+
+    def __init__(self, rows):
+        self.parts = {"first": [SimpleNamespace(inner=(State(rows),))]}
+
+
 class Passing(nn.Module):
     def __init__(self):
         super().__init__()
@@ -141,7 +155,7 @@ class Wrapping(nn.Module):
         return self.blocks(self.kind(rows=rows)).rows
 
 
-@pytest.mark.parametrize("kind", [State, Fields, Ordered, SimpleNamespace])
+@pytest.mark.parametrize("kind", [State, Fields, Ordered, SimpleNamespace, Slotted, Nested])
 @pytest.mark.parametrize("share", [0, 0.4])
 def test_blocks_may_pass_their_tensors_in_an_object(kind, share):
     model, batch = Wrapping(kind), torch.randn(512, 64)
@@ -210,3 +224,87 @@ def test_a_stored_plan_learns_the_modules_inputs_from_its_first_step():
     model.loops = 3
     with told("is given .* may not hold"):
         model(batch)
+
+
+class FunctionalTagger(Tagger):
+    def forward(self, rows, labels):
+        kept = self.picks(labels)
+        logits = functional.linear(self.blocks(rows)[kept], self.head.weight)
+        return functional.cross_entropy(logits, labels[kept])
+
+
+@pytest.mark.parametrize("is_applied", [False, True])
+def test_more_rows_that_enter_no_module_are_told_in_their_step(is_applied):
+    model, full = FunctionalTagger(lambda labels: labels > 0), labelled(512, 0)
+    plan, plain = planned_midway(model, labelled(16, 0), 0.9)
+    if is_applied:
+        kt.apply(model, plan)
+    model(**labelled(16, 0)).backward()
+    with told("256,000 elements, not.*" + ("may not hold" if is_applied else "planned anew")):
+        model(**full).backward()
+    assert (peak(model, full) <= plan.limit) != is_applied
+    assert_trains_alike(model, plain, full)
+
+
+@pytest.mark.parametrize("is_applied", [False, True])
+def test_a_head_in_the_loss_is_told_in_the_step_where_it_grows(is_applied):
+    (model, batch), head, labels = perceptron(4), nn.Linear(64, 500), labelled(16, 0)["labels"]
+
+    def loss(output):
+        return functional.cross_entropy(head(output[labels > 0]), labels[labels > 0])
+
+    plan, _ = planned_midway(model, batch, 0.9, loss=loss)
+    if is_applied:
+        kt.apply(model, plan)
+    loss(model(batch)).backward()
+    labels[:] = 7
+    with told("256,000 elements, not.*" + ("may not hold" if is_applied else "planned anew")):
+        for _ in range(3):
+            loss(model(batch)).backward()
+    measured = kt.measure_peak(lambda: loss(model(batch)), accumulate=True)
+    assert (measured <= plan.limit) != is_applied
+
+
+def test_a_loss_that_the_plan_leaves_out_is_not_counted(traces):
+    model, batch = perceptron()
+    kt.checkpoint(model, batch, peak="min")
+    model(batch).repeat(9, 1).sin().sum().backward()
+    assert not traces
+
+
+@pytest.mark.parametrize("kind", [Slotted, Nested])
+def test_a_larger_tensor_in_any_object_is_noticed(kind):
+    class Scaling(nn.Linear):
+        def forward(self, state):
+            return kind(rows=super().forward(state.rows).tanh().sin())
+
+    class Picking(Wrapping):
+        def forward(self, rows):
+            return super().forward(rows[rows[:, 0] > 0])
+
+    model, batch = Picking(kind), torch.ones(512, 64)
+    model.blocks = nn.Sequential(*(Scaling(64, 64) for _ in range(6)))
+    batch[400:] = -1
+    planned_midway(model, batch, blocks=Scaling)
+    with told("is given 32,768 elements, not 25,600|196,608 elements, not 153,600"):
+        model(batch.abs())
+
+
+def test_the_limit_has_room_to_compare_a_large_tensor_of_narrow_rows():
+    class Reading(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, rows, table):
+            ctx.save_for_backward(table)
+            return rows * table[0]
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.saved_tensors[0][0], None
+
+    class Looking(nn.Linear):
+        def forward(self, rows):
+            return Reading.apply(super().forward(rows), rows.detach().repeat(4000, 1))
+
+    model, batch = nn.Sequential(*(Looking(40, 40) for _ in range(3))), torch.randn(8, 40)
+    plan = kt.checkpoint(model, batch, peak="min", blocks=Looking)
+    assert 1.01 * plan.peak < peak(model, batch) <= plan.limit

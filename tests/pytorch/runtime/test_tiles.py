@@ -2,13 +2,17 @@
 
 import copy
 import random
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 import knaplab.pytorch as kt
+from knaplab.pytorch.runtime.patch import ModelLock
+from knaplab.pytorch.runtime.pieces import InTiles
 from knaplab.pytorch.trace.row_independence import Unproved, prove
 from tests.pytorch.runtime.models import assert_agrees, assert_holds, gpt, lowest
 from tests.pytorch.training import peak, perceptron, told, train
@@ -176,3 +180,29 @@ def test_a_tile_that_is_not_repeated_is_an_error(monkeypatch):
     monkeypatch.setitem(globals(), "strength", 2.0)
     with pytest.raises(kt.RecomputeError, match="'0' cannot be recomputed: its recomputation gave"):
         loss.backward()
+
+
+def test_a_change_to_one_element_of_a_large_tile_shows_in_a_later_step():
+    scale = np.ones(64, "float32")
+
+    class Scaling(nn.Sequential):
+        def forward(self, rows):
+            values = super().forward(rows)
+            values[0] *= torch.tensor(scale)
+            return values
+
+    block = Scaling(*perceptron(1)[0][0])
+    run = partial(InTiles("0", [""], 2, ModelLock(), 1, print), block, block.forward)
+    rows = torch.randn(2**14, 64)
+    caught = []
+    for _ in range(4):
+        scale[40] = 1
+        loss = run(rows).sum()
+        scale[40] = 100
+        try:
+            loss.backward()
+        except kt.RecomputeError:
+            caught.append(True)
+            break
+        caught.append(False)
+    assert caught == [False, False, True]
