@@ -18,6 +18,7 @@ Dropouts = Sequence[tuple[int, str]]  # Each rate above 0: its module's number, 
 ATTENTION, AUTOCAST, CHOICES, DROPOUT = "attention", "autocast", "choices", "dropout"
 LIMIT, MODE, TRAINED, WRAPPER, UNSIGNED = "limit", "mode", "trained", "wrapper", "unsigned"
 INPUTS, OVERRUNS = "modules' inputs", "overruns"
+_UNTRACED_RESULTS = 1.001  # A trainer may mask or scale its loss in a way that no trace has.
 USUAL = {MODE: "training mode", WRAPPER: "its own forward"}
 
 
@@ -169,7 +170,7 @@ def growth(
                 f"{_subject_of(kind, field)} {now:,} elements, not {was:,}",
             )
             for now, was, kind, field in counts
-            if now > was
+            if now > was * (_UNTRACED_RESULTS if kind == RESULTS else 1)
         ),
         default=(1, ""),
     )

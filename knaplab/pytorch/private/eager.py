@@ -15,7 +15,8 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 _DEEPEST, _LONGEST = 8, 1000  # Beyond these, an argument holds a data set or the whole program.
-_FSDPS_NODE = "RegisterPostBackward"  # It passes its inputs on, and no trace has it.
+# FSDP2, DDP and quantized layers add these to a real step, around results that count already.
+_WRAPPERS_NODES = ("RegisterPostBackward", "_DDPSink", "ToCopy")
 
 
 def leaves_in(tree: Any) -> list[Any]:
@@ -149,7 +150,7 @@ def result_sizes(nodes: Iterable[Any], numbers: range) -> list[int]:
     return [
         math.prod(shape)
         for node in nodes
-        if node._sequence_nr() in numbers and not node.name().startswith(_FSDPS_NODE)
+        if node._sequence_nr() in numbers and not node.name().startswith(_WRAPPERS_NODES)
         for result in node._input_metadata
         if not result.is_nested_tensor and (shape := result.shape)
     ]
