@@ -7,7 +7,7 @@ from knaplab.experiments.results import Results, read_runs, write
 from knaplab.experiments.run import Outcome, Run
 from knaplab.experiments.supervisor import measure
 from knaplab.formats import read
-from knaplab.formats.examples import example, example_names, generate
+from knaplab.formats.examples import example, example_names, generate, suite
 from knaplab.problem import Problem, Solution, Status
 from knaplab.solvers.frontier import Frontier
 from knaplab.solving import frontier, solve
@@ -36,6 +36,7 @@ __all__ = [
     "read",
     "read_runs",
     "solve",
+    "suite",
     "sweep",
     "write",
 ]

@@ -6,7 +6,7 @@ import numbers
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Set
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from datetime import timedelta
 from enum import StrEnum
 from fractions import Fraction
@@ -287,6 +287,11 @@ class Problem(Summarised):
         """Return the same items under another budget: a number, "2 GiB" or "30%"."""
         return self._described(budget=self._parse_budget(budget))
 
+    @property
+    def warning(self) -> str:
+        """What a capture found that makes these numbers misleading, if anything."""
+        return self.about.get("warning", "")
+
     def _parse_budget(self, budget: float | str) -> int | float:
         if not (isinstance(budget, str) and "%" in budget):
             return parse_size(budget, "budget", whole=Fraction(0))
@@ -338,6 +343,7 @@ class Problem(Summarised):
             "items": f"{len(self):,}",
             "memory": format_size(sizes.value(sizes.total())),
             "budget": format_size(self.budget),
+            **({"warning": self.warning} if self.warning else {}),
         }
 
 
@@ -391,6 +397,11 @@ class Solution(Summarised):
         """The largest share of the best runtime that this plan may be missing."""
         return (self.bound - self.runtime_saved) / self.bound if self.bound else 0.0
 
+    def _with_plan(self, is_saved: NDArray[np.bool_]) -> "Solution":
+        """A copy with another plan, unchecked. It must fit, and save exactly as much."""
+        sizes = self.problem._exact_memory
+        return replace(self, is_saved=is_saved, memory=sizes.value(sizes.total(is_saved)))
+
     def _key(self) -> tuple[Any, ...]:
         return self.problem, self.solver, self.is_saved.tobytes(), self.status, self.bound
 
@@ -412,6 +423,7 @@ class Solution(Summarised):
             "memory": f"{format_size(self.memory)} of {format_size(self.problem.budget)}",
             "runtime saved": format_runtime(self.runtime_saved, self.problem.runtime_unit),
             **({"unproved because": self.reason} if self.reason else {}),
+            **({"warning": self.problem.warning} if self.problem.warning else {}),
         }
 
 
@@ -423,7 +435,7 @@ def checked_problem(problem: object) -> Problem:
     if isinstance(problem, str | os.PathLike):
         advice = ', such as knaplab.read(path, budget="30%") or knaplab.example(name)'
     elif hasattr(problem, "problems"):
-        advice = ", such as its .problems[0]"
+        advice = ", such as each of its .problems"
     elif hasattr(problem, "problem"):
         advice = ", such as its .problem"
     elif callable(problem) or (isinstance(problem, list) and any(map(callable, problem))):

@@ -55,8 +55,10 @@ def peak(report: Report) -> None:
     comparisons = []
     for recipe in counting(SMALL_RECIPES.values(), "peak"):
         model, inputs = recipe.build()
-        step = capture_step(model, (), inputs, title=recipe.title)
-        unadjusted = capture_step(model, (), inputs, title=recipe.title, fair=False)
+        step = capture_step(model, (), inputs, title=recipe.title, with_ours=False)
+        unadjusted = capture_step(
+            model, (), inputs, title=recipe.title, fair=False, with_ours=False
+        )
         runs += _real_runs(step, Trials(model, (), inputs, "aot_eager"))
         comparisons += [_compare(step, step, "fair"), _compare(step, unadjusted, "unadjusted")]
     _report_runs(report, "aot_eager", runs, tolerance=0.01)
@@ -181,7 +183,9 @@ def _report_comparisons(report: Report, comparisons: list[_HeadToHead]) -> None:
 def _plan_a_large_model(report: Report) -> None:
     model, inputs = RECIPES["llama3-8b"].build()
     stages: list[float] = []
-    step = capture_step(model, (), inputs, progress=lambda _: stages.append(time.perf_counter()))
+    step = capture_step(
+        model, (), inputs, with_ours=False, progress=lambda _: stages.append(time.perf_counter())
+    )
     traced, captured = stages[1] - stages[0], time.perf_counter()
     plan = search(step, "18 GiB")
     searched, asked = time.perf_counter() - captured, captured - stages[1]

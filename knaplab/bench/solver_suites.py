@@ -11,20 +11,21 @@ from statistics import median
 
 import numpy as np
 
+from knaplab import compat
 from knaplab.bench import Report, counting, timed, times
 from knaplab.errors import INSTALL_TORCH
+from knaplab.experiments.display import suite_views
+from knaplab.experiments.racing import race
+from knaplab.experiments.results import Results
 from knaplab.experiments.run import Best, Judgement, Outcome, Run, median_run
 from knaplab.experiments.supervisor import Supervisor, measure
-from knaplab.formats.examples import example, example_names, generate
+from knaplab.formats.examples import example, example_names, generate, suite
 from knaplab.problem import Problem, Status
-from knaplab.solvers.functions import FunctionCall, loaded
-from knaplab.solvers.registry import SOLVERS, TABLE, TORCH_SOLVERS, available_solvers, has_torch
-from knaplab.solvers.support import integers, needs
+from knaplab.solvers.registry import SOLVERS, TORCH_SOLVERS, available_solvers, has_torch
 from knaplab.solvers.support.control import Control
 from knaplab.solving import frontier, solve
-from knaplab.units import Mask, format_seconds, format_share, format_size
+from knaplab.units import format_seconds, format_size
 
-_NOTICEABLE_FLOPS = 1000
 _SMALL, _LARGE, _CAP = 5000, 3_800_000, 640 * 10**6  # The grid suite's cells, and its RAM cap.
 _RATIO_CAP, _RATIO_SECONDS = 500 * 10**6, 5
 _BYTES_PER_SECOND = 2e9
@@ -44,56 +45,31 @@ print(json.dumps([after - before for before, after in zip(clock, clock[1:])]))
 """
 
 
-def _at_ten_budgets(name: str) -> list[Problem]:
-    """A model at 5% to 50%, without the dropout masks that capture adds to PyTorch's items."""
-    model = example(name)
-    offered = model.runtime > 0
-    problem = Problem(
-        model.memory[offered],
-        model.runtime[offered],
-        0,
-        full_memory=model.full_memory,
-        knapsack_used_up_to=model.knapsack_used_up_to,
-    )
-    return [problem.with_budget(f"{percent}%") for percent in range(5, 55, 5)]
-
-
 def saved_by_core(problem: Problem) -> tuple[int, ...]:
     """What is timed: the whole call, up to the list of saved items."""
     return solve(problem).saved
-
-
-def _pytorchs(problem: Problem, solver: str) -> FunctionCall:
-    return FunctionCall(
-        loaded(TABLE[solver].function), True, problem, needs.cells_in_compile(problem)
-    )
 
 
 def models(report: Report) -> None:
     if not has_torch():
         report.skip("the real models", INSTALL_TORCH)
         return
+    results = race(suite(), ["core", "torch-dp"])
+    _check_ours(report, results)
     frontier(example("gpt2"))  # Loading the kernels belongs to the suite "startup".
     rows, ratios, curves = [], {}, []
-    for name in counting(example_names(), "models"):
+    for name in example_names():
+        own = Results(run for run in results if run.problem.title == example(name).title)
+        ours, theirs = own.summary()["median_seconds"]
         curve_seconds, curve = timed(partial(frontier, example(name)), 0.3)
-        ours, theirs = [], []
-        for problem in _at_ten_budgets(name):
-            solution = solve(problem)
-            agree = solution.runtime_saved == curve.at(problem.budget).runtime_saved
-            report.check(agree and solution.status is Status.OPTIMAL, f"core on {problem}")
-            ours.append(timed(partial(saved_by_core, problem), 0.03)[0])
-            theirs.append(timed(_pytorchs(problem, "torch-dp"), 0.06)[0])
-        ratios[name] = [slow / quick for slow, quick in zip(theirs, ours, strict=True)]
-        curves.append(sum(theirs) / curve_seconds)
-        medians = (format_seconds(median(seconds)) for seconds in (ours, theirs))
+        ratios[name] = theirs / ours
+        curves.append(10 * theirs / curve_seconds)
         whole = f"{format_seconds(curve_seconds)}, {len(curve):,} points"
-        rows.append([name, len(problem), *medians, times(median(ratios[name])), whole])
+        medians = map(format_seconds, (ours, theirs))
+        rows.append([name, len(example(name)), *medians, times(ratios[name]), whole])
     head = ("Model", "Items", "core", "PyTorch's dp", "Faster by", "frontier")
-    report.table("Real models: the median of ten budgets, 5% to 50%", head, rows)
-    overall = median(ratio for own in ratios.values() for ratio in own)
-    llama = median(ratios["llama3-8b"])
-    whisper = median(ratios["whisper-small"])
+    report.table("Real models: the median over the budgets of knaplab.suite", head, rows)
+    overall, llama, whisper = median(ratios.values()), ratios["llama3-8b"], ratios["whisper-small"]
     report.target("Median 100× faster than PyTorch's dp", times(overall), overall >= 100)
     report.target("Whisper 20× faster", times(whisper), whisper >= 20)
     report.target("Llama-3 8B 20× faster", times(llama), llama >= 20)
@@ -102,41 +78,18 @@ def models(report: Report) -> None:
 
 
 def audit(report: Report) -> None:
-    problems = [
-        problem
-        for name in example_names()
-        for problem in _at_ten_budgets(name)
-        if problem.budget <= (problem.knapsack_used_up_to or 1) * (problem.full_memory or 0)
-    ]
-    rows = []
-    solvers = [solver for solver in available_solvers() if solver != "dp"]  # As hirschberg.
-    for solver in counting(solvers, "audit"):
-        over, short = [], []
-        for problem in problems:
-            memory, runtime = integers.totals(problem, _plan(problem, solver))
-            best = solve(problem).runtime_saved
-            if memory > problem.budget:
-                over.append(memory / problem.budget - 1)
-            else:
-                report.check(runtime <= best, f"{solver} beats core on {problem}")
-            if runtime < best - _NOTICEABLE_FLOPS:
-                short.append(1 - runtime / best)
-        report.check(not over or solver in TORCH_SOLVERS, f"{solver} is over budget")
-        rows.append(
-            [solver, *(f"{len(s)} ({format_share(max(s))})" if s else 0 for s in (over, short))]
-        )
-    head = ("Solver", "Over budget (worst)", f"Over {_NOTICEABLE_FLOPS:,} FLOPs short (worst)")
-    title = f"{len(example_names())} models at the {len(problems)} budgets that reach the knapsack"
-    report.table(title, head, rows)
+    """Our grid solvers run in PyTorch's form, which gives them the grid of torch.compile."""
+    solvers = [name for name in available_solvers() if name not in ("dp", "hirschberg")]
+    results = race(suite(), [compat.dp_knapsack_sliding_hirschberg, *solvers], time_limit=5)
+    _check_ours(report, results)
+    title = f"{len(example_names())} models at the {len(suite())} budgets that reach the knapsack"
+    report.table(title, *suite_views.table(results))
 
 
-def _plan(problem: Problem, solver: str) -> Mask:
-    """Grid solvers get the grid that torch.compile would give them."""
-    cells = needs.cells_in_compile(problem)
-    if solver in TORCH_SOLVERS:
-        call = _pytorchs(problem, solver)
-        return call.plan_in(call())
-    return solve(problem, solver, cells=cells, time_limit=5).is_saved
+def _check_ours(report: Report, results: Results) -> None:
+    for solver, summary in suite_views.summaries(results).items():
+        report.check(solver in TORCH_SOLVERS or not summary.over_budget, f"{solver} is over budget")
+        report.check(solver != "core" or not (summary.short or summary.failed), "core falls short")
 
 
 def _median_run(supervisor: Supervisor, problem: Problem, solver: str, control: Control) -> Run:

@@ -41,18 +41,21 @@ _SUITES = {
     "fit": ("fit_suite", "the estimates of knaplab fit, against real steps: minutes"),
     "peak": ("peak_suite", "plans for a peak limit, on real training steps: minutes"),
     "inductor": ("peak_suite", "the same under inductor: minutes"),
+    "ties": ("ties_suite", "peaks under core beside PyTorch's four solvers: 20 minutes"),
+    "ties-inductor": ("ties_suite", "the same under inductor, at one budget: minutes"),
 }
 _BY_DEFAULT = list(_SUITES)[:8]
 _NEEDS = {
     "checkpoint_suites": (TORCH, TRANSFORMERS, PEFT),
     "trainer_suite": (TORCH, TRANSFORMERS, PEFT, ACCELERATE, TRL),
     "fit_suite": (TORCH, TRANSFORMERS, PEFT, BITSANDBYTES),
+    "ties_suite": (TORCH_TO_COMPILE, TRANSFORMERS),
     "peak_suite": (TORCH_TO_COMPILE, TRANSFORMERS),
 }
 
 
 def register(commands: Any) -> None:
-    listing = "\n".join(f"  {name:<12} {about}" for name, (_, about) in _SUITES.items())
+    listing = "\n".join(f"  {name:<14} {about}" for name, (_, about) in _SUITES.items())
     parser = commands.add_parser(
         "bench",
         help="time the solvers beside their peers",
@@ -76,5 +79,6 @@ def _run(options: argparse.Namespace) -> int:
     print("; ".join(f"{key} {value}" for key, value in environment().items()))
     report = Report()
     for name in options.suites or _BY_DEFAULT:
-        getattr(importlib.import_module(f"knaplab.bench.{_SUITES[name][0]}"), name)(report)
+        module = importlib.import_module(f"knaplab.bench.{_SUITES[name][0]}")
+        getattr(module, name.replace("-", "_"))(report)
     return 0 if report.all_right else 1

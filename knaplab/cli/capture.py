@@ -19,6 +19,7 @@ a tensor, a tuple of arguments or a dict of keyword arguments. Build both under
 
 examples:
   knaplab capture my.module:make -o model.json
+  knaplab capture my.module:make --kernels cuda
   knaplab capture gpt2 -o gpt2.json
   knaplab capture small-llama --step --measure -o step.json.gz
   knaplab capture --list
@@ -37,6 +38,12 @@ def register(commands: Any) -> None:
         "--backend",
         help="as in torch.compile (default: inductor; for a recipe, aot_eager_decomp_partition, "
         "or aot_eager with --step)",
+    )
+    parser.add_argument(
+        "--kernels",
+        choices=("cpu", "cuda"),
+        help="cuda traces a GPU's operators, with no GPU (default: those of the model's device; "
+        "for a recipe without weights, cuda)",
     )
     parser.add_argument(
         "--step",
@@ -86,14 +93,18 @@ def run(options: argparse.Namespace) -> int:
     backend = options.backend or (recipe_backend if recipe else "inductor")
     progress(f"building {options.model}")
     model, args, kwargs = _unpack((recipe.build if recipe else _factory(options.model))())
-    title = recipe.title if recipe else ""
+    kernels = options.kernels or ("cuda" if options.model in building.RECIPES else None)
+    settings: dict[str, Any] = {"backend": backend, "kernels": kernels, "progress": progress}
+    settings["title"] = recipe.title if recipe else ""
     if options.step:
         from knaplab.peak.graph.step import write_step
         from knaplab.pytorch.compiler.capturing import capture_step
         from knaplab.pytorch.compiler.trials import Trials, with_measurements
 
+        if options.measure and kernels == "cuda" and not any(p.is_cuda for p in model.parameters()):
+            raise ValueError("--measure runs the step, so CUDA's kernels need a model on a GPU.")
         trials = Trials(model, args, kwargs, backend) if options.measure else None
-        step = capture_step(model, args, kwargs, backend=backend, title=title, progress=progress)
+        step = capture_step(model, args, kwargs, **settings)
         write_step(with_measurements(step, trials, progress) if trials else step, output)
         progress(f"wrote {output}")
         print(step)
@@ -102,7 +113,7 @@ def run(options: argparse.Namespace) -> int:
 
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: progress(f"warning: {message}")
-        found = capture_as(model, args, kwargs, backend=backend, title=title, progress=progress)
+        found = capture_as(model, args, kwargs, **settings)
     problems = found.problems
     if not problems:
         raise ValueError(f"{options.model} has no costly activation, so there is nothing to plan.")

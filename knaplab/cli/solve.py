@@ -210,7 +210,7 @@ def _items(problem: Problem, indices: Sequence[int]) -> str:
 
 def _notes(solution: Solution) -> list[str]:
     problem = solution.problem
-    notes = problem.about.get("notes", "").splitlines()
+    notes = problem.about.get("notes", "").splitlines() + problem.warning.splitlines()
     if redrawn := [index for index in problem.random if not solution.is_saved[index]]:
         notes.append(
             f"The plan recomputes random operations ({_items(problem, redrawn)}). Drawing them "

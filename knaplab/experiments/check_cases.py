@@ -5,7 +5,9 @@ import random
 from collections.abc import Callable, Collection, Iterator
 from decimal import Decimal
 from fractions import Fraction
+from itertools import islice
 
+from knaplab.formats.examples import FAMILIES, generate, suite
 from knaplab.problem import Problem
 from knaplab.units import as_fraction, as_number
 
@@ -15,6 +17,8 @@ Column = list[Fraction]
 
 # Items in a problem, and how many problems of each kind have that many.
 _COUNTS = {1: 6, 2: 12, 3: 16, 4: 16, 5: 10, 6: 6, 8: 3, 12: 1}
+_LARGE_FAMILIES = FAMILIES[:7]
+LARGE_KINDS = ("large", "real")
 
 
 def cases(seed: int, kinds: Collection[str]) -> Iterator[tuple[str, Problem]]:
@@ -23,10 +27,22 @@ def cases(seed: int, kinds: Collection[str]) -> Iterator[tuple[str, Problem]]:
         if kind == "empty":
             yield from ((kind, Problem([], [], budget)) for budget in (5, 0))
             continue
+        if kind in LARGE_KINDS:
+            yield from (
+                (kind, problem) for problem in (suite() if kind == "real" else _large(seed))
+            )
+            continue
         chance = random.Random(f"{seed} {kind}")
         for items, count in _COUNTS.items():
             for _ in range(count):
                 yield kind, Problem(*_MAKERS[kind](chance, items))
+
+
+def _large(seed: int) -> Iterator[Problem]:
+    """Hundreds of items, with budgets small enough for a textbook's table."""
+    for items, budget in ((100, 2000), (300, 5000)):
+        for family in _LARGE_FAMILIES:
+            yield generate(family, items, budget, seed)
 
 
 def _draw(chance: random.Random, items: int, high: int, low: int = 1) -> list[int]:
@@ -111,28 +127,33 @@ _MAKERS: dict[str, Callable[[random.Random, int], Case]] = {
     "decimals": _decimals,
     "tiny": _tiny,
 }
-KINDS = (*list(_MAKERS)[:6], "empty", *list(_MAKERS)[6:])
+KINDS = (*list(_MAKERS)[:6], "empty", *list(_MAKERS)[6:], *LARGE_KINDS)
 
 
-def simpler(problem: Problem) -> Iterator[Problem]:
-    """Yield fewer items first, then smaller numbers. None becomes 0, which is another kind."""
+def simpler(problem: Problem, first: int = 0) -> Iterator[tuple[int, Problem]]:
+    """Yield fewer items first, then smaller numbers. None becomes 0, which is another kind.
+
+    Each problem comes with its number, and those before the ``first`` are left out.
+    """
     memory, runtime = (
         list(map(as_fraction, c.tolist())) for c in (problem.memory, problem.runtime)
     )
-    for sizes, costs, budget in _changes(memory, runtime, as_fraction(problem.budget)):
+    changes = enumerate(_changes(memory, runtime, as_fraction(problem.budget)))
+    for number, (sizes, costs, budget) in islice(changes, first, None):
         if budget >= 0:
             numbers = ([as_number(each) for each in column] for column in (sizes, costs))
-            yield Problem(next(numbers), next(numbers), as_number(budget))
+            yield number, Problem(next(numbers), next(numbers), as_number(budget))
 
 
 def _changes(
     memory: Column, runtime: Column, budget: Fraction
 ) -> Iterator[tuple[Column, Column, Fraction]]:
     items = range(len(memory))
-    for item in items if len(memory) > 1 else ():
-        sizes, costs = (column[:item] + column[item + 1 :] for column in (memory, runtime))
-        yield sizes, costs, budget
-        yield sizes, costs, budget - memory[item]
+    for count in (len(memory) >> shift for shift in range(1, len(memory).bit_length())):
+        for start in range(0, len(memory), count):
+            sizes, costs = (c[:start] + c[start + count :] for c in (memory, runtime))
+            yield sizes, costs, budget
+            yield sizes, costs, budget - sum(memory[start : start + count])
     if (unit := _common_factor(memory)) != 1:
         yield [size / unit for size in memory], runtime, Fraction(budget // unit)
     if (unit := _common_factor(runtime)) != 1:

@@ -1,17 +1,18 @@
-"""`check`: test a solver against brute force on small problems, shrink a failure, and report it."""
+"""`check`: test a solver on small problems and on large ones, shrink a failure, and report it."""
 
 import math
 import re
 import sys
-from collections.abc import Collection
-from dataclasses import dataclass
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 
 from knaplab.errors import InvalidProblem
-from knaplab.experiments.check_cases import KINDS, cases, simpler
+from knaplab.experiments.check_cases import KINDS, LARGE_KINDS, cases, simpler
 from knaplab.experiments.display import markup, verdicts
 from knaplab.experiments.repeating import problem_code
 from knaplab.experiments.run import Outcome, Run
@@ -19,17 +20,21 @@ from knaplab.experiments.supervisor import Supervisor
 from knaplab.problem import Problem, Solution, whole_number
 from knaplab.solvers import functions
 from knaplab.solvers.function_source import definition, free_name, in_own_scope, variable_for
+from knaplab.solvers.functions import proof_control
 from knaplab.solvers.registry import TABLE, Solver, SolverInfo, solver_info
 from knaplab.solvers.support import integers, needs
 from knaplab.solvers.support.control import Control, checked_control
-from knaplab.units import as_fraction, format_share, parse_size
+from knaplab.units import Integers, as_fraction, format_seconds, format_share, parse_size
 
 _STATEFUL = (
     "keeps something between calls, or is random. It is right on this problem alone, but after "
     "the earlier ones it "
 )
 _TAKEN = ("knaplab", "problem", "solution")  # By the code that shows a failure.
-_MOST_SHRINKS = 2000
+_MOST_SHRINKS, _MOST_BY_BRUTE_FORCE, _MOST_ROWS = 20_000, 12, 24
+_LIMITS_IN_ALL = 10  # Time limits.
+_TOO_LARGE = (Outcome.TIMED_OUT, Outcome.OUT_OF_MEMORY)
+_NEARLY_FULL = "a better one nearly fills the budget"
 _MOST_RESTARTS = 3  # While shrinking. Each costs a new worker, and a hang its whole time limit.
 _FLOAT_DIGITS = 10**12  # Shares of a whole cannot tell sizes apart much more finely than this.
 _OPTIONAL = {
@@ -38,6 +43,8 @@ _OPTIONAL = {
     "huge": "Real sizes and runtimes pass 32 bits, and a float cannot hold all their digits.",
     "decimals": "A float stands for the decimal that it prints as, so 0.1 and 0.2 fit in 0.3.",
     "tiny": "A float stands for the decimal that it prints as, however small.",
+    "large": "It had hundreds of items before it was shrunk.",
+    "real": "It was a real model's knapsack before it was shrunk.",
 }
 
 
@@ -59,6 +66,8 @@ class CheckReport:
         The solver's run on that problem, and the plan that it should have matched.
     code
         Python source that fails in the same way.
+    too_large
+        For each large kind that it could not finish in its time or memory, why. That is no failure.
     """
 
     solver: str
@@ -71,6 +80,7 @@ class CheckReport:
     run: Run | None = None
     best: Solution | None = None
     code: str = ""
+    too_large: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     @property
     def passed(self) -> bool:
@@ -85,7 +95,12 @@ class CheckReport:
         quality = f"within {format_share(self.gap)} of the best" if self.gap else "a best"
         without = f" Skipped: {', '.join(self.skipped)}." if self.skipped else ""
         plan = f"a plan {quality}" if self.gap else f"{quality} plan"
-        return f"Passed: {self.solver} found {plan} for all {self.tried:,} small problems.{without}"
+        unfinished = "".join(
+            f" It is too slow or too large to be checked on all the {kind} ones: {cause}."
+            for kind, cause in self.too_large.items()
+        )
+        passed = f"Passed: {self.solver} found {plan} for all {self.tried:,} problems"
+        return f"{passed}{' that it finished' * bool(unfinished)}.{without}{unfinished}"
 
     def _details(self) -> str:
         """The traceback, and what the solver printed."""
@@ -112,8 +127,11 @@ class CheckReport:
                 zip(problem.memory.tolist(), problem.runtime.tolist(), strict=True)
             )
         ]
-        for total, field in (("Memory used", "memory"), ("Runtime saved", "runtime_saved")):
-            values = (getattr(plan, field) for plan in plans)
+        if len(rows) > _MOST_ROWS:
+            shown = [row for row in rows if row[-1] != row[-2]][:_MOST_ROWS]
+            rows = [*shown, [f"{len(rows) - len(shown):,} more", "", "", "", ""]]
+        for total, name in (("Memory used", "memory"), ("Runtime saved", "runtime_saved")):
+            values = (getattr(plan, name) for plan in plans)
             rows.append([total, "", "", *("–" if n is None else f"{n:,}" for n in values)])
         rival = "Best plan" if self.best.status == "optimal" else "A plan that fits"
         return ["Item", "Memory", "Runtime", f"Plan of {self.solver}", rival], rows
@@ -144,6 +162,13 @@ class _Failure(NamedTuple):
     best: Solution
 
 
+class _Search(NamedTuple):
+    tried: int
+    kind: str
+    failure: _Failure | None
+    too_large: dict[str, str]
+
+
 def check(
     solver: Solver,
     *,
@@ -153,10 +178,11 @@ def check(
     time_limit: float | None = 3,
     ram_cap: float | str | None = "1 GB",
 ) -> CheckReport:
-    """Try a solver on about 600 small problems, and shrink the first one that it gets wrong.
+    """Try a solver on about 700 problems, and shrink the first one that it gets wrong.
 
-    It runs in a worker process, so a hang or a crash is a failure like any other. A pass is
-    evidence, not proof: no problem has more than 12 items.
+    It runs in a worker process, so a hang or a crash is a failure like any other. Most problems
+    have up to 12 items. The last have hundreds, and a solver that is only too slow for those is
+    told so, and passes. A pass is evidence, not proof.
 
     Parameters
     ----------
@@ -167,7 +193,8 @@ def check(
         budget always fails.
     skip
         Kinds of problem that it need not handle: "plain", "exact-fits", "near-misses", "ties",
-        "duplicates", "zeros", "empty", "huge", "decimals" or "tiny".
+        "duplicates", "zeros", "empty", "huge", "decimals", "tiny", "large" or "real". "huge"
+        includes "real".
     time_limit, ram_cap
         For each problem.
     """
@@ -181,19 +208,21 @@ def check(
     kinds = [kind for kind in KINDS if kind not in skipped]
     if not kinds or not set(skipped) <= set(KINDS):
         raise InvalidProblem(f"skip is {skip!r:.80}: give some of {', '.join(KINDS)}.")
-    tried, failure, kind = 0, None, ""
+    if "huge" in skipped:  # Real sizes are huge too.
+        kinds = [kind for kind in kinds if kind != "real"]
     with Supervisor(peaks_matter=False) as supervisor:
         checker = _Checker(supervisor, info, control, Fraction(str(allowed)))
-        for kind, problem in cases(whole_number(seed, "seed", 0), kinds):  # noqa: B007
-            tried += 1
-            if failure := checker.failure_on(problem, keeps_state=True):
-                break
+        tried, kind, failure, too_large = checker.first_failure(
+            whole_number(seed, "seed", 0), kinds
+        )
         # A worker that was replaced has lost the state, and trying again would cost another.
-        alone = failure and (checker.failure_on(problem) if supervisor.has_worker else failure)
+        alone = failure and (
+            checker.failure_on(failure.run.problem) if supervisor.has_worker else failure
+        )
         if alone:
             failure = checker.shrunk(alone)
     if failure is None:
-        return CheckReport(info.name, tried, allowed, tuple(skipped))
+        return CheckReport(info.name, tried, allowed, tuple(skipped), too_large=too_large)
     return CheckReport(
         info.name,
         tried,
@@ -238,43 +267,93 @@ class _Checker(NamedTuple):
         )
         return _Failure("short", reason, run, best)
 
-    def shrunk(self, failure: _Failure) -> _Failure:
-        seen, restarts = set[Problem](), 0
-        waiting = simpler(failure.run.problem)
-        while (problem := next(waiting, None)) is not None:
-            if problem in seen:
+    def first_failure(self, seed: int, kinds: list[str]) -> _Search:
+        """Try the problems in turn. A kind ends where the solver is too slow or large for it."""
+        tried, seconds, too_large = 0, dict.fromkeys(kinds, 0.0), dict[str, str]()
+        for kind, problem in cases(seed, kinds):
+            if kind in too_large:
                 continue
-            seen.add(problem)
-            found = self.failure_on(problem)
-            if found and found.kind == failure.kind:
-                failure, waiting = found, simpler(problem)
-            restarts += bool(found and not self.supervisor.has_worker)
-            if restarts == _MOST_RESTARTS or len(seen) == _MOST_SHRINKS:
+            began = time.monotonic()
+            failure = self.failure_on(problem, keeps_state=True)
+            seconds[kind] += time.monotonic() - began
+            if kind in LARGE_KINDS and failure and failure.run.outcome in _TOO_LARGE:
+                cause = failure.reason.splitlines()[0].rstrip(".")
+                too_large[kind] = f"on {len(problem):,} items it {cause}"
+                continue
+            tried += 1
+            if failure:
+                return _Search(tried, kind, failure, too_large)
+            if kind in LARGE_KINDS and seconds[kind] > self._patience:
+                too_large[kind] = f"they took over {format_seconds(self._patience)} together"
+        return _Search(tried, "", None, too_large)
+
+    @property
+    def _patience(self) -> float:
+        """The seconds for all the problems of a large kind, and for shrinking."""
+        return _LIMITS_IN_ALL * (self.control.time_limit or math.inf)
+
+    def shrunk(self, failure: _Failure) -> _Failure:
+        """Simplify a problem while it fails alike, until a whole round of changes finds nothing."""
+        seen, restarts, began = set[Problem](), 0, time.monotonic()
+        waiting, is_whole_round = simpler(failure.run.problem), True
+        while restarts < _MOST_RESTARTS and len(seen) < _MOST_SHRINKS:
+            number, problem = next(waiting, (0, None))
+            is_large = len(failure.run.problem) > _MOST_BY_BRUTE_FORCE
+            if is_large and time.monotonic() - began > self._patience:
                 break
+            if problem is None:
+                if is_whole_round:
+                    break
+                waiting, is_whole_round = simpler(failure.run.problem), True
+            elif problem not in seen:
+                seen.add(problem)
+                found = self.failure_on(problem)
+                if found and found.kind == failure.kind:
+                    # The earlier changes have just failed, and a large problem has many.
+                    number *= is_large
+                    failure, waiting, is_whole_round = found, simpler(problem, number), not number
+                restarts += bool(found and not self.supervisor.has_worker)
         return failure
 
 
 def _best_plan(problem: Problem, in_torch_form: bool) -> Solution:
-    """The best plan by brute force, which uses none of the solvers that may be under test.
+    """The best plan: by brute force, which uses no solver that may be under test, or by `core`.
 
     PyTorch's signature gets shares, which a solver may round up to a grid of 1e-4, or sum to just
     over a budget that they fill exactly. So it is compared only with plans that fit even then.
     """
+    if len(problem) > _MOST_BY_BRUTE_FORCE:
+        return _best_by_core(problem, in_torch_form)
     plans = (np.arange(2 ** len(problem))[:, None] >> np.arange(len(problem)) & 1).astype(np.bool_)
     fits = plans.dot(problem._exact_memory.digits) <= integers.budget_digits(problem)
     saved = plans.dot(problem._exact_runtime.digits)
     most = int(saved[fits].max())
     if in_torch_form:
-        one = float(needs.torch_unit(problem, None))
-        shares = [*(problem.memory / one).tolist(), problem.budget / one]
-        *sizes, budget = (as_fraction(share) * needs.TORCH_CELLS for share in shares)
-        cells = np.array([math.ceil(size) for size in sizes], dtype=np.int64)
+        cells, budget = _on_pytorchs_grid(problem)
         is_a_sum = plans.dot((cells > 0).astype(np.int64)) > 1
-        fits &= plans.dot(cells) + is_a_sum <= math.floor(budget)
+        fits &= plans.dot(cells) + is_a_sum <= budget
     plan = plans[np.where(fits, saved, -1).argmax()]
-    return integers.verified(
-        problem, "all plans", plan, most, "a better one nearly fills the budget"
-    )
+    return integers.verified(problem, "all plans", plan, most, _NEARLY_FULL)
+
+
+def _best_by_core(problem: Problem, in_torch_form: bool) -> Solution:
+    from knaplab.solvers import dispatch  # It loads numba.
+
+    best = dispatch.run(problem, "core", proof_control())
+    if not in_torch_form:
+        return best
+    cells, budget = _on_pytorchs_grid(problem)
+    on_grid = Problem(cells, problem.runtime, max(0, budget - 1))
+    plan = dispatch.run(on_grid, "core", proof_control()).is_saved
+    return integers.tightened(integers.unproved(problem, "core", plan), best)
+
+
+def _on_pytorchs_grid(problem: Problem) -> tuple[Integers, int]:
+    """The sizes in cells, rounded up, and the budget, rounded down."""
+    one = float(needs.torch_unit(problem, None))
+    shares = [*(problem.memory / one).tolist(), problem.budget / one]
+    *sizes, budget = (as_fraction(share) * needs.TORCH_CELLS for share in shares)
+    return np.array([math.ceil(size) for size in sizes], dtype=np.int64), math.floor(budget)
 
 
 def _is_rounding_error(problem: Problem, run: Run) -> bool:

@@ -4,17 +4,28 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from knaplab.experiments.claims import Finding, findings_in
-from knaplab.experiments.display import plan_charts, race_charts, sweep_charts, verdicts
+from knaplab.experiments.display import (
+    plan_charts,
+    race_charts,
+    suite_views,
+    sweep_charts,
+    verdicts,
+)
 from knaplab.experiments.display.style import Figure
 from knaplab.experiments.run import Origin, Outcome, Run
 from knaplab.problem import Solution
 from knaplab.units import format_seconds, format_size
 
-CHARTS = {"race": ("memory", "time", "plan"), "sweep": ("time", "memory", "map"), "runs": ()}
+CHARTS = {
+    "race": ("memory", "time", "plan"),
+    "suite": ("quality", "time"),
+    "sweep": ("time", "memory", "map"),
+    "runs": (),
+}
 
 
 class Experiment:
-    """A group of runs. ``kind`` is "race", "sweep", or else "runs", which has no charts.
+    """A group of runs. ``kind`` is "race", "suite", "sweep", or else "runs", which has no charts.
 
     ``name`` is what users call it. A "map" is of the kind "sweep", and "claims" of the kind "runs".
     """
@@ -31,7 +42,9 @@ class Experiment:
         situations = {(run.problem, run.ram_cap, run.time_limit) for run in runs}
         is_race = len(situations) == 1 and len(self.solvers) == len(runs)
         called = self.origin.experiment
-        self.kind = "sweep" if called in ("sweep", "map") else "race" if is_race else "runs"
+        self.kind = "race" if is_race else "suite" if called == "suite" else "runs"
+        if called in ("sweep", "map"):
+            self.kind = "sweep"
         self.name = called if called == "map" or (called == "claims" and not is_race) else self.kind
 
     @property
@@ -43,6 +56,10 @@ class Experiment:
         if self.kind == "race":
             size = f"{len(problem):,} items, RAM budget {format_size(problem.budget)}"
             return f"{problem.title or 'Your problem'}: {size}"
+        if self.kind == "suite":
+            return (
+                f"{', '.join(self.solvers)} on {len({run.problem for run in self.runs}):,} problems"
+            )
         return f"{len(self.runs):,} runs of {', '.join(self.solvers)}"
 
     @property
@@ -55,7 +72,11 @@ class Experiment:
         return " ".join(filter(None, [found, stopped, verdicts.not_run(self.not_run)]))
 
     def warning(self) -> str:
-        """What a reader must know before training with a race's plan, if anything."""
+        """What a reader must know before trusting the problems, or training with a race's plan."""
+        captured = dict.fromkeys(run.problem.warning for run in self.runs)
+        return " ".join(filter(None, [*captured, self._of_redrawing()]))
+
+    def _of_redrawing(self) -> str:
         plan = self.best_plan() if self.kind == "race" else None
         redrawn = int((~plan.is_saved[list(plan.problem.random)]).sum()) if plan else 0
         return bool(redrawn) * (
@@ -68,15 +89,20 @@ class Experiment:
         return findings_in(self.runs) if self.name == "claims" else []
 
     def table(self) -> verdicts.Table:
+        if self.kind == "suite":
+            return suite_views.table(self.runs)
         return verdicts.table(self.runs, with_sizes=self.kind != "race", left=self.not_run)
 
     def settings(self) -> dict[str, str]:
         runs = self.runs
         caps, limits = (run.ram_cap for run in runs), (run.time_limit for run in runs)
+        budgets = _listed(f"{budget:,}" for budget in self.cells)
+        if self.kind == "suite":
+            budgets = f"from {self.cells[0]:,} to {self.cells[-1]:,}"
         return {
             "Problem": _listed(run.problem.title or "Your problem" for run in runs),
             "Items": _listed(f"{items:,}" for items in self.items),
-            "RAM budget": _listed(f"{budget:,}" for budget in self.cells),
+            "RAM budget": budgets,
             "Grid cells": _listed(f"{run.cells:,}" if run.cells else "default" for run in runs),
             "Solver RAM cap": _listed("none" if n is None else format_size(n) for n in caps),
             "Time limit": _listed("none" if n is None else format_seconds(n) for n in limits),
@@ -94,6 +120,8 @@ class Experiment:
             if name == "map":
                 return sweep_charts.winners(self.runs, self.solvers + self.not_run, self.setting)
             return sweep_charts.lines(self.runs, name, self.setting, self.axis)
+        if self.kind == "suite":
+            return suite_views.against_budget(self.runs, name)
         if name == "plan":
             return plan_charts.readable(self.best_plan())[0]
         lanes, caps = list(map(race_charts.Lane.of, self.runs)), {run.ram_cap for run in self.runs}

@@ -1,8 +1,8 @@
-"""`race` and `sweep`: several solvers on one problem or over many sizes, sharing one worker."""
+"""`race` and `sweep`: several solvers on some problems or over many sizes, sharing one worker."""
 
 import signal
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import product
@@ -25,7 +25,7 @@ _SECONDS_BEFORE_PROGRESS = 3.0
 
 
 def race(
-    problem: Problem,
+    problem: Problem | Iterable[Problem],
     solvers: Solver | Iterable[Solver] = SOLVERS,
     *,
     ram_cap: float | str | None = None,
@@ -36,20 +36,33 @@ def race(
     on_update: OnUpdate | None = None,
     cancel: Event | None = None,
 ) -> Results:
-    """Measure solvers on one problem, one after another. The options are those of `measure`.
+    """Measure solvers on a problem, one after another. The options are those of `measure`.
 
     Ctrl-C, or ``cancel``, ends the race and returns what has finished.
 
     Parameters
     ----------
+    problem
+        One, or a list such as `suite`. The results of a list show as a summary of each solver.
     solvers
         Names and functions, as for `solve`.
     on_update
         Called with the results so far whenever they change, in place of the progress bar.
     """
-    problem, infos = checked_problem(problem), solver_infos(solvers)
+    problems, infos = _listed(problem), solver_infos(solvers)
     control = checked_control(time_limit, ram_cap, cells, threads)
-    return _measure_all("race", [(problem, control)], 1, infos, on_sample, on_update, cancel)
+    kind, turns = "race" if len(problems) == 1 else "suite", [(p, control) for p in problems]
+    return _measure_all(kind, turns, len(turns), infos, on_sample, on_update, cancel)
+
+
+def _listed(given: Any) -> list[Problem]:
+    is_list = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
+    problems = list(given) if is_list else [given]
+    if not problems:
+        raise InvalidProblem("The list of problems is empty: give at least one.")
+    if not any(isinstance(each, Problem) for each in problems):
+        checked_problem(given)  # It has advice for what is often passed in their place.
+    return list(map(checked_problem, problems))
 
 
 def sweep(
@@ -128,7 +141,9 @@ def _measure_all(
                     update(Results(runs))
                     if runs[-1].outcome is Outcome.CANCELLED:
                         break
-                    failures += [runs[-1]] if runs[-1].outcome is not Outcome.DONE else []
+                    # Among unrelated problems, only a grid is sure to fail again at a larger size.
+                    if runs[-1].outcome is not Outcome.DONE and (kind != "suite" or info.uses_grid):
+                        failures.append(runs[-1])
                 bar.update()
             runs[first:] = supervisor.with_proofs(runs[first:])
             update(Results(runs))

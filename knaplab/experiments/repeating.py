@@ -13,7 +13,7 @@ import numpy as np
 from knaplab.errors import InvalidProblem
 from knaplab.experiments.experiment import Experiment
 from knaplab.experiments.run import Run
-from knaplab.formats.examples import FAMILIES, example, example_names, generate
+from knaplab.formats.examples import FAMILIES, example, example_names, generate, suite
 from knaplab.formats.problems import ProblemOutline
 from knaplab.problem import Problem
 from knaplab.solvers.function_source import FILL_IN, free_name, in_own_scope, variable_for
@@ -28,7 +28,7 @@ def repeating_code(parts: Sequence[Experiment], stored: Sequence[Run]) -> str:
     blocks = ["import knaplab"]
     names = [f"results_{n + 1}" for n in range(len(parts))] if len(parts) > 1 else ["results"]
     for name, part in zip(names, parts, strict=False):
-        solvers = _Definitions(["problem", "runs", *names])
+        solvers = _Definitions(["problem", "problems", "runs", *names])
         statements = _statements(part, stored, name, solvers)
         blocks += [*solvers.blocks, f"{statements}\nprint({name})"]
     return "\n\n".join(blocks) + "\n"
@@ -105,8 +105,11 @@ def _statements(part: Experiment, stored: Sequence[Run], name: str, solvers: _De
         repeats = Counter((run.problem, run.solver) for run in part.runs).most_common(1)[0][1]
         sizes = {"items": part.items, "cells": part.cells, "repeats": repeats}
         return f"{name} = {_call('sweep', solvers.listed(part.runs), **sizes, **recipe, **limits)}"
+    options = _changed(cells=first.cells, threads=max(run.threads for run in part.runs))
+    if part.kind == "suite":
+        call = _call("race", "problems", solvers.listed(part.runs), **limits, **options)
+        return f"{_problems(part.runs, stored)}\n{name} = {call}"
     if part.kind == "race" and part.origin.experiment == "race":
-        options = _changed(cells=first.cells, threads=max(run.threads for run in part.runs))
         call = _call("race", "problem", solvers.listed(part.runs), **limits, **options)
         return f"problem = {_problem(first, stored)}\n{name} = {call}"
     lines, problem = ["runs = []"], None
@@ -125,6 +128,14 @@ def _statements(part: Experiment, stored: Sequence[Run], name: str, solvers: _De
 def _changed(threads: int, **options: Any) -> dict[str, Any]:
     given = {name: value for name, value in options.items() if value is not None}
     return given | ({"threads": threads} if threads > 1 else {})
+
+
+def _problems(runs: Sequence[Run], stored: Sequence[Run]) -> str:
+    by_problem = {run.problem: run for run in runs}
+    if list(by_problem) == suite():
+        return "problems = knaplab.suite()"
+    lines = (f"problem = {_problem(run, stored)}" for run in by_problem.values())
+    return "problems = []\n" + "\n".join(f"{line}\nproblems.append(problem)" for line in lines)
 
 
 def _problem(run: Run, stored: Sequence[Run]) -> str:

@@ -7,7 +7,7 @@ from html import escape
 
 from knaplab import formats
 from knaplab.experiments import display
-from knaplab.experiments.display import claims_table, markup, sweep_charts, verdicts
+from knaplab.experiments.display import claims_table, markup, suite_views, sweep_charts, verdicts
 from knaplab.experiments.display.style import Figure
 from knaplab.experiments.experiment import Experiment, experiments, when
 from knaplab.experiments.repeating import RUNS_FILE, repeating_code
@@ -58,20 +58,29 @@ to reopen them with knaplab.read_runs or in the dashboard.</p>
 def _section(part: Experiment, stored: Sequence[Run]) -> str:
     charts = list(map(_chart, part.charts()))
     machine = {"date": when(part.origin), **(part.origin.machine or environment())}
+    table = markup.table(*part.table())
+    first, last = (table, _faults(part)) if part.kind == "suite" else ("", table)
     return f"""<section>
 <h2>{escape(part.title)}</h2>
 {markup.paragraph(part.sentence(), "lead")}
 {markup.paragraph(part.warning(), "warning")}
 {claims_table.as_html(findings) if (findings := part.findings()) else ""}
+{first}
 <div class="knap-columns">{"".join(charts[:2])}</div>
 {markup.paragraph(sweep_charts.KEY if part.kind == "sweep" else "")}
 {"".join(charts[2:])}
-{markup.table(*part.table())}
+{last}
 <div>{verdicts.remarks_html(part.runs)}</div>
 <div class="knap-columns">{_facts("Setting", part.settings())}{_facts("Machine", machine)}</div>
 <h3>To repeat it</h3>
 {markup.code(repeating_code([part], stored))}
 </section>"""
+
+
+def _faults(part: Experiment) -> str:
+    head, rows = suite_views.faults(part.runs)
+    title = f"The {len(rows):,} runs that did not end with the best plan"
+    return markup.folded(title, markup.table(head, rows)) if rows else ""
 
 
 def _chart(figure: Figure) -> str:

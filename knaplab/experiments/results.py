@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, overload
 
 from knaplab import formats
 from knaplab.errors import InvalidProblem
-from knaplab.experiments.display import claims_table, markup, verdicts
+from knaplab.experiments.display import claims_table, markup, suite_views, verdicts
 from knaplab.experiments.experiment import (
     CHARTS,
     Experiment,
@@ -62,22 +62,30 @@ class Results(Sequence[Run]):
         # A run without a plan must not turn this column into objects, or count as True.
         return frame.astype({"within_budget": "boolean"}) if self.runs else frame
 
+    def summary(self) -> "pandas.DataFrame":
+        """A row for each solver, by which it is indexed: its faults, and its median costs."""
+        import pandas
+
+        rows, columns = suite_views.summaries(self), suite_views.SolverSummary._fields
+        index = pandas.Index(list(rows), name="solver")
+        return pandas.DataFrame(list(rows.values()), index, list(columns))
+
     def plot(self, chart: str | None = None) -> "plotly.graph_objects.Figure":
         """One of the tabs' charts. Several experiments share it, numbered as in the display.
 
         Parameters
         ----------
         chart
-            For a race "memory" (the default), "time" or "plan". For a sweep "time" (the default),
-            "memory" or "map".
+            For a race "memory" (the default), "time" or "plan". For a race on several problems
+            "quality" (the default) or "time". For a sweep "time" (the default), "memory" or "map".
         """
         from plotly.graph_objects import Figure
 
         parts = experiments(self)
         kinds = {part.kind for part in parts}
-        if kinds not in ({"race"}, {"sweep"}):
+        if kinds not in ({"race"}, {"suite"}, {"sweep"}):
             raise InvalidProblem(
-                "Only races, or only sweeps, can be drawn together: plot a slice, or to_pandas()."
+                "Only experiments of one kind can be drawn together: plot a slice, or to_pandas()."
                 if parts
                 else "There are no runs to draw."
             )

@@ -65,7 +65,8 @@ class Origin:
     machine
         The hardware and the versions.
     experiment, date
-        "race", "sweep", "map" or "claims", and when that began. A `measure` has only a date.
+        "race", "suite" (a race on several problems), "sweep", "map" or "claims", and when that
+        began. A `measure` has only a date.
     definition
         For a user's function, source text that defines it. It is shown, and never run.
     not_run

@@ -26,7 +26,7 @@ KINDS = {
     "problems": (1, "knaplab.read"),
     "solution": (1, "knaplab.read"),
     "runs": (1, "knaplab.read_runs, or Open runs"),
-    "step": (1, "knaplab.peak.read_step, or the Peak tab"),
+    "step": (2, "knaplab.peak.read_step, or the Peak tab"),
     "checkpoint plan": (4, "knaplab.pytorch.apply"),
 }
 

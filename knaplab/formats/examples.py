@@ -70,6 +70,19 @@ def example(name: str) -> Problem:
     return _read_model(name)
 
 
+def suite() -> list[Problem]:
+    """Return the bundled models, each at the budgets that reach PyTorch's knapsack.
+
+    Those are the multiples of 5% up to a model's ``knapsack_used_up_to``.
+    """
+    return [
+        model.with_budget(f"{percent}%")
+        for model in map(example, example_names())
+        for percent in range(5, 100, 5)
+        if percent / 100 <= (model.knapsack_used_up_to or 0)
+    ]
+
+
 @cache
 def _read_model(name: str) -> Problem:
     return read(_MODELS / f"{name}.json")

@@ -1,21 +1,21 @@
-"""`compare`: measure real steps under our plan and under the usual choices."""
+"""`compare`: measure real steps under our plan and the usual choices, or under some solvers."""
 
 import statistics
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from knaplab.errors import PlanWarning
+from knaplab.errors import TORCH_TO_COMPILE, InvalidProblem, PlanWarning, require
 from knaplab.experiments.display import markup, verdicts
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.problem import whole_number
-from knaplab.pytorch import huggingface, stand_ins
+from knaplab.pytorch import huggingface, private, stand_ins
 from knaplab.pytorch.guard import applying
 from knaplab.pytorch.guard.request import Options, Request
 from knaplab.pytorch.measuring import device_of, measure_peak, seconds_of
@@ -25,8 +25,15 @@ from knaplab.pytorch.runtime.verifier import VERIFY_EVERY
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trace.blocks import Blocks
 from knaplab.pytorch.trace.tracing import patched
+from knaplab.solvers.registry import Solver, SolverInfo, solver_infos
 from knaplab.units import format_seconds, format_share, format_size
 
+if TYPE_CHECKING:
+    from knaplab.pytorch.compiler.solver_comparison import SolverComparison
+
+T = TypeVar("T")
+
+_USUAL_SOLVERS = ("core", "torch-dp")
 _HEAD = ("Plan", "Measured peak", "Predicted peak", "Fits", "Recompute", "Step time (range)")
 
 
@@ -94,14 +101,17 @@ def compare(
     peak: float | str | None = None,
     memory: float | str | None = None,
     optimizer: torch.optim.Optimizer | str | None = None,
-    accumulate: bool = True,
+    accumulate: bool | None = None,
     blocks: Blocks | None = None,
     loss: Callable[..., Tensor] | None = None,
     chunks: bool | None = None,
     passes: int = 1,
     repeats: int = 5,
-) -> Comparison:
-    """Measure the plan that `checkpoint` would make, beside the usual choices.
+    budget: float | str | None = None,
+    solvers: Solver | Iterable[Solver] | None = None,
+    backend: str | Callable[..., Any] | None = None,
+) -> "Comparison | SolverComparison":
+    """Measure the plan that `checkpoint` would make beside the usual choices, or some solvers.
 
     This runs real training steps, without checkpoints too. The model, its gradients and any plan on
     it stay as they were. The options are those of `checkpoint`.
@@ -110,9 +120,22 @@ def compare(
     ----------
     repeats
         Timed steps under each plan. The plans take turns, so that noise falls on all alike.
+    budget, solvers, backend
+        In place of a limit: compile the step as `compile` would, under each solver. The default is
+        "core" and "torch-dp". A plan that is over budget is run too, and marked.
     """
     model, given = applying.unwrapped(model), Batch.of(batch, loss, passes)
     repeats = whole_number(repeats, "repeats", 1)
+    if budget is not None:
+        others = {"peak": peak, "memory": memory, "optimizer": optimizer, "blocks": blocks}
+        for name, value in (others | {"chunks": chunks}).items():
+            if value is not None:
+                raise InvalidProblem(f"{name}= belongs to checkpoints: leave it out, or budget=.")
+        infos = solver_infos(_USUAL_SOLVERS if solvers is None else solvers)
+        return _under_solvers(model, given, budget, infos, backend, repeats, bool(accumulate))
+    if solvers is not None or backend is not None:
+        raise InvalidProblem("solvers= and backend= belong to a budget: give budget= too.")
+    accumulate = accumulate is None or accumulate
     request = Request.of(model, Options(peak, memory, optimizer, accumulate, blocks, loss, chunks))
     with applying.suspended(model):
         step = request.trace(model, given)
@@ -126,17 +149,49 @@ def compare(
     return Comparison(measured(model, given, plans, repeats))
 
 
+def _under_solvers(
+    model: nn.Module,
+    batch: Batch,
+    budget: float | str,
+    solvers: Iterable[SolverInfo],
+    backend: Any,
+    repeats: int,
+    accumulate: bool,
+) -> "SolverComparison":
+    require("kt.compare(budget=)", TORCH_TO_COMPILE)
+    with private.needed_for("kt.compare(budget=)"):
+        from knaplab.pytorch.compiler.solver_comparison import compare_solvers
+
+    def run() -> "SolverComparison":
+        step = model, (batch.args, batch.kwargs), batch.forward
+        return compare_solvers(
+            *step, budget, solvers, backend or "inductor", repeats, accumulate=accumulate
+        )
+
+    return _undone(model, batch, run)
+
+
 def measured(
     model: nn.Module, batch: Batch, plans: dict[str, CheckpointPlan], repeats: int
 ) -> tuple[MeasuredPlan, ...]:
-    """Measure some plans. The model's buffers, modes, gradients and random state are restored."""
+    """Measure some plans, and leave the model as it was."""
+    return _undone(model, batch, partial(_rows, model, batch, plans, repeats))
+
+
+def _undone(model: nn.Module, batch: Batch, run: Callable[[], T]) -> T:
+    """Call ``run`` in training mode. Then restore buffers, modes, gradients and random state."""
+
+    def in_training_mode(_: object) -> T:
+        if not model.training:
+            model.train()
+        return run()
+
     with ExitStack() as stack:
         stack.enter_context(applying.suspended(model))
         stack.enter_context(torch.enable_grad())
         for parameter in model.parameters():
             stack.callback(setattr, parameter, "grad", parameter.grad)
-        inputs = batch.args, batch.kwargs
-        return stand_ins.copied(model, inputs, lambda _: _rows(model, batch, plans, repeats))
+        return stand_ins.copied(model, (batch.args, batch.kwargs), in_training_mode)
 
 
 def _rows(
@@ -144,8 +199,6 @@ def _rows(
 ) -> tuple[MeasuredPlan, ...]:
     skip_caches(model)
     huggingface.switch_own_checkpointing(huggingface.own_checkpointing(model.modules()), on=False)
-    if not model.training:
-        model.train()
     device = device_of(stand_ins.tensors_of(model, (batch.args, batch.kwargs)))
     peaks: dict[str, int] = {}
     times: dict[str, list[float]] = {name: [] for name in plans}

@@ -54,14 +54,7 @@ def run_function(problem: Problem, info: SolverInfo, control: Control) -> Soluti
     """Call a function in this process. Verify its plan against the budget and `core`'s bound."""
     if needed := info.bytes_for(needs.shape(problem, control.cells)):
         control.require(needed, info.name, "Pass fewer cells=, or use the solver 'core'.")
-    call = functions.FunctionCall(
-        functions.loaded(info.function), info.in_torch_form, problem, control.cells
-    )
-    returned = call()
-    try:
-        plan = call.plan_in(returned)
-    except InvalidPlan as fault:
-        raise InvalidPlan(f"{info.name} {fault}.") from None
+    plan = functions.plan_of(problem, info, control.cells)
     if not integers.fits(problem, plan):
         raise InvalidPlan(f"{info.name} {functions.overspending(problem, plan)}.")
     proof = run(problem, "core", functions.proof_control())

@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from knaplab.problem import Problem, Solution
+from knaplab.errors import OutOfMemory
+from knaplab.problem import Problem, Solution, Status
 from knaplab.solvers.support import integers
+from knaplab.solvers.support.control import Control
 from knaplab.units import INT64_MAX, Integers, Mask, format_runtime
 
 _WORK = 4 * 10**8  # Points times bundles: a few seconds, and 100 MB of decisions at most.
 _MOST_RETRIES = 64
+_RAM_CAP = 500 * 10**6  # Where `core` needs more, the curve's own plan is given.
 
 
 class _Corners(NamedTuple):
@@ -46,8 +50,18 @@ class Frontier:
     _max_points: int
 
     def at(self, budget: float | str) -> Solution:
-        """Look up the plan for a budget: a number, "2 GiB" or "30%"."""
+        """The plan for a budget: a number, "2 GiB" or "30%".
+
+        Many plans may reach one point. Unless the curve was thinned, this is the one of `solve`.
+        """
+        from knaplab.solvers import dispatch  # It loads numba.
+
         problem, int64, points = self.problem.with_budget(budget), self._int64, self._points
+        if not points.tolerance:
+            with suppress(OutOfMemory):
+                solved = dispatch.run(problem, "core", Control(ram_cap=_RAM_CAP))
+                if solved.status is Status.OPTIMAL:
+                    return replace(solved, solver="frontier")
 
         def point(room: int) -> int:
             return int(points.memory.searchsorted(min(room, INT64_MAX), side="right")) - 1
@@ -71,7 +85,8 @@ class Frontier:
     def __repr__(self) -> str:
         missing = format_runtime(self.tolerance, self.problem.runtime_unit)
         accuracy = f"thinned to within {missing}" if self.tolerance else "exact"
-        return f"<Frontier of {len(self):,} points, {accuracy}>"
+        warning = self.problem.warning and f"; warning: {self.problem.warning}"
+        return f"<Frontier of {len(self):,} points, {accuracy}{warning}>"
 
 
 def build_frontier(problem: Problem, max_points: int) -> Frontier:

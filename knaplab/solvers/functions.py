@@ -218,3 +218,13 @@ def following_edits(info: SolverInfo) -> Callable[[], SolverInfo]:
         return info
 
     return newest
+
+
+def plan_of(problem: Problem, info: SolverInfo, cells: int | None) -> Mask:
+    """Call a function in this process, and return its plan, within the budget or not."""
+    call = FunctionCall(loaded(info.function), info.in_torch_form, problem, cells)
+    returned = call()
+    try:
+        return call.plan_in(returned)
+    except InvalidPlan as fault:
+        raise InvalidPlan(f"{info.name} {fault}.") from None

@@ -23,18 +23,18 @@ class RandomFirst:
 
     Attributes
     ----------
-    memory, runtime
-        The totals of the random items.
+    is_random, memory, runtime
+        The random items, and their totals.
     """
 
     def __init__(self, problem: Problem, *, enabled: bool = True) -> None:
         self._problem = problem
-        self._kept = np.zeros(len(problem), dtype=np.bool_)
-        self._kept[list(problem.random) if enabled else []] = True
+        self.is_random = np.zeros(len(problem), dtype=np.bool_)
+        self.is_random[list(problem.random) if enabled else []] = True
         sizes = problem._exact_memory
-        self._reserved = Fraction(sizes.total(self._kept), sizes.scale)
-        self.memory, self.runtime = integers.totals(problem, self._kept)
-        others = ~self._kept
+        self._reserved = Fraction(sizes.total(self.is_random), sizes.scale)
+        self.memory, self.runtime = integers.totals(problem, self.is_random)
+        others = ~self.is_random
         labels: dict[str, Any] = {
             field: list(compress(column, others))
             for field in ("names", "ops", "modules")
@@ -67,8 +67,8 @@ class RandomFirst:
         rest = ceiling = solve_rest(room)
         if as_fraction(room) + self._reserved < as_fraction(budget):
             ceiling = solve_rest(math.nextafter(room, math.inf))
-        is_saved, at_best = self._kept.copy(), self._kept.copy()
-        is_saved[~self._kept], at_best[~self._kept] = rest.is_saved, ceiling.is_saved
+        is_saved, at_best = self.is_random.copy(), self.is_random.copy()
+        is_saved[~self.is_random], at_best[~self.is_random] = rest.is_saved, ceiling.is_saved
         gap = as_fraction(ceiling.bound) - as_fraction(ceiling.runtime_saved)
         bound = max(costs.total(is_saved), costs.total(at_best) + math.ceil(gap * costs.scale))
         problem = self._problem.with_budget(budget)

@@ -10,10 +10,6 @@ from knaplab.problem import Problem
 from knaplab.solvers.registry import TABLE
 from knaplab.units import format_size
 
-CPU_GRAPH = (
-    "The bundled models were traced with the CPU's kernels. With dropout those keep gigabytes of "
-    "attention scores that a GPU never stores, and without it attention is no item at all."
-)
 _INPUT = re.compile(r"(\w*) ?\[(\d+(?:, \d+)*)\]")
 
 

@@ -113,7 +113,9 @@ class Search:
         self.twins = find_twins(step)
         self.fastest = plan_of(step, ~step._graph.movable[step._graph.producer])
         self.stock = {budget: simulate(step, saved) for budget, saved in step.stock.items()}
-        self.starts = [self.fastest, *_starting_plans(step), *self.stock.values()]
+        self.ours = {budget: simulate(step, saved) for budget, saved in step.ours.items()}
+        by_budget = [*self.stock.values(), *self.ours.values()]
+        self.starts = [self.fastest, *_starting_plans(step), *by_budget]
 
     def nearest(self, limit: int) -> PeakPlan:
         """The cheapest plan found within the limit, or else the one with the lowest peak."""

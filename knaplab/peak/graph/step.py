@@ -32,6 +32,7 @@ _GZIP_START = b"\x1f\x8b"
 _LARGEST_TOTAL = 2**60
 _TENSOR_SETS = ("outputs", "gradients", "never_recomputed", "never_saved")
 _OP_SETS = ("movable", "pointwise", "reductions")
+_BY_BUDGET = ("stock", "ours")
 
 
 class MeasuredPeak(NamedTuple):
@@ -94,8 +95,9 @@ class Step:
         Operations that the backend fuses. Both are empty for a backend that does not fuse.
     parameter_bytes
         The size of the parameters and buffers.
-    stock
-        The tensors that PyTorch saves under each ``activation_memory_budget``.
+    stock, ours
+        The tensors that PyTorch saves under each ``activation_memory_budget``, and those that
+        ``kt.compile(budget=)`` does.
     measurements
         Real runs of this step.
     """
@@ -117,6 +119,7 @@ class Step:
     reductions: Sequence[int] = ()
     parameter_bytes: int = 0
     stock: Mapping[float, Sequence[int]] = field(default_factory=dict)
+    ours: Mapping[float, Sequence[int]] = field(default_factory=dict)
     measurements: Sequence[MeasuredPeak] = ()
     title: str = ""
     about: Mapping[str, str] = field(default_factory=dict)
@@ -170,7 +173,8 @@ class Step:
         return (
             f"<Step {f'{self.title}; ' if self.title else ''}operations: {len(self.ops):,}; "
             f"forward: {format_runtime(self.forward_flops, 'FLOPs')}; "
-            f"gradients: {format_size(self.gradient_bytes)}>"
+            f"gradients: {format_size(self.gradient_bytes)}"
+            f"{f'; warning: {warning}' if (warning := self.about.get('warning')) else ''}>"
         )
 
 
@@ -190,10 +194,6 @@ def _checked_columns(step: Step) -> dict[str, Any]:
     if not ops:
         raise InvalidProblem("flops is empty: a step needs at least one operation.")
     check_descriptions(step.about, title=step.title)
-    if not isinstance(step.stock, Mapping) or not all(
-        isinstance(budget, int | float) and 0 <= budget <= 1 for budget in step.stock
-    ):
-        raise InvalidProblem("stock must map budgets from 0 to 1 to the tensors that they save.")
     first_backward = whole_number(step.first_backward, "first_backward", 0, ops)
     return {
         **counts,
@@ -209,10 +209,18 @@ def _checked_columns(step: Step) -> dict[str, Any]:
         ),
         "first_backward": first_backward,
         "parameter_bytes": whole_number(step.parameter_bytes, "parameter_bytes", 0),
-        "stock": {b: index_column(s, f"stock[{b}]", tensors) for b, s in step.stock.items()},
+        **{n: _plans(getattr(step, n), n, tensors) for n in _BY_BUDGET},
         "measurements": tuple(map(_measurement, as_list(step.measurements, "measurements"))),
         "about": dict(step.about),
     }
+
+
+def _plans(plans: Any, name: str, tensors: int) -> dict[float, tuple[int, ...]]:
+    if not isinstance(plans, Mapping) or not all(
+        isinstance(budget, int | float) and 0 <= budget <= 1 for budget in plans
+    ):
+        raise InvalidProblem(f"{name} must map budgets from 0 to 1 to the tensors that they save.")
+    return {b: index_column(saved, f"{name}[{b}]", tensors) for b, saved in plans.items()}
 
 
 def _counts(values: Any, name: str) -> tuple[int, ...]:
@@ -259,7 +267,7 @@ def write_step(step: Step, path: str | os.PathLike[str]) -> None:
     if not file.name.lower().endswith((".json", ".json.gz")):
         raise InvalidProblem(f"Cannot write {file.name!r}: end the name in .json or .json.gz.")
     columns = {column.name: getattr(step, column.name) for column in fields(Step)}
-    data = dump_document("step", columns | {"stock": list(step.stock.items())})
+    data = dump_document("step", columns | {n: list(columns[n].items()) for n in _BY_BUDGET})
     write_atomically(file, gzip.compress(data, mtime=0) if file.suffix.lower() == ".gz" else data)
 
 
@@ -283,10 +291,12 @@ def parse_step(data: bytes) -> Step:
     for name, column in known.items():
         if name not in columns and column.default is column.default_factory is MISSING:
             raise InvalidProblem(f'"{name}" is missing: capture the step again.')
-    try:
-        columns["stock"] = dict(columns.get("stock", ()))
-    except (TypeError, ValueError):
-        raise InvalidProblem('"stock" must be a list of [budget, saved tensors] pairs.') from None
+    for name in _BY_BUDGET:
+        try:
+            columns[name] = dict(columns.get(name, ()))
+        except (TypeError, ValueError):
+            wanted = "a list of [budget, saved tensors] pairs"
+            raise InvalidProblem(f'"{name}" must be {wanted}.') from None
     return Step(**columns)
 
 

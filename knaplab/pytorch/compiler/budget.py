@@ -39,7 +39,7 @@ class SharingSolver(Solver):
 
     def __init__(self, like: Solver, budget: int, graphs: list[Traced[Need]]) -> None:
         super().__init__(like.name, cells=like.cells)
-        self.plans = like.plans
+        self.plans, self.trial_rules = like.plans, like.trial_rules
         self.budget = budget
         self.total = Need(
             least=sum(graph.calls * graph.result.least for graph in graphs),
@@ -90,8 +90,8 @@ class Compiled(Wrapper):
         options: dict[str, Any],
     ) -> None:
         # Both this model and a copy of it start with a solver that has no plans.
-        super().__init__(model, budget, Solver(solver.name, cells=solver.cells), backend, options)
-        solver = self._solver = Solver(solver.name, cells=solver.cells)
+        super().__init__(model, budget, solver._without_plans(), backend, options)
+        solver = self._solver = solver._without_plans()
         self._budget, self._backend = budget, backend
         self._in_bytes = isinstance(budget, int)
         share = 1.0 if self._in_bytes else budget

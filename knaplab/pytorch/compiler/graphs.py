@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from knaplab.errors import InvalidProblem
 from knaplab.problem import Problem
 from knaplab.pytorch import stand_ins
+from knaplab.pytorch.gpu_kernels import with_gpu_kernels
 from knaplab.pytorch.private.dynamo import Backend, PlannedBackend, forgetting_shapes
 from knaplab.pytorch.private.eager import named_arguments, tensors_in
 from knaplab.pytorch.private.partitioner import (
@@ -28,6 +29,7 @@ from knaplab.pytorch.private.shape_only import is_about_data
 T = TypeVar("T")
 
 _COSTLY_NAME = re.compile(r"attention|conv(?!ert)|(mm|mv|dot)$|rnn|lstm|gru|fft|linalg_(?!vector)")
+_ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
 _OWN_NAMESPACES = {"aten", "prims", "inductor", "_c10d_functional", "c10d_functional"}
 
 
@@ -108,6 +110,12 @@ def unpriced_ops(graph: JointGraph) -> list[str]:
     return [op for op, node in suspects.items() if runtime_of(node) <= 1]
 
 
+def has_attention(graph: JointGraph) -> bool:
+    """Whether a graph calls one of PyTorch's attention functions, which differ by device."""
+    stacks = (node.meta.get("source_fn_stack") or () for node in graph.forward)
+    return any(name.startswith(_ATTENTION) for stack in stacks for name, _ in stack[-1:])
+
+
 def _looks_costly(op: str) -> bool:
     namespace, name, *_ = op.split(".")
     return namespace not in _OWN_NAMESPACES or bool(_COSTLY_NAME.search(name))
@@ -165,17 +173,21 @@ def trace(
     kwargs: dict[str, Any],
     inspect: Callable[[JointGraph], T],
     backend: Backend = "inductor",
+    as_gpu: bool = False,
     **options: Any,
 ) -> list[Traced[T]]:
     """Call ``inspect`` on each graph that has a backward pass, and leave the model as it was.
 
     The model runs on tensors without data. One that reads its data, as ``if x.sum() > 0`` does,
-    gets a real forward pass that keeps no activations. Further keywords go to `torch.compile`.
+    gets a real forward pass that keeps no activations. ``as_gpu`` gives a model that is not on a
+    GPU the operators of one. Further keywords go to `torch.compile`.
     """
+
+    settings = {"dynamic": False} | options
 
     def run(swap: Callable[..., None]) -> list[Traced[T]]:
         inspector = _Inspector(inspect)
-        step = _DryBackend(backend, inspector, **{"dynamic": False} | options).compile(model)
+        step = _DryBackend(backend, inspector, as_gpu, **settings).compile(model)
         with forgetting_shapes():
             swap(model, (args, kwargs), lambda inputs: step(*inputs[0], **inputs[1]))
         return inspector.graphs
@@ -213,15 +225,17 @@ class _Inspector(Chooser, Generic[T]):
 class _DryBackend(PlannedBackend):
     """Compiles each graph up to the partitioner, then runs it uncompiled to reach the next."""
 
-    def __init__(self, backend: Backend, inspector: _Inspector[Any], **options: Any) -> None:
+    def __init__(
+        self, backend: Backend, inspector: _Inspector[Any], as_gpu: bool, **options: Any
+    ) -> None:
         super().__init__(backend, inspector, **options)
-        self._graphs = inspector.graphs
+        self._graphs, self._as_gpu = inspector.graphs, as_gpu
 
     def __call__(self, module: GraphModule, inputs: list[Any], **_: Any) -> Any:
         known = len(self._graphs)
         if torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(inputs)):
             with suppress(_Inspected):
-                super().__call__(module, inputs)
+                super().__call__(with_gpu_kernels(module) if self._as_gpu else module, inputs)
         mine = self._graphs[known:]
 
         def run(*values: Any) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.fx import Graph, Node
@@ -15,10 +15,14 @@ from torch.fx import Graph, Node
 from knaplab.errors import PlanWarning
 from knaplab.problem import Problem, Solution
 from knaplab.pytorch.compiler.graphs import Knapsack, outputs_of, random_nodes
+from knaplab.pytorch.compiler.tie_breaker import TieBreaker
 from knaplab.pytorch.private.partitioner import Chooser, JointGraph
 from knaplab.pytorch.private.shape_only import real_tensors
+from knaplab.solvers import functions
 from knaplab.solvers.random_first import RandomFirst
+from knaplab.solvers.registry import Solver as NameOrFunction
 from knaplab.solvers.registry import solver_info
+from knaplab.solvers.support import integers
 from knaplab.solvers.support.control import checked_control
 from knaplab.solving import solve
 from knaplab.units import as_fraction, format_size
@@ -42,12 +46,42 @@ class Plan:
     saved_bytes: int
     solution: Solution | None
 
+    @property
+    def excess(self) -> float:
+        """The share by which the chosen items, or what is really saved, pass the budget."""
+        most = max(self.saved_bytes, self.solution.memory if self.solution else 0)
+        return max(0, most - self.budget) / max(self.budget, 1)
+
+
+class TrialRules(NamedTuple):
+    """For a comparison, in which a function's plan is run even if it is over budget.
+
+    ``on_cut`` is given each graph and its cut. With ``keeps_stock_cut``, PyTorch's cut is not made
+    to fit either.
+    """
+
+    on_cut: Callable[[JointGraph, list[Node]], object]
+    keeps_stock_cut: bool
+
+
+class _Answer(NamedTuple):
+    knapsack: Knapsack
+    solution: Solution
+    breaker: TieBreaker | None
+
+    def smaller_cuts(self) -> list[list[Node]]:
+        """Cuts that fit the budget: the items themselves, and for `core` the smallest of all."""
+        knapsack = self.knapsack
+        chosen = [knapsack.items[item] for item in self.solution.saved]
+        literal = outputs_of(knapsack.graph.inputs + knapsack.pinned + chosen)
+        return [self.breaker.smallest_cut(self.solution), literal] if self.breaker else [literal]
+
 
 class Solver(Chooser):
     """A value for ``torch._functorch.config.activation_memory_budget_solver``.
 
     It solves on exact bytes, and always saves random operations, whose memory counts against the
-    budget.
+    budget. Among equally good plans, "core" takes the one with the lowest simulated peak.
 
     Parameters
     ----------
@@ -61,16 +95,21 @@ class Solver(Chooser):
         One for each graph so far. A graph that comes from PyTorch's cache adds none.
     """
 
-    def __init__(
-        self, name: str | Callable[..., Any] = "core", *, cells: int | None = None
-    ) -> None:
+    def __init__(self, name: NameOrFunction = "core", *, cells: int | None = None) -> None:
         # A wrong option should fail here, not in the middle of a compilation.
         self._info = solver_info(name)
         checked_control(None, None, cells, 1)
         self.name, self.cells = name, cells
         self.plans: list[Plan] = []
+        self.breaks_ties = self._info.name == "core"
+        self.trial_rules: TrialRules | None = None
         self._graph: JointGraph | None = None
-        self._answer: tuple[Knapsack, Solution] | None = None
+        self._answer: _Answer | None = None
+
+    def _without_plans(self) -> "Solver":
+        fresh = Solver(self.name, cells=self.cells)
+        fresh.trial_rules = self.trial_rules
+        return fresh
 
     @property
     def solutions(self) -> list[Solution]:
@@ -128,40 +167,39 @@ class Solver(Chooser):
         graph = self._graph or JointGraph(joint_graph, node_info)
         graph.protect(random_nodes(graph))
         knapsack = Knapsack(graph, all_recomputable_banned_nodes)
-        solution = self._solve(knapsack, _in_bytes(max_memory, graph))
+        answer = self._solve(knapsack, _in_bytes(max_memory, graph))
         if self._graph:
-            self._answer = knapsack, solution
-        offered = solution.is_saved[: len(memory)]
+            self._answer = answer
+        offered = answer.solution.is_saved[: len(memory)]
         return np.flatnonzero(offered).tolist(), np.flatnonzero(~offered).tolist()
 
     def cut_by_knapsack(self, graph: JointGraph, budget: int) -> list[Node]:
         """Plan by the knapsack, even where PyTorch would not call it."""
         knapsack = Knapsack(graph, graph.items)
-        solution = self._solve(knapsack, budget)
-        cut = graph.cut_without({knapsack.items[item] for item in solution.recomputed})
-        return self.add_plan(graph, cut, budget, (knapsack, solution))
+        answer = self._solve(knapsack, budget)
+        cut = graph.cut_without({knapsack.items[item] for item in answer.solution.recomputed})
+        return self.add_plan(graph, cut, budget, answer)
 
     def add_plan(
         self,
         graph: JointGraph,
         cut: list[Node],
         budget: int,
-        answer: tuple[Knapsack, Solution] | None = None,
+        answer: _Answer | None = None,
     ) -> list[Node]:
         """Add a graph's plan to ``plans``, and return its final cut."""
-        solution = None
-        if answer:
-            knapsack, solution = answer
-            if graph.bytes_of(cut) > budget:
-                # PyTorch's min-cut trades the chosen items for larger tensors nearer to the
-                # backward pass. The items themselves are a cut too, and one that fits.
-                chosen = [knapsack.items[item] for item in solution.saved]
-                literal = outputs_of(graph.inputs + knapsack.pinned + chosen)
-                cut = min(cut, literal, key=graph.bytes_of)
+        solution = answer.solution if answer else None
+        rules = self.trial_rules
+        if answer and graph.bytes_of(cut) > budget and not (rules and rules.keeps_stock_cut):
+            # PyTorch's min-cut trades the chosen items for larger tensors nearer to the
+            # backward pass.
+            cut = min(cut, *answer.smaller_cuts(), key=graph.bytes_of)
         plan = Plan(budget, graph.bytes_of(cut), solution)
         self.plans.append(plan)
         essentials = set(outputs_of(graph.inputs + graph.pinned))
-        if plan.saved_bytes > budget and (answer or set(cut) <= essentials):
+        if rules:
+            rules.on_cut(graph, cut)
+        elif plan.saved_bytes > budget and (answer or set(cut) <= essentials):
             warn(
                 f"This graph saves {format_size(plan.saved_bytes)}, over its budget of "
                 f"{format_size(budget)}: random operations such as dropout, and operations marked "
@@ -170,15 +208,30 @@ class Solver(Chooser):
             )
         return cut
 
-    def _solve(self, knapsack: Knapsack, budget: int) -> Solution:
+    def _solve(self, knapsack: Knapsack, budget: int) -> _Answer:
         """Save the random items, and fill what is left of the budget with the best of the rest."""
         problem = knapsack.problem(max(budget - knapsack.pinned_bytes, 0))
         split = RandomFirst(problem)
-        with real_tensors():  # A function may compute with torch, as PyTorch's own do.
-            return split.solve(
-                problem.budget,
-                lambda room: solve(split.rest.with_budget(room), self._info, cells=self.cells),
-            )
+        breaker = TieBreaker(knapsack) if self.breaks_ties else None
+
+        if self.trial_rules and self._info.function:
+            return _Answer(knapsack, self._unchecked(problem, split), None)
+
+        def solve_rest(room: float) -> Solution:
+            with real_tensors():  # A function may compute with torch, as PyTorch's own do.
+                solution = solve(split.rest.with_budget(room), self._info, cells=self.cells)
+            return breaker.with_lowest_peak(solution) if breaker else solution
+
+        return _Answer(knapsack, split.solve(problem.budget, solve_rest), breaker)
+
+    def _unchecked(self, problem: Problem, split: RandomFirst) -> Solution:
+        """A function's plan. If it is over budget, its problem has the plan's size as a budget."""
+        rest, is_saved = split.rest.with_budget(split.room(problem.budget)), split.is_random.copy()
+        with real_tensors():
+            is_saved[~split.is_random] = functions.plan_of(rest, self._info, self.cells)
+        spent = integers.totals(problem, is_saved)[0]
+        enough = problem.with_budget(max(problem.budget, spent))
+        return integers.unproved(enough, self._info.name, is_saved)
 
 
 def warn(message: str) -> None:
@@ -193,7 +246,7 @@ def _in_bytes(share: float, graph: JointGraph) -> int:
 def _source_digest() -> str:
     package = Path(__file__).parents[2]
     digest = hashlib.sha256()
-    for pattern in ("*.py", "solvers/**/*.py", "pytorch/**/*.py"):
+    for pattern in ("*.py", "solvers/**/*.py", "peak/graph/*.py", "pytorch/**/*.py"):
         for path in sorted(package.glob(pattern)):
             digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -1,7 +1,7 @@
 """Turn PyTorch's joint graph into a `Step`, and a plan back into the nodes to save."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +21,7 @@ from knaplab.pytorch.private.partitioner import (
     is_checkpointed,
     is_mutation,
     is_operator,
+    storage_bytes,
 )
 from knaplab.pytorch.private.shape_only import layout_of, real_tensors
 
@@ -67,6 +68,7 @@ class StepWithNodes:
     inputs: list[fx.Node]
     tensors: list[fx.Node]
     mutated: list[fx.Node]
+    tensors_of: Callable[[Iterable[fx.Node]], list[int]]
 
     def nodes_saved_by(self, plan: PeakPlan) -> list[fx.Node]:
         """What PyTorch must save to follow a plan. It drops the inputs that go unused."""
@@ -76,59 +78,86 @@ class StepWithNodes:
 def build_step(
     joint: JointGraph,
     fused: bool,
-    stock: dict[float, list[fx.Node]],
+    cuts: Mapping[str, Mapping[float, list[fx.Node]]],
     workspace: Workspaces | None = None,
     **description: Any,
 ) -> StepWithNodes:
     """Describe a joint graph as a step, after two rewrites that change no result.
 
-    ``fused`` says whether the backend fuses pointwise operations, and ``stock`` has the nodes that
-    PyTorch saves at each budget. ``description`` is the step's ``title`` and ``about``.
+    ``fused`` says whether the backend fuses pointwise operations, and ``cuts`` has the nodes of the
+    step's "stock" and "ours". ``description`` is its ``title`` and ``about``.
     """
     forward = set(joint.forward)
     renamed = _split_dropout(joint.graph, forward)
+    table = _table_of(joint, forward, reorders=True)
+    ops = table.ops
+    sizes = [_fixed_bytes(node) for node in table.tensors]
+    for name, by_share in cuts.items():
+        description[name] = {
+            share: table.tensors_of(renamed.get(node, node) for node in cut)
+            for share, cut in by_share.items()
+        }
+    return _step_of(
+        joint,
+        table,
+        forward,
+        fused,
+        size=sizes,
+        flops=[*map(flops, ops), 0],
+        workspace=[*(workspace(node) if workspace else 0 for node in ops), 0],
+        parameter_bytes=sum(map(_fixed_bytes, joint.parameters)),
+        **description,
+    )
+
+
+def step_as_it_is(joint: JointGraph, fused: bool) -> StepWithNodes:
+    """Describe a joint graph's memory, and leave it alone. A dynamic size is its first value."""
+    forward = set(joint.forward)
+    table = _table_of(joint, forward, reorders=False)
+    zeros = [0] * (len(table.ops) + 1)
+    sizes = list(map(storage_bytes, table.tensors))
+    return _step_of(joint, table, forward, fused, size=sizes, flops=zeros, workspace=zeros)
+
+
+def _table_of(joint: JointGraph, forward: set[fx.Node], *, reorders: bool) -> "_StepBuilder":
     backward = joint.backward | {
         node for node in joint.graph.nodes if node not in forward and is_random(node)
     }
-    early, late = _hoist(joint.graph, backward)
+    early, late = _hoisted(joint.graph, backward)
+    for node in (*early, *late) if reorders else ():
+        joint.graph.output_node().prepend(node)
     tangents = [node for node in joint.graph.find_nodes(op="placeholder") if node in backward]
-
-    outputs, gradients = joint.returned()
-
     table = _StepBuilder()
     for node in early:
         table.add(node)
-    first_backward = len(table.ops)
+    table.first_backward = len(table.ops)
     for node in (*tangents, *late):
         table.add(node, is_tangent=node in tangents)
+    return table
 
-    def tensors_of(nodes: Iterable[fx.Node]) -> list[int]:
-        return table.tensors_of(renamed.get(node, node) for node in nodes)
 
-    ops, size = table.ops, [_storage_bytes(node) for node in table.tensors]
+def _step_of(
+    joint: JointGraph, table: "_StepBuilder", forward: set[fx.Node], fused: bool, **columns: Any
+) -> StepWithNodes:
+    ops, (outputs, gradients) = table.ops, map(table.tensors_of, joint.returned())
     rules = [_rule(ops[table.producer[n]], value, table) for n, value in enumerate(table.tensors)]
     step = Step(
         # A final operation returns the gradients, and so keeps them alive.
         ops=[*map(_name, ops), "return"],
         modules=[*_modules(ops), ""],
-        flops=[*map(flops, ops), 0],
-        workspace=[*(workspace(node) if workspace else 0 for node in ops), 0],
-        reads=[*table.reads, tensors_of(gradients)],
-        first_backward=first_backward,
+        reads=[*table.reads, gradients],
+        first_backward=table.first_backward,
         producer=table.producer,
-        size=size,
-        outputs=tensors_of(outputs),
-        gradients=tensors_of(gradients),
+        outputs=outputs,
+        gradients=gradients,
         never_recomputed=[tensor for tensor, rule in enumerate(rules) if rule == "save"],
         never_saved=[tensor for tensor, rule in enumerate(rules) if rule == "recompute"],
-        movable=[op for op in range(first_backward) if ops[op] not in forward],
+        movable=[op for op in range(table.first_backward) if ops[op] not in forward],
         pointwise=[op for op, node in enumerate(ops) if fused and _is_pointwise(node)],
         reductions=[op for op, node in enumerate(ops) if fused and _has_tag(node, "reduction")],
-        parameter_bytes=sum(map(_storage_bytes, joint.parameters)),
-        stock={budget: tensors_of(nodes) for budget, nodes in stock.items()},
-        **description,
+        **columns,
     )
-    return StepWithNodes(step, joint.inputs, table.tensors, [*table.mutated])
+    return StepWithNodes(step, joint.inputs, table.tensors, [*table.mutated], table.tensors_of)
 
 
 def flops(node: fx.Node) -> int:
@@ -148,6 +177,7 @@ class _StepBuilder:
     producer: list[int] = field(default_factory=list)
     index: dict[fx.Node, int] = field(default_factory=dict)
     mutated: set[fx.Node] = field(default_factory=set)
+    first_backward: int = 0
 
     def add(self, node: fx.Node, *, is_tangent: bool = False) -> None:
         if is_mutation(node):
@@ -219,10 +249,10 @@ def _split_dropout(graph: fx.Graph, forward: set[fx.Node]) -> dict[fx.Node, fx.N
     return renamed
 
 
-def _hoist(graph: fx.Graph, backward: set[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
-    """Move the nodes that need no gradient to the front. Return those, and then the rest.
+def _hoisted(graph: fx.Graph, backward: set[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
+    """The nodes that need no gradient, in an order for the front of the graph, and the rest.
 
-    PyTorch then runs such a node only when the backward pass needs it.
+    From there, PyTorch runs such a node only when the backward pass needs it.
     """
     early: list[fx.Node] = []
     late: list[fx.Node] = []
@@ -240,8 +270,6 @@ def _hoist(graph: fx.Graph, backward: set[fx.Node]) -> tuple[list[fx.Node], list
         place[node] = max(inputs, default=index) if is_hoisted else index, index
         early.append(node)
     early.sort(key=place.__getitem__)
-    for node in (*early, *late):
-        graph.output_node().prepend(node)
     return early, late
 
 
@@ -275,7 +303,7 @@ def _is_pointwise(node: fx.Node) -> bool:
     return _has_tag(node, "pointwise") or _name(node) in lowered
 
 
-def _storage_bytes(node: fx.Node) -> int:
+def _fixed_bytes(node: fx.Node) -> int:
     value = node.meta.get("val")
     if not isinstance(value, torch.Tensor):
         return 0

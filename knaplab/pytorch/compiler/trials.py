@@ -128,7 +128,7 @@ class _StockChooser(Chooser):
         self.plans: list[PeakPlan] = []
 
     def choose_cut(self, graph: JointGraph, share: float) -> list[torch.fx.Node]:
-        built = build_step(graph, fused=False, stock=graph.stock_cuts([share], flops))
+        built = build_step(graph, False, {"stock": graph.stock_cuts([share], flops)})
         self.plans.append(simulate(built.step, built.step.stock[share]))
         return built.nodes_saved_by(self.plans[-1])
 

@@ -134,7 +134,7 @@ class _PeakChooser(Chooser):
         self.can_rehearse = not (self._replays or any(map(_has_effects, graph.graph.nodes)))
         margin = (FUSED_MARGIN * self.fused) if self.can_rehearse else UNREHEARSED_MARGIN
         target = int((self.limit - RESERVE) * (1 - margin)) if self.target is None else self.target
-        built = build_step(graph, self.fused, self._stock_cuts(graph), self._workspaces)
+        built = build_step(graph, self.fused, {"stock": self._stock_cuts(graph)}, self._workspaces)
         plan = Search(built.step, progress=lambda: self.progress("searching")).nearest(target)
         # Under fusion the simulation can be high, so a near miss gets its rehearsal.
         slack = 1 + margin if self.can_rehearse else 1 - margin

@@ -7,6 +7,7 @@ random operations in plans that never reach the knapsack. So importing this modu
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property
@@ -20,12 +21,12 @@ from torch._functorch.partitioners import (
     NodeInfo,
     _size_of,
     choose_saved_values_set,
-    estimate_runtime,
     must_recompute,
     solve_min_cut,
 )
 from torch._inductor.custom_graph_pass import CustomKnapsackSolver
 from torch._inductor.fx_utils import get_node_storage
+from torch._inductor.virtualized import NullHandler, V
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils.checkpoint import CheckpointPolicy
@@ -40,13 +41,21 @@ def size_of(node: Node) -> int:
     return int(_size_of(node))
 
 
+def storage_bytes(node: Node) -> int:
+    """The bytes of the storage behind a tensor node. A dynamic size counts as its first value."""
+    value = node.meta.get("val")
+    if not (isinstance(value, torch.Tensor) and get_node_storage(node)):
+        return 0
+    return int(optimization_hint(value.untyped_storage().nbytes(), 4096))
+
+
 def runtime_of(node: Node) -> float:
     """What PyTorch believes that recomputing a node costs, in `runtime_unit`."""
     # PyTorch calls a solver with dispatch modes off. There the FLOP counter sees nothing, and the
     # operation would really run, on tensors that have no data.
     keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
     with exclude(keys.Python, False), exclude(keys.PythonTLSSnapshot, False):
-        return estimate_runtime(node)
+        return partitioners.estimate_runtime(node)
 
 
 def runtime_unit() -> str:
@@ -78,6 +87,30 @@ def is_alias(node: Node) -> bool:
 def is_mutation(node: Node) -> bool:
     """Whether a node writes to its first argument."""
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def is_for_inductor() -> bool:
+    """Whether the graph that is being partitioned goes to Inductor, which fuses operations."""
+    return not isinstance(V.fake_mode, NullHandler)
+
+
+class Flow(NamedTuple):
+    """The network whose minimum cut PyTorch saves, with its names for the vertices.
+
+    Attributes
+    ----------
+    edges
+        Each one's tail, head and capacity.
+    sources
+        The nodes that may not be recomputed. Flow enters at their first vertex.
+    ends
+        The two vertices of each node that can be saved, by cutting between them.
+    """
+
+    edges: list[tuple[str, str, float]]
+    sink: str
+    sources: list[Node]
+    ends: dict[Node, tuple[str, str]]
 
 
 class JointGraph:
@@ -160,12 +193,18 @@ class JointGraph:
 
     def bytes_of(self, cut: Iterable[Node]) -> int:
         """The activation memory of a cut: each storage once, and no inputs."""
-        sizes = {
-            get_node_storage(node): optimization_hint(value.untyped_storage().nbytes(), 4096)
-            for node in cut
-            if isinstance(value := node.meta.get("val"), torch.Tensor) and get_node_storage(node)
-        }
+        sizes = {get_node_storage(node): storage_bytes(node) for node in cut}
         return sum(size for storage, size in sizes.items() if storage not in self._input_storages)
+
+    def recomputed_by(self, cut: Iterable[Node]) -> set[Node]:
+        """The nodes of the forward pass that the backward pass runs again."""
+        saved, waiting = set(cut), self.returned()[1]
+        needed: set[Node] = set()
+        while waiting:
+            if (node := waiting.pop()) not in saved and node not in needed:
+                needed.add(node)
+                waiting += node.all_input_nodes
+        return needed.intersection(self.forward)
 
     def span_of(self, cut: Iterable[Node]) -> int:
         """A cut's size as PyTorch counts it: less all the inputs, even those that it drops."""
@@ -178,7 +217,15 @@ class JointGraph:
     def stock_cuts(
         self, shares: Iterable[float], flops: Callable[[Node], int] | None = None
     ) -> dict[float, list[Node]]:
-        """PyTorch's own choice at each share, by its default solver.
+        """PyTorch's own choice at each share, by its default solver. For ``flops``, see below."""
+        with self.planning_often("dp", flops):
+            return {share: list(self.stock_cut(share)) for share in shares}
+
+    @contextmanager
+    def planning_often(
+        self, solver: "str | Chooser", flops: Callable[[Node], int] | None
+    ) -> Iterator[None]:
+        """Let PyTorch plan with a solver, and remember its cuts.
 
         Given ``flops``, it uses those prices, and takes attention on the CPU to be costly.
         """
@@ -197,9 +244,9 @@ class JointGraph:
             changes["estimate_runtime"] = lambda node: max(flops(node), 1)
         with (
             mock.patch.multiple(partitioners, **changes),
-            config.patch(activation_memory_budget_solver="dp"),
+            config.patch(activation_memory_budget_solver=solver),
         ):
-            return {share: list(self.stock_cut(share)) for share in shares}
+            yield
 
     @cached_property
     def fastest_cut(self) -> list[Node]:
@@ -236,6 +283,16 @@ class JointGraph:
     def cut_without(self, items: Collection[Node]) -> list[Node]:
         """PyTorch's cut once it may recompute these items."""
         return self._min_cut(items)[0]
+
+    def flow_network(self) -> Flow:
+        """The network of `cut_without`, with no item left out. It is read, and not solved."""
+        with mock.patch("networkx.minimum_cut", return_value=(0, ((), ()))) as solver:
+            banned = list(self._min_cut()[1])
+        network, source, sink = solver.call_args.args
+        edges = [edge for edge in network.edges(data="capacity") if edge[0] != source]
+        named = {node: (f"{node.name}_in", f"{node.name}_out") for node in self.graph.nodes}
+        ends = {node: edge for node, edge in named.items() if network.has_edge(*edge)}
+        return Flow(edges, sink, banned, ends)
 
     @cached_property
     def _cut_and_bans(self) -> tuple[list[Node], Iterable[Node]]:

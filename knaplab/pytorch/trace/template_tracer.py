@@ -19,10 +19,10 @@ from knaplab.peak.fit.question import PADDED, PRECISIONS, Variant
 from knaplab.peak.fit.template import CHUNK, MORE_CHUNKS, MORE_TILES, ROUTING, TILE, Part, Template
 from knaplab.pytorch import building
 from knaplab.pytorch.building import Stack
+from knaplab.pytorch.gpu_kernels import GpuKernels
 from knaplab.pytorch.huggingface import attention_of
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trace.blocks import block_paths
-from knaplab.pytorch.trace.meta_ops import GpuKernels
 from knaplab.pytorch.trace.row_independence import Surveyor
 from knaplab.pytorch.trace.signing import signature_of
 from knaplab.pytorch.trace.symbolic import NoFormula, Primes, parts_of

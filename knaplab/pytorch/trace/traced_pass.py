@@ -23,6 +23,7 @@ from knaplab.peak.checkpoints.trace import (
     largest_of,
 )
 from knaplab.pytorch import gpu, huggingface, stand_ins
+from knaplab.pytorch.gpu_kernels import GpuKernels
 from knaplab.pytorch.measuring import graph_of
 from knaplab.pytorch.private.eager import (
     hook_tables,
@@ -38,7 +39,7 @@ from knaplab.pytorch.runtime.recompute import saves_unfinished
 from knaplab.pytorch.runtime.snapshot import Snapshot
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trace.blocks import class_name
-from knaplab.pytorch.trace.meta_ops import FEW_ELEMENTS, GpuKernels, MetaOps
+from knaplab.pytorch.trace.meta_ops import FEW_ELEMENTS, MetaOps
 from knaplab.pytorch.trace.module_inputs import InputCounter, count_results
 from knaplab.pytorch.trace.recorder import NEVER, Draws, OpenCall, Recorder
 from knaplab.pytorch.trace.signing import autocast_of, digest_of, shapes_in

@@ -18,6 +18,7 @@ from knaplab.peak.checkpoints.timeline import timeline_of
 from knaplab.peak.checkpoints.trace import ESTIMATED, ON_DATA, Trace, largest_of
 from knaplab.pytorch import gpu, stand_ins
 from knaplab.pytorch.costs import can_run_on_zeros, peak_on_zeros
+from knaplab.pytorch.gpu_kernels import GpuKernels
 from knaplab.pytorch.measuring import device_of
 from knaplab.pytorch.private.eager import is_profiling
 from knaplab.pytorch.private.shape_only import NeedsData
@@ -25,7 +26,7 @@ from knaplab.pytorch.runtime.logits import InChunks
 from knaplab.pytorch.runtime.patch import ModelLock, Patch
 from knaplab.pytorch.runtime.pieces import InTiles
 from knaplab.pytorch.trace.batch import Batch
-from knaplab.pytorch.trace.meta_ops import GpuKernels, MetaOps
+from knaplab.pytorch.trace.meta_ops import MetaOps
 from knaplab.pytorch.trace.recorder import HIGH, LOW, NESTED, Draws, Endless, Operation
 from knaplab.pytorch.trace.row_independence import Surveyor
 from knaplab.pytorch.trace.traced_pass import Prepare, TracedPass

@@ -10,7 +10,7 @@ from knaplab.peak.catalogue import MODELS
 from knaplab.peak.checkpoints.device import Device
 from knaplab.peak.graph.saved_set import PeakPlan
 from knaplab.ui.peak import charts
-from knaplab.ui.peak.state import OWN, PeakState
+from knaplab.ui.peak.state import PeakState
 from knaplab.ui.shared.browser import Chart, Upload
 from knaplab.ui.shared.controls import Dial, Panel, box, button, choice, results, set_visible, text
 from knaplab.ui.shared.fields import format_peak, has_unit
@@ -102,7 +102,7 @@ class PeakPanel(Panel):
         top = min(start.peak for start in curve_search.searcher.starts if not start.flops)
         self._timeline.figure = charts.timeline(step, line, state.limit, top)
         self._curve.figure = charts.tradeoff(
-            curve_search.curve, curve_search.searcher.stock, curve_search.checkpoint, plan
+            curve_search.curve, curve_search.searcher, curve_search.checkpoint, plan
         )
         self._alive.figure = charts.alive(line)
         gpu = state.gpu(state.capacity)
@@ -177,15 +177,19 @@ class PeakPanel(Panel):
             "and gradient accumulation, which would add up to "
             f"{format_size(step.gradient_bytes)} to the peak."
         )
-        if self.state.source != OWN:
-            notes.append(markup.CPU_GRAPH)
+        notes.append(step.about.get("warning", ""))
         if step.stock:
             notes.append(
                 "PyTorch's plans are shown with attention priced by its FLOPs, and with any "
                 "dropout masks kept."
             )
+        if step.ours:
+            notes.append(
+                "Ours at the same budgets are those of kt.compile(budget=), which breaks the "
+                "knapsack's ties by the peak."
+            )
         if step.about.get("workspaces") == "not counted":
             notes.append("This step was traced without data, so kernels' workspaces are left out.")
         if inputs := step.about.get("inputs"):
             notes.append(f"Inputs: {inputs}.")
-        return " ".join(notes)
+        return " ".join(filter(None, notes))

@@ -7,13 +7,16 @@ from knaplab.experiments.display import style
 from knaplab.experiments.display.style import NEUTRAL, SAVED, Figure, Part
 from knaplab.peak.checkpoints.device import Device
 from knaplab.peak.graph.saved_set import MemoryProfile, PeakPlan, any_layer
+from knaplab.peak.graph.searching import Search
 from knaplab.peak.graph.step import CHECKPOINT, OURS, STOCK, Step
 from knaplab.ui.shared import memory_charts
 from knaplab.ui.shared.fields import format_peak
 from knaplab.ui.shared.memory_charts import KIND_COLOURS, markers, stacked_device, stacked_timeline
 from knaplab.units import format_size
 
+_OUR_BUDGETS = "Ours at those budgets"
 _PLANNER_MARKS = {
+    _OUR_BUDGETS: ("#7048E8", "triangle-left"),
     OURS: (SAVED, "circle"),
     STOCK: ("#D55E00", "square"),
     CHECKPOINT: ("#009E73", "diamond"),
@@ -37,7 +40,7 @@ def timeline(step: Step, line: MemoryProfile, limit: int, top: int) -> Figure:
 
 def tradeoff(
     ours: Sequence[PeakPlan],
-    stock: dict[float, PeakPlan],
+    searcher: Search,
     checkpoint: PeakPlan | None,
     chosen: PeakPlan,
 ) -> Figure:
@@ -60,8 +63,9 @@ def tradeoff(
 
     curve = points(OURS, [(OURS, plan.peak, plan.flops) for plan in ours])
     traces: list[Part] = [curve | {"mode": "lines", "line": {"color": SAVED, "shape": "hv"}}]
-    if stock:
-        traces.append(points(STOCK, [(f"budget {b:g}", p.peak, p.flops) for b, p in stock.items()]))
+    for planner, plans in ((STOCK, searcher.stock), (_OUR_BUDGETS, searcher.ours)):
+        if rows := [(f"budget {share:g}", p.peak, p.flops) for share, p in plans.items()]:
+            traces.append(points(planner, rows))
     if checkpoint:
         traces.append(points(CHECKPOINT, [(CHECKPOINT, checkpoint.peak, checkpoint.flops)]))
     for planner in dict.fromkeys(run.planner for run in step.measurements):

@@ -230,9 +230,8 @@ class RacePanel(Panel):
         size = f"The table is {items:,} items by {cells:,} cells of {width} bytes."
         if not items:
             size = "This budget leaves nothing to decide, so no solver has work to do."
-        origin = "" if state.source in FAMILIES or state.is_users else markup.CPU_GRAPH
         self._size.value = markup.paragraph(
-            f"{state.setup}. {size} {markup.what_a_share_means(problem)} {origin}"
+            f"{state.setup}. {size} {markup.what_a_share_means(problem)} {problem.warning}"
         )
         set_shown_in_place(self._coarsen, bool(state.coarser_cells))
         self._coarsen.description = f"Use a coarser grid of {state.coarser_cells or 0:,} cells"

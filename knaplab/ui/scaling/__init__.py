@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import ipywidgets as widgets
 from ipywidgets import HTML
 
-from knaplab.experiments.display import claims_table, markup, sweep_charts, verdicts
+from knaplab.experiments.display import claims_table, markup, suite_views, sweep_charts, verdicts
 from knaplab.experiments.display.style import Figure
 from knaplab.experiments.results import Results
 from knaplab.solvers.registry import Solver
@@ -104,6 +104,8 @@ def _table(measurement: Measurement) -> str:
     if not runs:
         return ""
     table = markup.table(*verdicts.table(runs, with_sizes=True, left=runs[-1].origin.not_run))
+    if runs[0].origin.experiment == "suite":
+        table = markup.table(*suite_views.table(runs)) + markup.table(*suite_views.faults(runs))
     title, is_open = f"Table of runs ({measurement})", measurement.kind == "runs"
     return markup.folded(title, table, is_open=is_open) + verdicts.remarks_html(runs)
 

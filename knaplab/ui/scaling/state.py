@@ -62,7 +62,7 @@ class ScalingState(PanelState):
     one chosen for comparison.
     """
 
-    SHOWS = ("sweep", "runs")
+    SHOWS = ("sweep", "suite", "runs")
 
     axis = Unicode("items")
     family = Unicode("uncorrelated")
@@ -129,7 +129,9 @@ class ScalingState(PanelState):
     def take(self, file: str, experiment: Experiment) -> None:
         """Show uploaded runs. A sweep over a grid is a map, and a sweep if the file has none."""
         details, kinds = f"from {file} ({where_and_when(experiment.origin)})", [experiment.name]
-        if experiment.name == "sweep" and experiment.is_grid:
+        if experiment.name == "suite":
+            kinds = ["runs"]
+        elif experiment.name == "sweep" and experiment.is_grid:
             shown = self.shown.get("sweep")
             has_lines = shown and shown.details.startswith(f"from {file} ")
             kinds = ["map"] if has_lines else ["sweep", "map"]

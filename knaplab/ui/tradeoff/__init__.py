@@ -2,7 +2,7 @@
 
 import ipywidgets as widgets
 
-from knaplab.experiments.display import markup, plan_charts, style
+from knaplab.experiments.display import markup, style
 from knaplab.experiments.display.style import NEUTRAL, SAVED, Figure, Part
 from knaplab.problem import Problem, checked_problem
 from knaplab.ui.shared import fields
@@ -25,6 +25,11 @@ _NOT_THE_PEAK = (
     "Saved bytes are not the training peak. Gradients and recomputed tensors come on top, and a "
     "smaller budget can even raise the peak."
 )
+_HOVER = "Hover over a cell for its size, its runtime and their ratio."
+_BY_PEAK = (
+    " Their real peaks differ, so kt.compile chooses among them by the peak, and its plan may not "
+    "be this one."
+)
 
 
 class TradeoffPanel(Panel):
@@ -45,7 +50,8 @@ class TradeoffPanel(Panel):
         hint = "Recomputing dropout draws a new mask and gives wrong gradients"
         self._keep = tick(state, "keep_random", "Always save random operations", hint)
         self._status, self._figures, self._notes, self._snippet = (widgets.HTML() for _ in range(4))
-        self._curve, self._layers, self._kinds = (Chart() for _ in range(3))
+        self._curve, self._grid = Chart(), Chart()
+        self._ties, self._stock_snippet = widgets.HTML(), widgets.HTML()
         self._save_plan = Downloads(state, "Plan", lambda: (self._subject(), state.solution))
         self._save_problem = Downloads(state, "Problem", lambda: (self._subject(), state.problem))
         self._meaning = widgets.HTML()
@@ -59,8 +65,9 @@ class TradeoffPanel(Panel):
             self._status,
             self._meaning,
         )
-        layers = box("columns", self._layers, self._kinds)
-        shown = results(state, self._figures, self._curve, self._notes, layers, self._snippet)
+        snippets = box("columns", self._snippet, self._stock_snippet)
+        plan = self._grid, self._ties, snippets
+        shown = results(state, self._figures, self._curve, self._notes, *plan)
         self.show(state, self._draw, box("bench", card, shown))
 
     @property
@@ -94,13 +101,27 @@ class TradeoffPanel(Panel):
         self._status.value = markup.progress("Reading the file", None) if state.running else ""
         share = tradeoff.recomputed_share(solution.runtime_saved)
         self._curve.figure = _curve_chart(tradeoff, state.budget, share)
-        self._layers.figure = plan_charts.grouped("By layer", solution, tradeoff.layers)
-        self._kinds.figure = plan_charts.grouped("By kind", solution, tradeoff.kinds, across=True)
+        self._grid.figure = tradeoff.grid.figure(solution, state.before, state.others.is_tied)
+        self._ties.value = markup.paragraph(self._of_ties())
         self._figures.value = markup.tiles(self._headlines(share))
         meaning = "" if state.dial_error else markup.what_a_share_means(state.problem)
         self._meaning.value = markup.paragraph(meaning)
         self._notes.value = self._remarks()
         self._snippet.value = markup.code(state.snippet())
+        self._stock_snippet.value = markup.code(state.stock_snippet())
+
+    def _of_ties(self) -> str:
+        others, problem = self.state.others, self.state.tradeoff.problem
+        if others.is_tied is None:
+            return f"{_HOVER} Looking for ties…"
+        count = int(others.is_tied.sum())
+        if not count:
+            found = "No other plan saves as much." if others.has_all_ties else "No tie was found."
+            return f"{_HOVER} {found}"
+        return (
+            f"{_HOVER} {'' if others.has_all_ties else 'At least '}{count:,} of {len(problem):,} "
+            "items tie: other plans save exactly as much, and treat them differently."
+        ) + _BY_PEAK * bool(problem.full_memory)
 
     def _headlines(self, share: float) -> list[tuple[str, str, str]]:
         state, problem, solution = self.state, self.state.tradeoff.problem, self.state.solution
@@ -126,14 +147,12 @@ class TradeoffPanel(Panel):
 
     def _remarks(self) -> str:
         state, tradeoff, problem = self.state, self.state.tradeoff, self.state.tradeoff.problem
-        notes, warnings = [_NOT_THE_PEAK], []
+        notes, warnings = [_NOT_THE_PEAK], problem.warning.splitlines()
         limit = (problem.knapsack_used_up_to or 0) * (problem.full_memory or 0)
         if 0 < limit < state.budget:
             notes.append(
                 f"Above {format_size(limit)} PyTorch finds a plan without calling its knapsack."
             )
-        if not state.is_users:
-            notes.append(markup.CPU_GRAPH)
         if tolerance := tradeoff.curve.tolerance:
             missing = format_runtime(tolerance, problem.runtime_unit)
             notes.append(f"This curve is thinned: a point may miss up to {missing} of runtime.")

@@ -2,21 +2,42 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from traitlets import Bool
 
-from knaplab.experiments.display import markup, plan_charts
+from knaplab.experiments.display import markup
 from knaplab.problem import Problem, Solution
 from knaplab.solvers.random_first import RandomFirst
 from knaplab.solvers.support import integers
 from knaplab.solvers.support.needs import cells_in_compile
+from knaplab.solvers.ties import Ties
 from knaplab.solving import frontier, solve
 from knaplab.ui.shared import fields
 from knaplab.ui.shared.source_state import SourceState
+from knaplab.ui.tradeoff.grid import PlanGrid
+from knaplab.units import Mask
 
 _MOST_CORNERS = 700
+
+
+@dataclass
+class OtherPlans:
+    """What is found about one budget once the dials have rested.
+
+    Attributes
+    ----------
+    losses
+        The share of the best saving that "greedy" and a coarse "grid" would each lose.
+    is_tied, has_all_ties
+        The items that an equally good plan treats differently, and whether that may miss none.
+    """
+
+    losses: dict[str, float] = field(default_factory=dict)
+    is_tied: Mask | None = None
+    has_all_ties: bool = True
 
 
 class TradeoffCurve:
@@ -30,7 +51,7 @@ class TradeoffCurve:
         self.split = RandomFirst(problem, enabled=keep_random)
         self.curve = frontier(self.split.rest)
         self.total = integers.totals(problem, problem.runtime > 0)[1]
-        self.layers, self.kinds = plan_charts.by_layer(problem), plan_charts.by_kind(problem)
+        self.grid = PlanGrid(problem)
 
         memory = (self.curve.memory + self.split.memory).astype(float)
         shares = self.recomputed_share(self.curve.runtime_saved + self.split.runtime).astype(float)
@@ -47,20 +68,27 @@ class TradeoffCurve:
     def recomputed_share(self, runtime_saved: Any) -> Any:
         return (self.total - runtime_saved) / (self.total or 1)
 
-    def compare(self, budget: float, losses: dict[str, float]) -> Iterator[bool]:
-        """Fill in the share of the best saving that greedy and a coarse grid would each lose."""
+    def compare(self, budget: float, others: OtherPlans) -> Iterator[bool]:
+        """Fill in how other plans compare with the best at a budget."""
         rest = self.split.rest.with_budget(self.split.room(budget))
-        best = self.curve.at(rest.budget).runtime_saved
+        plan = self.curve.at(rest.budget)
+        best, ties = plan.runtime_saved, Ties(plan)
+        is_tied = np.zeros(len(self.problem), np.bool_)
+        is_tied[~self.split.is_random] = ties.tied_items()
+        others.is_tied, others.has_all_ties = is_tied, ties.is_complete
         found = {"greedy": solve(rest, "greedy").runtime_saved}
         if len(rest) <= 100_000:
             cells = cells_in_compile(self.problem.with_budget(rest.budget))
             found["grid"] = solve(rest, "hirschberg", cells=cells).runtime_saved
-        losses |= {name: max(0, best - saved) / (best or 1) for name, saved in found.items()}
+        others.losses = {name: max(0, best - saved) / (best or 1) for name, saved in found.items()}
         yield True
 
 
 class TradeoffState(SourceState):
-    """``solution`` exceeds ``budget`` only if the random operations alone do."""
+    """``solution`` exceeds ``budget`` only if the random operations alone do.
+
+    ``before`` is the plan before the budget's last move.
+    """
 
     keep_random = Bool(True)
 
@@ -70,7 +98,9 @@ class TradeoffState(SourceState):
 
     def __init__(self, problem: Problem | None = None) -> None:
         super().__init__()
-        self.losses: dict[str, float] = {}  # Empty until the dials have rested.
+        self.others = OtherPlans()
+        self.before: Mask | None = None
+        self._shown: TradeoffCurve | None = None
         self._prepared: TradeoffCurve | None = None
         if problem is None:
             self.turn(source="llama3-8b")
@@ -86,9 +116,18 @@ class TradeoffState(SourceState):
         if not (ready and ready.problem is problem and ready.keep_random == self.keep_random):
             ready = self._prepared = TradeoffCurve(problem, self.keep_random)
         budget = fields.with_budget(problem, self.budget_text).budget
-        self.tradeoff, self.budget, self.losses = ready, budget, {}
+        if self._shown is not ready:
+            self.before = None
+        elif budget != self.budget:
+            self.before = self.solution.is_saved
+        self._shown = self.tradeoff = ready
+        self.budget, self.others = budget, OtherPlans()
         self.solution = ready.split.solve(budget, ready.curve.at)
-        self.when_dials_rest(ready.compare(budget, self.losses))
+        self.when_dials_rest(ready.compare(budget, self.others))
+
+    @property
+    def losses(self) -> dict[str, float]:
+        return self.others.losses
 
     def move(self, budget: float | str) -> None:
         """Set the budget. An invalid one raises, and changes nothing."""
@@ -109,7 +148,7 @@ class TradeoffState(SourceState):
         return self.tradeoff.problem.with_budget(self.budget)
 
     def snippet(self) -> str:
-        """The `kt.compile` call that gives this plan, or nothing if no call does."""
+        """The `kt.compile` call whose plan ties with this one, or nothing if no call's does."""
         problem = self.tradeoff.problem
         if self.dial_error or not problem.full_memory or (problem.random and not self.keep_random):
             return ""
@@ -127,3 +166,20 @@ class TradeoffState(SourceState):
                 "# Leave it out to use Inductor, whose items and curve differ.\n"
             )
         return f"import knaplab.pytorch as kt\n\n{comments}step = kt.compile(model, {options})"
+
+    def stock_snippet(self) -> str:
+        """The same budget with PyTorch alone."""
+        problem = self.tradeoff.problem
+        if self.dial_error or not problem.full_memory:
+            return ""
+        backend = problem.about.get("backend")
+        options = "" if backend is None else f", backend={json.dumps(backend)}"
+        share = round(min(self.budget / problem.full_memory, 1), 4)
+        risk = "# It redraws dropout here, which makes the gradients wrong.\n" * bool(
+            problem.random
+        )
+        return (
+            f"# PyTorch alone, with its own solver's plan.\n{risk}"
+            f"torch._functorch.config.activation_memory_budget = {float(share)}\n"
+            f"step = torch.compile(model{options})"
+        )
