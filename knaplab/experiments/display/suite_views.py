@@ -124,7 +124,8 @@ def against_budget(runs: Sequence[Run], quantity: str) -> Figure:
     for number, (solver, own) in enumerate(groups.items()):
         drawn = [each for each in own if each.is_finished and each.best]
         # Open marks of falling size stay visible where solvers agree.
-        marker = {"color": colours[solver], "size": max(6, 15 - 3 * number), "line": {"width": 1.5}}
+        line = {"width": 1.5, "color": colours[solver]}
+        marker = {"color": colours[solver], "size": max(6, 15 - 3 * number), "line": line}
         symbol = _SYMBOLS[number % len(_SYMBOLS)] + "-open"
         traces.append(
             {
@@ -132,7 +133,8 @@ def against_budget(runs: Sequence[Run], quantity: str) -> Figure:
                 "mode": "markers",
                 "x": [_share(each.run) for each in drawn],
                 "y": [e.run.seconds if quantity == "time" else _quality(e) for e in drawn],
-                "marker": marker | {"symbol": ["x" if each.fault else symbol for each in drawn]},
+                "marker": marker
+                | {"symbol": ["x-thin" if each.fault else symbol for each in drawn]},
                 "hovertext": [_described(each) for each in drawn],
                 "hoverinfo": "text+name",
                 "cliponaxis": False,

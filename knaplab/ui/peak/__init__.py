@@ -165,6 +165,28 @@ class PeakPanel(Panel):
             remark += f", but rewrites {format_size(best.rewritten - ours.rewritten)} more"
         return name, format_share(best.recompute), remark
 
+    def _of_our_budgets(self) -> str:
+        searcher = self.state.curve_search.searcher
+        if not searcher.ours:
+            return ""
+        words = (
+            "Ours at those budgets come from kt.compile(budget=), which pays for any masks out of "
+            "the budget, and breaks ties by the peak."
+        )
+        gains = [
+            (budget, ours, stock)
+            for budget, ours in searcher.ours.items()
+            if (stock := searcher.stock.get(budget))
+            if ours.flops <= stock.flops and ours.peak < stock.peak
+        ]
+        if gains:
+            budget, ours, stock = min(gains, key=lambda each: each[1].peak / each[2].peak)
+            words += (
+                f" At {budget:g} it peaks at {format_peak(ours.peak)} where PyTorch's plan takes "
+                f"{format_peak(stock.peak)}, and recomputes no more."
+            )
+        return words
+
     def _remarks(self, step: Step, gpu: Device) -> str:
         notes = ["The search is a heuristic: a better plan may exist."]
         entry = MODELS.get(self.state.source)
@@ -183,11 +205,7 @@ class PeakPanel(Panel):
                 "PyTorch's plans are shown with attention priced by its FLOPs, and with any "
                 "dropout masks kept."
             )
-        if step.ours:
-            notes.append(
-                "Ours at the same budgets are those of kt.compile(budget=), which breaks the "
-                "knapsack's ties by the peak."
-            )
+        notes.append(self._of_our_budgets())
         if step.about.get("workspaces") == "not counted":
             notes.append("This step was traced without data, so kernels' workspaces are left out.")
         if inputs := step.about.get("inputs"):

@@ -27,8 +27,8 @@ _NOT_THE_PEAK = (
 )
 _HOVER = "Hover over a cell for its size, its runtime and their ratio."
 _BY_PEAK = (
-    " Their real peaks differ, so kt.compile chooses among them by the peak, and its plan may not "
-    "be this one."
+    " Their real peaks can differ, so kt.compile chooses among them by the peak, and its plan may "
+    "not be this one."
 )
 
 
@@ -65,8 +65,7 @@ class TradeoffPanel(Panel):
             self._status,
             self._meaning,
         )
-        snippets = box("columns", self._snippet, self._stock_snippet)
-        plan = self._grid, self._ties, snippets
+        plan = self._grid, self._ties, self._snippet, self._stock_snippet
         shown = results(state, self._figures, self._curve, self._notes, *plan)
         self.show(state, self._draw, box("bench", card, shown))
 

@@ -135,6 +135,9 @@ def _by_layer(problem: Problem, depth: int) -> _Layout | None:
             role = ": ".join(filter(None, [part, operator]))
             seen[layer, role] += 1
             places[item] = (role, seen[layer, role]), layer
+    # A numbered module with no siblings, such as classifier.1, is no layer.
+    stacks = Counter(_NUMBER.sub("*", layer) for layer in {layer for _, layer in places.values()})
+    places = {item: at for item, at in places.items() if stacks[_NUMBER.sub("*", at[1])] > 1}
     roles = list(dict.fromkeys(role for role, _ in places.values()))
     layers = sorted({layer for _, layer in places.values()}, key=_natural)
     if not (1 < len(layers) <= _MOST_COLUMNS and len(roles) <= _MOST_ROWS):
