@@ -238,3 +238,29 @@ def test_the_command_exits_with_0_1_or_2(tmp_path, monkeypatch, capsys):
     knaplab.write(knaplab.Problem([4, 2], [1, 5], 5), "p.json")
     assert main(["solve", "p.json", "--solver", "theirs.py:quick", "--json"]) == 0
     assert capsys.readouterr().out.startswith('{"solver": "quick", "status": "optimal"')
+
+
+def all_but(*kinds):
+    return [kind for kind in KINDS if kind not in kinds]
+
+
+@pytest.mark.parametrize("kind", ["large", "real"])
+def test_a_fault_that_needs_many_items_is_found_and_shrunk(kind):
+    def first_twenty(problem):
+        return knaplab.solve(
+            knaplab.Problem(problem.memory[:20], problem.runtime[:20], problem.budget)
+        ).saved
+
+    report = knaplab.check(first_twenty, skip=all_but(kind, "huge"))
+    assert (report.kind, len(report.counterexample)) == (kind, 21)
+    assert report.run.runtime_saved < knaplab.solve(report.counterexample).runtime_saved
+
+
+def test_a_solver_that_is_only_too_slow_for_many_items_is_told_so():
+    def slow(problem):
+        time.sleep(60 * (len(problem) > 12))
+        return []
+
+    report = knaplab.check(slow, skip=all_but("empty", "large"), time_limit=1)
+    assert report.passed and list(report.too_large) == ["large"]
+    assert "too slow" in repr(report) and "on 100 items" in repr(report)

@@ -218,11 +218,18 @@ class Solver(Chooser):
             return _Answer(knapsack, self._unchecked(problem, split), None)
 
         def solve_rest(room: float) -> Solution:
+            nonlocal breaker
             with real_tensors():  # A function may compute with torch, as PyTorch's own do.
                 solution = solve(split.rest.with_budget(room), self._info, cells=self.cells)
-            return breaker.with_lowest_peak(solution) if breaker else solution
+            try:
+                return breaker.with_lowest_peak(solution) if breaker else solution
+            except Exception as error:  # This reads PyTorch's private graphs, and is only a gain.
+                breaker = None
+                warn(f"This graph's plan is optimal, but not chosen by its peak: {error!r:.200}")
+                return solution
 
-        return _Answer(knapsack, split.solve(problem.budget, solve_rest), breaker)
+        solution = split.solve(problem.budget, solve_rest)
+        return _Answer(knapsack, solution, breaker)
 
     def _unchecked(self, problem: Problem, split: RandomFirst) -> Solution:
         """A function's plan. If it is over budget, its problem has the plan's size as a budget."""

@@ -3,6 +3,7 @@
 # ruff: noqa: E402
 import contextlib
 import copy
+import warnings
 from unittest import mock
 
 import pytest
@@ -16,7 +17,9 @@ import knaplab
 import knaplab.pytorch as kt
 from knaplab import PlanWarning
 from knaplab.pytorch.measuring import loss_of
+from knaplab.ui import PeakPanel, RacePanel, TradeoffPanel
 from tests.pytorch.compiler import small_models as small
+from tests.ui.panels import page
 
 
 @pytest.fixture(autouse=True)
@@ -208,3 +211,41 @@ def test_loss_of_prefers_the_outputs_own_loss():
     assert loss_of((x, [x * 2, torch.ones(3)], None)) == 9
     with pytest.raises(knaplab.InvalidProblem, match="needs a gradient"):
         loss_of(x.detach())
+
+
+def attending(dropout):
+    torch.manual_seed(0)
+    return nn.TransformerEncoderLayer(32, 2, 64, dropout, batch_first=True), torch.randn(2, 96, 32)
+
+
+@pytest.mark.parametrize("dropout", [0, 0.1])
+def test_a_gpus_attention_is_one_priced_item(dropout):
+    with warnings.catch_warnings(action="error", category=PlanWarning):
+        (problem,) = capture(*attending(dropout), kernels="cuda").problems
+    (item,) = (n for n, op in enumerate(problem.ops) if "efficient_attention" in op)
+    assert problem.runtime[item] == 2 * 2 * 2 * 96 * 96 * 32
+    assert (item in problem.random) == bool(dropout)
+    assert problem.memory.max() < 2 * 2 * 96 * 96 * 4  # The scores.
+    assert (problem.about["kernels"], problem.warning) == ("cuda", "")
+
+
+def test_the_cpus_attention_keeps_its_warning_wherever_it_is_shown(tmp_path):
+    with pytest.warns(PlanWarning, match="CPU's kernels"):
+        found = capture(*attending(0))
+    knaplab.write(found.problems[0], tmp_path / "problem.json")
+    problem = knaplab.read(tmp_path / "problem.json")
+    results = knaplab.race(problem, "core")
+    for shown in (problem, knaplab.solve(problem), knaplab.frontier(problem), results, found.steps):
+        assert "CPU's kernels" in repr(shown)
+    for panel in (TradeoffPanel(problem), RacePanel(problem), PeakPanel(found.steps[0])):
+        assert "s kernels" in page(panel)
+
+
+def test_several_graphs_are_pointed_out():
+    with pytest.warns(PlanWarning, match=r"2 graphs, so \.problems\[0\] is only a part"):
+        capture(small.Broken(), torch.randn(64, 16))
+
+
+def test_unknown_kernels_are_refused():
+    with pytest.raises(knaplab.InvalidProblem, match="kernels is 'mps': give 'cpu' or 'cuda'"):
+        capture(*small.mlp(), kernels="mps")
