@@ -12,7 +12,7 @@ import knaplab, knaplab.ui
 assert "unpacked" in knaplab.__file__
 assert "unpacked" in str(knaplab.ui.NOTEBOOKS)
 assert (knaplab.ui.NOTEBOOKS / "dashboard.ipynb").exists()
-assert len(knaplab.example("llama3-8b")) == 296
+assert len(knaplab.example("llama3-8b")) == 328
 assert knaplab.ui.Dashboard().panels["Race"]
 """
 

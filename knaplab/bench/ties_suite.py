@@ -24,7 +24,7 @@ _BUDGETS = 0.1, 0.2, 0.35, 0.5
 _SAME_FLOPS = 1000  # PyTorch prices cheap operations at 1 FLOP, and its solvers drop some.
 
 
-class _Case(NamedTuple):
+class _Peaks(NamedTuple):
     """One model at one budget. The first of ``stock`` is PyTorch's default."""
 
     name: str
@@ -69,15 +69,15 @@ def _built(name: str, *, dropout: bool = False) -> tuple[torch.nn.Module, Any]:
     return model.train(dropout), batch
 
 
-def _measured(name: str, budget: float, backend: str, rivals: Any, dropout: bool = False) -> _Case:
+def _measured(name: str, budget: float, backend: str, rivals: Any, dropout: bool = False) -> _Peaks:
     model, batch = _built(name, dropout=dropout)
     step, solvers = (model, ((), batch), Batch.of(batch).forward), solver_infos(["core", *rivals])
     ours, *stock = compare_solvers(*step, budget, solvers, backend, 0, keeps_stock_cuts=True)
     torch.compiler.reset()
-    return _Case(name, budget, ours, stock)
+    return _Peaks(name, budget, ours, stock)
 
 
-def _report(report: Report, title: str, cases: list[_Case]) -> None:
+def _report(report: Report, title: str, cases: list[_Peaks]) -> None:
     def cell(row: MeasuredSolver) -> str:
         return f"{(row.peak or 0) / 1e6:.1f}" + " (over budget)" * (not row.within_budget)
 

@@ -162,7 +162,7 @@ class _Failure(NamedTuple):
     best: Solution
 
 
-class _Search(NamedTuple):
+class _Attempts(NamedTuple):
     tried: int
     kind: str
     failure: _Failure | None
@@ -267,7 +267,7 @@ class _Checker(NamedTuple):
         )
         return _Failure("short", reason, run, best)
 
-    def first_failure(self, seed: int, kinds: list[str]) -> _Search:
+    def first_failure(self, seed: int, kinds: list[str]) -> _Attempts:
         """Try the problems in turn. A kind ends where the solver is too slow or large for it."""
         tried, seconds, too_large = 0, dict.fromkeys(kinds, 0.0), dict[str, str]()
         for kind, problem in cases(seed, kinds):
@@ -282,10 +282,10 @@ class _Checker(NamedTuple):
                 continue
             tried += 1
             if failure:
-                return _Search(tried, kind, failure, too_large)
+                return _Attempts(tried, kind, failure, too_large)
             if kind in LARGE_KINDS and seconds[kind] > self._patience:
                 too_large[kind] = f"they took over {format_seconds(self._patience)} together"
-        return _Search(tried, "", None, too_large)
+        return _Attempts(tried, "", None, too_large)
 
     @property
     def _patience(self) -> float:

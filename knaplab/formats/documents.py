@@ -65,7 +65,7 @@ def fields_of(document: Any, *kinds: str) -> dict[str, Any]:
     newest, opener = KINDS.get(str(kind), (1, ""))
     if type(version) is not int or version < 1:
         raise InvalidProblem(f'"version" is {version!r:.60}: give a whole number, now {newest}.')
-    if version > newest:
+    if version > newest and (kind in kinds or not opener):
         raise InvalidProblem(
             f"The file is in version {version!r:.20} of the format, which is newer than this "
             f"knaplab reads (up to {newest}): upgrade knaplab."

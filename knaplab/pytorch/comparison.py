@@ -101,7 +101,7 @@ def compare(
     peak: float | str | None = None,
     memory: float | str | None = None,
     optimizer: torch.optim.Optimizer | str | None = None,
-    accumulate: bool | None = None,
+    accumulate: bool = True,
     blocks: Blocks | None = None,
     loss: Callable[..., Tensor] | None = None,
     chunks: bool | None = None,
@@ -122,7 +122,8 @@ def compare(
         Timed steps under each plan. The plans take turns, so that noise falls on all alike.
     budget, solvers, backend
         In place of a limit: compile the step as `compile` would, under each solver. The default is
-        "core" and "torch-dp". A plan that is over budget is run too, and marked.
+        "core" and "torch-dp". A plan that is over budget is run too, and marked. As for any
+        compiled step, the peak is that of one pass, with no accumulation.
     """
     model, given = applying.unwrapped(model), Batch.of(batch, loss, passes)
     repeats = whole_number(repeats, "repeats", 1)
@@ -132,10 +133,9 @@ def compare(
             if value is not None:
                 raise InvalidProblem(f"{name}= belongs to checkpoints: leave it out, or budget=.")
         infos = solver_infos(_USUAL_SOLVERS if solvers is None else solvers)
-        return _under_solvers(model, given, budget, infos, backend, repeats, bool(accumulate))
+        return _under_solvers(model, given, budget, infos, backend, repeats)
     if solvers is not None or backend is not None:
         raise InvalidProblem("solvers= and backend= belong to a budget: give budget= too.")
-    accumulate = accumulate is None or accumulate
     request = Request.of(model, Options(peak, memory, optimizer, accumulate, blocks, loss, chunks))
     with applying.suspended(model):
         step = request.trace(model, given)
@@ -156,7 +156,6 @@ def _under_solvers(
     solvers: Iterable[SolverInfo],
     backend: Any,
     repeats: int,
-    accumulate: bool,
 ) -> "SolverComparison":
     require("kt.compare(budget=)", TORCH_TO_COMPILE)
     with private.needed_for("kt.compare(budget=)"):
@@ -164,9 +163,7 @@ def _under_solvers(
 
     def run() -> "SolverComparison":
         step = model, (batch.args, batch.kwargs), batch.forward
-        return compare_solvers(
-            *step, budget, solvers, backend or "inductor", repeats, accumulate=accumulate
-        )
+        return compare_solvers(*step, budget, solvers, backend or "inductor", repeats)
 
     return _undone(model, batch, run)
 

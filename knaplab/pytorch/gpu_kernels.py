@@ -4,7 +4,8 @@ Autograd cannot run on CUDA tensors without a GPU, but CUDA's operators can be t
 that have no data and claim to be on the CPU.
 """
 
-import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -104,17 +105,28 @@ class _WithMultiHead(GpuKernels):
             return torch.overrides.redispatch_function(func, types, args, kwargs or {})
 
 
-def with_gpu_kernels(module: fx.GraphModule) -> fx.GraphModule:
-    """A copy of one of Dynamo's graphs that calls the operators of a recent GPU."""
-    module = copy.deepcopy(module)
-    for part in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
-        for node in part.graph.nodes:
-            name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
-            if node.op.startswith("call_") and name in {*_REPLACED, *_IN_FLOAT32}:
-                function = getattr(Tensor, name) if node.op == "call_method" else node.target
-                node.op, node.target = "call_function", _on_a_gpu(function)
-        part.recompile()
-    return module
+@contextmanager
+def with_gpu_kernels(module: fx.GraphModule) -> Iterator[None]:
+    """Make one of Dynamo's graphs call the operators of a recent GPU, for a while.
+
+    A copy of the graph would lose which of its inputs are parameters.
+    """
+    with ExitStack() as stack:
+        for part in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
+            stack.callback(part.recompile)
+            for node in part.graph.nodes:
+                is_method = node.op == "call_method"
+                name = node.target if is_method else getattr(node.target, "__name__", "")
+                if name in _REPLACED | _IN_FLOAT32:
+                    stack.callback(_retarget, node, node.op, node.target)
+                    function = getattr(Tensor, name) if is_method else node.target
+                    _retarget(node, "call_function", _on_a_gpu(function))
+            part.recompile()
+        yield
+
+
+def _retarget(node: fx.Node, op: str, target: Any) -> None:
+    node.op, node.target = op, target
 
 
 def _on_a_gpu(function: Any) -> Any:

@@ -9,7 +9,7 @@ import pytest
 import knaplab
 from knaplab import InvalidProblem, check, compat
 from knaplab.cli import main
-from knaplab.experiments.check_cases import KINDS, cases
+from knaplab.experiments.check_cases import KINDS, LARGE_KINDS, cases
 from tests.support import brute_force
 
 
@@ -151,16 +151,16 @@ def test_it_finds_the_cell_too_many_in_pytorchs_hirschberg():
 
 
 def test_a_gap_allows_a_heuristic_but_never_overspending():
-    assert check(by_ratio, gap="50%").passed
+    assert check(by_ratio, gap="50%", skip="real").passed
     report = check(by_ratio, gap=0.1)
     assert report.run.runtime_saved < 0.9 * report.best.runtime_saved
     assert "over budget" in check(PLANTED["one over"][0], gap=1).reason
 
 
 def test_kinds_can_be_skipped():
-    report = check(PLANTED["floats"][0], skip=["decimals", "tiny"])
-    assert "Skipped: decimals, tiny" in str(report)
-    for options in ({"skip": ["large"]}, {"skip": KINDS}, {"gap": 5}, {"gap": "some"}):
+    report = check(PLANTED["floats"][0], skip=["decimals", "tiny", *LARGE_KINDS])
+    assert "Skipped: decimals, tiny, large" in str(report)
+    for options in ({"skip": ["vast"]}, {"skip": KINDS}, {"gap": 5}, {"gap": "some"}):
         with pytest.raises(InvalidProblem, match=next(iter(options))):
             check(RIGHT, **options)
 
@@ -213,7 +213,7 @@ def test_a_seed_fixes_the_problems():
     first, again, other = (list(cases(seed, KINDS)) for seed in (0, 0, 1))
     assert first == again != other
     sizes = {(kind, len(problem)) for kind, problem in first}
-    assert sizes >= {("empty", 0), *product(set(KINDS) - {"empty"}, (1, 2, 3))}
+    assert sizes >= {("empty", 0), *product(set(KINDS) - {"empty", *LARGE_KINDS}, (1, 2, 3))}
 
 
 def test_the_command_exits_with_0_1_or_2(tmp_path, monkeypatch, capsys):

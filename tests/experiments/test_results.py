@@ -95,7 +95,7 @@ def test_charts_hold_the_measurements(raced, swept):
     assert list(lines["hirschberg, 3,000 cells"].y) == pytest.approx(list(medians.seconds.median()))
     with pytest.raises(InvalidProblem, match="choose from memory, time, plan"):
         raced.plot("map")
-    with pytest.raises(InvalidProblem, match="Only races, or only sweeps"):
+    with pytest.raises(InvalidProblem, match="Only experiments of one kind"):
         (raced + swept).plot()
 
 

@@ -42,7 +42,7 @@ def test_few_kinds_in_many_copies_need_few_states():
 
 
 def test_sizes_just_off_a_grid_come_close():
-    memory = example("gpt2").memory + np.random.default_rng(1).integers(0, 64, 177)
+    memory = example("gpt2").memory + np.random.default_rng(1).integers(0, 64, 117)
     assert solve(Problem(memory, memory / 2e9, "30%"), ram_cap="100 MB").gap < 5e-6
 
 

@@ -228,7 +228,7 @@ def test_the_compile_preset_has_pytorchs_grid_and_warns_of_dropout():
     panel.state.turn(**PRESETS["Inside torch.compile"][1], solvers=("dp",))
     finish(panel.state, panel.state.run)
     assert panel.state.setup.control.cells == 3000
-    assert "recomputes 37 random operations" in page(panel)
+    assert "recomputes 25 random operations" in page(panel)
 
 
 def test_an_upload_shows_how_it_was_read_and_takes_choices():

@@ -71,7 +71,7 @@ def test_a_cell_that_is_run_again_gives_the_panel_its_new_function(monkeypatch):
         ("ops.csv", "knaplab.read"),
         (Path("ops.csv"), "knaplab.read"),
         ([TINY], "one of the list"),
-        (SimpleNamespace(problems=[TINY]), r"\.problems\[0\]"),
+        (SimpleNamespace(problems=[TINY]), r"each of its \.problems"),
         (knaplab.solve(TINY), r"its \.problem\."),
     ],
 )
@@ -108,7 +108,7 @@ def test_an_upload_on_one_tab_is_on_offer_on_the_others():
     finish(curve, lambda: curve.upload("big.json", formats.dumps(knaplab.example("gpt2"))))
     race.source = dict(race.sources())["big.json"]
     assert race.setup.problem == knaplab.example("gpt2")
-    with pytest.raises(InvalidProblem, match=r"big\.json: There are 177 items"):
+    with pytest.raises(InvalidProblem, match=r"big\.json: There are 117 items"):
         walk.use_upload("big.json")
     assert walk.problem.names == ("a, b", "c")
 

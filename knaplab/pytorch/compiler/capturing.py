@@ -28,7 +28,7 @@ _CPU_ATTENTION = (
 )
 
 
-class _Found(NamedTuple):
+class _Captured(NamedTuple):
     problem: Problem | None
     unpriced: list[str]
     step: Step | None
@@ -128,7 +128,7 @@ def capture_as(
     workspaces = Workspaces() if is_real and not is_profiling() else None
     prices = flops if fair else None
 
-    def inspect(graph: JointGraph) -> _Found:
+    def inspect(graph: JointGraph) -> _Captured:
         problem, step, unpriced = None, None, [] if step_only else unpriced_ops(graph)
         cpu_attention = _CPU_ATTENTION * (kernels == "cpu" and has_attention(graph))
         if not step_only:
@@ -149,7 +149,7 @@ def capture_as(
         with nullcontext() if step_only else suppress(NoFixedSize):
             is_fused = backend == "inductor"
             step = build_step(graph, is_fused, cuts, workspaces, title=title, about=described).step
-        return _Found(problem, unpriced, step)
+        return _Captured(problem, unpriced, step)
 
     progress("tracing the forward and backward pass")
     with torch.enable_grad():
@@ -168,7 +168,7 @@ def capture_as(
     return _gathered([graph.result for graph in graphs], title)
 
 
-def _gathered(found: list[_Found], title: str) -> Capture:
+def _gathered(found: list[_Captured], title: str) -> Capture:
     """Join the graphs' results, and warn of what a user could overlook in them."""
     unpriced = sorted({op for each in found for op in each.unpriced})
     problems = [each.problem for each in found if each.problem]

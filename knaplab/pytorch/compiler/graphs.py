@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -234,8 +234,8 @@ class _DryBackend(PlannedBackend):
     def __call__(self, module: GraphModule, inputs: list[Any], **_: Any) -> Any:
         known = len(self._graphs)
         if torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(inputs)):
-            with suppress(_Inspected):
-                super().__call__(with_gpu_kernels(module) if self._as_gpu else module, inputs)
+            with suppress(_Inspected), with_gpu_kernels(module) if self._as_gpu else nullcontext():
+                super().__call__(module, inputs)
         mine = self._graphs[known:]
 
         def run(*values: Any) -> Any:

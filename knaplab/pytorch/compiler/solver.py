@@ -64,7 +64,7 @@ class TrialRules(NamedTuple):
     keeps_stock_cut: bool
 
 
-class _Answer(NamedTuple):
+class _Solved(NamedTuple):
     knapsack: Knapsack
     solution: Solution
     breaker: TieBreaker | None
@@ -104,7 +104,7 @@ class Solver(Chooser):
         self.breaks_ties = self._info.name == "core"
         self.trial_rules: TrialRules | None = None
         self._graph: JointGraph | None = None
-        self._answer: _Answer | None = None
+        self._answer: _Solved | None = None
 
     def _without_plans(self) -> "Solver":
         fresh = Solver(self.name, cells=self.cells)
@@ -185,7 +185,7 @@ class Solver(Chooser):
         graph: JointGraph,
         cut: list[Node],
         budget: int,
-        answer: _Answer | None = None,
+        answer: _Solved | None = None,
     ) -> list[Node]:
         """Add a graph's plan to ``plans``, and return its final cut."""
         solution = answer.solution if answer else None
@@ -208,14 +208,14 @@ class Solver(Chooser):
             )
         return cut
 
-    def _solve(self, knapsack: Knapsack, budget: int) -> _Answer:
+    def _solve(self, knapsack: Knapsack, budget: int) -> _Solved:
         """Save the random items, and fill what is left of the budget with the best of the rest."""
         problem = knapsack.problem(max(budget - knapsack.pinned_bytes, 0))
         split = RandomFirst(problem)
         breaker = TieBreaker(knapsack) if self.breaks_ties else None
 
         if self.trial_rules and self._info.function:
-            return _Answer(knapsack, self._unchecked(problem, split), None)
+            return _Solved(knapsack, self._unchecked(problem, split), None)
 
         def solve_rest(room: float) -> Solution:
             nonlocal breaker
@@ -229,7 +229,7 @@ class Solver(Chooser):
                 return solution
 
         solution = split.solve(problem.budget, solve_rest)
-        return _Answer(knapsack, solution, breaker)
+        return _Solved(knapsack, solution, breaker)
 
     def _unchecked(self, problem: Problem, split: RandomFirst) -> Solution:
         """A function's plan. If it is over budget, its problem has the plan's size as a budget."""

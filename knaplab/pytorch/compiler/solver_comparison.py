@@ -121,7 +121,6 @@ def compare_solvers(
     backend: Backend,
     repeats: int,
     *,
-    accumulate: bool = False,
     keeps_stock_cuts: bool = False,
 ) -> SolverComparison:
     """Measure each solver. With ``keeps_stock_cuts``, only `core`'s cuts are made to fit."""
@@ -138,7 +137,7 @@ def compare_solvers(
 
     for entrant in entrants:
         with suppress(torch.OutOfMemoryError):
-            entrant.peak = measure_peak(partial(run, entrant), accumulate=accumulate)
+            entrant.peak = measure_peak(partial(run, entrant))
     for entrant in [each for each in entrants if each.peak is not None] * repeats:
         model.zero_grad()
         entrant.times.append(seconds_of(partial(train, entrant), device))

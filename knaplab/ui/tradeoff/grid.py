@@ -25,7 +25,7 @@ _COLOURS = {
 }
 
 
-class _Layout(NamedTuple):
+class _Cells(NamedTuple):
     """The labels of the rows and the columns, and the row and column of each item that is drawn."""
 
     rows: list[str]
@@ -121,7 +121,7 @@ def _described(problem: Problem, item: int) -> str:
     return "<br>".join(map(style.plain, filter(None, lines)))
 
 
-def _by_layer(problem: Problem, depth: int) -> _Layout | None:
+def _by_layer(problem: Problem, depth: int) -> _Cells | None:
     """A layer is a path up to its ``depth``-th number. None if that makes no readable grid."""
     places: dict[int, tuple[tuple[str, int], str]] = {}
     seen: Counter[tuple[str, str]] = Counter()
@@ -155,7 +155,7 @@ def _by_layer(problem: Problem, depth: int) -> _Layout | None:
     for number, item in enumerate(others):
         cells[item] = len(roles) + number // len(layers), number % len(layers)
     rows = [role + f" ({count})" * (count > 1) for role, count in roles]
-    return _Layout(rows + [_OUTSIDE] * math.ceil(len(others) / len(layers)), _short(layers), cells)
+    return _Cells(rows + [_OUTSIDE] * math.ceil(len(others) / len(layers)), _short(layers), cells)
 
 
 def _name(problem: Problem, item: int) -> str:
@@ -173,7 +173,7 @@ def _short(layers: list[str]) -> list[str]:
     return [".".join(p for p in own if p not in shared or p.isdecimal()) for own in parts]
 
 
-def _by_ratio(problem: Problem) -> _Layout:
+def _by_ratio(problem: Problem) -> _Cells:
     """A few items get a row each. Many run like text, and of very many every so many is drawn."""
     with np.errstate(all="ignore"):
         order = np.argsort(-(problem.runtime / problem.memory), kind="stable")
@@ -181,4 +181,4 @@ def _by_ratio(problem: Problem) -> _Layout:
     width = 1 if len(drawn) <= 24 else math.ceil(math.sqrt(3 * len(drawn)))
     rows = [_name(problem, item) or f"item {item}" for item in drawn[::width]]
     cells = {item: divmod(place, width) for place, item in enumerate(drawn)}
-    return _Layout(rows if width == 1 else [""] * len(rows), [""] * width, cells)
+    return _Cells(rows if width == 1 else [""] * len(rows), [""] * width, cells)

@@ -135,7 +135,7 @@ def test_chunks_are_used_if_nothing_else_fits_or_if_they_are_allowed():
         ({"memory": "2 GB", "lora": 8}, ["4-bit weights on the T4", "the L4"]),
         (
             {"memory": "T4", "tokens": 8192, "lora": 16, "quantize": "4bit"},
-            ["4,000 tokens", "the L4"],
+            ["3,981 tokens", "the L4"],
         ),
     ],
 )

@@ -221,7 +221,9 @@ def attending(dropout):
 @pytest.mark.parametrize("dropout", [0, 0.1])
 def test_a_gpus_attention_is_one_priced_item(dropout):
     with warnings.catch_warnings(action="error", category=PlanWarning):
-        (problem,) = capture(*attending(dropout), kernels="cuda").problems
+        found = capture(*attending(dropout), kernels="cuda")
+    (problem,), (step,) = found.problems, found.steps
+    assert step.parameter_bytes == step.gradient_bytes
     (item,) = (n for n, op in enumerate(problem.ops) if "efficient_attention" in op)
     assert problem.runtime[item] == 2 * 2 * 2 * 96 * 96 * 32
     assert (item in problem.random) == bool(dropout)

@@ -83,7 +83,12 @@ def test_trade_off(dashboard):
     best = solve(example("llama3-8b").with_budget("10%"))
     point = dashboard.trace("buys", "your budget", lambda t: t["x"] == [best.problem.budget])
     assert abs(point["y"][0] - (1 - best.runtime_saved / best.problem.runtime.sum())) < 1e-9
-    dashboard.trace("By layer", "saved", lambda trace: sum(trace["y"]) == best.memory)
+    dashboard.figure(
+        "by layer",
+        lambda grid: (
+            sum(row.count(0) + row.count(2) for row in grid["data"][0]["z"]) == len(best.saved)
+        ),
+    )
     assert json.loads(dashboard.download("Plan JSON"))["runtime_saved"] == best.runtime_saved
 
     slider = dashboard.page.get_by_role("slider").locator("visible=true")
@@ -97,7 +102,7 @@ def test_trade_off(dashboard):
     dashboard.check_looks("tradeoff")
 
     dashboard.field("Model").select_option(label="GPT-2")
-    dashboard.trace("By kind", "random, saved")
+    dashboard.trace("by layer", "random, saved")
     dashboard.screenshot("tradeoff-random")
     dashboard.upload("ops.csv", b"name,memory,runtime\n<b>a</b>,4,10\nb,2,7\nc,3,8\n")
     dashboard.trace("buys", "best plan for each budget", lambda t: t["x"][:4] == [0, 2, 3, 4])
