@@ -28,9 +28,9 @@ def cases(seed: int, kinds: Collection[str]) -> Iterator[tuple[str, Problem]]:
             yield from ((kind, Problem([], [], budget)) for budget in (5, 0))
             continue
         if kind in LARGE_KINDS:
-            yield from (
-                (kind, problem) for problem in (suite() if kind == "real" else _large(seed))
-            )
+            problems = suite() if kind == "real" else _large(seed)
+            # A dropout mask has a runtime of 0.
+            yield from ((kind, p) for p in problems if "zeros" in kinds or p.runtime.all())
             continue
         chance = random.Random(f"{seed} {kind}")
         for items, count in _COUNTS.items():

@@ -240,6 +240,13 @@ def test_the_command_exits_with_0_1_or_2(tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out.startswith('{"solver": "quick", "status": "optimal"')
 
 
+def test_skipping_zeros_leaves_out_the_real_problems_that_have_some():
+    def has_zeros(kinds):
+        return any(0 in problem.runtime for _, problem in cases(0, kinds))
+
+    assert not has_zeros(["real"]) and any(0 in p.runtime for p in knaplab.suite())
+
+
 def all_but(*kinds):
     return [kind for kind in KINDS if kind not in kinds]
 
