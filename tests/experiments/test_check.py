@@ -241,10 +241,8 @@ def test_the_command_exits_with_0_1_or_2(tmp_path, monkeypatch, capsys):
 
 
 def test_skipping_zeros_leaves_out_the_real_problems_that_have_some():
-    def has_zeros(kinds):
-        return any(0 in problem.runtime for _, problem in cases(0, kinds))
-
-    assert not has_zeros(["real"]) and any(0 in p.runtime for p in knaplab.suite())
+    assert any(0 in problem.runtime for problem in knaplab.suite())
+    assert not any(0 in problem.runtime for _, problem in cases(0, ["real"]))
 
 
 def all_but(*kinds):
