@@ -11,7 +11,6 @@ from statistics import median
 
 import numpy as np
 
-from knaplab import compat
 from knaplab.bench import Report, counting, timed, times
 from knaplab.errors import INSTALL_TORCH
 from knaplab.experiments.display import suite_views
@@ -78,9 +77,8 @@ def models(report: Report) -> None:
 
 
 def audit(report: Report) -> None:
-    """Our grid solvers run in PyTorch's form, which gives them the grid of torch.compile."""
-    solvers = [name for name in available_solvers() if name not in ("dp", "hirschberg")]
-    results = race(suite(), [compat.dp_knapsack_sliding_hirschberg, *solvers], time_limit=5)
+    solvers = [name for name in available_solvers() if name != "dp"]  # It plans as hirschberg.
+    results = race(suite(), solvers, time_limit=5)
     _check_ours(report, results)
     title = f"{len(example_names())} models at the {len(suite())} budgets that reach the knapsack"
     report.table(title, *suite_views.table(results))

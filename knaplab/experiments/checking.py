@@ -115,6 +115,8 @@ class CheckReport:
         )
         if self.kind in _OPTIONAL:
             words += f" {_OPTIONAL[self.kind]} If your solver need not handle that, skip this kind."
+        if self.kind in LARGE_KINDS and self.run and self.run.within_budget:
+            words += " If it is a heuristic, give gap=."
         return words
 
     def _table(self) -> verdicts.Table:
@@ -128,8 +130,9 @@ class CheckReport:
             )
         ]
         if len(rows) > _MOST_ROWS:
-            shown = [row for row in rows if row[-1] != row[-2]][:_MOST_ROWS]
-            rows = [*shown, [f"{len(rows) - len(shown):,} more", "", "", "", ""]]
+            differing = [row for row in rows if row[-1] != row[-2]]
+            shown, rest = differing[:_MOST_ROWS], ["alike" * (len(differing) <= _MOST_ROWS)] * 2
+            rows = [*shown, [f"{len(rows) - len(shown):,} more", "", "", *rest]]
         for total, name in (("Memory used", "memory"), ("Runtime saved", "runtime_saved")):
             values = (getattr(plan, name) for plan in plans)
             rows.append([total, "", "", *("–" if n is None else f"{n:,}" for n in values)])
@@ -208,8 +211,9 @@ def check(
     kinds = [kind for kind in KINDS if kind not in skipped]
     if not kinds or not set(skipped) <= set(KINDS):
         raise InvalidProblem(f"skip is {skip!r:.80}: give some of {', '.join(KINDS)}.")
-    if "huge" in skipped:  # Real sizes are huge too.
-        kinds = [kind for kind in kinds if kind != "real"]
+    if "huge" in skipped and "real" in kinds:  # Real sizes are huge too.
+        kinds.remove("real")
+        skipped.append("real")
     with Supervisor(peaks_matter=False) as supervisor:
         checker = _Checker(supervisor, info, control, Fraction(str(allowed)))
         tried, kind, failure, too_large = checker.first_failure(

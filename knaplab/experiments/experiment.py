@@ -57,9 +57,8 @@ class Experiment:
             size = f"{len(problem):,} items, RAM budget {format_size(problem.budget)}"
             return f"{problem.title or 'Your problem'}: {size}"
         if self.kind == "suite":
-            return (
-                f"{', '.join(self.solvers)} on {len({run.problem for run in self.runs}):,} problems"
-            )
+            problems = sum(run.solver == self.solvers[0] for run in self.runs)
+            return f"{', '.join(self.solvers)} on {problems:,} problems"
         return f"{len(self.runs):,} runs of {', '.join(self.solvers)}"
 
     @property
@@ -97,13 +96,15 @@ class Experiment:
         runs = self.runs
         caps, limits = (run.ram_cap for run in runs), (run.time_limit for run in runs)
         budgets = _listed(f"{budget:,}" for budget in self.cells)
+        cells = _listed(f"{run.cells:,}" if run.cells else "default" for run in runs)
         if self.kind == "suite":
-            budgets = f"from {self.cells[0]:,} to {self.cells[-1]:,}"
+            cells = "default" if ";" in cells else cells
+            budgets = f"from {format_size(self.cells[0])} to {format_size(self.cells[-1])}"
         return {
             "Problem": _listed(run.problem.title or "Your problem" for run in runs),
             "Items": _listed(f"{items:,}" for items in self.items),
             "RAM budget": budgets,
-            "Grid cells": _listed(f"{run.cells:,}" if run.cells else "default" for run in runs),
+            "Grid cells": cells,
             "Solver RAM cap": _listed("none" if n is None else format_size(n) for n in caps),
             "Time limit": _listed("none" if n is None else format_seconds(n) for n in limits),
             "Threads": str(max(run.threads for run in runs)),

@@ -17,6 +17,7 @@ from knaplab.experiments.supervisor import Supervisor
 from knaplab.formats.examples import MAX_ITEMS, generate
 from knaplab.problem import Problem, checked_problem, whole_number
 from knaplab.solvers.registry import SOLVERS, Solver, SolverInfo, solver_infos
+from knaplab.solvers.support import needs
 from knaplab.solvers.support.control import Control, checked_control
 
 OnUpdate = Callable[[Results], object]
@@ -44,6 +45,7 @@ def race(
     ----------
     problem
         One, or a list such as `suite`. The results of a list show as a summary of each solver.
+        There, `dp` and `hirschberg` get the grid of torch.compile on a model, unless given cells.
     solvers
         Names and functions, as for `solve`.
     on_update
@@ -136,13 +138,14 @@ def _measure_all(
                     rules_out(run, info.name, len(problem), problem.budget) for run in failures
                 ):
                     bar.desc = f"{info.name}, {len(problem):,} items"
-                    measured = supervisor.measure(problem, info, control, on_sample)
+                    own = _on_pytorchs_grid(problem, info, control) if kind == "suite" else control
+                    measured = supervisor.measure(problem, info, own, on_sample)
                     runs.append(_noting_not_run(measured, runs, turns))
                     update(Results(runs))
                     if runs[-1].outcome is Outcome.CANCELLED:
                         break
-                    # Among unrelated problems, only a grid is sure to fail again at a larger size.
-                    if runs[-1].outcome is not Outcome.DONE and (kind != "suite" or info.uses_grid):
+                    # Only a sweep's problems are so alike that a larger one must fail too.
+                    if runs[-1].outcome is not Outcome.DONE and kind == "sweep":
                         failures.append(runs[-1])
                 bar.update()
             runs[first:] = supervisor.with_proofs(runs[first:])
@@ -150,6 +153,13 @@ def _measure_all(
             if runs[-1].outcome is Outcome.CANCELLED:
                 break
     return Results(runs)
+
+
+def _on_pytorchs_grid(problem: Problem, info: SolverInfo, control: Control) -> Control:
+    """On models' exact grids, our grid solvers would take hours for a suite."""
+    if info.uses_grid and not info.function and problem.full_memory and control.cells is None:
+        return replace(control, cells=needs.cells_in_compile(problem))
+    return control
 
 
 def _noting_not_run(run: Run, earlier: Sequence[Run], turns: Sequence[SolverInfo]) -> Run:

@@ -107,6 +107,8 @@ def _statements(part: Experiment, stored: Sequence[Run], name: str, solvers: _De
         return f"{name} = {_call('sweep', solvers.listed(part.runs), **sizes, **recipe, **limits)}"
     options = _changed(cells=first.cells, threads=max(run.threads for run in part.runs))
     if part.kind == "suite":
+        if len({run.cells for run in part.runs}) > 1:  # The race chose them.
+            options.pop("cells", None)
         call = _call("race", "problems", solvers.listed(part.runs), **limits, **options)
         return f"{_problems(part.runs, stored)}\n{name} = {call}"
     if part.kind == "race" and part.origin.experiment == "race":
@@ -131,10 +133,10 @@ def _changed(threads: int, **options: Any) -> dict[str, Any]:
 
 
 def _problems(runs: Sequence[Run], stored: Sequence[Run]) -> str:
-    by_problem = {run.problem: run for run in runs}
-    if list(by_problem) == suite():
+    firsts = [run for run in runs if run.solver == runs[0].solver]
+    if [run.problem for run in firsts] == suite():
         return "problems = knaplab.suite()"
-    lines = (f"problem = {_problem(run, stored)}" for run in by_problem.values())
+    lines = (f"problem = {_problem(run, stored)}" for run in firsts)
     return "problems = []\n" + "\n".join(f"{line}\nproblems.append(problem)" for line in lines)
 
 

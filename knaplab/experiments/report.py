@@ -59,7 +59,9 @@ def _section(part: Experiment, stored: Sequence[Run]) -> str:
     charts = list(map(_chart, part.charts()))
     machine = {"date": when(part.origin), **(part.origin.machine or environment())}
     table = markup.table(*part.table())
-    first, last = (table, _faults(part)) if part.kind == "suite" else ("", table)
+    first, last = (
+        (table, suite_views.faults_html(part.runs)) if part.kind == "suite" else ("", table)
+    )
     return f"""<section>
 <h2>{escape(part.title)}</h2>
 {markup.paragraph(part.sentence(), "lead")}
@@ -75,12 +77,6 @@ def _section(part: Experiment, stored: Sequence[Run]) -> str:
 <h3>To repeat it</h3>
 {markup.code(repeating_code([part], stored))}
 </section>"""
-
-
-def _faults(part: Experiment) -> str:
-    head, rows = suite_views.faults(part.runs)
-    title = f"The {len(rows):,} runs that did not end with the best plan"
-    return markup.folded(title, markup.table(head, rows)) if rows else ""
 
 
 def _chart(figure: Figure) -> str:

@@ -63,10 +63,15 @@ class Results(Sequence[Run]):
         return frame.astype({"within_budget": "boolean"}) if self.runs else frame
 
     def summary(self) -> "pandas.DataFrame":
-        """A row for each solver, by which it is indexed: its faults, and its median costs."""
+        """A row for each solver, by which it is indexed: its faults, and its median costs.
+
+        Runs from several machines stay apart, with their solvers numbered as in the display.
+        """
         import pandas
 
-        rows, columns = suite_views.summaries(self), suite_views.SolverSummary._fields
+        machines = {frozenset(run.origin.machine.items()) for run in self}
+        runs = _overlaid(experiments(self)).runs if len(machines) > 1 else self.runs
+        rows, columns = suite_views.summaries(runs), suite_views.SolverSummary._fields
         index = pandas.Index(list(rows), name="solver")
         return pandas.DataFrame(list(rows.values()), index, list(columns))
 

@@ -21,6 +21,7 @@ _IN_FLOAT32 |= {"softmax", "log_softmax", "layer_norm", "group_norm"}
 _REPLACED = {"scaled_dot_product_attention", "multi_head_attention_forward", "dropout"}
 
 aten = torch.ops.aten
+switches: Any = torch.backends.cuda  # What `sdpa_kernel` sets.
 
 
 class GpuKernels(TorchFunctionMode):
@@ -31,7 +32,7 @@ class GpuKernels(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is functional.scaled_dot_product_attention:
+        if _name_of(func) == "scaled_dot_product_attention":
             return _attention(self._unfused, *args, **kwargs)
         if func is Tensor.backward:  # Tiles run again in there. An edge lets this mode stay on.
             with self:
@@ -45,6 +46,10 @@ class GpuKernels(TorchFunctionMode):
         if is_widened and args and isinstance(args[0], Tensor) and args[0].is_floating_point():
             args = (args[0].float(), *args[1:])
         return func(*args, **kwargs)
+
+
+def _name_of(function: Any) -> str:
+    return str(getattr(function, "__name__", "")).removesuffix(".default")
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
@@ -70,10 +75,13 @@ def _attention(
             each.to(torch.get_autocast_dtype("cpu")) for each in (query, key, value)
         )
     with torch.autocast("cpu", enabled=False):
-        copies = query.shape[1] // key.shape[1]
+        copies = query.shape[1] // key.shape[1] if query.ndim == 4 else 1
+        has_flash = attn_mask is None and query.element_size() == 2 and query.shape[-1] <= 256
+        has_flash = has_flash and switches.flash_sdp_enabled()
+        is_fused = query.ndim == 4 and (has_flash or switches.mem_efficient_sdp_enabled())
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             attn_mask = query.new_zeros(attn_mask.shape).masked_fill_(attn_mask, 0)
-        if unfused == EVERYWHERE or (unfused == IF_GROUPED and copies > 1):
+        if not is_fused or unfused == EVERYWHERE or (unfused == IF_GROUPED and copies > 1):
             return aten._scaled_dot_product_attention_math(
                 query,
                 key,
@@ -84,7 +92,7 @@ def _attention(
                 scale=scale,
                 enable_gqa=enable_gqa,
             )[0]
-        if attn_mask is None and query.element_size() == 2 and query.shape[-1] <= 256:
+        if has_flash:
             flash = aten._scaled_dot_product_flash_attention
             return flash(query, key, value, dropout_p, is_causal, scale=scale)[0]
         if copies > 1:
@@ -116,7 +124,7 @@ def with_gpu_kernels(module: fx.GraphModule) -> Iterator[None]:
             stack.callback(part.recompile)
             for node in part.graph.nodes:
                 is_method = node.op == "call_method"
-                name = node.target if is_method else getattr(node.target, "__name__", "")
+                name = node.target if is_method else _name_of(node.target)
                 if name in _REPLACED | _IN_FLOAT32:
                     stack.callback(_retarget, node, node.op, node.target)
                     function = getattr(Tensor, name) if is_method else node.target

@@ -1,5 +1,7 @@
 """A race on several problems, and its summary."""
 
+from dataclasses import replace
+
 import pytest
 
 import knaplab
@@ -63,11 +65,23 @@ def test_its_report_and_its_file_are_one_experiment(results, tmp_path):
     assert repr(knaplab.read_runs(tmp_path / "runs.json")) == repr(results)
 
 
+def test_every_run_is_made_and_a_failure_has_its_cause():
+    problems = [knaplab.generate("uncorrelated", 100, cells) for cells in (10**7, 10**8)]
+    results = knaplab.race(problems, "dp", ram_cap="20 MB")
+    assert results.summary().failed["dp"] == 2 and "RAM cap of 20 MB" in repr(results)
+
+
+def test_two_machines_stay_apart_in_a_summary(results):
+    elsewhere = [replace(r, origin=replace(r.origin, machine={"cores": "9"})) for r in results]
+    assert list((results + elsewhere).summary().index)[1::2] == ["core [1]", "core [2]"]
+
+
 def test_its_code_repeats_it():
-    problems = [knaplab.example("vit-base"), PROBLEMS[0]]
-    first = knaplab.race(problems, "greedy")
+    problems = [knaplab.example("vit-base"), PROBLEMS[0], PROBLEMS[0]]
+    first = knaplab.race(problems, "hirschberg")
+    assert "on 3 problems" in repr(first) and [run.cells for run in first] == [3000, None, None]
     exec(first.code(), names := {})
-    assert [run.problem for run in names["results"]] == problems
+    assert [(r.problem, r.cells) for r in names["results"]] == [(r.problem, r.cells) for r in first]
     assert "knaplab.suite()" in knaplab.race(knaplab.suite(), "greedy").code()
 
 

@@ -1,5 +1,7 @@
 """The Trade-off tab's grid and snippets, and our plans on the Peak tab."""
 
+import subprocess
+import sys
 from collections import Counter
 
 import numpy as np
@@ -62,6 +64,18 @@ def test_any_problem_gets_a_grid(problem):
     check_figures(panel := TradeoffPanel(problem))
     assert len(cells(panel)) == (len(problem) if len(problem) < 3000 else 1500)
     assert not any("<b>l" in text for text in cells(panel))
+
+
+def test_a_plan_that_saves_random_operations_first_is_not_stored_as_the_optimum():
+    stored, best = downloaded(TradeoffPanel(example("gpt2")), "Plan JSON"), solve(example("gpt2"))
+    assert (stored["status"], stored["bound"]) == ("feasible", best.runtime_saved)
+    assert stored["runtime_saved"] < best.runtime_saved
+
+
+def test_the_stock_snippet_runs_in_a_new_process():
+    pytest.importorskip("torch")
+    snippet = TradeoffPanel(example("vit-base")).state.stock_snippet()
+    subprocess.run([sys.executable, "-c", f"model = abs\n{snippet}"], check=True)
 
 
 def test_the_stock_snippet_has_the_same_budget_and_warns_of_dropout():

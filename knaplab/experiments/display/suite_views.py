@@ -93,15 +93,16 @@ def table(runs: Sequence[Run]) -> Table:
     return ["Solver", *counts, "Median time", "Median peak RAM"], rows
 
 
-def faults(runs: Sequence[Run]) -> Table:
-    """A row for each run that did not end with the best plan."""
+def faults_html(runs: Sequence[Run]) -> str:
+    """A folded table of the runs that did not end with the best plan."""
     rows = [
         [each.run.solver, _title(each.run), _budget(each.run), each.fault or str(each)]
         for own in _by_solver(runs).values()
         for each in own
         if each.fault or each.shortfall
     ]
-    return ["Solver", "Problem", "RAM budget", "Result"], rows
+    listed = markup.table(("Solver", "Problem", "RAM budget", "Result"), rows)
+    return listed and markup.folded(f"Runs that missed the best plan ({len(rows):,})", listed)
 
 
 def _title(run: Run) -> str:

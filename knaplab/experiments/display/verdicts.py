@@ -119,8 +119,9 @@ def remarks(runs: Sequence[Run]) -> list[tuple[str, str]]:
         run = each.run
         first, _, rest = run.message.partition("\n")
         details = "\n\n".join(filter(None, [rest, run.printed and f"It printed:\n{run.printed}"]))
-        is_summarised = run.origin.experiment == "suite" and each.is_finished
-        is_news = (each.is_finished or run.outcome is Outcome.CRASHED) and not is_summarised
+        is_news = each.is_finished or run.outcome is Outcome.CRASHED
+        if run.origin.experiment == "suite":  # Its table counts failures, but gives no causes.
+            is_news = not each.is_finished
         if details or (first and is_news):
             size = f"At {len(run.problem):,} items and a budget of {run.problem.budget:,}, "
             line = f"{size * with_sizes}{run.solver} {first}"

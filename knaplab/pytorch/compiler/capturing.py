@@ -178,8 +178,8 @@ def _gathered(found: list[_Captured], title: str) -> Capture:
         problems = [p._described(title=f"{title}, graph {n}") for n, p in enumerate(problems, 1)]
     if len(found) > 1:
         messages.append(
-            f"Graph breaks split {title} into {len(found)} graphs, so .problems[0] is only a part "
-            "of the step. What passes between graphs, such as the logits, is an item of none. "
+            f"Graph breaks split {title} into {len(found)} graphs, so any one problem is only a "
+            "part of the step. What passes between graphs, such as the logits, is an item of none. "
             "torch.compile(model, fullgraph=True) shows where a graph breaks."
         )
     for message in messages:

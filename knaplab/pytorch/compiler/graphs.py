@@ -30,6 +30,7 @@ T = TypeVar("T")
 
 _COSTLY_NAME = re.compile(r"attention|conv(?!ert)|(mm|mv|dot)$|rnn|lstm|gru|fft|linalg_(?!vector)")
 _ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
+_NO_KERNEL = re.compile("No viable backend|No available kernel")
 _OWN_NAMESPACES = {"aten", "prims", "inductor", "_c10d_functional", "c10d_functional"}
 
 
@@ -197,6 +198,11 @@ def trace(
     try:
         return run(stand_ins.faked)
     except Exception as error:
+        if as_gpu and _NO_KERNEL.search(str(error)):
+            raise InvalidProblem(
+                "The model's sdpa_kernel allows only attention kernels that the CPU lacks, so it "
+                "cannot be traced without a GPU. Allow SDPBackend.MATH too."
+            ) from error
         if any(tensor.is_meta for tensor in stand_ins.tensors_of(model, (args, kwargs))):
             if is_about_data(error):
                 raise InvalidProblem(

@@ -47,10 +47,14 @@ class Plan:
     solution: Solution | None
 
     @property
+    def spent(self) -> float:
+        """The bytes of the chosen items, or those that are really saved if they are more."""
+        return max(self.saved_bytes, self.solution.memory if self.solution else 0)
+
+    @property
     def excess(self) -> float:
-        """The share by which the chosen items, or what is really saved, pass the budget."""
-        most = max(self.saved_bytes, self.solution.memory if self.solution else 0)
-        return max(0, most - self.budget) / max(self.budget, 1)
+        """The share by which that passes the budget."""
+        return max(0, self.spent - self.budget) / max(self.budget, 1)
 
 
 class TrialRules(NamedTuple):

@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -77,7 +76,14 @@ class SolverComparison:
 
 
 def _cells_of(row: MeasuredSolver) -> tuple[str, ...]:
-    fits = "yes" if row.within_budget else f"no: over budget by {format_share(row.excess)}"
+    fits = "yes"
+    if not row.within_budget:
+        worst = max(row.plans, key=lambda plan: plan.excess)
+        what = "chosen" if worst.spent > worst.saved_bytes else "saved"
+        fits = (
+            f"no: over budget by {format_share(worst.excess)} ({format_size(worst.spent)} {what}, "
+            f"of {format_size(worst.budget)}{' in one graph' * (len(row.plans) > 1)})"
+        )
     planned = format_size(row.saved_bytes), fits, format_runtime(row.recomputed_flops, "FLOPs")
     if row.peak is None or row.seconds is None:
         return row.name, *planned, "out of memory", ""
@@ -136,8 +142,13 @@ def compare_solvers(
         run(entrant)["loss"].backward()
 
     for entrant in entrants:
-        with suppress(torch.OutOfMemoryError):
+        try:
             entrant.peak = measure_peak(partial(run, entrant))
+        except torch.OutOfMemoryError:
+            continue
+        except Exception as error:
+            error.add_note(f"This happened under the solver {entrant.name}.")
+            raise
     for entrant in [each for each in entrants if each.peak is not None] * repeats:
         model.zero_grad()
         entrant.times.append(seconds_of(partial(train, entrant), device))

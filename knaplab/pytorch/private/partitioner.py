@@ -133,6 +133,7 @@ class JointGraph:
         Batch norm writes to its statistics but does not use them, so it is safe to recompute.
         """
         writes = [node for node in self.forward if node.target is torch.ops.aten.copy_.default]
+        writes += [node for node in self.inputs if node.meta.get("desc") in self._written_later]
         overwritten = {get_node_storage(node) for node in writes} & self._input_storages
         return [
             node
@@ -142,13 +143,18 @@ class JointGraph:
             if "batch_norm" not in str(node.target) and not must_recompute(node)
         ]
 
+    @cached_property
+    def _written_later(self) -> set[Any]:
+        """The descriptions of the inputs whose new values the graph returns, to be copied in."""
+        returned = self.graph.output_node().meta.get("desc") or ()
+        return {each.mutated_input for each in returned if hasattr(each, "mutated_input")}
+
     def buffers_at_risk(self, buffers: Collection[int]) -> dict[Node, int]:
         """The buffers that the backward pass reads only to recompute, with their input indices.
 
         Such a buffer may change before then, which would not affect eager mode's gradients.
         """
-        returned = self.graph.output_node().meta.get("desc") or ()
-        written = {each.mutated_input for each in returned if hasattr(each, "mutated_input")}
+        written = set(self._written_later)
         copies = [node for node in self.graph.nodes if node.target is torch.ops.aten.copy_.default]
         written |= {node.all_input_nodes[0].meta.get("desc") for node in copies}
         found = {

@@ -160,7 +160,7 @@ class PeakPanel(Panel):
         if not fitting:
             return name, "does not fit", f"needs {format_peak(min(p.peak for p in plans))}"
         best = min(fitting, key=lambda plan: (plan.flops, plan.peak))
-        remark, ours = f"at a peak of {format_peak(best.peak)}", self.state.plan
+        remark, ours = f"recomputed, at a peak of {format_peak(best.peak)}", self.state.plan
         if best.flops == ours.flops and best.rewritten > ours.rewritten:
             remark += f", but rewrites {format_size(best.rewritten - ours.rewritten)} more"
         return name, format_share(best.recompute), remark
@@ -177,13 +177,13 @@ class PeakPanel(Panel):
             (budget, ours, stock)
             for budget, ours in searcher.ours.items()
             if (stock := searcher.stock.get(budget))
-            if ours.flops <= stock.flops and ours.peak < stock.peak
+            if budget and ours.flops <= stock.flops and ours.peak < stock.peak
         ]
         if gains:
             budget, ours, stock = min(gains, key=lambda each: each[1].peak / each[2].peak)
             words += (
-                f" At {budget:g} it peaks at {format_peak(ours.peak)} where PyTorch's plan takes "
-                f"{format_peak(stock.peak)}, and recomputes no more."
+                f" At a budget of {budget:g}, ours peaks at {format_peak(ours.peak)} where "
+                f"PyTorch's plan takes {format_peak(stock.peak)}, and recomputes no more."
             )
         return words
 

@@ -105,7 +105,7 @@ def _table(measurement: Measurement) -> str:
         return ""
     table = markup.table(*verdicts.table(runs, with_sizes=True, left=runs[-1].origin.not_run))
     if runs[0].origin.experiment == "suite":
-        table = markup.table(*suite_views.table(runs)) + markup.table(*suite_views.faults(runs))
+        table = markup.table(*suite_views.table(runs)) + suite_views.faults_html(runs)
     title, is_open = f"Table of runs ({measurement})", measurement.kind == "runs"
     return markup.folded(title, table, is_open=is_open) + verdicts.remarks_html(runs)
 

@@ -52,7 +52,7 @@ class TradeoffPanel(Panel):
         self._status, self._figures, self._notes, self._snippet = (widgets.HTML() for _ in range(4))
         self._curve, self._grid = Chart(), Chart()
         self._ties, self._stock_snippet = widgets.HTML(), widgets.HTML()
-        self._save_plan = Downloads(state, "Plan", lambda: (self._subject(), state.solution))
+        self._save_plan = Downloads(state, "Plan", lambda: (self._subject(), state.plan_to_store()))
         self._save_problem = Downloads(state, "Problem", lambda: (self._subject(), state.problem))
         self._meaning = widgets.HTML()
         self._status.add_class("knap-line")

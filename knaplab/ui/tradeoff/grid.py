@@ -14,7 +14,7 @@ from knaplab.units import Mask, format_runtime, format_size
 
 _NUMBER = re.compile(r"(?<![^._\s/\[])\d+(?![^._\s/\]])")  # A whole part of a path.
 _MOST_ROWS, _MOST_COLUMNS, _MOST_CELLS = 36, 130, 2400
-_OUTSIDE = "outside the layers"
+_OUTSIDE = "in no layer"
 _COLOURS = {
     "saved": SAVED,
     "recomputed": RECOMPUTED,
@@ -58,7 +58,7 @@ class PlanGrid:
         heatmap: Part = {"type": "heatmap", "z": colours, "zmin": -0.5, "zmax": len(names) - 0.5}
         heatmap["colorscale"] = [[(n + end) / len(names), c] for n, c in bands for end in (0, 1)]
         heatmap |= {"text": texts, "hoverinfo": "text", "hoverongaps": False, "showscale": False}
-        dot = {"size": 5, "color": "white", "line": {"color": "#333", "width": 1}}
+        dot = {"size": 3 if len(columns) > 16 else 5, "color": "#1B1F27"}
         ties = _marks("ties: an equally good plan differs here", dot)
         ties |= {"x": [cells[i][1] for i in tied], "y": [cells[i][0] for i in tied]}
         keys = [
@@ -154,7 +154,11 @@ def _by_layer(problem: Problem, depth: int) -> _Cells | None:
     others = [item for item in range(len(problem)) if item not in places]
     for number, item in enumerate(others):
         cells[item] = len(roles) + number // len(layers), number % len(layers)
-    rows = [role + f" ({count})" * (count > 1) for role, count in roles]
+    parts = Counter(role.partition(": ")[0] for role, _ in roles)
+    rows = [
+        part if parts[part := role.partition(": ")[0]] == 1 else role + f" ({n})" * (n > 1)
+        for role, n in roles
+    ]
     return _Cells(rows + [_OUTSIDE] * math.ceil(len(others) / len(layers)), _short(layers), cells)
 
 

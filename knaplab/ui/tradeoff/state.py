@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -147,6 +147,15 @@ class TradeoffState(SourceState):
     def problem(self) -> Problem:
         return self.tradeoff.problem.with_budget(self.budget)
 
+    def plan_to_store(self) -> Solution:
+        """The plan, with a bound that also holds for plans which recompute random operations."""
+        plan = self.solution
+        if not self.tradeoff.split.is_random.any():
+            return plan
+        unproved = integers.unproved(plan.problem, plan.solver, plan.is_saved)
+        bounded = integers.tightened(unproved, solve(plan.problem))
+        return replace(bounded, reason="it saves the random operations first" * bool(bounded.gap))
+
     def snippet(self) -> str:
         """The `kt.compile` call whose plan ties with this one, or nothing if no call's does."""
         problem = self.tradeoff.problem
@@ -180,6 +189,7 @@ class TradeoffState(SourceState):
         )
         return (
             f"# PyTorch alone, with its own solver's plan.\n{risk}"
+            "import torch._functorch.config\n\n"
             f"torch._functorch.config.activation_memory_budget = {float(share)}\n"
             f"step = torch.compile(model{options})"
         )

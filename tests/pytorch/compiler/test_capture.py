@@ -12,6 +12,8 @@ torch = pytest.importorskip("torch", minversion="2.13")
 
 from torch import nn
 from torch._functorch import config, partitioners
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import knaplab
 import knaplab.pytorch as kt
@@ -244,10 +246,31 @@ def test_the_cpus_attention_keeps_its_warning_wherever_it_is_shown(tmp_path):
 
 
 def test_several_graphs_are_pointed_out():
-    with pytest.warns(PlanWarning, match=r"2 graphs, so \.problems\[0\] is only a part"):
+    with pytest.warns(PlanWarning, match=r"2 graphs, so any one problem is only a part"):
         capture(small.Broken(), torch.randn(64, 16))
 
 
 def test_unknown_kernels_are_refused():
     with pytest.raises(knaplab.InvalidProblem, match="kernels is 'mps': give 'cpu' or 'cuda'"):
         capture(*small.mlp(), kernels="mps")
+
+
+def gpus_operators(attend, shape=(2, 4, 128, 16)):
+    query = torch.randn(shape, dtype=torch.bfloat16, requires_grad=True)
+    return " ".join(capture(lambda q: attend(q, q, q).sin(), query, kernels="cuda").steps[0].ops)
+
+
+def under(backend):
+    def attend(*tensors):
+        with sdpa_kernel(backend):
+            return functional.scaled_dot_product_attention(*tensors)
+
+    return attend
+
+
+def test_a_gpu_has_no_fused_kernel_for_three_dimensions_or_when_it_is_turned_off():
+    assert "flash" in gpus_operators(torch.ops.aten.scaled_dot_product_attention.default)
+    assert "softmax" in gpus_operators(functional.scaled_dot_product_attention, (8, 128, 16))
+    assert "softmax" in gpus_operators(under(SDPBackend.MATH))
+    with pytest.raises(knaplab.InvalidProblem, match="sdpa_kernel"):
+        gpus_operators(under(SDPBackend.EFFICIENT_ATTENTION))

@@ -5,6 +5,7 @@ import copy
 import os
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -151,3 +152,25 @@ def test_a_step_keeps_our_plans_beside_pytorchs(tmp_path):
 def test_compare_refuses_mixed_options(options, cause):
     with pytest.raises(InvalidProblem, match=cause):
         kt.compare(*small.mlp(), **options)
+
+
+def test_a_solver_that_raises_is_named():
+    def broken(problem):
+        raise KeyError("mine")
+
+    with pytest.raises(Exception, match="under the solver broken"):
+        kt.compare(*small.mlp(), budget=0.2, solvers=[broken], backend="aot_eager")
+
+
+@pytest.mark.parametrize("budget", [0, 0.3])
+def test_a_buffer_that_is_written_outside_the_graph_is_not_read_again(budget):
+    class Decaying(nn.Sequential):
+        def forward(self, rows):
+            return super().forward(rows) * self.scale.mul_(0.9).clone()
+
+    layers, batch = small.mlp()
+    model = Decaying(*layers)
+    model.register_buffer("scale", torch.ones(16))
+    with warnings.catch_warnings(action="ignore", category=PlanWarning):
+        step = kt.compile(copy.deepcopy(model), budget, backend=BACKEND)
+        assert_trains_alike(Plain(step), model, batch)
