@@ -46,7 +46,9 @@ def check_tradeoff(panel):
     assert f"RAM budget {format_size(problem['budget'])}" in page(panel)
     assert (plan is None) == ("no plan file" in page(panel))
     if plan:
-        assert (plan["budget"], plan["gap"]) == (problem["budget"], 0)
+        assert plan["budget"] == problem["budget"]
+        assert plan["bound"] == solve(panel.state.problem).runtime_saved
+        assert plan["gap"] == 0 or (problem["random"] and panel.state.keep_random)
         assert f"Saved {format_size(plan['memory'])}" in page(panel)
     if line := re.search(r'budget="(\d+) B", backend=', page(panel)):
         assert int(line[1]) == problem["budget"]

@@ -20,6 +20,7 @@ import knaplab.pytorch as kt
 from knaplab import InvalidProblem, PlanWarning
 from knaplab.pytorch.compiler.graphs import Knapsack, random_nodes, trace
 from knaplab.pytorch.compiler.tie_breaker import TieBreaker
+from knaplab.pytorch.private.partitioner import JointGraph
 from tests.pytorch.compiler import small_models as small
 from tests.pytorch.training import assert_trains_alike
 
@@ -98,15 +99,19 @@ class Plain:
         return getattr(self.step.model, name)
 
 
-def test_the_smallest_cut_replaces_one_that_is_over_the_budget():
-    class Widening(nn.Linear):
-        def forward(self, rows):
-            return (super().forward(rows).double().sin() * 2).float().cos() + rows
-
-    model = nn.Sequential(*(Widening(16, 16) for _ in range(6)))
-    step = kt.compile(model, budget=3 * 64 * 16 * 4, backend="aot_eager")
-    assert_trains_alike(Plain(step), copy.deepcopy(model), torch.randn(64, 16))
-    assert 0 < step.plans[0].saved_bytes <= step.plans[0].budget
+@pytest.mark.parametrize("build", [small.mlp, small.convnet])
+def test_the_smallest_cut_replaces_one_that_is_over_the_budget(build, monkeypatch):
+    monkeypatch.setattr(JointGraph, "cut_without", lambda graph, _: graph.fastest_cut)
+    monkeypatch.setattr(
+        "knaplab.pytorch.compiler.solver._Solved.smaller_cuts",
+        lambda solved: [solved.breaker.smallest_cut(solved.solution)],
+    )
+    model, batch = build()
+    step = kt.compile(copy.deepcopy(model), budget="9 kB", backend=BACKEND)
+    # This backend's batch norm rounds differently from eager mode's.
+    assert_trains_alike(Plain(step), Plain(kt.compile(model, 1.0, backend=BACKEND)), batch)
+    (plan,) = step.plans
+    assert 8000 < plan.saved_bytes <= plan.solution.memory <= plan.budget
 
 
 def test_a_graph_that_cannot_be_simulated_keeps_an_optimal_plan(monkeypatch):

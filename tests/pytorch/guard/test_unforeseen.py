@@ -143,7 +143,7 @@ class Passing(nn.Module):
         self.inner = perceptron(1)[0]
 
     def forward(self, state):
-        return type(state)(rows=state.rows + self.inner(state.rows))
+        return type(state)(rows=state.rows + self.inner(state.rows + 1))
 
 
 class Wrapping(nn.Module):
