@@ -45,12 +45,12 @@ def test_the_opening_race_and_llama(dashboard):
     assert len(json.loads(dashboard.download("Runs JSON"))["runs"]) == 5
 
     dashboard.button("Llama-3 8B").click()
-    dashboard.text("296 items")
+    dashboard.text("328 items")
     dashboard.button("Run").click()
     dashboard.text("Race 2. Llama-3 8B")
     dashboard.button("Run").click(trial=True)
     dashboard.trace(MEMORY, "dp out of memory")
-    plan = dashboard.figure("of 296 items saved")
+    plan = dashboard.figure("of 328 items saved")
     assert "down_proj: mm" in plan["layout"]["yaxis"]["ticktext"]
     dashboard.field("Compare with").select_option(index=1)
     dashboard.text("What changed from race 1 to race 2: problem from uncorrelated")
@@ -64,13 +64,13 @@ def test_the_opening_race_and_llama(dashboard):
 def test_pytorchs_own_solvers_join_the_race(dashboard):
     pytest.importorskip("torch")
     dashboard.button("Inside torch.compile").click()
-    dashboard.text("177 items")
+    dashboard.text("117 items")
     for solver in ("torch-dp", "torch-hirschberg", "torch-ilp", "torch-greedy"):
         dashboard.field(solver).check()
     dashboard.figure("will need", lambda figure: len(figure["data"][0]["y"]) == 9)
     dashboard.button("Run").click()
     dashboard.figure("far below the cap", lambda figure: len(figure["data"]) == 9)
-    assert dashboard.field("Items").input_value() == "177"
+    assert dashboard.field("Items").input_value() == "117"
     assert dashboard.page.get_by_role("slider", name="RAM budget slider").is_visible()
     dashboard.screenshot("torch")
 
