@@ -27,9 +27,10 @@ def solve(
     ----------
     solver
         "core", "dp", "hirschberg", "ilp" or "greedy"; PyTorch's "torch-dp", "torch-hirschberg",
-        "torch-ilp" or "torch-greedy"; or a function. A function takes a `Problem` and returns the
-        items to save, or takes PyTorch's ``(memory, runtime, max_memory)`` and returns its
-        ``(value, saved, recomputed)``. With a time limit or a cap, it runs in a worker process.
+        "torch-ilp" or "torch-greedy"; or a function. A function takes a `Problem` or a textbook's
+        ``(weights, values, capacity)``, and returns the items to save or ``(value, items)``. Or it
+        takes PyTorch's ``(memory, runtime, max_memory)``, and returns ``(value, saved,
+        recomputed)``. With a time limit or a cap, it runs in a worker process.
     time_limit
         Seconds of solving, not counting compilation, after which the best plan so far is returned
         with a true bound. For `dp` and `hirschberg` that is the greedy plan.

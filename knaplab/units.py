@@ -42,6 +42,13 @@ def as_number(exact: Fraction) -> int | float:
     return int(exact) if exact.denominator == 1 else float(exact)
 
 
+def is_same_total(first: float, second: float) -> bool:
+    """Whether two totals are equal, allowing for the rounding in a sum of floats."""
+    if isinstance(first, int) and isinstance(second, int):
+        return first == second
+    return math.isclose(first, second, rel_tol=1e-12)
+
+
 def unwrapped(value: Any) -> Any:
     """The number inside an array or a tensor of no dimensions. Anything else stays as it is."""
     if getattr(value, "ndim", None) != 0:

@@ -16,7 +16,7 @@ from knaplab.experiments.check_cases import KINDS, LARGE_KINDS, cases, simpler
 from knaplab.experiments.display import markup, verdicts
 from knaplab.experiments.repeating import problem_code
 from knaplab.experiments.run import Outcome, Run
-from knaplab.experiments.supervisor import Supervisor
+from knaplab.experiments.supervisor import MISCOUNTED, Supervisor
 from knaplab.problem import Problem, Solution, whole_number
 from knaplab.solvers import functions
 from knaplab.solvers.function_source import definition, free_name, in_own_scope, variable_for
@@ -30,11 +30,12 @@ _STATEFUL = (
     "keeps something between calls, or is random. It is right on this problem alone, but after "
     "the earlier ones it "
 )
-_TAKEN = ("knaplab", "problem", "solution")  # By the code that shows a failure.
+_TAKEN = ("knaplab", "problem", "solution", "run")  # By the code that shows a failure.
 _MOST_SHRINKS, _MOST_BY_BRUTE_FORCE, _MOST_ROWS = 20_000, 12, 24
 _LIMITS_IN_ALL = 10  # Time limits.
 _TOO_LARGE = (Outcome.TIMED_OUT, Outcome.OUT_OF_MEMORY)
 _NEARLY_FULL = "a better one nearly fills the budget"
+_MISCOUNT = "miscount"
 _MOST_RESTARTS = 3  # While shrinking. Each costs a new worker, and a hang its whole time limit.
 _FLOAT_DIGITS = 10**12  # Shares of a whole cannot tell sizes apart much more finely than this.
 _OPTIONAL = {
@@ -68,6 +69,8 @@ class CheckReport:
         Python source that fails in the same way.
     too_large
         For each large kind that it could not finish in its time or memory, why. That is no failure.
+    has_plans
+        False if it passed with values alone, so that there was no plan to verify.
     """
 
     solver: str
@@ -81,6 +84,7 @@ class CheckReport:
     best: Solution | None = None
     code: str = ""
     too_large: Mapping[str, str] = field(default_factory=dict, hash=False)
+    has_plans: bool = True
 
     @property
     def passed(self) -> bool:
@@ -95,6 +99,9 @@ class CheckReport:
         quality = f"within {format_share(self.gap)} of the best" if self.gap else "a best"
         without = f" Skipped: {', '.join(self.skipped)}." if self.skipped else ""
         plan = f"a plan {quality}" if self.gap else f"{quality} plan"
+        if not self.has_plans:
+            plan = f"a value {quality}" if self.gap else "the best value"
+            without = f" It gave no plan, so only its value was checked.{without}"
         unfinished = "".join(
             f" It is too slow or too large to be checked on all the {kind} ones: {cause}."
             for kind, cause in self.too_large.items()
@@ -215,10 +222,12 @@ def check(
         kinds.remove("real")
         skipped.append("real")
     with Supervisor(peaks_matter=False) as supervisor:
-        checker = _Checker(supervisor, info, control, Fraction(str(allowed)))
+        checker = _Checker(supervisor, info, control, Fraction(str(allowed)), set())
         tried, kind, failure, too_large = checker.first_failure(
             whole_number(seed, "seed", 0), kinds
         )
+        if failure and tried == 1 and functions.question_after(info.form, failure.reason):
+            raise InvalidProblem(f"{info.name} {failure.reason}")
         # A worker that was replaced has lost the state, and trying again would cost another.
         alone = failure and (
             checker.failure_on(failure.run.problem) if supervisor.has_worker else failure
@@ -226,7 +235,14 @@ def check(
         if alone:
             failure = checker.shrunk(alone)
     if failure is None:
-        return CheckReport(info.name, tried, allowed, tuple(skipped), too_large=too_large)
+        return CheckReport(
+            info.name,
+            tried,
+            allowed,
+            tuple(skipped),
+            too_large=too_large,
+            has_plans=not checker.values_alone,
+        )
     return CheckReport(
         info.name,
         tried,
@@ -238,7 +254,7 @@ def check(
         run=failure.run,
         best=failure.best,
         code=_reproducing_code(info, failure.run, failure.best, allowed)
-        if alone
+        if alone and failure.kind != _MISCOUNT
         else _checking_code(info, allowed, skipped, seed),
     )
 
@@ -248,10 +264,14 @@ class _Checker(NamedTuple):
     info: SolverInfo
     control: Control
     gap: Fraction
+    values_alone: set[Problem]  # Those that it answered with no plan.
 
     def failure_on(self, problem: Problem, *, keeps_state: bool = False) -> _Failure | None:
         run = self.supervisor.measure(problem, self.info, self.control, keeps_state=keeps_state)
-        best, costs = _best_plan(problem, self.info.in_torch_form), problem._exact_runtime
+        best, costs = _best_plan(problem, self.info.form.is_pytorchs), problem._exact_runtime
+        if run.outcome is Outcome.DONE and run.is_value_alone:
+            self.values_alone.add(problem)
+            return self._wrong_value(run, best)
         if run.outcome is not Outcome.DONE or run.is_saved is None:
             # Such as "raised KeyError", without the key.
             kind = (
@@ -259,9 +279,11 @@ class _Checker(NamedTuple):
             )
             return _Failure(f"{run.outcome} {kind}", run.message, run, best)
         if not run.within_budget:
-            if self.info.in_torch_form and _is_rounding_error(problem, run):
+            if self.info.form.is_pytorchs and _is_rounding_error(problem, run):
                 return None
             return _Failure("over budget", functions.overspending(problem, run.is_saved), run, best)
+        if MISCOUNTED in run.message:
+            return _Failure(_MISCOUNT, run.message, run, best)
         saved, most = costs.total(run.is_saved), costs.total(best.is_saved)
         if saved >= (1 - self.gap) * most:
             return None
@@ -270,6 +292,17 @@ class _Checker(NamedTuple):
             f"{run.runtime_saved:,}, and one that saves {best.runtime_saved:,} fits"
         )
         return _Failure("short", reason, run, best)
+
+    def _wrong_value(self, run: Run, best: Solution) -> _Failure | None:
+        value, most = as_fraction(run.runtime_saved), as_fraction(best.runtime_saved)
+        said = f"returned {run.runtime_saved:,} with no plan, but"
+        if value > as_fraction(best.bound):
+            reason = f"{said} no plan within the budget saves more than {best.bound:,}"
+            return _Failure("too high", reason, run, best)
+        if value < (1 - self.gap) * most:
+            reason = f"{said} a plan that saves {best.runtime_saved:,} fits"
+            return _Failure("too low", reason, run, best)
+        return None
 
     def first_failure(self, seed: int, kinds: list[str]) -> _Attempts:
         """Try the problems in turn. A kind ends where the solver is too slow or large for it."""
@@ -372,19 +405,21 @@ def _reproducing_code(info: SolverInfo, run: Run, best: Solution, gap: float) ->
     limits = f", time_limit={run.time_limit!r}, ram_cap={run.ram_cap!r}"
     is_safe = run.outcome is Outcome.DONE or run.message.startswith(("raised", "returned"))
     share = f"{1 - gap:.12g} * " if gap else ""
-    return "\n".join(
-        [
-            *imports,
-            "",
-            f"problem = {problem_code(run.problem)}",
-            f"solution = knaplab.solve(problem, {solver}{'' if is_safe else limits})",
-            f"assert solution.runtime_saved >= {share}{best.runtime_saved!r}",
+    test = [
+        f"solution = knaplab.solve(problem, {solver}{'' if is_safe else limits})",
+        f"assert solution.runtime_saved >= {share}{best.runtime_saved!r}",
+    ]
+    if run.is_value_alone or (info.form.is_textbook and run.is_saved is None):
+        test = [  # `solve` would refuse a value alone, even the right one.
+            f"run = knaplab.measure(problem, {solver}{limits})",
+            'assert run.outcome == "done" and run.within_budget is not False, run',
+            f"assert {share}{best.runtime_saved!r} <= run.runtime_saved <= {best.bound!r}",
         ]
-    )
+    return "\n".join([*imports, "", f"problem = {problem_code(run.problem)}", *test])
 
 
 def _checking_code(info: SolverInfo, gap: float, skip: list[str], seed: int) -> str:
-    """Code that repeats the whole check, for a failure that depends on earlier problems."""
+    """Code that repeats the whole check, for a failure that `solve` alone would not show."""
     imports, solver = _reference(info)
     return "\n".join([*imports, "", f"assert knaplab.check({solver}, {gap=}, {skip=}, {seed=})"])
 

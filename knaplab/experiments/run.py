@@ -20,9 +20,9 @@ from numpy.typing import NDArray
 
 from knaplab.problem import Problem, ReadOnlyDict, Solution, Status
 from knaplab.solvers.registry import TABLE
-from knaplab.units import format_seconds, format_share, format_size
+from knaplab.units import format_seconds, format_share, format_size, is_same_total
 
-NOT_INSTALLED = "not installed"
+NOT_INSTALLED, WRONG_VALUE = "not installed", "value above the optimum"
 _PACKAGES = ("knaplab", "numpy", "numba", "scipy", "torch")
 
 
@@ -131,6 +131,7 @@ class Run:
         The plan, if there is one that fits. A run that timed out keeps its best plan so far.
     memory, runtime_saved, is_saved
         Our totals of the plan that the solver returned, and its mask, even if it is over budget.
+        Of a function that returned a value alone, there is only ``runtime_saved``: that value.
     message
         What went wrong, or is worth knowing. A function's traceback follows the first line.
     printed
@@ -173,6 +174,16 @@ class Run:
         """Whether its plan fits the budget, or None if it has no plan."""
         return None if self.memory is None else self.status is not None
 
+    @property
+    def is_value_alone(self) -> bool:
+        return self.memory is None and self.runtime_saved is not None
+
+    @property
+    def bytes_wanted(self) -> int:
+        """Its peak, or its cap if that stopped it: an allocation that is refused leaves no peak."""
+        was_capped = self.outcome is Outcome.OUT_OF_MEMORY and "its RAM cap" in self.message
+        return max(self.peak_bytes, self.ram_cap or 0) if was_capped else self.peak_bytes
+
     def _on(self, problem: Problem) -> "Run":
         """The same run, holding another copy of its problem."""
         solution = self.solution and replace(self.solution, problem=problem)
@@ -208,11 +219,18 @@ class Judgement(NamedTuple):
 
     @property
     def shortfall(self) -> float | None:
-        """The share of the best known saving that it misses, if it has a plan within budget."""
-        if not (self.run.within_budget and self.best and self.run.runtime_saved is not None):
+        """The share of the best known saving that it misses, if it has a plan within budget.
+
+        A value alone has one too, which is negative if the value is higher than that saving.
+        """
+        if self.run.within_budget is False or not self.best or self.run.runtime_saved is None:
             return None
+        if self.run.is_value_alone and is_same_total(
+            self.run.runtime_saved, self.best.runtime_saved
+        ):
+            return 0.0
         missing = self.best.runtime_saved - self.run.runtime_saved
-        return missing / (self.best.runtime_saved or missing) if missing else 0.0
+        return missing / (self.best.runtime_saved or abs(missing)) if missing else 0.0
 
     @property
     def standing(self) -> Standing:
@@ -237,6 +255,8 @@ class Judgement(NamedTuple):
         """What rules the run out, such as "timed out" or "over budget by 3%", if anything does."""
         if not self.is_finished:
             return self.run.outcome.words
+        if (self.shortfall or 0) < 0 and self.best and self.best.is_proved:
+            return WRONG_VALUE
         return str(self) if self.standing is Standing.OVER_BUDGET else ""
 
     def __str__(self) -> str:
@@ -246,10 +266,11 @@ class Judgement(NamedTuple):
             excess = (self.run.memory or 0) - budget
             amount = format_share(excess / budget) if budget else format_size(excess)
             return f"over budget by {amount if excess else 'a rounding error'}"
-        if self.shortfall:
-            best = "optimum" if self.best and self.best.is_proved else "best found"
-            return f"{format_share(self.shortfall)} short of the {best}"
-        return self.standing.replace("_", " ")
+        gap, best = self.shortfall, "optimum" if self.best and self.best.is_proved else "best found"
+        distance = f"{format_share(abs(gap))} {'short of' if gap > 0 else 'above'} " if gap else ""
+        if self.run.is_value_alone and gap is not None:
+            return f"no plan, and its value is {distance}the {best}"
+        return f"{distance}the {best}" if gap else self.standing.replace("_", " ")
 
 
 def judge(runs: Sequence[Run]) -> list[Judgement]:

@@ -203,7 +203,7 @@ def _run(record: Record, problems: list[Problem], machine: ReadOnlyDict) -> Run:
         **{name: _field(record, name, _TYPES[name]) for name in names + _RESULTS + _SETTINGS},
     )
     if run.memory is None:
-        return replace(run, runtime_saved=None, status=None, bound=None)
+        return replace(run, status=None, bound=None)
     runtime, budget = _field(record, "runtime_saved", float), run.problem.budget
     is_consistent = run.memory >= budget
     if run.status:

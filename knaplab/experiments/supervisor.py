@@ -19,7 +19,9 @@ from knaplab.solvers.function_source import PickledFunction, definition, pickled
 from knaplab.solvers.registry import TABLE, TORCH_SOLVERS, Solver, SolverInfo, solver_info
 from knaplab.solvers.support import child, integers, needs
 from knaplab.solvers.support.control import Control, available_memory, checked_control
-from knaplab.units import format_seconds, format_size
+from knaplab.units import format_seconds, format_size, is_same_total
+
+MISCOUNTED = "returned a value of"
 
 _LOADING_BYTES = 4 * 10**9  # What imports may reserve in a warm-up, beyond the cap.
 _COLD = "did not get through a warm-up on three items, so any importing or compiling was measured"
@@ -69,6 +71,8 @@ def solve_in_worker(problem: Problem, info: SolverInfo, control: Control) -> Sol
         print(run.printed)
     if run.outcome is Outcome.DONE and run.solution:
         return run.solution
+    if run.outcome is Outcome.DONE and run.is_value_alone:
+        raise InvalidPlan(f"{run.solver} {functions.value_alone(run.runtime_saved)}")
     errors = {Outcome.OUT_OF_MEMORY: OutOfMemory, Outcome.TIMED_OUT: TimeoutError}
     raise errors.get(run.outcome, InvalidPlan)(f"{run.solver} {run.message}")
 
@@ -182,7 +186,7 @@ class Supervisor:
         if end.outcome is Outcome.DONE and peak > cap:
             # The hard cap counts new memory only, and not pages that were reserved before.
             end = end._replace(outcome=Outcome.OUT_OF_MEMORY)
-        memory = runtime = solution = None
+        memory, runtime, solution = None, end.value, None
         if end.plan is not None:
             memory, runtime = integers.totals(problem, end.plan)
             if end.proof:
@@ -240,7 +244,7 @@ class Supervisor:
         """Give the runs of one problem the best plan and bound known, asking `core` if need be."""
         plans = [run.solution for run in runs if run.solution]
         is_settled = any(plan.status is Status.OPTIMAL or plan.solver == "core" for plan in plans)
-        if not (is_settled or self.cancel.is_set() or all(run.memory is None for run in runs)):
+        if not (is_settled or self.cancel.is_set() or all(r.runtime_saved is None for r in runs)):
             reference = self.measure(runs[0].problem, "core", functions.proof_control())
             plans += [reference.solution] if reference.solution else []
         if not plans:
@@ -267,12 +271,22 @@ def _message(job: Job, info: SolverInfo, end: Finished, cap: int, printed: str) 
         words = [_shortage(problem, info, control, cap)]
     elif end.outcome is Outcome.TIMED_OUT and not end.message:
         words = [f"needs more than its time limit of {format_seconds(control.time_limit or 0)}"]
+    if question := functions.question_after(info.form, end.message):
+        words = [f"{end.message}. {question}"]
     if job.function and end.plan is not None:
         if not integers.fits(problem, end.plan):
             words.append(functions.overspending(problem, end.plan))
+        saved = integers.totals(problem, end.plan)[1]
+        if end.value is not None and not is_same_total(end.value, saved):
+            words.append(f"{MISCOUNTED} {end.value:,}, but the items that it gave save {saved:,}")
         cells = needs.torch_cells(problem)
-        if info.in_torch_form and control.cells is None and cells < needs.exact_cells(problem) - 1:
+        if (
+            info.form.is_pytorchs
+            and control.cells is None
+            and cells < needs.exact_cells(problem) - 1
+        ):
             words.append(f"had torch.compile's scale, whose grid gives the budget {cells:,} cells")
+    if job.function and (end.plan is not None or end.value is not None):
         words.append(_COLD if job.recipe is None else _COMPILED if end.has_compiled else "")
     if printed and end.outcome is Outcome.DONE:
         first, more, _ = printed.lstrip().partition("\n")

@@ -23,8 +23,9 @@ from knaplab.experiments import warming
 from knaplab.experiments.run import Outcome
 from knaplab.experiments.warming import LoadRecipe
 from knaplab.problem import Problem, Status
+from knaplab.solvers.answers import is_bits
 from knaplab.solvers.function_source import PickledFunction, is_library
-from knaplab.solvers.functions import FunctionCall, is_bits, miniature
+from knaplab.solvers.functions import FunctionCall, miniature
 from knaplab.solvers.registry import TABLE
 from knaplab.solvers.support import child
 from knaplab.solvers.support.child import Send
@@ -95,6 +96,7 @@ class Finished(NamedTuple):
     stack: tuple[StackFrame, ...] = ()
     has_compiled: bool = False
     clock: float = math.inf  # When a function returned. Reading its plan then takes memory too.
+    value: int | float | None = None  # The runtime that a function claims to save.
 
 
 def handle(job: Job, send: Send) -> Finished | Loaded | LoadRecipe:
@@ -196,7 +198,7 @@ def _run_function(job: Job, sent: PickledFunction, send: Send) -> Finished:
     except Exception as error:
         message = f"could not be loaded in the worker process ({_headline(error)})"
         return Finished(Outcome.CRASHED, 0.0, 0, message=message)
-    call, limit = FunctionCall(function, sent.in_torch_form, job.problem, job.control.cells), None
+    call, limit = FunctionCall(function, sent.form, job.problem, job.control.cells), None
     if job.control.time_limit is not None:
         limit = min(max(job.control.time_limit, 1e-6), 1e6)
     if job.touches_pages:
@@ -214,11 +216,13 @@ def _run_function(job: Job, sent: PickledFunction, send: Send) -> Finished:
             return _raised(error, seconds, child.peak_bytes() - baseline)
     clock, peak = time.monotonic(), child.peak_bytes() - baseline
     try:
-        plan = call.plan_in(returned, bool(job.recipe and job.recipe.writes_bits))
+        plan, value = call.answer_in(returned, bool(job.recipe and job.recipe.writes_bits))
     except InvalidPlan as fault:
         return Finished(Outcome.CRASHED, seconds, peak, message=str(fault))
     outcome = Outcome.TIMED_OUT if limit and seconds > limit else Outcome.DONE
-    return Finished(outcome, seconds, peak, plan, has_compiled=bool(compilations), clock=clock)
+    return Finished(
+        outcome, seconds, peak, plan, has_compiled=bool(compilations), clock=clock, value=value
+    )
 
 
 @contextmanager
@@ -260,7 +264,7 @@ def _warm_up(job: Job, sent: PickledFunction, send: Send) -> LoadRecipe:
 
     ticker = threading.Thread(target=tick, daemon=True)
     with suppress(BaseException):  # Only the real problem's faults are reported.
-        call = FunctionCall(_fresh(sent), sent.in_torch_form, miniature(job.problem), None)
+        call = FunctionCall(_fresh(sent), sent.form, miniature(job.problem), None)
         send(Tick(is_loading=False))
         ticker.start()
         try:

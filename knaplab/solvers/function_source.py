@@ -30,6 +30,7 @@ import numpy as np
 
 from knaplab.errors import InvalidProblem
 from knaplab.solvers import functions
+from knaplab.solvers.forms import Form
 from knaplab.solvers.registry import SolverInfo
 
 FILL_IN = "Fill this in"
@@ -326,7 +327,7 @@ class PickledFunction(NamedTuple):
     """A pickled function, and where to find the modules that it imports."""
 
     pickled: bytes
-    in_torch_form: bool
+    form: Form
     search_path: list[str]
 
     def load(self) -> Callable[..., Any]:
@@ -370,7 +371,7 @@ def _pickle(info: SolverInfo) -> PickledFunction:
 
     stream = io.BytesIO()
     Pickler(stream).dump(info.function)
-    return PickledFunction(stream.getvalue(), info.in_torch_form, list(sys.path))
+    return PickledFunction(stream.getvalue(), info.form, list(sys.path))
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:

@@ -1,11 +1,12 @@
-"""Users' solver functions: load one from FILE.py:FUNCTION, call it, and validate its result."""
+"""Users' solver functions: load one from FILE.py:FUNCTION, and call it."""
 
 import linecache
+import math
 import pkgutil
 import reprlib
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -14,17 +15,19 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from knaplab.errors import InvalidPlan, InvalidProblem
-from knaplab.problem import Problem, Solution
+from knaplab.problem import Problem
+from knaplab.solvers import answers
+from knaplab.solvers.forms import Form, Role
 from knaplab.solvers.registry import SolverInfo, solver_info
 from knaplab.solvers.support import integers, needs
 from knaplab.solvers.support.control import Control
-from knaplab.units import Mask, as_array, format_share
+from knaplab.units import Mask, format_share
 
-_A_PLAN = "the items to save, as their numbers from 0 or as a mask"
 SERVED = "KNAPLAB_SOLVERS"  # How the server tells its kernels of `--solver`: a JSON list.
+
+_PLAIN_CAPACITY = 10_000  # Up to this, a textbook's solver gets the problem's own numbers.
 
 _loaded: dict[str, Path] = {}  # The modules made here, and their files.
 _functions: list[tuple[object, Path, str]] = []
@@ -63,59 +66,69 @@ class FunctionCall:
     """A function with its arguments prepared, so that only the function's own work is timed."""
 
     def __init__(
-        self, function: Callable[..., Any], in_torch_form: bool, problem: Problem, cells: int | None
+        self, function: Callable[..., Any], form: Form, problem: Problem, cells: int | None
     ) -> None:
-        self._function, self._in_torch_form, self._problem = function, in_torch_form, problem
+        self._function, self._form, self._problem = function, form, problem
         self._arguments: tuple[Any, ...] = (problem,)
-        if in_torch_form:
+        self._keywords: dict[str, Any] = {}
+        if form.is_pytorchs:
             one = float(needs.torch_unit(problem, cells))
             runtime = problem.runtime.astype(float).tolist()
             self._arguments = (problem.memory / one).tolist(), runtime, problem.budget / one
+        elif form.is_textbook:
+            # A function under functools.cache cannot take a list.
+            given = _whole_numbers(problem, tuple if hasattr(function, "cache_info") else list)
+            self._arguments = tuple(given[role] for role in form.by_position)
+            self._keywords = {name: given[role] for name, role in form.by_keyword}
 
     def __call__(self) -> object:
-        returned = self._function(*self._arguments)
+        returned = self._function(*self._arguments, **self._keywords)
+        if isinstance(returned, tuple | list) and len(returned) <= 3:
+            parts = [_drained(part, self._problem) for part in returned]
+            return tuple(parts) if isinstance(returned, tuple) else parts
         return _drained(returned, self._problem)
 
-    def plan_in(self, returned: Any, writes_bits: bool | None = None) -> Mask:
-        """Turn its result into a mask, or raise `InvalidPlan` with a phrase to follow its name.
+    def answer_in(self, returned: Any, writes_bits: bool | None = None) -> answers.Answer:
+        """Read its result, or raise `InvalidPlan` with a phrase to follow its name.
 
         ``writes_bits`` is whether it answered a `miniature` with 0s and 1s, if that is known.
         """
+
+        def tried_for_bits() -> bool:
+            if writes_bits is None:
+                with suppress(Exception):
+                    trial = FunctionCall(self._function, self._form, miniature(self._problem), None)
+                    return answers.is_bits(trial(), 3)
+            return bool(writes_bits)
+
         try:
-            plan = (
-                self._from_triple(returned)
-                if self._in_torch_form
-                else self._from_items(returned, writes_bits)
-            )
+            answer = answers.read(returned, self._form, self._problem, tried_for_bits)
         except InvalidPlan as fault:
             raise InvalidPlan(f"returned {reprlib.repr(returned)}, {fault}") from None
-        plan.flags.writeable = False
-        return plan
+        if answer.plan is not None:
+            answer.plan.flags.writeable = False
+        return answer
 
-    def _from_triple(self, returned: Any) -> Mask:
-        if not (isinstance(returned, tuple | list) and len(returned) == 3):
-            raise InvalidPlan("but PyTorch's form returns (value, saved, recomputed)")
-        wanted = "(value, saved, recomputed), with two lists of item numbers"
-        saved, recomputed = (
-            _mask_of(_column(_drained(part, self._problem), wanted), len(self._problem))
-            for part in returned[1:]
-        )
-        if (both := saved & recomputed).any():
-            raise InvalidPlan(f"which both saves and recomputes item {both.argmax()}")
-        return saved
 
-    def _from_items(self, returned: Any, writes_bits: bool | None) -> Mask:
-        column = _column(returned.is_saved if isinstance(returned, Solution) else returned, _A_PLAN)
-        items = len(self._problem)
-        # Three or more 0s and 1s are a mask. With fewer items, [0] or [0, 1] could be either.
-        if is_bits(column, items):
-            if items <= 2 and not column.all() and writes_bits is None:
-                with suppress(Exception):
-                    trial = FunctionCall(self._function, False, miniature(self._problem), None)
-                    writes_bits = is_bits(trial(), 3)
-            if items > 2 or column.all() or writes_bits:
-                column = column.astype(np.bool_)
-        return _mask_of(column, items)
+def _whole_numbers(problem: Problem, column: Callable[[list[int]], Any]) -> dict[Role, Any]:
+    """A textbook's arguments. A large capacity is made as small as it can be with no rounding."""
+    weights, capacity = problem._exact_memory.digits.tolist(), integers.budget_digits(problem)
+    if capacity > _PLAIN_CAPACITY:
+        unit = math.gcd(*weights) or 1
+        weights = [weight // unit for weight in weights]
+        capacity = min(capacity // unit, sum(weights))
+    return {
+        Role.WEIGHTS: column(weights),
+        Role.VALUES: column(problem._exact_runtime.digits.tolist()),
+        Role.CAPACITY: capacity,
+        Role.COUNT: len(problem),
+    }
+
+
+def question_after(form: Form, failure: str) -> str:
+    """The form's question, if this is how a textbook's solver fails in PyTorch's form."""
+    raised = failure.startswith(("raised TypeError", "raised IndexError"))
+    return form.question if raised or answers.NOT_A_TRIPLE in failure else ""
 
 
 def overspending(problem: Problem, plan: Mask) -> str:
@@ -125,39 +138,9 @@ def overspending(problem: Problem, plan: Mask) -> str:
     return f"went over budget{share}: its plan takes {memory:,}, and the budget is {budget:,}"
 
 
-def _column(returned: Any, wanted: str) -> NDArray[Any]:
-    with suppress(ValueError, TypeError, AttributeError):
-        column = as_array(list(returned) if isinstance(returned, Set) else returned)
-        if column.ndim == 1 and column.dtype.kind in "biuf":
-            return column
-    raise InvalidPlan(f"which is not a plan: return {wanted}")
-
-
-def is_bits(returned: object, items: int) -> bool:
-    """Whether it is the number 0 or 1 for each item."""
-    with suppress(InvalidPlan):
-        column = _column(returned, _A_PLAN)
-        return column.dtype != np.bool_ and len(column) == items and set(column.tolist()) <= {0, 1}
-    return False
-
-
 def _drained(returned: object, problem: Problem) -> object:
     """Run a generator now, while it is timed. It is cut off one entry past the longest plan."""
     return list(islice(returned, len(problem) + 1)) if isinstance(returned, Iterator) else returned
-
-
-def _mask_of(column: NDArray[Any], items: int) -> Mask:
-    if column.dtype == np.bool_:
-        if len(column) != items:
-            raise InvalidPlan(f"which is a mask of length {len(column):,} for {items:,} items")
-        return np.array(column)
-    if (unknown := ~np.isin(column, np.arange(items))).any():
-        known = f"they are numbered 0 to {items - 1:,}" if items else "the problem has none"
-        raise InvalidPlan(f"but there is no item {column[unknown.argmax()]}: {known}")
-    counts = np.bincount(column.astype(np.int64), minlength=items)
-    if (counts > 1).any():
-        raise InvalidPlan(f"which has item {counts.argmax()} more than once")
-    return counts.astype(np.bool_)
 
 
 def split_target(target: str) -> tuple[Path, str]:
@@ -222,9 +205,28 @@ def following_edits(info: SolverInfo) -> Callable[[], SolverInfo]:
 
 def plan_of(problem: Problem, info: SolverInfo, cells: int | None) -> Mask:
     """Call a function in this process, and return its plan, within the budget or not."""
-    call = FunctionCall(loaded(info.function), info.in_torch_form, problem, cells)
-    returned = call()
+    call = FunctionCall(loaded(info.function), info.form, problem, cells)
     try:
-        return call.plan_in(returned)
+        returned = call()
+    except Exception as error:
+        failure = f"raised {type(error).__name__}: {error}"
+        if question := question_after(info.form, failure):
+            raise InvalidProblem(f"{info.name} {failure}. {question}") from error
+        raise
+    try:
+        plan, value = call.answer_in(returned)
     except InvalidPlan as fault:
+        if question := question_after(info.form, str(fault)):
+            raise InvalidProblem(f"{info.name} {fault}. {question}") from None
         raise InvalidPlan(f"{info.name} {fault}.") from None
+    if plan is None:
+        raise InvalidPlan(f"{info.name} {value_alone(value)}")
+    return plan
+
+
+def value_alone(value: object) -> str:
+    """Say why a value cannot serve where a plan is needed."""
+    return (
+        f"returned {value}, which is a value and not a plan: return (value, items). "
+        "Only check, race, sweep and measure can judge a value alone."
+    )

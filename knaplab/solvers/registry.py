@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 from knaplab.errors import TORCH, InvalidProblem, require, shortfall
+from knaplab.solvers.forms import FORMS, PYTORCHS, TAKES_A_PROBLEM, Form, form_of
 from knaplab.solvers.support import needs
 from knaplab.solvers.support.needs import TableShape
 
@@ -33,8 +34,8 @@ class SolverInfo:
         Its memory grows with the items too.
     function
         For a solver that is not ours: the function, or "module:name" to import it when needed.
-    in_torch_form
-        The function takes ``(memory, runtime, max_memory)``, and not a `Problem`.
+    form
+        How the function is called.
     """
 
     name: str
@@ -46,7 +47,7 @@ class SolverInfo:
     keeps_table: bool = False
     uses_threads: bool = False
     function: Callable[..., Any] | str | None = None
-    in_torch_form: bool = False
+    form: Form = TAKES_A_PROBLEM
 
     def bytes_for(self, shape: TableShape) -> int | None:
         """The bytes that it needs for a table's shape: 0 if presolving leaves nothing to decide."""
@@ -109,7 +110,7 @@ _ROWS = (
         uses_grid=True,
         keeps_table=True,
         function=f"{_PYTORCH}:dp_knapsack",
-        in_torch_form=True,
+        form=PYTORCHS,
     ),
     SolverInfo(
         "torch-hirschberg",
@@ -119,7 +120,7 @@ _ROWS = (
         lambda shape: 5 * shape.torch_row_bytes,
         uses_grid=True,
         function=f"{_PYTORCH}:dp_knapsack_sliding_hirschberg",
-        in_torch_form=True,
+        form=PYTORCHS,
     ),
     SolverInfo(
         "torch-ilp",
@@ -128,7 +129,7 @@ _ROWS = (
         "#8E6BB8",
         lambda shape: needs.ilp(shape.all_items),
         function=f"{_PYTORCH}:ilp_knapsack",
-        in_torch_form=True,
+        form=PYTORCHS,
     ),
     SolverInfo(
         "torch-greedy",
@@ -137,7 +138,7 @@ _ROWS = (
         "#A09A2C",
         lambda shape: needs.greedy(shape.all_items),
         function=f"{_PYTORCH}:greedy_knapsack",
-        in_torch_form=True,
+        form=PYTORCHS,
     ),
 )
 
@@ -146,8 +147,6 @@ SOLVERS = tuple(row.name for row in _ROWS if not row.function)
 TORCH_SOLVERS = tuple(row.name for row in _ROWS if row.function)
 
 Solver = str | Callable[..., Any] | SolverInfo
-
-_FORMS = "a function of (problem), or of (memory, runtime, max_memory)"
 
 
 @cache
@@ -170,20 +169,16 @@ def solver_info(solver: object) -> SolverInfo:
         return TABLE[solver]
     if not callable(solver):
         raise InvalidProblem(
-            f"solver is {solver!r:.60}: choose from {', '.join(TABLE)}, or give {_FORMS}."
+            f"solver is {solver!r:.60}: choose from {', '.join(TABLE)}, or give {FORMS}."
         )
     name = _own_name(solver)
-    in_torch_form = not _takes(solver, 1)
-    if in_torch_form and not _takes(solver, 3):
-        takes = ", ".join(inspect.signature(solver).parameters)
-        raise InvalidProblem(f"The solver {name} takes ({takes}): give {_FORMS}.")
     return SolverInfo(
         f"{name} (yours)" if name in TABLE else name,
         "Your function",
         (inspect.getdoc(solver) or "Your function").splitlines()[0],
         colour="",
         function=solver,
-        in_torch_form=in_torch_form,
+        form=form_of(solver, name),
     )
 
 
@@ -220,13 +215,3 @@ def _renamed(info: SolverInfo, name: object) -> SolverInfo:
 def _own_name(function: Callable[..., Any]) -> str:
     inner = getattr(function, "func", function)  # What a functools.partial calls.
     return str(getattr(inner, "__name__", type(inner).__name__)).strip("<>")
-
-
-def _takes(function: Callable[..., Any], arguments: int) -> bool:
-    try:
-        inspect.signature(function).bind(*range(arguments))
-    except TypeError:
-        return False
-    except ValueError:  # Compiled code may have no signature.
-        return True
-    return True

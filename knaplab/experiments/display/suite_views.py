@@ -8,7 +8,7 @@ from typing import NamedTuple
 from knaplab.experiments.display import markup, style
 from knaplab.experiments.display.style import Figure, Part
 from knaplab.experiments.display.verdicts import Table
-from knaplab.experiments.run import Judgement, Outcome, Run, Standing, judge
+from knaplab.experiments.run import WRONG_VALUE, Judgement, Outcome, Run, Standing, judge
 from knaplab.formats.problems import ProblemOutline
 from knaplab.units import format_seconds, format_share, format_size
 
@@ -21,7 +21,7 @@ class SolverSummary(NamedTuple):
     Attributes
     ----------
     failed
-        Runs that timed out, ran out of memory or crashed.
+        Runs that timed out, ran out of memory, crashed, or returned a value above the optimum.
     over_budget, worst_excess
         Plans that pass the budget, and the largest share by which one does.
     short, worst_gap
@@ -41,9 +41,9 @@ class SolverSummary(NamedTuple):
 
     @classmethod
     def of(cls, judged: Sequence[Judgement]) -> "SolverSummary":
-        done = [each for each in judged if each.is_finished]
+        done = [each for each in judged if each.is_finished and each.fault != WRONG_VALUE]
         over = [_excess(each.run) for each in done if each.standing is Standing.OVER_BUDGET]
-        gaps = [gap for each in done if (gap := each.shortfall)]
+        gaps = [gap for each in done if (gap := each.shortfall) and gap > 0]
         return cls(
             runs=len(judged),
             failed=len(judged) - len(done),

@@ -31,7 +31,8 @@ def sentence(runs: Sequence[Run]) -> str:
             clauses.append(f"{run.solver} went {each}")
         elif run is not winner and (not winner or not row or (table_died and row.uses_grid)):
             clauses.append(
-                f"{run.solver} finished {_cost(run)}" + f", {each}" * bool(each.shortfall)
+                f"{run.solver} finished {_cost(run)}"
+                + f", {each}" * bool(each.shortfall or run.is_value_alone)
             )
     if winner:
         verb = "was the fastest to find" if len(winners) > 1 else "found"
@@ -100,15 +101,14 @@ def _row(judgement: Judgement) -> list[str]:
     if run.solver in TABLE and TABLE[run.solver].uses_threads:
         outcome += " (1 thread)" if run.threads == 1 else f" ({run.threads} threads)"
     cells = [run.solver, outcome, format_seconds(run.seconds), format_size(run.peak_bytes)]
-    if run.memory is None or run.runtime_saved is None:
-        return [*cells, "–", str(judgement), "–"]
-    budget = run.problem.budget
-    return [
-        *cells,
-        format_runtime(run.runtime_saved, run.problem.runtime_unit),
-        str(judgement),
-        format_size(run.memory) + (f" ({format_share(run.memory / budget)})" if budget else ""),
-    ]
+    saved, used, budget = "–", "–", run.problem.budget
+    if run.runtime_saved is not None:
+        saved = format_runtime(run.runtime_saved, run.problem.runtime_unit)
+    if run.memory is not None:
+        used = format_size(run.memory) + (
+            f" ({format_share(run.memory / budget)})" if budget else ""
+        )
+    return [*cells, saved, str(judgement), used]
 
 
 def remarks(runs: Sequence[Run]) -> list[tuple[str, str]]:
@@ -118,6 +118,8 @@ def remarks(runs: Sequence[Run]) -> list[tuple[str, str]]:
     for each in judge(runs):
         run = each.run
         first, _, rest = run.message.partition("\n")
+        if run.solver in TABLE and run.outcome is Outcome.OUT_OF_MEMORY:
+            rest = ""  # That is the expected result, and PyTorch's traceback adds nothing.
         details = "\n\n".join(filter(None, [rest, run.printed and f"It printed:\n{run.printed}"]))
         is_news = each.is_finished or run.outcome is Outcome.CRASHED
         if run.origin.experiment == "suite":  # Its table counts failures, but gives no causes.
@@ -131,7 +133,11 @@ def remarks(runs: Sequence[Run]) -> list[tuple[str, str]]:
 
 def remarks_html(runs: Sequence[Run]) -> str:
     return "".join(
-        markup.folded(line, markup.code(details), is_open="Traceback (" in details)
+        markup.folded(
+            line,
+            markup.code(details),
+            is_open="Traceback (" in details and " needs more than its RAM" not in line,
+        )
         if details
         else markup.paragraph(line)
         for line, details in remarks(runs)

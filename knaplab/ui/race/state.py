@@ -326,7 +326,7 @@ class RaceState(SourceState):
         def measure() -> None:
             problem, control = race.setup.problem, race.setup.control
             cells = control.cells
-            if cells is None and any(solver.in_torch_form for solver in solvers):
+            if cells is None and any(solver.form.is_pytorchs for solver in solvers):
                 cells = needs.exact_cells(problem)  # They would default to torch.compile's grid.
             try:
                 racing.race(
