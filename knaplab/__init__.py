@@ -2,6 +2,7 @@
 
 from knaplab.errors import InvalidPlan, InvalidProblem, OutOfMemory, PlanWarning
 from knaplab.experiments.checking import CheckReport, check
+from knaplab.experiments.display import curve_chart  # noqa: F401  It registers Frontier's chart.
 from knaplab.experiments.racing import race, sweep
 from knaplab.experiments.results import Results, read_runs, write
 from knaplab.experiments.run import Outcome, Run

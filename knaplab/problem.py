@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields, replace
 from datetime import timedelta
 from enum import StrEnum
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, singledispatch
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -30,6 +30,10 @@ from knaplab.units import (
     to_decimals,
     unwrapped,
 )
+
+if TYPE_CHECKING:
+    import pandas
+    import plotly.graph_objects
 
 Names = tuple[str, ...] | None
 
@@ -191,6 +195,18 @@ class Summarised(ABC):
         )
 
 
+@singledispatch
+def chart_of(result: object) -> dict[str, Any]:
+    """A result's chart. Charts are made in a higher layer, whose modules register them here."""
+    raise NotImplementedError
+
+
+def as_plotly(chart: dict[str, Any]) -> "plotly.graph_objects.Figure":
+    from plotly.graph_objects import Figure
+
+    return Figure(chart).update_layout(template="none", paper_bgcolor="white")
+
+
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class Problem(Summarised):
     """Items to save or recompute, and the memory that the saved ones may take.
@@ -286,6 +302,21 @@ class Problem(Summarised):
     def with_budget(self, budget: float | str) -> "Problem":
         """Return the same items under another budget: a number, "2 GiB" or "30%"."""
         return self._described(budget=self._parse_budget(budget))
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """A row for each item, indexed by its number. Labels that it lacks have no column."""
+        import pandas
+
+        items = pandas.RangeIndex(len(self), name="item")
+        columns = {
+            "name": self.names,
+            "operator": self.ops,
+            "module": self.modules,
+            "memory": self.memory,
+            "runtime": self.runtime,
+            "random": items.isin(self.random) if self.random else None,
+        }
+        return pandas.DataFrame({k: v for k, v in columns.items() if v is not None}, items)
 
     @property
     def warning(self) -> str:
@@ -396,6 +427,14 @@ class Solution(Summarised):
     def gap(self) -> float:
         """The largest share of the best runtime that this plan may be missing."""
         return (self.bound - self.runtime_saved) / self.bound if self.bound else 0.0
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """The problem's rows, with the plan in the column "saved"."""
+        return self.problem.to_pandas().assign(saved=self.is_saved.copy())
+
+    def plot(self) -> "plotly.graph_objects.Figure":
+        """The Race tab's chart of a plan: by name for a few items, and by kind for a model."""
+        return as_plotly(chart_of(self))
 
     def _with_plan(self, is_saved: NDArray[np.bool_]) -> "Solution":
         """A copy with another plan, unchecked. It must fit, and save exactly as much."""

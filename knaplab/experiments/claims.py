@@ -41,13 +41,14 @@ CLAIMS = {
 }
 TIMING_RULE = (
     "Timings are taken in turns, up to five times. One is decided by a first pair that clears its "
-    "rule twofold, or by three or more that all clear it by 15%. A plan that is over budget "
-    "solves nothing, so it earns no claim."
+    "rule twofold, or by three or more that all clear it by 15%. A run that did not finish needs "
+    "at least the time that it had taken. A claim for a solver that went over budget does not hold."
 )
+TIME_LIMIT = 30
 _MORE_ITEMS, _FASTER, _EXACT, _ILP = CLAIMS
-_CELLS, _CAP, _TIME_LIMIT = 3_800_000, 640 * 10**6, 30
+_CELLS, _CAP = 3_800_000, 640 * 10**6
 _ROOMY_CAP = 2 * 10**9  # Lets the table finish, so that it can be timed.
-_ABOUT_37_PERCENT, _MOST_PAIRS = 0.3, 5
+_ABOUT_37_PERCENT, _MOST_PAIRS, _CLEAR = 0.3, 5, 1.15
 
 Measure = Callable[[Problem, str, int, int | None], Run]
 
@@ -68,12 +69,12 @@ def finding_count(runs: Sequence[Run] = ()) -> int:
     return 8 * (1 + (has_torch() if version is None else version != NOT_INSTALLED))
 
 
-def check_claims(cancel: Event | None = None) -> Iterator[Finding]:
+def check_claims(cancel: Event | None = None, time_limit: float = TIME_LIMIT) -> Iterator[Finding]:
     """Yield findings as they are measured: for our solvers, then for PyTorch's if installed."""
     with Supervisor(cancel, experiment="claims") as supervisor:
 
         def run(problem: Problem, solver: str, cap: int, grid: int | None) -> Run:
-            control = Control(_TIME_LIMIT, cap, grid)
+            control = Control(time_limit, cap, grid)
             (measured,) = supervisor.with_proofs([supervisor.measure(problem, solver, control)])
             if supervisor.cancel.is_set():
                 raise Stopped
@@ -136,6 +137,7 @@ def _more_items(setting: str, table: Run, window: Run) -> Finding:
     )
     decided = all(run.outcome in (Outcome.DONE, Outcome.OUT_OF_MEMORY) for run in runs)
     holds = table.outcome is Outcome.OUT_OF_MEMORY and _solved(window)
+    decided |= window.within_budget is False
     return Finding(_MORE_ITEMS, setting, holds if decided else None, evidence, runs)
 
 
@@ -147,10 +149,10 @@ def _faster(
     while holds is None and len(runs) < 2 * _MOST_PAIRS:
         runs += [quick(), slow()]
         if not _solved(*runs):
-            return _undecided(claim, setting, tuple(runs))
+            return _with_a_fault(claim, setting, tuple(runs), margin)
         pairs = zip(runs[::2], runs[1::2], strict=True)
         ratios = [ours.seconds / ((1 - margin) * theirs.seconds) for ours, theirs in pairs]
-        clear = 2 if len(ratios) < 3 else 1.15
+        clear = 2 if len(ratios) < 3 else _CLEAR
         if max(ratios) < 1 / clear or min(ratios) > clear:
             holds = ratios[0] < 1
     ours, theirs = median_run(runs[::2]), median_run(runs[1::2])
@@ -166,10 +168,28 @@ def _faster(
     return Finding(claim, setting, holds, f"{times}{repeats}: {change}{close}", tuple(runs))
 
 
+def _with_a_fault(claim: str, setting: str, runs: tuple[Run, ...], margin: float) -> Finding:
+    """Judge a timing by its last pair, in which a run did not finish or went over budget."""
+    ours, theirs = runs[-2:]
+    allowed, holds = (1 - margin) * theirs.seconds, None
+    if ours.within_budget is False or (
+        theirs.outcome is Outcome.DONE and ours.seconds > _CLEAR * allowed
+    ):
+        holds = False
+    elif _solved(ours) and _CLEAR * ours.seconds < allowed:
+        holds = True
+    evidence = "; ".join(
+        f"{run.solver} " + (f"took {format_seconds(run.seconds)}" if _solved(run) else _fault(run))
+        for run in (ours, theirs)
+    )
+    return Finding(claim, setting, holds, evidence, runs)
+
+
 def _exact(setting: str, window: Run, reference: Run) -> Finding:
     runs = (window, reference)
     if any(run.outcome is not Outcome.DONE for run in runs):
-        return _undecided(_EXACT, setting, runs)
+        faults = "; ".join(f"{run.solver} {_fault(run)}" for run in runs if not _solved(run))
+        return Finding(_EXACT, setting, None, faults, runs)
     verdict = judge(runs)[0]
     evidence = f"{window.solver}'s plan is {verdict}, checked against core"
     return Finding(_EXACT, setting, verdict.standing is Standing.OPTIMAL, evidence, runs)
@@ -184,8 +204,3 @@ def _fault(run: Run) -> str:
     if judgement.is_finished:
         return f"finished in {format_seconds(run.seconds)}, but went {judgement.fault}"
     return run.message.partition("\n")[0]
-
-
-def _undecided(claim: str, setting: str, runs: tuple[Run, ...]) -> Finding:
-    evidence = "; ".join(f"{run.solver} {_fault(run)}" for run in runs if not _solved(run))
-    return Finding(claim, setting, None, evidence, runs)

@@ -16,13 +16,14 @@ from knaplab.experiments.run import Outcome, Run, rules_out
 from knaplab.experiments.supervisor import Supervisor
 from knaplab.formats.examples import MAX_ITEMS, generate
 from knaplab.problem import Problem, checked_problem, whole_number
+from knaplab.progress import progress_bar
 from knaplab.solvers.registry import SOLVERS, Solver, SolverInfo, solver_infos
 from knaplab.solvers.support import needs
 from knaplab.solvers.support.control import Control, checked_control
 
 OnUpdate = Callable[[Results], object]
 
-_SECONDS_BEFORE_PROGRESS = 3.0
+_PROGRESS = "{desc} |{bar:20}| {n} of {total} runs, {elapsed}"
 
 
 def race(
@@ -122,9 +123,9 @@ def _measure_all(
 ) -> Results:
     """Give each problem to each of ``turns``. A run that is stopped ends the results."""
     runs: list[Run] = []
-    update = on_update or (lambda _: None)
+    update, total = on_update or (lambda _: None), problem_count * len(turns)
     with (
-        _progress_bar(problem_count * len(turns), is_wanted=on_update is None) as bar,
+        progress_bar(_PROGRESS, total=total, is_wanted=on_update is None, miniters=0) as bar,
         Supervisor(cancel, experiment=kind, on_poll=lambda: bar.update(0)) as supervisor,
         _ctrl_c_sets(supervisor.cancel),
     ):
@@ -168,22 +169,6 @@ def _noting_not_run(run: Run, earlier: Sequence[Run], turns: Sequence[SolverInfo
     begun = {each.solver for each in (*earlier, run)}
     left = dict.fromkeys(info.name for info in turns if info.name not in begun)
     return replace(run, origin=replace(run.origin, not_run=tuple(left)))
-
-
-def _progress_bar(total: int, *, is_wanted: bool) -> Any:
-    from tqdm import tqdm
-
-    # With no `disable` of ours, the environment's TQDM_DISABLE applies.
-    off: dict[str, Any] = {} if is_wanted and sys.stderr else {"disable": True}
-    return tqdm(
-        total=total,
-        bar_format="{desc} |{bar:20}| {n} of {total} runs, {elapsed}",
-        delay=_SECONDS_BEFORE_PROGRESS,
-        miniters=0,
-        mininterval=0.5,
-        leave=False,
-        **off,
-    )
 
 
 @contextmanager

@@ -48,7 +48,7 @@ to reopen them with knaplab.read_runs or in the dashboard.</p>
 {"".join(_section(part, runs) for part in parts)}
 </main>
 <script>{display.plotly_source().decode()}</script>
-<script>{display.asset("drawing.js")}{display.asset("report.js")}</script>
+<script>{"".join(map(display.asset, ["replay.js", "drawing.js", "report.js"]))}</script>
 </body>
 </html>
 """
@@ -59,15 +59,18 @@ def _section(part: Experiment, stored: Sequence[Run]) -> str:
     charts = list(map(_chart, part.charts()))
     machine = {"date": when(part.origin), **(part.origin.machine or environment())}
     table = markup.table(*part.table())
+    seconds = max(run.seconds for run in part.runs)
+    clock = f'<div data-seconds="{seconds:g}"></div>' if part.kind == "race" and seconds else ""
     first, last = (
         (table, suite_views.faults_html(part.runs)) if part.kind == "suite" else ("", table)
     )
-    return f"""<section>
+    return f"""<section class="knap-clocked">
 <h2>{escape(part.title)}</h2>
 {markup.paragraph(part.sentence(), "lead")}
 {markup.paragraph(part.warning(), "warning")}
 {claims_table.as_html(findings) if (findings := part.findings()) else ""}
 {first}
+{clock}
 <div class="knap-columns">{"".join(charts[:2])}</div>
 {markup.paragraph(sweep_charts.KEY if part.kind == "sweep" else "")}
 {"".join(charts[2:])}

@@ -20,6 +20,7 @@ from knaplab.experiments.report import report
 from knaplab.experiments.run import Run
 from knaplab.experiments.runs_file import holds_runs, parse_runs, runs_table
 from knaplab.formats.files import naming, read_bytes, write_atomically
+from knaplab.problem import as_plotly
 
 if TYPE_CHECKING:
     import pandas
@@ -84,8 +85,6 @@ class Results(Sequence[Run]):
             For a race "memory" (the default), "time" or "plan". For a race on several problems
             "quality" (the default) or "time". For a sweep "time" (the default), "memory" or "map".
         """
-        from plotly.graph_objects import Figure
-
         parts = experiments(self)
         kinds = {part.kind for part in parts}
         if kinds not in ({"race"}, {"suite"}, {"sweep"}):
@@ -97,10 +96,8 @@ class Results(Sequence[Run]):
         names = CHARTS[parts[0].kind][: None if len(parts) == 1 else 2]
         if chart is not None and chart not in names:
             raise InvalidProblem(f"chart is {chart!r:.60}: choose from {', '.join(names)}.")
-        figure = Figure(
-            (parts[0] if len(parts) == 1 else _overlaid(parts)).chart(chart or names[0])
-        )
-        return figure.update_layout(template="none", paper_bgcolor="white")
+        shown = parts[0] if len(parts) == 1 else _overlaid(parts)
+        return as_plotly(shown.chart(chart or names[0]))
 
     def code(self) -> str:
         """Python source that measures the same again."""

@@ -4,16 +4,19 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from knaplab.errors import OutOfMemory
-from knaplab.problem import Problem, Solution, Status
+from knaplab.problem import Problem, Solution, Status, as_plotly, chart_of
 from knaplab.solvers.support import integers
 from knaplab.solvers.support.control import Control
 from knaplab.units import INT64_MAX, Integers, Mask, format_runtime
+
+if TYPE_CHECKING:
+    import plotly.graph_objects
 
 _WORK = 4 * 10**8  # Points times bundles: a few seconds, and 100 MB of decisions at most.
 _MOST_RETRIES = 64
@@ -75,6 +78,10 @@ class Frontier:
         plan = points.plan(surely) if plan is None else plan
         reason = "the curve was thinned" if points.tolerance else ""
         return integers.verified(problem, "frontier", plan, bound * int64.runtime_unit, reason)
+
+    def plot(self) -> "plotly.graph_objects.Figure":
+        """The Trade-off tab's chart: the share of the runtime that each budget recomputes."""
+        return as_plotly(chart_of(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return build_frontier, (self.problem, self._max_points)

@@ -24,6 +24,7 @@ from knaplab.solvers.support.child import in_background
 from knaplab.ui import NOTEBOOKS, sessions
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
+_MANUAL = "knaplab-docs"
 _FOREIGN_HOST = r"(?!(?:127\.0\.0\.1|localhost|\[::1\])$).*"
 _INSTEAD_OF_VOILAS = {
     TornadoVoilaHandler: sessions.NewPage,
@@ -116,14 +117,27 @@ def open_lab(target: Path | None, host: str, port: int | None, open_browser: boo
 
 
 def copy_notebooks(target: Path) -> list[str]:
-    """Copy the notebooks that ``target`` lacks. Return the names of those that the user edited."""
-    target.mkdir(parents=True, exist_ok=True)
+    """Copy the notebooks that ``target`` lacks. Return the names of those that the user edited.
+
+    The manual that they link to goes beside them, and is renewed each time.
+    """
+    if target.resolve() == NOTEBOOKS:
+        return []
+    shutil.copytree(
+        NOTEBOOKS.with_name("docs"),
+        target / _MANUAL,
+        copy_function=shutil.copyfile,
+        dirs_exist_ok=True,
+    )
+    for page in (target / _MANUAL).glob("*.md"):
+        page.write_bytes(page.read_bytes().replace(b"](../notebooks/", b"](../"))
     edited = []
     for source in sorted([*NOTEBOOKS.glob("*.ipynb"), NOTEBOOKS / "README.md"]):
         copy = target / source.name
+        content = source.read_bytes().replace(b"](../docs/", f"]({_MANUAL}/".encode())
         if not copy.exists():
-            shutil.copyfile(source, copy)
-        elif copy.read_bytes() != source.read_bytes():
+            copy.write_bytes(content)
+        elif copy.read_bytes() != content:
             edited.append(source.name)
     return edited
 

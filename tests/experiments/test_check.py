@@ -124,7 +124,7 @@ def test_the_code_runs_in_the_notebook_and_leaves_its_names_alone(call, tmp_path
 def test_exact_solvers_pass(solver):
     report = check(solver)
     assert (report.passed, report.counterexample, report.reason) == (True, None, "")
-    assert f"all {report.tried} small problems" in str(report)
+    assert f"all {report.tried} problems" in str(report)
 
 
 def test_a_right_solver_in_pytorchs_form_is_not_blamed_for_its_floats():

@@ -57,7 +57,7 @@ def test_the_trainer_trains_accumulates_evaluates_saves_resumes_and_generates(tm
 @pytest.mark.slow
 def test_the_fine_tuning_notebook():
     distilgpt2()
-    command = [sys.executable, "-m", "pytest", "-q", "notebooks/08_fine_tuning.ipynb"]
+    command = [sys.executable, "-m", "pytest", "-q", "notebooks/09_fine_tuning.ipynb"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 

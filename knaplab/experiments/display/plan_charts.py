@@ -8,7 +8,7 @@ import numpy as np
 
 from knaplab.experiments.display import style
 from knaplab.experiments.display.style import RANDOM, RECOMPUTED, SAVED, Figure
-from knaplab.problem import Problem, Solution
+from knaplab.problem import Problem, Solution, chart_of
 from knaplab.units import Integers, format_runtime, format_size
 
 _MOST_BARS, _MOST_NAMES = 400, 24
@@ -29,6 +29,11 @@ def readable(solution: Solution | None) -> tuple[Figure, Figure]:
         layers = grouped("By layer", solution, by_layer(problem)) if problem.modules else {}
         return grouped(f"{title}, by kind", solution, by_kind(problem), across=True), layers
     return _items(title, solution), {}
+
+
+@chart_of.register
+def _solution_chart(solution: Solution) -> Figure:
+    return readable(solution)[0]
 
 
 def _items(title: str, solution: Solution) -> Figure:

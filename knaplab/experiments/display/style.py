@@ -79,6 +79,12 @@ def bar_labels(x: Sequence[float], y: Sequence[object], texts: Iterable[str]) ->
     }
 
 
+def markers(name: str, x: list[Any], y: list[Any], marker: Part, **more: Any) -> Part:
+    """Points that stay whole at the edge of a chart."""
+    points = {"name": name, "x": x, "y": y, "marker": marker}
+    return points | {"mode": "markers", "cliponaxis": False} | more
+
+
 def rule(axis: str, at: float, text: str) -> Part:
     """A dashed, labelled line across the chart, where ``axis`` ("x" or "y") has this value."""
     other = "y" if axis == "x" else "x"
@@ -108,11 +114,47 @@ def log_axis(title: str, low: float, high: float, write: Callable[[float], str])
 
 def size_axis(title: str, high: float, most_ticks: int = 6) -> Part:
     """Bytes from zero, with round ticks."""
+    return linear_axis(title, high, format_size, most_ticks)
+
+
+def linear_axis(title: str, high: float, write: Callable[[float], str], most_ticks: int) -> Part:
     high = high or 1
     power = 10.0 ** math.floor(math.log10(high / most_ticks))
     step = next(step * power for step in (1, 2, 5, 10) if step * power >= high / most_ticks)
     ticks = [step * count for count in range(int(high / step) + 1)]
-    return {"title": {"text": title}, "range": [0, high]} | _ticks(ticks, format_size)
+    return {"title": {"text": title}, "range": [0, high]} | _ticks(ticks, write)
+
+
+def on_shared_axes(first: Figure, second: Figure) -> tuple[Figure, Figure]:
+    """Two charts to lay side by side. Axes of the same quantity get one range and one height."""
+    if not (first.get("data") and second.get("data")):
+        return first, second
+    one, other = first["layout"], second["layout"]
+    shared: Part = {"height": max(one["height"], other["height"])}
+    for key in ("xaxis", "yaxis"):
+        titles = [each[key]["title"].get("text") for each in (one, other) if "range" in each[key]]
+        if len(titles) == 2 and titles[0] and titles[0] == titles[1]:
+            shared[key] = _spanning(one[key], other[key])
+    if "meta" in one and "meta" in other:
+        shared["meta"] = {"logAxis": _spanning(one["meta"]["logAxis"], other["meta"]["logAxis"])}
+    return first | {"layout": one | shared}, second | {"layout": other | shared}
+
+
+def _spanning(*axes: Part) -> Part:
+    low, high = (end(axis["range"][n] for axis in axes) for n, end in enumerate((min, max)))
+    widest = max(axes, key=lambda axis: axis["range"][1] - axis["range"][0])
+    ticks = dict(zip(widest["tickvals"], widest["ticktext"], strict=True))
+    if widest.get("type") == "log":  # It need not span the other.
+        for axis in axes:
+            for at, text in zip(axis["tickvals"], axis["ticktext"], strict=True):
+                if not widest["range"][0] <= math.log10(at) <= widest["range"][1] or text == "0 B":
+                    ticks[at] = text
+    values = sorted(ticks)
+    return widest | {
+        "range": [low, high],
+        "tickvals": values,
+        "ticktext": [*map(ticks.get, values)],
+    }
 
 
 def _ticks(values: list[float], write: Callable[[float], str]) -> Part:

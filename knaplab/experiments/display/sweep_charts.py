@@ -1,5 +1,6 @@
 """Sweeps as log-log lines, and as a map of who is fastest."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from statistics import median
@@ -34,12 +35,8 @@ def lines(
     quantity: str,
     setting: str = "",
     axis: str = "items",
-    others: Sequence[Run] = (),
 ) -> Figure:
-    """The medians and ranges of "time" or "memory", with a line for each value of the other size.
-
-    ``others`` are in a chart beside this one, so the vertical axis spans them too.
-    """
+    """Medians and ranges of "time" or "memory", with a line for each value of the other size."""
     timing = quantity == "time"
     title, write = ("Time", format_seconds) if timing else ("Peak RAM", format_size)
     runs = [run for run in runs if run.outcome is not Outcome.CANCELLED]
@@ -51,7 +48,7 @@ def lines(
         return len(run.problem) if along == "items" else run.problem.budget
 
     def value(run: Run) -> float:
-        return run.seconds if timing else run.peak_bytes
+        return run.seconds if timing else run.bytes_wanted
 
     series = defaultdict(list)
     for run in runs:
@@ -87,9 +84,8 @@ def lines(
         ]
     limits = {run.time_limit if timing else run.ram_cap for run in runs}
     limit = limits.pop() if len(limits) == 1 else None
-    spanned = [run for run in (*runs, *others) if run.outcome is not Outcome.CANCELLED]
-    ceilings = filter(None, (run.time_limit if timing else run.ram_cap for run in spanned))
-    values, sizes = [*map(value, spanned), *ceilings], [size(run) or 1 for run in runs]
+    ceilings = filter(None, (run.time_limit if timing else run.ram_cap for run in runs))
+    values, sizes = [*map(value, runs), *ceilings], [size(run) or 1 for run in runs]
     vertical = style.log_axis(
         "Median, and range of the repeats",
         min(v or _ZERO for v in values) / 3,
@@ -166,7 +162,7 @@ def winners(runs: Sequence[Run], solvers: Sequence[str], setting: str = "") -> F
     for each in judge(runs):
         at[len(each.run.problem), each.run.problem.budget].append(each)
     rows, columns = (sorted({size[side] for size in at}) for side in (0, 1))
-    colours, heads, texts, hovers, shapes = style.solver_colours(solvers), [], [], [], []
+    colours, wordings, hovers, shapes = style.solver_colours(solvers), [], [], []
     winning: list[str] = []
     most_notes = max(1, (_MAP_PIXELS // len(rows) - 40) // 16)  # Hovering shows them all.
     for (items, cells), here in at.items():
@@ -181,12 +177,15 @@ def winners(runs: Sequence[Run], solvers: Sequence[str], setting: str = "") -> F
         best, head = _winner(judged) if is_whole else (None, "not finished")
         faults = [f"✕ {_name(each.run)}: {each.fault}" for each in judged if each.fault]
         absent = [f"– {style.plain(name, 24)}: not run" for name in dropped]
-        heads.append(head)
         winning += [best.solver] if best else []
         notes = [*faults, *absent]
         if len(notes) > most_notes:
             notes[most_notes - 1 :] = [f"{notes[most_notes - 1]}, +{len(notes) - most_notes}"]
-        texts.append("<br>".join([head, *notes]))
+        failed = [f"{len(faults)} failed"] * bool(faults)
+        brief = format_seconds(best.seconds) if best else "–"
+        # From the fullest to the shortest. The colour names the winner in any case.
+        lengths = [head, *notes], [head, *failed], [brief, *failed], [brief]
+        wordings.append(list(map("<br>".join, lengths)))
         size = f"<b>{items:,} items, {cells:,} cells</b>"
         hovers.append("<br>".join([size, *map(_in_full, judged), *absent]))
         x, y = columns.index(cells), rows.index(items)
@@ -195,7 +194,8 @@ def winners(runs: Sequence[Run], solvers: Sequence[str], setting: str = "") -> F
             | {"fillcolor": colours[best.solver] if best else style.NEUTRAL}
             | {"opacity": 0.35, "line": {"width": 0}, "layer": "below"}
         )
-    longest = max(len(line) for text in texts for line in text.split("<br>"))
+    texts, *shorter = versions = list(map(list, zip(*wordings, strict=True)))
+    widths = [90 + len(columns) * (8 + _LETTER_PIXELS * _longest_line(each)) for each in versions]
     trace = {
         "x": [columns.index(cells) for _, cells in at],
         "y": [rows.index(items) for items, _ in at],
@@ -204,15 +204,9 @@ def winners(runs: Sequence[Run], solvers: Sequence[str], setting: str = "") -> F
         "hovertext": hovers,
         "hoverinfo": "text",
         "showlegend": False,
-        "meta": {
-            "widthForAny": 100 + _LETTER_PIXELS * max(map(len, solvers)) * len(columns),
-            "widthForAll": 100 + _LETTER_PIXELS * longest * len(columns),
-            "fewerTexts": [
-                head + " ✕" * ("✕" in text) for head, text in zip(heads, texts, strict=True)
-            ],
-        },
+        "meta": {"shorterTexts": list(zip(widths, shorter, strict=False))},
     }
-    legend = [  # Where the cells are too narrow for words, their colours are all there is.
+    legend = [  # Where the cells are too narrow for names, their colours are all there is.
         {"name": style.plain(name, 24), "x": [None], "y": [None], "mode": "markers"}
         | {"marker": {"color": colours[name], "symbol": "square", "size": 12, "opacity": 0.5}}
         for name in dict.fromkeys(winning)
@@ -228,6 +222,10 @@ def winners(runs: Sequence[Run], solvers: Sequence[str], setting: str = "") -> F
         hoverdistance=-1,
         showlegend=True,
     )
+
+
+def _longest_line(texts: Sequence[str]) -> int:
+    return max(len(re.sub("</?b>", "", line)) for text in texts for line in text.split("<br>"))
 
 
 def _winner(judged: Sequence[Judgement]) -> tuple[Run | None, str]:

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from knaplab.errors import InvalidProblem
 from knaplab.peak.graph.saved_set import PeakPlan
 from knaplab.peak.graph.searching import Search, out_of_memory
+from knaplab.progress import progress_bar
 from knaplab.pytorch.compiler.capturing import STOCK_BUDGETS
 from knaplab.pytorch.compiler.solver import warn
 from knaplab.pytorch.compiler.step_builder import StepWithNodes, Workspaces, build_step, flops
@@ -37,7 +38,7 @@ RESERVE = 4096
 FUSED_MARGIN = 0.10
 UNREHEARSED_MARGIN = 0.15
 _CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
-_ATTEMPTS, _QUIET_SECONDS = 3, 3
+_ATTEMPTS = 3
 _USE_CHECKPOINT = "use kt.checkpoint, which needs no compiler and takes any shape"
 
 
@@ -177,7 +178,7 @@ class _RehearsingBackend(PlannedBackend):
         # The replay of a CUDA graph allocates nothing, so a rehearsal would see nothing.
         replays = self._has_cuda_graphs and any(tensor.is_cuda for tensor in tensors_in(inputs))
         layout = "{desc} [{elapsed}]"
-        with tqdm(desc="knaplab", bar_format=layout, delay=_QUIET_SECONDS, leave=False) as bar:
+        with progress_bar(layout, desc="knaplab") as bar:
             chooser = _PeakChooser(self._limit, self._fused, replays, bar)
             return self._rehearsed(module, inputs, chooser)
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from knaplab.errors import InvalidProblem, OutOfMemory
 from knaplab.problem import whole_number
+from knaplab.progress import is_in_notebook
 from knaplab.units import format_size, parse_size
 
 Progress = Callable[[float | None], object]
@@ -148,7 +149,7 @@ def _read(path: Path) -> str:
 @cache
 def say_compiling() -> None:
     """Announce compilation once, and only in a terminal or a notebook."""
-    if sys.stderr and (sys.stderr.isatty() or "ipykernel" in type(sys.stderr).__module__):
+    if sys.stderr and (sys.stderr.isatty() or is_in_notebook()):
         from tqdm import tqdm
 
         notice = "knaplab: compiling a solver. This takes some seconds, and is kept for next time."

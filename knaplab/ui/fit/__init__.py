@@ -17,7 +17,6 @@ from knaplab.ui.race import RacePanel
 from knaplab.ui.shared.browser import Chart, Download, Upload
 from knaplab.ui.shared.controls import (
     Menu,
-    Panel,
     box,
     button,
     choice,
@@ -27,6 +26,7 @@ from knaplab.ui.shared.controls import (
     text,
     tick,
 )
+from knaplab.ui.shared.panel import Panel, PanelValue
 from knaplab.units import format_seconds, format_share, format_size
 
 _CARDS = [(f"{card.name}, {format_size(card.memory)}", card.name) for card in CARDS.values()]
@@ -40,7 +40,9 @@ class FitPanel(Panel):
         "Will this model train on your device, with what batch, and at what cost? The answer comes "
         "from a trace of the real model, and needs no GPU."
     )
-    NOTEBOOK = "09_will_it_fit.ipynb"
+    NOTEBOOK = "08_will_it_fit.ipynb"
+
+    answer = PanelValue("The answer that is shown.", FitState.current)
 
     def __init__(self) -> None:
         super().__init__()
@@ -100,11 +102,6 @@ class FitPanel(Panel):
         headline.add_class("knap-headline")
         bench = box("bench", self._dials(), headline, results(state, self._answer))
         self.show(state, self._draw, bench.add_class("knap-fitting"), self._below)
-
-    @property
-    def answer(self) -> Answer:
-        """The answer that is shown."""
-        return self.state.current()
 
     def _dials(self) -> widgets.VBox:
         """The card of dials, with the common ones first."""

@@ -3,12 +3,12 @@
 import numpy as np
 
 from knaplab.experiments.display import style
-from knaplab.experiments.display.style import NEUTRAL, SAVED, Figure, Part
+from knaplab.experiments.display.style import NEUTRAL, SAVED, Figure, Part, markers
 from knaplab.peak.fit import Answer
 from knaplab.peak.fit.estimate import UPDATE
 from knaplab.ui.fit.state import FREELY, NOT_AT_ALL, WITH_A_PLAN, Cost, FitDetails
 from knaplab.ui.shared import memory_charts
-from knaplab.ui.shared.memory_charts import KIND_COLOURS, markers, stacked_device, stacked_timeline
+from knaplab.ui.shared.memory_charts import KIND_COLOURS, stacked_device, stacked_timeline
 from knaplab.units import format_seconds, format_share, format_size
 
 _KINDS = {

@@ -12,8 +12,9 @@ from knaplab.peak.graph.saved_set import PeakPlan
 from knaplab.ui.peak import charts
 from knaplab.ui.peak.state import PeakState
 from knaplab.ui.shared.browser import Chart, Upload
-from knaplab.ui.shared.controls import Dial, Panel, box, button, choice, results, set_visible, text
+from knaplab.ui.shared.controls import Dial, box, button, choice, results, set_visible, text
 from knaplab.ui.shared.fields import format_peak, has_unit
+from knaplab.ui.shared.panel import Panel, PanelValue
 from knaplab.units import format_share, format_size
 
 _PRECISIONS = {
@@ -30,7 +31,13 @@ class PeakPanel(Panel):
         "For the lowest peaks, torch.compile can plan every tensor of a step. Drag a limit on the "
         "peak, and compare the result with PyTorch's own budgets."
     )
-    NOTEBOOK = "06_peak.ipynb"
+    NOTEBOOK = "11_peak.ipynb"
+
+    limit = PanelValue(
+        'The chosen limit in bytes. Set it to a number or a size such as "6 GiB".',
+        lambda state: state.limit,
+        PeakState.move,
+    )
 
     def __init__(self, step: Step | None = None) -> None:
         super().__init__()
@@ -64,15 +71,6 @@ class PeakPanel(Panel):
                 box("columns", self._alive, box("stack", self._device, self._snippet)),
             ),
         )
-
-    @property
-    def limit(self) -> int:
-        """The chosen limit in bytes. Set it to a number or a size such as "6 GiB"."""
-        return self.state.limit
-
-    @limit.setter
-    def limit(self, limit: float | str) -> None:
-        self.state.move(limit)
 
     def _draw(self) -> None:
         state, curve_search = self.state, self.state.curve_search

@@ -9,6 +9,7 @@ import ipywidgets as widgets
 from ipywidgets import HTML
 
 from knaplab.experiments.display import markup, plan_charts, race_charts, style, verdicts
+from knaplab.experiments.display.style import Figure, shortened
 from knaplab.experiments.experiment import Experiment
 from knaplab.experiments.results import Results
 from knaplab.formats.examples import FAMILIES
@@ -16,16 +17,16 @@ from knaplab.formats.problems import ProblemOutline
 from knaplab.problem import Problem, Solution, checked_problem
 from knaplab.solvers.registry import SOLVERS, Solver
 from knaplab.ui.race.state import PRESETS, Race, RaceState
-from knaplab.ui.shared.browser import Chart
+from knaplab.ui.shared.browser import Chart, Clock
 from knaplab.ui.shared.controls import (
     Dial,
     Downloads,
     Menu,
-    Panel,
     RunDownloads,
     SourcePicker,
     box,
     button,
+    distinguishing,
     folded,
     open_runs_button,
     results,
@@ -34,11 +35,12 @@ from knaplab.ui.shared.controls import (
     solver_picker,
     text,
 )
+from knaplab.ui.shared.panel import Panel, PanelValue
 from knaplab.units import format_share, format_size
 
 
 class RaceView(widgets.VBox):  # type: ignore[misc]
-    """One race's charts, verdict, table, plan and downloads.
+    """One race's charts, verdict, table and plan. The panel's menu shows its ``files``.
 
     Before the first race, only the problem can be downloaded.
     """
@@ -46,17 +48,16 @@ class RaceView(widgets.VBox):  # type: ignore[misc]
     def __init__(self, state: RaceState) -> None:
         self._state, self._drawn = state, tuple[object, ...]()
         self._race: Race | None = None
-        self._memory, self._elapsed, self._plan, self._layers = (Chart() for _ in range(4))
-        self._heading, self._verdict, self._table = (widgets.HTML() for _ in range(3))
+        self.charts = memory, elapsed, plan, self._layers = [Chart() for _ in range(4)]
+        self.figures: list[Figure] = [{}] * len(self.charts)  # Each on its own axes.
+        self._heading, self._verdict, self._table, self._whose = (HTML() for _ in range(4))
         self._save_runs = RunDownloads(state, self._file(attrgetter("results")))
         self._save_plan = Downloads(state, "Plan", self._file(_best_plan))
         self._save_problem = Downloads(state, "Problem", self._file(attrgetter("setup.problem")))
-        self._live = box("columns", self._memory, self._elapsed)
-        self._plans = box("columns", self._plan, self._layers)
-        files = box("row", self._save_runs, self._save_plan, self._save_problem)
-        super().__init__(
-            [self._heading, self._live, self._verdict, self._table, self._plans, files]
-        )
+        self.files = box("stack", self._whose, self._save_runs, self._save_plan, self._save_problem)
+        self._live = box("columns", memory, elapsed)
+        self._plans = box("columns", plan, self._layers)
+        super().__init__([self._heading, self._live, self._verdict, self._table, self._plans])
         self.add_class("knap").add_class("knap-race")
 
     def _file(self, part: Callable[[Race], Any]) -> Callable[[], tuple[str, Any]]:
@@ -84,22 +85,21 @@ class RaceView(widgets.VBox):  # type: ignore[misc]
                     for n, name in enumerate(race.setup.solvers[len(lanes) :])
                 ]
             cap = None if race is None else race.setup.control.ram_cap
-            self._memory.figure = race_charts.memory_over_time(lanes, cap)
-            self._elapsed.figure = race_charts.elapsed(lanes)
+            self.figures[:2] = race_charts.memory_over_time(lanes, cap), race_charts.elapsed(lanes)
         if is_new:  # Sorting a million items is too slow to repeat.
             self._draw_results(race, has_items)
 
     def _draw_results(self, race: Race | None, has_items: bool) -> None:
         solution = None if race is None else _best_plan(race)
-        self._plan.figure, self._layers.figure = plan_charts.readable(solution)
+        self.figures[2:] = plan_charts.readable(solution)
         if not has_items:
-            self._plan.figure = style.empty("The plan", "The file does not hold the plan.", 200)
-        set_visible(self._layers, bool(self._layers.figure))
+            self.figures[2] = style.empty("The plan", "The file does not hold the plan.", 200)
+        set_visible(self._layers, bool(self.figures[3]))
         self._save_runs.enable(race is not None and len(race) > 0)
         self._save_plan.enable(solution is not None)
         if race is None:
             return
-        runs = race.results
+        runs, self._whose.value = race.results, markup.paragraph(f"Race {race.number}")
         head, rows = verdicts.table(runs, with_sizes=False, left=race.not_run)
         self._table.value = markup.table(head, rows) + verdicts.remarks_html(runs)
         self._heading.value = markup.paragraph(f"Race {race}", "heading")
@@ -130,6 +130,11 @@ class RacePanel(Panel):
     NOTEBOOK = "01_race.ipynb"
     SOLVERS = SOLVERS
 
+    results = PanelValue(
+        "The runs of the race that is shown, as `knaplab.race` returns them.",
+        lambda state: Results() if state.shown is None else state.shown.results,
+    )
+
     def __init__(
         self, problem: Problem | None = None, *, solvers: Solver | Iterable[Solver] | None = None
     ) -> None:
@@ -147,6 +152,7 @@ class RacePanel(Panel):
         self._cap = Dial(state, "ram_cap", "Solver RAM cap", hint, format_size, log=True)
         self._seed = text(state, "seed", "Seed", "The same seed gives the same problem")
         small = (
+            self._total,
             text(state, "cells", "Grid cells", "'exact', or a number such as 10,000"),
             text(state, "time_limit", "Time limit (s)", "Seconds that each solver may take"),
             self._seed,
@@ -162,8 +168,10 @@ class RacePanel(Panel):
         self._beside = Menu(state, "Compare with", "Lay another race beside it", state.lay_beside)
         self._size, self._changes = HTML().add_class("knap-lines"), HTML()
         self._status, self._share, self._stale = (HTML().add_class("knap-line") for _ in range(3))
+        self._clock = Clock()
         self._forecast, self._view = Chart(), RaceView(state)
         self._views, self._other = box("columns", self._view), list[RaceView]()
+        self._files = box("stack", self._view.files)
 
         presets = (
             button(state, name, hint, partial(state.apply_preset, name), "small")
@@ -173,28 +181,23 @@ class RacePanel(Panel):
             "card",
             box("row", self._run, self._stop, open_runs_button(state)),
             self._status,
-            box("fields", self._source, self._cap),
-            self._source.reading,
-            box("fields", self._items, self._total),
+            self._items,
             box("stack", self._budget, self._share),
+            box("fields", self._cap, self._source),
+            self._source.reading,
             solver_picker(state),
-            folded(state, ("cells", "time_limit", "seed", "threads"), *small),
-            self._shown,
-            self._beside,
+            folded(state, ("total", "cells", "time_limit", "seed", "threads"), *small),
         )
+        menus = box("fields", self._shown, self._beside).add_class("knap-wide")
+        races = box("stack", menus, self._clock, self._stale, self._changes, self._views)
         self._bench = box(
             "bench",
             dials,
             box("row", HTML("<b>Presets</b>"), *presets).add_class("knap-presets"),
-            box("stack", self._stale, self._changes, self._views).add_class("knap-races"),
+            races.add_class("knap-races").add_class("knap-clocked"),
             results(state, self._forecast, self._size, box("row", self._coarsen)),
         ).add_class("knap-racing")
-        self.show(state, self._draw, self._bench)
-
-    @property
-    def results(self) -> Results:
-        """The runs of the race that is shown, as `knaplab.race` returns them."""
-        return Results() if self.state.shown is None else self.state.shown.results
+        self.show(state, self._draw, self._bench, files=[self._files])
 
     def _draw(self) -> None:
         state = self.state
@@ -238,16 +241,14 @@ class RacePanel(Panel):
 
     def _draw_races(self) -> None:
         state, shown, beside = self.state, self.state.shown, self.state.beside
-        listed = [(str(race), race) for race in reversed(state.races)]
+        labels = distinguishing([race.description() for race in state.races])
+        listed = [(f"{r.number}. {label}", r) for r, label in zip(state.races, labels, strict=True)]
+        listed.reverse()
         several = len(listed) > 1
         self._shown.offer(listed if several else [], shown)
         others = [("no other race", None), *(each for each in listed if each[1] is not shown)]
         self._beside.offer(others if several else [], beside)
-        self._view.draw(shown)
-        if beside is not None:
-            self._other = self._other or [RaceView(state)]  # Most visits never need a second.
-            self._other[0].draw(beside)
-        self._views.children = [self._view, *([] if beside is None else self._other)]
+        self._draw_views(shown, beside)
         (self._bench.remove_class if shown is None else self._bench.add_class)("knap-raced")
         compared = stale = ""
         if shown is not None and beside is not None:
@@ -259,6 +260,24 @@ class RacePanel(Panel):
         self._changes.value = markup.paragraph(compared)
         self._stale.value = markup.paragraph(stale, "stale")
 
+    def _draw_views(self, shown: Race | None, beside: Race | None) -> None:
+        views = [self._view]
+        self._view.draw(shown)
+        if beside is not None:
+            self._other = self._other or [RaceView(self.state)]  # Most visits never need a second.
+            self._other[0].draw(beside)
+            views += self._other
+        for place in range(len(self._view.charts)):
+            figures = [view.figures[place] for view in views]
+            shared = figures if beside is None else style.on_shared_axes(*figures)
+            for view, figure in zip(views, shared, strict=True):
+                view.charts[place].figure = figure
+        self._views.children, self._files.children = views, [view.files for view in views]
+        races = [race for race in (shown, beside) if race is not None]
+        set_visible(self._clock, bool(races))
+        is_over = not any(race.is_running for race in races)
+        self._clock.seconds = is_over * max((race.seconds for race in races), default=0)
+
     def _progress(self) -> str:
         race = next((race for race in self.state.races if race.is_running), None)
         if self.state.is_stopping:
@@ -269,6 +288,8 @@ class RacePanel(Panel):
             return markup.progress("Checking the plans", None)
         solver, samples = waiting[0], race.live[-1:]
         if not samples:
-            return markup.progress(f"Preparing {solver} (the first time, it compiles)", None)
+            return markup.progress(f"Loading or compiling {shortened(solver, 22)}", None)
         done = samples[0].progress
-        return markup.progress(f"Running {solver}" + (f", {done:.0%}" if done else ""), done)
+        return markup.progress(
+            f"Running {shortened(solver, 28)}" + (f", {done:.0%}" if done else ""), done
+        )

@@ -17,7 +17,7 @@ from knaplab.formats.examples import FAMILIES, example, generate
 from knaplab.formats.problems import ProblemOutline
 from knaplab.problem import Problem
 from knaplab.solvers.function_source import FILL_IN
-from knaplab.solvers.registry import SOLVERS, TABLE, Solver
+from knaplab.solvers.registry import SOLVERS, TABLE, Solver, available_solvers
 from knaplab.solvers.support import needs
 from knaplab.solvers.support.control import Control
 from knaplab.ui.shared import fields
@@ -33,8 +33,17 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
         {},
     ),
     "2,000 items": (
-        "Twenty times the items, with the same total, budget and cap",
+        "Twenty times the items, with the same total, budget and cap: two rows still fit",
         {"items": "2,000"},
+    ),
+    "Two rows are faster": (
+        "With 40 items the table fits too, so the two can be timed against each other",
+        {"items": "40", "solvers": ("dp", "hirschberg")},
+    ),
+    "The ILP is fastest": (
+        "Few items and a large budget: a grid grows with the budget, and the ILP does not",
+        {"items": "12", "total": "20 MB", "budget_text": "10 MB"}
+        | {"solvers": ("dp", "hirschberg", "ilp")},
     ),
     "Inside torch.compile": (
         "GPT-2 on PyTorch's own grid, where a budget of 30% gets 3,000 cells",
@@ -42,6 +51,7 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
             "source": "gpt2",
             "budget_text": "30%",
             "cells": f"{needs.cells_in_compile(example('gpt2')):,}",
+            "solvers": tuple(TABLE),
         },
     ),
     "Llama-3 8B": (
@@ -179,6 +189,27 @@ class Race:
         origin = self.file and f". From {self.file} ({where_and_when(self._runs[0].origin)})"
         return f"{self.number}. {self.setup}{origin}"
 
+    def description(self) -> list[str]:
+        """Its settings in brief, with those that most often differ first."""
+        facts = {name: fact.brief for name, fact in self.setup.facts.items()}
+        return [
+            facts["problem"].partition(", seed")[0],
+            f"{facts['items']} items",
+            f"budget {facts['RAM budget']}",
+            f"cap {facts['cap']}",
+            self.file,
+            "".join(facts["problem"].partition("seed ")[1:]),
+            facts["grid"],
+            f"time limit {facts['time limit']}",
+            f"threads {facts['threads']}",
+            facts["solvers"],
+        ]
+
+    @property
+    def seconds(self) -> float:
+        """The time of its longest run."""
+        return max((run.seconds for run in self._runs), default=0)
+
     @property
     def results(self) -> Results:
         problem = self.setup.problem
@@ -269,7 +300,9 @@ class RaceState(SourceState):
         """Set every dial as a preset says. The user's own functions stay ticked."""
         own = (name for name in self.solvers if name in self.offered.functions)
         defaults: Any = self.trait_defaults(*self.dials)
-        self.turn(**defaults | PRESETS[name][1] | {"solvers": (*SOLVERS, *own)})
+        dials = PRESETS[name][1]
+        ticked = (each for each in dials.get("solvers", SOLVERS) if each in available_solvers())
+        self.turn(**defaults | dials | {"solvers": (*ticked, *own)})
 
     def prepare(self, problem: Problem) -> None:
         needs.shape(problem)

@@ -6,24 +6,24 @@ import ipywidgets as widgets
 from ipywidgets import HTML
 
 from knaplab.experiments.display import claims_table, markup, suite_views, sweep_charts, verdicts
-from knaplab.experiments.display.style import Figure
-from knaplab.experiments.results import Results
+from knaplab.experiments.display.style import Figure, on_shared_axes
 from knaplab.solvers.registry import Solver
 from knaplab.ui.scaling.state import USUAL_SOLVERS, Measurement, ScalingState
 from knaplab.ui.shared.browser import Chart
 from knaplab.ui.shared.controls import (
     Menu,
-    Panel,
     RunDownloads,
     box,
     button,
     choice,
+    distinguishing,
     folded,
     open_runs_button,
     set_visible,
     solver_picker,
     text,
 )
+from knaplab.ui.shared.panel import Panel, PanelValue
 
 _ACTIVITIES = {"sweep": "Sweeping", "map": "Mapping", "claims": "Checking the claims"}
 
@@ -36,7 +36,7 @@ class ScalingView(widgets.VBox):  # type: ignore[misc]
         self._claims = widgets.HTML()
         self._time, self._memory, self._map = (Chart() for _ in range(3))
         self._other_time, self._other_memory, self._other_map = (Chart() for _ in range(3))
-        self._save = RunDownloads(state, lambda: ("scaling", state.results))
+        self.files = RunDownloads(state, lambda: ("scaling", state.results))
         self._lines, key = box("stack"), widgets.HTML(markup.paragraph(sweep_charts.KEY))
         self._tables = {kind: widgets.HTML() for kind in ("sweep", "map", "claims", "runs")}
         charts = {
@@ -47,7 +47,7 @@ class ScalingView(widgets.VBox):  # type: ignore[misc]
         self._sections = {
             kind: box("stack", *charts.get(kind, []), table) for kind, table in self._tables.items()
         }
-        super().__init__([*self._sections.values(), self._save])
+        super().__init__([*self._sections.values()])
         self._together = [box("columns", self._time, self._memory)]
         self._apart = [
             box("columns", self._time, self._other_time),
@@ -65,9 +65,14 @@ class ScalingView(widgets.VBox):  # type: ignore[misc]
         self._drawn = progress
         beside = {state.beside.kind: state.beside} if state.beside else {}
         sweep, other = shown.get("sweep"), beside.get("sweep")
-        self._time.figure, self._memory.figure = _lines(sweep, other)
-        other_lines = _lines(other, sweep) if other else ({}, {})
-        self._other_time.figure, self._other_memory.figure = other_lines
+        for quantity, chart, other_chart in (
+            ("time", self._time, self._other_time),
+            ("memory", self._memory, self._other_memory),
+        ):
+            chart.figure, other_chart.figure = on_shared_axes(
+                _lines(sweep, quantity, other is not None),
+                _lines(other, quantity, True) if other else {},
+            )
         self._lines.children = self._apart if other else self._together
         self._map.figure = _map(shown.get("map"), "map" in beside)
         self._other_map.figure = _map(beside["map"], True) if "map" in beside else {}
@@ -77,14 +82,12 @@ class ScalingView(widgets.VBox):  # type: ignore[misc]
             self._tables[kind].value = "".join(_table(m) for m in state.on_page() if m.kind == kind)
             set_visible(section, kind in shown or (kind == "sweep" and not shown))
             section.layout.order = str(-1 - list(shown).index(kind) if kind in shown else 0)
-        self._save.enable(bool(state.results))
+        self.files.enable(bool(state.results))
 
 
-def _lines(sweep: Measurement | None, other: Measurement | None) -> tuple[Figure, Figure]:
+def _lines(sweep: Measurement | None, quantity: str, is_compared: bool) -> Figure:
     runs, axis = (sweep.results, sweep.axis) if sweep else ((), "items")
-    setting, others = _title(sweep, other is not None), other.results if other else ()
-    time, memory = (sweep_charts.lines(runs, q, setting, axis, others) for q in ("time", "memory"))
-    return time, memory
+    return sweep_charts.lines(runs, quantity, _title(sweep, is_compared), axis)
 
 
 def _map(sizes: Measurement | None, is_compared: bool) -> Figure:
@@ -130,6 +133,11 @@ class ScalingPanel(Panel):
     NOTEBOOK = "03_scaling.ipynb"
     SOLVERS = USUAL_SOLVERS
 
+    results = PanelValue(
+        "The runs of the measurements that are shown, as `knaplab.sweep` returns them.",
+        lambda state: state.results,
+    )
+
     def __init__(self, solvers: Solver | Iterable[Solver] | None = None) -> None:
         super().__init__()
         state = self.state = ScalingState(USUAL_SOLVERS if solvers is None else solvers)
@@ -148,7 +156,7 @@ class ScalingPanel(Panel):
         )
         sweep = button(state, "Run sweep", "Measure each size in turn", state.run_sweep, "primary")
         draw = button(state, "Draw map", "Measure items against cells", state.draw_map)
-        hint = "Takes about a minute"
+        hint = f"Takes about a minute. {claims_table.OWN_SETTINGS}"
         claims = button(state, "Check the published claims", hint, state.check_claims, "small")
         self._starts = sweep, draw, claims
         self._stop = button(state, "Stop", "End it and keep what was measured", state.stop)
@@ -168,15 +176,10 @@ class ScalingPanel(Panel):
             dials,
             solver_picker(state),
             folded(state, ("repeats", "seed"), *rare),
-            *self._menus.values(),
-            self._beside,
         )
-        self.show(state, self._draw, box("bench", card, box("stack", self._stale, self._view)))
-
-    @property
-    def results(self) -> Results:
-        """The runs of the measurements that are shown, as `knaplab.sweep` returns them."""
-        return self.state.results
+        menus = box("fields", *self._menus.values(), self._beside).add_class("knap-wide")
+        shown = box("stack", menus, self._stale, self._view)
+        self.show(state, self._draw, box("bench", card, shown), files=[self._view.files])
 
     def _draw(self) -> None:
         state, shown = self.state, self.state.shown
@@ -184,7 +187,11 @@ class ScalingPanel(Panel):
             start.disabled = state.running
         self._stop.disabled = not state.running or state.is_stopping
         self._status.value = self._progress() if state.running else ""
-        listed = [(str(each), each) for each in reversed(state.measurements)]
+        listed = []
+        for kind in self._menus:
+            alike = [each for each in reversed(state.measurements) if each.kind == kind]
+            labels = distinguishing([each.description() for each in alike])
+            listed += [(f"{m.number}. {kind}: {n}", m) for m, n in zip(alike, labels, strict=True)]
         for kind, menu in self._menus.items():
             kept = [(label, each) for label, each in listed if each.kind == kind]
             menu.offer(kept if len(kept) > 1 else [], shown.get(kind))

@@ -49,6 +49,18 @@ class Measurement:
             return not self.is_running and len(self.findings) < claims.finding_count(self.results)
         return any(run.outcome is Outcome.CANCELLED for run in self.results[-1:])
 
+    def description(self) -> list[str]:
+        """Its settings, one by one."""
+        limits, _, solvers = self.details.partition("; ")
+        family, _, fixed = self.setting.partition(", ")
+        return [
+            family or self.kind,
+            fixed,
+            "stopped" * self.is_stopped,
+            solvers,
+            *limits.split(", "),
+        ]
+
     def __str__(self) -> str:
         words = "; ".join(filter(None, [self.setting, self.details]))
         kind = f"{self.kind}, stopped" if self.is_stopped else self.kind
@@ -116,9 +128,10 @@ class ScalingState(PanelState):
 
     def check_claims(self) -> None:
         made = Measurement(len(self.measurements) + 1, "claims")
+        time_limit = max(claims.TIME_LIMIT, fields.seconds(self.time_limit))
 
         def work() -> None:
-            for finding in claims.check_claims(self.cancel):
+            for finding in claims.check_claims(self.cancel, time_limit):
                 known = set(map(id, made.results))
                 made.results += [run for run in finding.runs if id(run) not in known]
                 made.findings.append(finding)

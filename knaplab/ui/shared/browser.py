@@ -10,7 +10,7 @@ from typing import Any
 
 from anywidget import AnyWidget
 from traitlets import Any as AnyValue
-from traitlets import Bool, Int, Unicode
+from traitlets import Bool, Float, Int, Unicode
 
 from knaplab.experiments import display
 from knaplab.formats import MAX_FILE_BYTES
@@ -44,7 +44,7 @@ class Chart(_Scripted):
     A figure is sent only once the last one has been drawn, so a slow browser never falls behind.
     """
 
-    _esm = display.asset("drawing.js") + _script("chart.js")
+    _esm = display.asset("replay.js") + display.asset("drawing.js") + _script("chart.js")
     figure = AnyValue({})
     shown = AnyValue({}).tag(sync=True)
     version = Int().tag(sync=True)
@@ -75,6 +75,20 @@ class Chart(_Scripted):
         if self._is_watched:  # A chart in a hidden tab never answers, so the wait times out.
             loop = asyncio.get_running_loop()
             self._waiting = loop.call_later(_UNWATCHED_SECONDS, self._send_figure)
+
+
+class Clock(_Scripted):
+    """Replay and the choice of a time axis, for the charts in the "knap-clocked" box around it.
+
+    ``seconds`` is the length of what is replayed, or 0 while there is nothing to replay.
+    """
+
+    _esm = display.asset("replay.js") + _script("clock.js")
+    seconds = Float().tag(sync=True)
+
+
+class MenuButton(_Scripted):
+    _esm = _script("menu.js")
 
 
 class Stylesheet(_Scripted):

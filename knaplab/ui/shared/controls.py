@@ -1,10 +1,11 @@
-"""The base of every panel, controls that are tied to a state's dials, and layout boxes."""
+"""Controls that are tied to a state's dials, and layout boxes."""
 
 import math
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from itertools import zip_longest
+from typing import Any
 
 import ipywidgets as widgets
 
@@ -16,8 +17,7 @@ from knaplab.experiments.results import Results
 from knaplab.formats.problems import listing
 from knaplab.solvers.registry import SOLVERS, TORCH_SOLVERS, has_torch
 from knaplab.solvers.support.integers import totals
-from knaplab.ui import NOTEBOOKS
-from knaplab.ui.shared.browser import Download, Stylesheet, Upload
+from knaplab.ui.shared.browser import Download, Upload
 from knaplab.ui.shared.fields import SIZE_UNITS
 from knaplab.ui.shared.panel_state import ROLES, PanelState, ParsedFile
 from knaplab.ui.shared.source_state import SourceState
@@ -29,36 +29,8 @@ _NOTCHES = 500
 _PREVIEW_ROWS = 3
 
 
-class Panel(widgets.VBox):  # type: ignore[misc]
-    """A tab: an introduction and a column of widgets, redrawn when its ``state`` changes."""
-
-    ABOUT: ClassVar[str]
-    NOTEBOOK: ClassVar[str]
-    SOLVERS: ClassVar[tuple[str, ...]] = ()  # Ticked at first, in a panel that takes ``solvers=``.
-
-    def show(self, state: PanelState, draw: Callable[[], None], *children: Widget) -> None:
-        def redraw(_: object = None) -> None:
-            with state.reporting():
-                draw()
-
-        def notebook() -> tuple[str, bytes]:
-            return self.NOTEBOOK, (NOTEBOOKS / self.NOTEBOOK).read_bytes()
-
-        way = f"The notebook {self.NOTEBOOK} explains it: run knaplab lab, or download it."
-        about = widgets.HTML(markup.paragraph(self.ABOUT, "lead") + markup.paragraph(way, "way"))
-        # The message floats over the introduction, so that no button moves when it appears.
-        message = widgets.HTML().add_class("knap-message")
-        widgets.dlink((state, "error"), (message, "value"), partial(markup.paragraph, kind="error"))
-        download = Download(state, "Notebook", f"Download {self.NOTEBOOK}", notebook)
-        header = box("row", about, download).add_class("knap-about")
-        self.children = Stylesheet(), message, header, *children
-        self.add_class("knap")
-        state.observe(redraw, "revision")
-        draw()
-
-
 def box(kind: str, *children: Widget) -> Widget:
-    """Lay out widgets as a "row", "columns", "fields", "card", "stack" or "bench".
+    """Lay out widgets as a "row", "columns", "fields", "card", "stack", "bench" or the like.
 
     A bench has a card of dials on its left, and the results on its right.
     """
@@ -152,6 +124,13 @@ class Menu(widgets.Dropdown):  # type: ignore[misc]
         set_visible(self, bool(options))
 
 
+def distinguishing(descriptions: Sequence[Sequence[str]]) -> list[str]:
+    """Labels for a menu: of each description, the parts in which they differ, or else the first."""
+    columns = list(zip_longest(*descriptions, fillvalue=""))
+    varying = [column for column in columns if len(set(column)) > 1] or columns[:1]
+    return [", ".join(filter(None, parts)) for parts in zip(*varying, strict=True)]
+
+
 def choice(state: PanelState, trait: str, label: str, hint: str) -> Menu:
     """A menu of the state's `choices` for a dial."""
     menu = Menu(state, label, hint, lambda value: state.turn(**{trait: value}))
@@ -236,10 +215,11 @@ class Dial(widgets.VBox):  # type: ignore[misc]
 
 def solver_picker(state: Any) -> Widget:
     """A checkbox for each solver that is ``offered``, tied to the state's ``solvers``."""
-    boxes = {}
+    boxes, labels = {}, {}
     for name, solver in state.offered.rows.items():
         missing = name in TORCH_SOLVERS and not has_torch()
-        hint = f"Needs PyTorch: {INSTALL_TORCH}" if missing else f"{solver.label}. {solver.method}"
+        hint = f"Needs PyTorch: {INSTALL_TORCH}" if missing else solver.method
+        labels[name] = widgets.HTML(markup.paragraph(solver.label), tooltip=hint)
         boxes[name] = widgets.Checkbox(
             description=name, tooltip=hint, disabled=missing, indent=False
         )
@@ -257,7 +237,7 @@ def solver_picker(state: Any) -> Widget:
     for checkbox in boxes.values():
         checkbox.observe(to_state, "value")
     ordered = (*state.offered.functions, *SOLVERS, *TORCH_SOLVERS)
-    ticks = box("row", *map(boxes.get, ordered)).add_class("knap-solvers")
+    ticks = box("solvers", *(each[name] for name in ordered for each in (boxes, labels)))
     advice = "" if has_torch() else f"To race PyTorch's own solvers, {INSTALL_TORCH}"
     note = widgets.HTML(markup.paragraph(advice.replace("`", '"')))
     return box("stack", widgets.HTML("<b>Solvers</b>"), ticks, note)
@@ -269,8 +249,8 @@ def file_name(subject: str, ending: str) -> str:
     return f"knaplab-{'-'.join(words)[:80]}-{ending}"
 
 
-class Downloads(widgets.HBox):  # type: ignore[misc]
-    """CSV and JSON buttons. ``get`` returns words for the file's name, and the thing to save."""
+class Downloads(widgets.VBox):  # type: ignore[misc]
+    """CSV and JSON menu entries. ``get`` returns words for the file name, and the thing to save."""
 
     def __init__(self, state: PanelState, what: str, get: Callable[[], tuple[str, Any]]) -> None:
         def file(ending: str) -> tuple[str, bytes]:
@@ -281,7 +261,6 @@ class Downloads(widgets.HBox):  # type: ignore[misc]
         for kind in ("CSV", "JSON"):
             hint = f"Download the {what.lower()} as {kind}"
             self.children += (Download(state, f"{what} {kind}", hint, partial(file, kind.lower())),)
-        self.add_class("knap-row")
 
     def enable(self, enabled: bool) -> None:
         for button in self.children:
@@ -289,7 +268,7 @@ class Downloads(widgets.HBox):  # type: ignore[misc]
 
 
 class RunDownloads(Downloads):
-    """Adds a Report button."""
+    """Adds the report."""
 
     def __init__(self, state: PanelState, get: Callable[[], tuple[str, Results]]) -> None:
         super().__init__(state, "Runs", get)

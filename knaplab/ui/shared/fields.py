@@ -12,6 +12,7 @@ from knaplab.units import format_size, parse_size
 SIZE_UNITS = ("B", "kB", "MB", "GB", "KiB", "MiB", "GiB")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:[, ]\d{3})+(?![\d,])")
 _LEAST_WITH_NO_UNIT = 1000  # Whoever types 80 means gigabytes or megabytes, not bytes.
+_LEAST_BARE_CAP = 10**6
 
 
 def count(text: str, label: str, low: int, high: int) -> int:
@@ -42,7 +43,11 @@ def size(text: str, label: str) -> int | float:
 
 
 def ram_cap(text: str) -> int:
-    return int(size(text, "Solver RAM cap"))
+    cap = int(size(text, "Solver RAM cap"))
+    if not cap or (cap < _LEAST_BARE_CAP and not has_unit(text)):
+        advice = "a unit" if cap else "a size above 0"
+        raise InvalidProblem(f"Solver RAM cap is {text!r:.40}: give {advice}, such as '640 MB'.")
+    return cap
 
 
 def with_budget(problem: Problem, text: str) -> Problem:

@@ -36,12 +36,6 @@ def figure(title: str, traces: list[Part], x: Part, y: Part, **layout: Any) -> F
     return style.figure(title, traces, x, y, **defaults | layout)
 
 
-def markers(name: str, x: list[Any], y: list[Any], marker: Part, **more: Any) -> Part:
-    """Points that stay whole at the edge of a chart."""
-    points = {"name": name, "x": x, "y": y, "marker": marker}
-    return points | {"mode": "markers", "cliponaxis": False} | more
-
-
 def stacked_timeline(
     title: str,
     kinds: Mapping[str, Integers],
@@ -139,5 +133,5 @@ def _peak_mark(total: Integers, label: Callable[[int], str]) -> Part:
     at, size = int(total.argmax()), int(total.max())
     triangle = {"symbol": "triangle-down", "size": 10, "color": _ALARM}
     side = "top left" if at > 0.6 * len(total) else "top right"
-    mark = markers("peak", [at], [size], triangle, text=[label(size)], textposition=side)
+    mark = style.markers("peak", [at], [size], triangle, text=[label(size)], textposition=side)
     return mark | {"mode": "markers+text", "showlegend": False, "hoverinfo": "skip"}

@@ -2,23 +2,21 @@
 
 import ipywidgets as widgets
 
-from knaplab.experiments.display import markup, style
-from knaplab.experiments.display.style import NEUTRAL, SAVED, Figure, Part
+from knaplab.experiments.display import markup
 from knaplab.problem import Problem, checked_problem
 from knaplab.ui.shared import fields
 from knaplab.ui.shared.browser import Chart
 from knaplab.ui.shared.controls import (
     Dial,
     Downloads,
-    Panel,
     SourcePicker,
     box,
     results,
     set_visible,
     tick,
 )
-from knaplab.ui.shared.memory_charts import markers
-from knaplab.ui.tradeoff.state import TradeoffCurve, TradeoffState
+from knaplab.ui.shared.panel import Panel, PanelValue
+from knaplab.ui.tradeoff.state import TradeoffState
 from knaplab.units import format_runtime, format_share, format_size
 
 _NOT_THE_PEAK = (
@@ -39,7 +37,13 @@ class TradeoffPanel(Panel):
         "How much recomputing does each gigabyte spare? "
         "Drag the budget along a real model's curve, which holds the best plan for every budget."
     )
-    NOTEBOOK = "04_tradeoff.ipynb"
+    NOTEBOOK = "05_tradeoff.ipynb"
+
+    budget = PanelValue(
+        'The chosen budget in bytes. Set it to a number, "2 GiB" or "30%".',
+        lambda state: state.budget,
+        TradeoffState.move,
+    )
 
     def __init__(self, problem: Problem | None = None) -> None:
         super().__init__()
@@ -61,28 +65,23 @@ class TradeoffPanel(Panel):
             self._source,
             self._source.reading,
             box("stack", self._dial, self._keep),
-            box("row", self._save_plan, self._save_problem),
             self._status,
             self._meaning,
         )
         plan = self._grid, self._ties, self._snippet, self._stock_snippet
         shown = results(state, self._figures, self._curve, self._notes, *plan)
-        self.show(state, self._draw, box("bench", card, shown))
-
-    @property
-    def budget(self) -> int | float:
-        """The chosen budget in bytes. Set it to a number, "2 GiB" or "30%"."""
-        return self.state.budget
-
-    @budget.setter
-    def budget(self, budget: float | str) -> None:
-        self.state.move(budget)
+        self.show(
+            state,
+            self._draw,
+            box("bench", card, shown),
+            files=[self._save_plan, self._save_problem],
+        )
 
     def _written(self, budget: float) -> str:
         """Format the slider's value. At the last notch it is exact, to reach the curve's end."""
         if not fields.is_in_bytes(self.state.tradeoff.problem):
             return f"{budget:.6g}"
-        write = format_size if budget < self.state.tradeoff.reach else fields.size_text
+        write = format_size if budget < self.state.tradeoff.chart.reach else fields.size_text
         return write(round(budget))
 
     def _subject(self) -> str:
@@ -93,13 +92,13 @@ class TradeoffPanel(Panel):
         state = self.state
         tradeoff, solution = state.tradeoff, state.solution
         self._source.draw()
-        self._dial.point_at(state.budget, 0, tradeoff.reach)
+        self._dial.point_at(state.budget, 0, tradeoff.chart.reach)
         self._save_plan.enable(state.fits and not state.dial_error)
         self._save_problem.enable(not state.dial_error)
         set_visible(self._keep, bool(state.chosen_problem().random))
         self._status.value = markup.progress("Reading the file", None) if state.running else ""
-        share = tradeoff.recomputed_share(solution.runtime_saved)
-        self._curve.figure = _curve_chart(tradeoff, state.budget, share)
+        share = tradeoff.chart.recomputed_share(solution.runtime_saved)
+        self._curve.figure = tradeoff.chart.figure((state.budget, share))
         self._grid.figure = tradeoff.grid.figure(solution, state.before, state.others.is_tied)
         self._ties.value = markup.paragraph(self._of_ties())
         self._figures.value = markup.tiles(self._headlines(share))
@@ -128,7 +127,9 @@ class TradeoffPanel(Panel):
         fraction = f"PyTorch's fraction: {state.budget / full:.3f}" if full else ""
         if full and state.budget > full:
             fraction = "more than PyTorch ever saves"
-        work = format_runtime(state.tradeoff.total - solution.runtime_saved, problem.runtime_unit)
+        work = format_runtime(
+            state.tradeoff.chart.total - solution.runtime_saved, problem.runtime_unit
+        )
         count = f"{solution.is_saved.sum():,} of {len(problem):,} operations"
 
         def loss(name: str) -> str:
@@ -173,41 +174,3 @@ class TradeoffPanel(Panel):
                 "kt.compile always saves random operations, so no line of code gives this plan."
             )
         return markup.paragraph(" ".join(warnings), "warning") + markup.paragraph(" ".join(notes))
-
-
-def _curve_chart(tradeoff: TradeoffCurve, budget: float, recomputed: float) -> Figure:
-    """Draw the curve, with a mark at the budget and the share that it recomputes."""
-    problem, reach, knee = tradeoff.problem, tradeoff.reach, tradeoff.knee
-    diamond = {"symbol": "diamond-open", "size": 12, "color": NEUTRAL, "line": {"width": 2}}
-    dot = {"size": 14, "color": SAVED}
-    hover = "%{x:.3s}B: %{y:.1%} recomputed<extra></extra>"
-
-    traces: list[Part] = [
-        {
-            "name": "best plan for each budget",
-            "x": [*tradeoff.memory, reach],
-            "y": [*tradeoff.recomputed, tradeoff.recomputed[-1]],
-            "mode": "lines",
-            "line": {"color": SAVED, "shape": "hv"},
-            "hovertemplate": hover,
-        },
-        markers(
-            f"knee, {format_size(knee[0])}", [knee[0]], [knee[1]], diamond, hovertemplate=hover
-        ),
-        markers("your budget", [min(budget, reach)], [recomputed], dot, hovertemplate=hover),
-    ]
-    memory, shapes = style.size_axis("RAM budget", reach), []
-    if full := problem.full_memory:
-        memory["title"] = {"text": "RAM budget, and PyTorch's activation_memory_budget"}
-        memory["ticktext"] = [
-            format_size(at) + f"<br>{at / full:.2f}" * (at <= full) for at in memory["tickvals"]
-        ]
-        if problem.knapsack_used_up_to:
-            shapes.append(
-                {"type": "rect", "x0": 0, "x1": full * problem.knapsack_used_up_to}
-                | {"yref": "paper", "y0": 0, "y1": 1, "layer": "below", "line": {"width": 0}}
-                | {"fillcolor": "rgba(132,139,148,0.13)"}
-                | {"label": {"text": "PyTorch uses its knapsack here", "textposition": "top right"}}
-            )
-    share = {"title": {"text": "Item runtime recomputed"}, "tickformat": ".0%", "range": [0, 1.03]}
-    return style.figure("What each budget buys", traces, memory, share, shapes=shapes, height=350)

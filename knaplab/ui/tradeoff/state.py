@@ -3,12 +3,12 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 from traitlets import Bool
 
 from knaplab.experiments.display import markup
+from knaplab.experiments.display.curve_chart import CurveChart
 from knaplab.problem import Problem, Solution
 from knaplab.solvers.random_first import RandomFirst
 from knaplab.solvers.support import integers
@@ -19,8 +19,6 @@ from knaplab.ui.shared import fields
 from knaplab.ui.shared.source_state import SourceState
 from knaplab.ui.tradeoff.grid import PlanGrid
 from knaplab.units import Mask
-
-_MOST_CORNERS = 700
 
 
 @dataclass
@@ -50,23 +48,9 @@ class TradeoffCurve:
         self.problem, self.keep_random = problem, keep_random
         self.split = RandomFirst(problem, enabled=keep_random)
         self.curve = frontier(self.split.rest)
-        self.total = integers.totals(problem, problem.runtime > 0)[1]
         self.grid = PlanGrid(problem)
-
-        memory = (self.curve.memory + self.split.memory).astype(float)
-        shares = self.recomputed_share(self.curve.runtime_saved + self.split.runtime).astype(float)
-        across = (memory - memory[0]) / (memory[-1] - memory[0] or 1)
-        # The knee lies furthest below the line from end to end.
-        knee = int(np.argmin(across + shares / (shares[0] or 1)))
-        self.knee = float(memory[knee]), float(shares[knee])
-        # Keep about one corner for each pixel.
-        pixel = np.floor(_MOST_CORNERS * (across + 1 - shares) / 2)
-        kept = np.union1d(np.flatnonzero(np.diff(pixel, prepend=-1)), [knee, len(memory) - 1])
-        self.memory, self.recomputed = memory[kept].tolist(), shares[kept].tolist()
-        self.reach = max(self.memory[-1], problem.full_memory or 0) or 1
-
-    def recomputed_share(self, runtime_saved: Any) -> Any:
-        return (self.total - runtime_saved) / (self.total or 1)
+        memory, saved = self.curve.memory, self.curve.runtime_saved
+        self.chart = CurveChart(problem, memory + self.split.memory, saved + self.split.runtime)
 
     def compare(self, budget: float, others: OtherPlans) -> Iterator[bool]:
         """Fill in how other plans compare with the best at a budget."""

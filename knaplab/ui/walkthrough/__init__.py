@@ -1,16 +1,18 @@
 """The "How it works" tab: the algorithms step by step, on a few items."""
 
+from collections.abc import Sequence
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
 
 from knaplab.experiments.display import markup, style
+from knaplab.problem import Problem, checked_problem
 from knaplab.ui.shared.browser import Chart
 from knaplab.ui.shared.controls import (
     Downloads,
     Menu,
-    Panel,
     box,
     button,
     results,
@@ -18,8 +20,10 @@ from knaplab.ui.shared.controls import (
     text,
     tie,
 )
+from knaplab.ui.shared.panel import Panel
 from knaplab.ui.walkthrough import charts
-from knaplab.ui.walkthrough.state import MOST_ITEMS, WalkthroughState
+from knaplab.ui.walkthrough.search_chart import search_tree
+from knaplab.ui.walkthrough.state import MOST_CELLS, MOST_ITEMS, WalkthroughState
 
 _MOST_NAMES = 4
 _VIEWS = {
@@ -42,28 +46,45 @@ _VIEWS = {
         "Slide a row over each half of the items, see how they best share the budget, and repeat "
         "within each half. The plan comes back, for about twice the work.",
     ),
+    "bounds": (
+        "5. Bounds",
+        "The ILP needs no table. It allows fractions to get a bound, branches on the one item that "
+        "is cut, and prunes each branch whose bound cannot beat the best plan so far. HiGHS, which "
+        "solves our ilp, adds presolve and cuts to this. Our core uses the same bound, to drop "
+        "partial plans as it works outwards from the fractional item.",
+    ),
 }
 
 
 class WalkthroughPanel(Panel):
-    """Step through the table, the sliding window and Hirschberg's recursion on a small problem."""
+    """Step through the table, the sliding window, Hirschberg's recursion, and branch and bound.
+
+    Parameters
+    ----------
+    problem
+        An example to open on: up to 12 items, with whole numbers and a budget of up to 200.
+    part
+        The part to open on: "pick", "table", "window", "hirschberg" or "bounds".
+    """
 
     ABOUT = (
-        "Why does the table need so much memory, and how can two rows do its job? Pick a plan "
-        "yourself, then step through each algorithm on the same few items."
+        "Why does the table need so much memory, and how can two rows or a bound do its job? "
+        "Pick a plan, then step through each algorithm."
     )
     NOTEBOOK = "02_how_it_works.ipynb"
 
-    def __init__(self) -> None:
+    def __init__(self, problem: Problem | None = None, *, part: str = "pick") -> None:
         super().__init__()
-        state = self.state = WalkthroughState()
+        state = self.state = WalkthroughState(
+            None if problem is None else checked_problem(problem), part
+        )
         table = widgets.Textarea(
             description="Items",
             tooltip=f"Up to {MOST_ITEMS} lines of name, memory and runtime. Click away to apply",
             rows=7,
             continuous_update=False,
         ).add_class("knap-field")
-        hint = "Cells of memory for the saved items, up to 40"
+        hint = f"Cells of memory for the saved items, up to {MOST_CELLS}"
         budget = text(state, "budget", "RAM budget", hint)
         self._views = {
             view: button(state, label, hint, partial(state.set_trait, "view", view))
@@ -75,12 +96,7 @@ class WalkthroughPanel(Panel):
             toggle.observe(partial(self._toggled, item), "value")
         hint = "Play or pause the steps"
         self._play = button(state, "Play", hint, state.play_or_pause, "primary")
-        self._place = widgets.IntSlider(
-            description="Step slider", tooltip="Jump to a step", readout=False
-        )
-        self._place.observe(self._slid, "value")
-        self._drawing = False
-        self._place.add_class("knap-bare").layout.flex = "1"
+        self._place, self._drawing = self._slider(0), False
         self._player = box(
             "row",
             self._play,
@@ -98,14 +114,22 @@ class WalkthroughPanel(Panel):
         card = box(
             "card",
             box("row", *self._views.values()),
-            box("stack", budget, save),
+            budget,
             tie(state, "table", table),
             self._uploads,
             self._idea,
         )
-        steps = box("columns", self._main, self._side)
+        steps = self._steps = box("columns", self._main, self._side)
         shown = results(state, self._picker, self._player, self._caption, steps, self._counter)
-        self.show(state, self._draw, box("bench", card, shown))
+        self.show(state, self._draw, box("bench", card, shown), files=[save])
+
+    def _slider(self, last: int) -> widgets.IntSlider:
+        slider = widgets.IntSlider(
+            max=last, description="Step slider", tooltip="Jump to a step", readout=False
+        )
+        slider.observe(self._slid, "value")
+        slider.add_class("knap-bare").layout.flex = "1"
+        return slider
 
     def _use_upload(self, file: str) -> None:
         try:
@@ -136,22 +160,54 @@ class WalkthroughPanel(Panel):
     def _draw_view(self) -> None:
         self._save.enable(not self.state.dial_error)
         self._offer_uploads()
-        state, problem, view = self.state, self.state.problem, self.state.view
+        state, view = self.state, self.state.view
         for name, tab in self._views.items():
             (tab.add_class if name == view else tab.remove_class)("mod-active")
         self._idea.value = markup.paragraph(_VIEWS[view][1])
         set_visible(self._picker, view == "pick")
         set_visible(self._player, view != "pick")
-        set_visible(self._side, view == "hirschberg")
+        set_visible(self._side, view in ("hirschberg", "bounds"))
+        self._steps.layout.grid_template_columns = "minmax(0, 1fr)" if view == "bounds" else None
         if view == "pick":
             self._draw_pick()
             return
-        frame = state.frame
-        self._place.value = min(state.position, self._place.max)
-        self._place.max = state.last
+        if self._place.max != state.last:  # A slider's End key goes to the end that it began with.
+            old, self._place = self._place, self._slider(state.last)
+            self._player.children = *self._player.children[:-1], self._place
+            old.close()
         self._place.value = state.position
         self._play.description = "Pause" if state.playing else "Play"
-        self._caption.value = markup.paragraph(frame.caption, "lead")
+        caption, tiles = self._draw_search() if view == "bounds" else self._draw_grid()
+        self._caption.value = markup.paragraph(caption, "lead")
+        step = ("Step", f"{state.position + 1} of {state.last + 1}", "")
+        self._counter.value = markup.tiles([step, *tiles])
+
+    def _draw_search(self) -> tuple[str, list[tuple[str, str, str]]]:
+        state, problem = self.state, self.state.problem
+        frame, is_over = state.search[min(state.position, state.last)], state.position >= state.last
+        title = "The best plan" if is_over else "The relaxation: one item may be cut"
+        self._main.figure = charts.knapsack(problem, frame.shares, title, height=160)
+        self._side.figure = search_tree(charts.item_labels(problem), frame)
+        cells, best = state.frames["table"][-1].computed, "…" if frame.best is None else frame.best
+        return frame.caption, [
+            ("Nodes visited", f"{frame.visited:,}", f"the full table computes {cells:,} cells"),
+            ("Plans pruned", f"{frame.pruned:,}", f"of all {2 ** len(problem):,}"),
+            ("Optimum" if is_over else "Best so far", str(best), self._saving(frame.saved)),
+        ]
+
+    def _saving(self, saved: Sequence[int]) -> str:
+        names = style.distinct_labels(self.state.problem.names or (), 14)
+        listed = ", ".join(names[item] for item in saved[:_MOST_NAMES])
+        more = f" and {len(saved) - _MOST_NAMES} more" * (len(saved) > _MOST_NAMES)
+        return f"saving {listed}{more}" if saved else ""
+
+    def _draw_grid(self) -> tuple[str, list[tuple[str, str, str]]]:
+        state, problem, view, frame = (
+            self.state,
+            self.state.problem,
+            self.state.view,
+            self.state.frame,
+        )
         if view == "hirschberg":
             self._main.figure = charts.tree(problem, frame)
             self._side.figure = charts.profiles(frame)
@@ -160,21 +216,12 @@ class WalkthroughPanel(Panel):
             self._main.figure = charts.rows(problem, frame, solver)
         whole = state.frames["table"][-1]
         most = max(each.alive for each in state.frames[view][: state.position + 1])
-        names = style.distinct_labels(problem.names or (), 14)
-        saved = ", ".join(names[item] for item in frame.saved[:_MOST_NAMES])
-        saved += f" and {len(frame.saved) - _MOST_NAMES} more" * (len(frame.saved) > _MOST_NAMES)
-        tiles = [
-            ("Step", f"{state.position + 1} of {state.last + 1}", ""),
+        return frame.caption, [
             ("Cells alive", str(frame.alive), ""),
             ("Most cells alive", str(most), f"the full table ends with {whole.alive}"),
             ("Cells computed", str(frame.computed), f"the full table computes {whole.computed}"),
-            (
-                "Optimum",
-                "…" if frame.best is None else str(frame.best),
-                saved and f"saving {saved}",
-            ),
+            ("Optimum", "…" if frame.best is None else str(frame.best), self._saving(frame.saved)),
         ]
-        self._counter.value = markup.tiles(tiles)
 
     def _draw_pick(self) -> None:
         state, problem = self.state, self.state.problem
@@ -186,5 +233,7 @@ class WalkthroughPanel(Panel):
                 costs = f"memory {problem.memory[item]}, runtime {problem.runtime[item]}"
                 toggle.description = f"{names[item]}: {costs}"
         self._caption.value = markup.paragraph(state.judge_pick(), "lead")
-        self._main.figure = charts.knapsack(problem, sorted(state.picked))
+        self._main.figure = charts.knapsack(
+            problem, dict.fromkeys(sorted(state.picked), Fraction(1)), "Your knapsack"
+        )
         self._counter.value = ""

@@ -1,41 +1,54 @@
 """Charts of one step of an algorithm."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from fractions import Fraction
 
 from knaplab.experiments.display import style
 from knaplab.experiments.display.style import NEUTRAL, RECOMPUTED, SAVED, SOLVER_COLOURS, Figure
 from knaplab.problem import Problem
 from knaplab.solvers.walkthrough import Frame
+from knaplab.solvers.walkthrough.branching import decimal
+
+_FRACTIONAL = "#A8467C"
 
 
-def _names(problem: Problem) -> list[str]:
+def item_labels(problem: Problem) -> list[str]:
     names = problem.names or [str(item) for item in range(len(problem))]
     return list(map(style.plain, style.distinct_labels(names, 16)))
 
 
-def knapsack(problem: Problem, picked: Sequence[int]) -> Figure:
-    """The picked items end to end, against the budget."""
-    names, sizes = _names(problem), [problem.memory[item].item() for item in picked]
+def knapsack(
+    problem: Problem, shares: Mapping[int, Fraction], title: str, height: int = 220
+) -> Figure:
+    """Items end to end, against the budget. One that is only partly saved has its own colour."""
+    names = item_labels(problem)
+    sizes = [float(share * problem.memory[item].item()) for item, share in shares.items()]
+    is_cut = [share < 1 for share in shares.values()]
     trace = {
         "type": "bar",
         "orientation": "h",
         "x": sizes,
-        "y": [0] * len(picked),
-        "text": [f"{names[item]}<br>saves {problem.runtime[item]}" for item in picked],
+        "y": [0] * len(shares),
+        "text": [
+            f"{f'{share} of ' * (share < 1)}{names[item]}<br>"
+            f"saves {decimal(share * problem.runtime[item].item())}"
+            for item, share in shares.items()
+        ],
         "insidetextanchor": "middle",
         "textposition": "inside",
         "textfont": {"color": "white"},
         "hovertemplate": "%{text}<extra></extra>",
-        "marker": {"color": SAVED, "line": {"color": "white", "width": 2}},
+        "marker": {"color": [_FRACTIONAL if cut else SAVED for cut in is_cut]}
+        | {"line": {"color": "white", "width": 2}},
     }
     return style.figure(
-        "Your knapsack",
+        title,
         [trace],
         {"title": {"text": "Memory (cells)"}, "range": [0, max(sum(sizes), problem.budget) * 1.08]},
         {"visible": False},
         shapes=[style.rule("x", problem.budget, f"RAM budget {problem.budget}")],
         barmode="stack",
-        height=220,
+        height=height,
     )
 
 
@@ -57,17 +70,14 @@ def rows(problem: Problem, frame: Frame, solver: str) -> Figure:
         "z": cells,
         "text": texts,
         # Where numbers would overlap, the browser writes only those that the step is about.
-        "meta": {
-            "widthForAll": 150 + width * (4 + digits * (8 if width <= 24 else 6)),
-            "fewerTexts": fewer,
-        },
+        "meta": {"shorterTexts": [(150 + width * (4 + digits * (8 if width <= 24 else 6)), fewer)]},
         "texttemplate": "%{text}",
         "textfont": {"size": 12 if width <= 24 else 9},
         "colorscale": [[end, f"rgba({red},{green},{blue},{0.12 + 0.5 * end})"] for end in (0, 1)],
         "zmin": 0,
         "zmax": max(1, int(problem.runtime.clip(0).sum())),
         "showscale": False,
-        "xgap": 2,
+        "xgap": 2 if width <= 64 else 0,
         "ygap": 2,
         "hovertemplate": "%{z}<extra></extra>",
         "hoverongaps": False,
@@ -77,7 +87,7 @@ def rows(problem: Problem, frame: Frame, solver: str) -> Figure:
     labels = [
         f"{'✓ ' if item in frame.saved else ''}{name} "
         f"({problem.memory[item]}, {problem.runtime[item]})"
-        for item, name in enumerate(_names(problem))
+        for item, name in enumerate(item_labels(problem))
     ]
     return style.figure(
         "The most runtime saved, by items allowed and memory allowed",
@@ -124,7 +134,7 @@ def tree(problem: Problem, frame: Frame) -> Figure:
             "hoverinfo": "skip",
         },
     ]
-    count, names = len(problem), _names(problem)
+    count, names = len(problem), item_labels(problem)
     upright = count * max(map(len, names)) > 48  # Side by side, the names would touch.
     return style.figure(
         "The recursion: each part's budget. Dark leaves are saved",

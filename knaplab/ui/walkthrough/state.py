@@ -1,6 +1,7 @@
 """A small problem that the user edits, and the current step of an algorithm on it."""
 
 import asyncio
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -16,11 +17,12 @@ from knaplab.problem import Problem
 from knaplab.solvers import walkthrough
 from knaplab.solvers.support import integers
 from knaplab.solvers.walkthrough import Frame
+from knaplab.solvers.walkthrough.branching import SearchFrame, bounds
 from knaplab.ui.shared import fields
 from knaplab.ui.shared.panel_state import PanelState
 
-MOST_ITEMS, _MOST_CELLS = 12, 40
-_STEP_SECONDS = {"table": 0.25, "window": 0.9, "hirschberg": 1.2}
+MOST_ITEMS, MOST_CELLS = 12, 200
+_STEP_SECONDS = {"table": 0.25, "window": 0.9, "hirschberg": 1.2, "bounds": 1.8}
 _EXAMPLE = """name, memory, runtime
 qkv, 3, 7
 scores, 6, 8
@@ -33,7 +35,7 @@ logits, 7, 14"""
 
 
 class WalkthroughState(PanelState):
-    """``view`` is "pick", or the name of an algorithm in ``frames``."""
+    """``view`` is "pick", or the name of an algorithm: one in ``frames``, or "bounds"."""
 
     table = Unicode(_EXAMPLE)
     budget = Unicode("12")
@@ -43,11 +45,20 @@ class WalkthroughState(PanelState):
 
     problem: Problem
     frames: dict[str, list[Frame]]
+    search: list[SearchFrame]
 
-    def __init__(self) -> None:
+    def __init__(self, problem: Problem | None = None, view: str = "pick") -> None:
         super().__init__()
         self._picked: set[tuple[str, int]] = set()
-        self.turn()
+        if view not in (views := [name for name, _ in self.choices("view")]):
+            raise InvalidProblem(f"part is {view!r:.60}: choose from {', '.join(views)}.")
+        if problem is None:
+            self.turn(view=view)
+        else:
+            _check_small(problem)
+            fields.count(str(math.floor(problem.budget)), "The budget", 1, MOST_CELLS)
+            self.turn(view=view, table=_as_table(problem), budget=str(math.floor(problem.budget)))
+            self.check_dials()
         self.observe(lambda _: self.changed(), ["position", "playing"])
 
     def choices(self, dial: str) -> Sequence[tuple[str, Any]]:
@@ -55,16 +66,16 @@ class WalkthroughState(PanelState):
 
     def read(self) -> None:
         self.position, self.playing = 0, False
-        budget = fields.count(self.budget, "RAM budget", 1, _MOST_CELLS)
+        budget = fields.count(self.budget, "RAM budget", 1, MOST_CELLS)
         problem = parse(self.table.encode(), "Items", Choices(way="none"), budget=budget)
         _check_small(problem)
         sizes, runtimes = problem.memory.astype(int), problem.runtime.astype(int)
         pairs = zip(sizes, runtimes, strict=True)
         names = problem.names or [f"item {size}/{runtime}" for size, runtime in pairs]
         self.problem = Problem(sizes, runtimes, budget, names)
-        self.frames = {
-            name: list(getattr(walkthrough, name)(self.problem)) for name in _STEP_SECONDS
-        }
+        on_grid = walkthrough.table, walkthrough.window, walkthrough.hirschberg
+        self.frames = {steps.__name__: list(steps(self.problem)) for steps in on_grid}
+        self.search = list(bounds(self.problem))
 
     def usable_uploads(self) -> list[str]:
         usable = []
@@ -79,11 +90,8 @@ class WalkthroughState(PanelState):
         problem = self.uploads.problems[file]
         with naming(file):
             _check_small(problem)
-        names = problem.names or [f"item {item}" for item in range(len(problem))]
-        sizes, costs = map(str, problem.memory.astype(int)), map(str, problem.runtime.astype(int))
-        rows = [("name", "memory", "runtime"), *zip(map(guard, names), sizes, costs, strict=True)]
-        budget = str(int(problem.budget)) if 1 <= problem.budget <= _MOST_CELLS else self.budget
-        self.turn(table=join_rows(rows).replace("\r\n", "\n"), budget=budget)
+        budget = str(int(problem.budget)) if 1 <= problem.budget <= MOST_CELLS else self.budget
+        self.turn(table=_as_table(problem), budget=budget)
 
     def _keys(self) -> list[tuple[str, int]]:
         """Identify items by name and occurrence, so that picks survive an edit of the table."""
@@ -96,7 +104,7 @@ class WalkthroughState(PanelState):
 
     @property
     def last(self) -> int:
-        return len(self.frames.get(self.view, [None])) - 1
+        return len(self.search if self.view == "bounds" else self.frames.get(self.view, [None])) - 1
 
     @property
     def frame(self) -> Frame:
@@ -134,13 +142,20 @@ class WalkthroughState(PanelState):
         return f"This plan takes {memory} of {budget} and saves {runtime}: {gap}."
 
 
+def _as_table(problem: Problem) -> str:
+    names = problem.names or [f"item {item}" for item in range(len(problem))]
+    sizes, costs = map(str, problem.memory.astype(int)), map(str, problem.runtime.astype(int))
+    rows = [("name", "memory", "runtime"), *zip(map(guard, names), sizes, costs, strict=True)]
+    return join_rows(rows).replace("\r\n", "\n")
+
+
 def _check_small(problem: Problem) -> None:
     if not 1 <= len(problem) <= MOST_ITEMS:
         raise InvalidProblem(f"There are {len(problem):,} items: give from 1 to {MOST_ITEMS}.")
     for field in ("memory", "runtime"):
         column = getattr(problem, field)
-        if (wrong := (column % 1 != 0) | (column < 0) | (column > 999)).any():
+        if (wrong := (column % 1 != 0) | (column < 0) | (column > 9999)).any():
             raise InvalidProblem(
                 f"Item {wrong.argmax() + 1} has {field} {column[wrong.argmax()]}: "
-                "here, give whole numbers from 0 to 999."
+                "here, give whole numbers from 0 to 9,999."
             )

@@ -11,7 +11,7 @@ from tests.support import descendants, wait_until
 
 PATIENCE = int(os.environ.get("KNAPLAB_PATIENCE", 120))  # Seconds: a first run compiles.
 MEMORY = "memory over time"
-FOLDED = ("Seed", "Repeats", "Threads")
+FOLDED = ("Seed", "Repeats", "Threads", "Total size")
 FIGURE = """title => {
   const plots = [...document.querySelectorAll(".js-plotly-plot")];
   const has = p => p.layout?.title.text.replaceAll("<br>", " ").includes(title);
@@ -99,6 +99,8 @@ class Dashboard:
         chooser.value.set_files({"name": name, "mimeType": "text/plain", "buffer": content})
 
     def download(self, label):
+        if not self.button(label).count():
+            self.button("Download").click()
         with self.page.expect_download() as download:
             self.button(label).click()
         return Path(download.value.path()).read_bytes()

@@ -42,9 +42,10 @@ async function drawFigure(Plotly, frame, plot, figure) {
   layout.width = frame.clientWidth;
   for (const trace of data) {
     if (trace.type === "heatmap") trace.textfont = { ...trace.textfont, color };
-    if (layout.width < trace.meta?.widthForAll) trace.text = trace.meta.fewerTexts;
-    if (layout.width < trace.meta?.widthForAny) trace.text = trace.text.map(() => "");
+    for (const [width, texts] of trace.meta?.shorterTexts ?? []) if (layout.width < width) trace.text = texts;
   }
+  frame.classList.toggle("knap-timed", Boolean(layout.meta?.logAxis));
+  followClock(frame, data, layout);
   plot.setAttribute("aria-label", layout.title?.text ?? "Chart");
   if (layout.title) fitTitle(layout);
   // A legend that needs a second row would run into the title.

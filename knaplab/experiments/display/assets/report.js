@@ -6,5 +6,9 @@ for (const frame of document.querySelectorAll(".knap-chart")) {
   const plot = frame.appendChild(document.createElement("div"));
   plot.setAttribute("role", "img");
   frame.style.height = `${figure.layout.height}px`;
-  new ResizeObserver(() => setTimeout(() => drawFigure(Plotly, frame, plot, figure))).observe(frame);
+  const draw = () => drawFigure(Plotly, frame, plot, figure);
+  new ResizeObserver(() => setTimeout(draw)).observe(frame);
+  frame.addEventListener("redraw", draw);
 }
+
+for (const bar of document.querySelectorAll("[data-seconds]")) clockControls(bar)(Number(bar.dataset.seconds));

@@ -36,7 +36,7 @@ function render({ model, el }) {
     const filename = `knaplab-${title.text.toLowerCase().match(/[a-z0-9]+/g).slice(0, 10).join("-")}`;
     (await library).downloadImage(figure, { format: "png", width, height, scale: 2, filename });
   };
-  let waiting = false;
+  let [waiting, told] = [false, null];
 
   async function draw() {
     const Plotly = await library;
@@ -47,7 +47,7 @@ function render({ model, el }) {
     save.setAttribute("aria-label", `Save as PNG: ${figure.layout?.title?.text ?? "Chart"}`);
     save.hidden = !figure.data?.length;
     await drawFigure(Plotly, el, plot, figure);
-    tell(model, { drawn: version });
+    if (version !== told) tell(model, { drawn: (told = version) });
   }
 
   // Only the newest figure is drawn, so a slow browser skips frames and never falls behind.
@@ -62,6 +62,7 @@ function render({ model, el }) {
   size.observe(el);
   theme.observe(document.body, { attributeFilter: ["data-jp-theme-light"] });
   model.on("change:shown", schedule);
+  el.addEventListener("redraw", schedule);
   schedule();
   return () => {
     size.disconnect();

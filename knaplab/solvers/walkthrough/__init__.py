@@ -37,7 +37,7 @@ class Frame(NamedTuple):
     best: int | None = None
 
 
-def _columns(problem: Problem) -> tuple[list[str], list[int], list[int], int]:
+def columns(problem: Problem) -> tuple[list[str], list[int], list[int], int]:
     names = list(problem.names or (f"item {item}" for item in range(len(problem))))
     return names, problem.memory.tolist(), problem.runtime.tolist(), int(problem.budget)
 
@@ -50,7 +50,7 @@ def _next_row(above: Row, size: int, runtime: int) -> Row:
 
 
 def table(problem: Problem) -> Iterator[Frame]:
-    names, memory, runtime, budget = _columns(problem)
+    names, memory, runtime, budget = columns(problem)
     rows: list[Row] = [(0,) * (budget + 1)]
     cells = budget + 1
     yield Frame("With no items, no budget saves anything.", cells, 0, tuple(rows))
@@ -91,7 +91,7 @@ def table(problem: Problem) -> Iterator[Frame]:
 
 
 def window(problem: Problem) -> Iterator[Frame]:
-    names, memory, runtime, budget = _columns(problem)
+    names, memory, runtime, budget = columns(problem)
     row, width = (0,) * (budget + 1), budget + 1
     yield Frame("A row needs only the row above it.", width, 0, (row,))
     for item, name in enumerate(names):
@@ -104,7 +104,7 @@ def window(problem: Problem) -> Iterator[Frame]:
 
 
 def hirschberg(problem: Problem) -> Iterator[Frame]:
-    names, memory, runtime, budget = _columns(problem)
+    names, memory, runtime, budget = columns(problem)
     waiting, computed = [Subproblem(0, len(names), budget, 0)], 0
     parts: tuple[Subproblem, ...] = ()
     saved: tuple[int, ...] = ()
