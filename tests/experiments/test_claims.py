@@ -31,9 +31,18 @@ def test_a_plan_over_budget_earns_no_claim():
     over = Run(PROBLEM, "torch-hirschberg", Outcome.DONE, 0.1, memory=2, runtime_saved=2)
     many = claims._more_items("here", run(outcome=Outcome.OUT_OF_MEMORY), over)
     quick = claims._faster("claim", "here", lambda: over, run, 0.3)
-    assert (many.holds, quick.holds) == (False, None)
+    assert (many.holds, quick.holds) == (False, False)
     assert "over budget by 100%" in many.evidence
     assert "over budget by 100%" in quick.evidence
+
+
+def test_a_run_that_did_not_finish_took_at_least_its_time():
+    def holds(quick, slow):
+        return claims._faster("claim", "here", lambda: quick, lambda: slow, 0).holds
+
+    late, failed = run(30, Outcome.TIMED_OUT), run(0.1, Outcome.OUT_OF_MEMORY)
+    assert [holds(run(), late), holds(late, run())] == [True, False]
+    assert [holds(late, late), holds(run(), failed), holds(run(29), late)] == [None] * 3
 
 
 def verdicts(findings, claim):

@@ -1,5 +1,6 @@
 """Starting a server, and using a page as a person would."""
 
+import json
 import os
 import re
 import socket
@@ -24,12 +25,12 @@ SCROLLS_SIDEWAYS = """() => [...document.querySelectorAll(":not(input, textarea)
 
 
 class Server:
-    def __init__(self, arguments, folder, port=0, opens=False, **environment):
+    def __init__(self, arguments, folder, port=0, opens=False, module="knaplab", **environment):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.port = port or probe.getsockname()[1]
         self.url, self.log = f"http://127.0.0.1:{self.port}/", folder / "server.log"
-        command = [sys.executable, "-m", "knaplab", *arguments, *["--no-browser"] * (not opens)]
+        command = [sys.executable, "-m", module, *arguments, *["--no-browser"] * (not opens)]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [*command, "--port", str(self.port)],
@@ -141,6 +142,22 @@ class Dashboard:
             self.page.set_viewport_size(size)
             self.page.wait_for_timeout(1000)
             self.page.screenshot(path=Path(folder, f"{name}.png"))
+
+
+def jupyterlab(folder):
+    """A server for the notebooks in ``folder / "mine"``, which asks the network for nothing."""
+    quiet = {"news_url": None, "extension_manager": "readonly"}
+    quiet["check_for_updates_class"] = "jupyterlab.NeverCheckForUpdate"
+    (folder / "jupyter_lab_config.json").write_text(json.dumps({"LabApp": quiet}))
+    folders = dict.fromkeys(("JUPYTERLAB_WORKSPACES_DIR", "JUPYTER_CONFIG_DIR"), str(folder))
+    return Server(["lab", str(folder / "mine")], folder, JUPYTER_TOKEN="secret", **folders)
+
+
+def run_all(board, lab, notebook):
+    board.page.goto(f"{lab.url}lab/tree/{notebook}?token=secret")
+    board.text("| Idle")
+    board.page.get_by_role("menuitem", name="Run", exact=True).click()
+    board.page.locator(".lm-Menu [data-command='runmenu:run-all']").click()
 
 
 def start_a_long_race(board):

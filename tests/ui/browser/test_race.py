@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import wait_until
-from tests.ui.browser.driving import MEMORY, Dashboard, Server, start_a_long_race
+from tests.ui.browser.driving import MEMORY, Dashboard, jupyterlab, run_all, start_a_long_race
 
 MESSY = (
     "\ufeffActivations of one block\r\n\r\nName;Memory (MiB);Runtime\r\n"
@@ -65,8 +65,6 @@ def test_pytorchs_own_solvers_join_the_race(dashboard):
     pytest.importorskip("torch")
     dashboard.button("Inside torch.compile").click()
     dashboard.text("117 items")
-    for solver in ("torch-dp", "torch-hirschberg", "torch-ilp", "torch-greedy"):
-        dashboard.field(solver).check()
     dashboard.figure("will need", lambda figure: len(figure["data"][0]["y"]) == 9)
     dashboard.button("Run").click()
     dashboard.figure("far below the cap", lambda figure: len(figure["data"]) == 9)
@@ -129,24 +127,11 @@ def test_a_messy_upload_then_a_broken_one(dashboard):
 
 @pytest.mark.slow
 def test_the_same_race_in_jupyterlab_on_a_busy_machine(context, tmp_path):
-    folders = {name: str(tmp_path) for name in ("JUPYTERLAB_WORKSPACES_DIR", "JUPYTER_CONFIG_DIR")}
-    arguments = ["lab", str(tmp_path / "mine")]
-    (tmp_path / "jupyter_lab_config.json").write_text(
-        json.dumps(
-            {
-                "LabApp": {"news_url": None, "extension_manager": "readonly"}
-                | {"check_for_updates_class": "jupyterlab.NeverCheckForUpdate"}
-            }
-        )
-    )
-    with Server(arguments, tmp_path, JUPYTER_TOKEN="secret", **folders) as lab:
+    with jupyterlab(tmp_path) as lab:
         board = Dashboard(context.new_page())
         board.page.set_viewport_size({"width": 1400, "height": 2600})
         board.page.add_init_script(IMPATIENT_ANYWIDGET)
-        board.page.goto(f"{lab.url}lab/tree/01_race.ipynb?token=secret")
-        board.text("| Idle")
-        board.page.get_by_role("menuitem", name="Run", exact=True).click()
-        board.page.locator(".lm-Menu [data-command='runmenu:run-all']").click()
+        run_all(board, lab, "01_race.ipynb")
         board.figure("will need")
         watch_the_table_die(board)
         board.screenshot("jupyterlab")

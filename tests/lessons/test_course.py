@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "notebooks"
 LAB, PLANNER = (
     re.findall(r"\((\d\d_\w+\.ipynb)\)", track)
@@ -25,16 +25,15 @@ def ending(name):
 
 
 def test_the_index_has_every_lesson_and_each_leads_to_the_next():
-    assert sorted(LAB + PLANNER) == sorted(path.name for path in FOLDER.glob("[0-9]*.ipynb"))
+    assert sorted(path.name for path in FOLDER.glob("[0-9]*.ipynb")) == LAB + PLANNER
     for name, following in pairwise(LAB + PLANNER):
         assert re.findall(r"\((\w+\.ipynb)\)", ending(name))[-1] == following
 
 
 @pytest.mark.parametrize("name", LAB)
-def test_a_lesson_of_the_lab_ends_with_exercises_that_mark_themselves(name):
-    exercises = re.findall(r"^\d\. .*", ending(name).partition("## Exercises")[2], re.M)
-    assert len(exercises) in (2, 3)
-    assert all(re.search("check|race", each, re.I) for each in exercises)
+def test_a_lesson_of_the_lab_has_exercises_that_a_test_does(name):
+    assert len(re.findall(r"^\d\. ", ending(name).partition("## Exercises")[2], re.M)) in (2, 3)
+    assert f'Lesson("{name[:2]}")' in Path(__file__).with_name("test_exercises.py").read_text()
 
 
 @pytest.mark.parametrize("name", LAB + PLANNER)
