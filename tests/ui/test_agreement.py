@@ -227,7 +227,7 @@ def test_a_solver_that_cannot_fit_says_what_it_needs_and_a_grid_is_offered():
 
 def test_the_compile_preset_has_pytorchs_grid_and_warns_of_dropout():
     panel = ui.RacePanel()
-    panel.state.turn(**PRESETS["Inside torch.compile"][1], solvers=("dp",))
+    panel.state.turn(**PRESETS["Inside torch.compile"][1] | {"solvers": ("dp",)})
     finish(panel.state, panel.state.run)
     assert panel.state.setup.control.cells == 3000
     assert "recomputes 25 random operations" in page(panel)

@@ -16,7 +16,8 @@ PACKAGE = Path(knaplab.__file__).parent
 NEW_TAB = """
 from traitlets import Unicode
 
-from knaplab.ui.shared.controls import Panel, text
+from knaplab.ui.shared.controls import text
+from knaplab.ui.shared.panel import Panel
 from knaplab.ui.shared.panel_state import PanelState
 
 class GreetingState(PanelState):

@@ -32,7 +32,7 @@ def test_a_race_opens_on_a_problem_and_functions_and_gives_its_results(tmp_path)
     assert "everything went over budget by 80%" in page(panel)
     (tmp_path / "runs.json").write_bytes(download(panel, "Runs JSON")[1])
     assert knaplab.read_runs(tmp_path / "runs.json") == panel.results
-    assert panel.results.plot().data[0].y == tuple(panel._view._memory.figure["data"][0]["y"])
+    assert panel.results.plot().data[0].y == tuple(panel._view.charts[0].figure["data"][0]["y"])
     assert b"def everything" in download(panel, "Report")[1]
     check_figures(panel)
     panel.state.apply_preset("2,000 items")

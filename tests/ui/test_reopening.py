@@ -121,7 +121,7 @@ def test_reopened_claims_keep_their_verdicts(kept, monkeypatch):
     clock = iter(range(1000))
     findings = list(claims._all_findings(run, with_torch=True))[:kept]
     assert len({finding.holds for finding in findings}) > 1
-    monkeypatch.setattr(claims, "check_claims", lambda cancel: findings)
+    monkeypatch.setattr(claims, "check_claims", lambda *_: findings)
     monkeypatch.setattr(claims, "has_torch", lambda: False)  # The reader's machine has none.
     panel = ui.ScalingPanel()
     finish(panel.state, panel.state.check_claims)

@@ -75,13 +75,13 @@ def test_every_source_and_preset_gives_a_forecast():
         panel.state.apply_preset(preset)
         fits.append([panel.state.forecast[name] < 640e6 for name in ("dp", "hirschberg")])
         check_figures(panel)
-    assert fits == [[False, True], [False, True], [True, True], [False, True]]
+    assert fits == [[False, True], [False, True], *[[True, True]] * 3, [False, True]]
 
 
 @pytest.mark.parametrize(
     "dials",
     [
-        {"items": "10", "budget_text": "0", "ram_cap": "0", "cells": "1"},
+        {"items": "10", "budget_text": "0", "ram_cap": "1 B", "cells": "1"},
         {"items": "10", "budget_text": "100 GB", "ram_cap": "1 MB", "time_limit": "0.001"},
         {"items": "1,000,000", "budget_text": "1 kB", "ram_cap": "100 GB", "time_limit": "0.2"},
     ],

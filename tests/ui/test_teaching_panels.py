@@ -1,5 +1,6 @@
 """Panels as a student's notebook uses them, and the charts that they share with results."""
 
+import asyncio
 from dataclasses import replace
 
 import ipywidgets as widgets
@@ -42,7 +43,13 @@ def test_an_observers_error_is_shown_as_its_own():
 
 
 def test_a_limit_and_an_answer_are_observed():
-    peak, fit = PeakPanel(), FitPanel()
+    async def unsearched():  # With no event loop, it would search its whole curve at once.
+        panel = PeakPanel()
+        panel.state.stop()
+        await panel.state.task
+        return panel
+
+    peak, fit = asyncio.run(unsearched()), FitPanel()
     limits, answers = watched(peak, "limit"), watched(fit, "answer")
     peak.limit, fit.state.batch = "30 MB", "1"
     assert (limits[-1].new, [each.new for each in answers]) == (30_000_000, [fit.answer])

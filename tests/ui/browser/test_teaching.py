@@ -128,8 +128,8 @@ def test_a_textbooks_solver_races_and_pytorchs_table_dies_at_the_cap(context, tm
 def test_the_students_dial_in_voila(context, tmp_path):
     lesson = "07_your_own_dials.ipynb"
     (tmp_path / lesson).write_bytes((NOTEBOOKS / lesson).read_bytes())
-    assert f"voila --token {lesson}" in (tmp_path / lesson).read_text()
-    with Server(["--token", lesson], tmp_path, module="voila") as server:
+    assert f"voila {lesson} --token" in (tmp_path / lesson).read_text()
+    with Server([lesson, "--token"], tmp_path, module="voila") as server:
         page = context.new_page()
         page.goto(server.address)
         page.get_by_role("slider").press("End")
