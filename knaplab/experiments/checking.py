@@ -16,7 +16,7 @@ from knaplab.experiments.check_cases import KINDS, LARGE_KINDS, cases, simpler
 from knaplab.experiments.display import markup, verdicts
 from knaplab.experiments.repeating import problem_code
 from knaplab.experiments.run import Outcome, Run
-from knaplab.experiments.supervisor import MISCOUNTED, Supervisor
+from knaplab.experiments.supervisor import Supervisor
 from knaplab.problem import Problem, Solution, whole_number
 from knaplab.solvers import functions
 from knaplab.solvers.function_source import definition, free_name, in_own_scope, variable_for
@@ -85,6 +85,7 @@ class CheckReport:
     code: str = ""
     too_large: Mapping[str, str] = field(default_factory=dict, hash=False)
     has_plans: bool = True
+    _reading: str = ""
 
     @property
     def passed(self) -> bool:
@@ -120,6 +121,7 @@ class CheckReport:
             f"Problem {self.tried:,}, of the kind {self.kind!r}, showed it. "
             f"The budget below is {self.counterexample.budget:,}."
         )
+        words += f" It was given {self._reading}." * bool(self._reading)
         if self.kind in _OPTIONAL:
             words += f" {_OPTIONAL[self.kind]} If your solver need not handle that, skip this kind."
         if self.kind in LARGE_KINDS and self.run and self.run.within_budget:
@@ -253,6 +255,7 @@ def check(
         counterexample=failure.run.problem,
         run=failure.run,
         best=failure.best,
+        _reading=info.form.reading,
         code=_reproducing_code(info, failure.run, failure.best, allowed)
         if alone and failure.kind != _MISCOUNT
         else _checking_code(info, allowed, skipped, seed),
@@ -282,7 +285,7 @@ class _Checker(NamedTuple):
             if self.info.form.is_pytorchs and _is_rounding_error(problem, run):
                 return None
             return _Failure("over budget", functions.overspending(problem, run.is_saved), run, best)
-        if MISCOUNTED in run.message:
+        if functions.MISCOUNTED in run.message:
             return _Failure(_MISCOUNT, run.message, run, best)
         saved, most = costs.total(run.is_saved), costs.total(best.is_saved)
         if saved >= (1 - self.gap) * most:

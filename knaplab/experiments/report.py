@@ -74,6 +74,7 @@ def _section(part: Experiment, stored: Sequence[Run]) -> str:
 <div class="knap-columns">{"".join(charts[:2])}</div>
 {markup.paragraph(sweep_charts.KEY if part.kind == "sweep" else "")}
 {"".join(charts[2:])}
+{markup.paragraph(sweep_charts.MAP_KEY if part.kind == "sweep" and charts[2:] else "")}
 {last}
 <div>{verdicts.remarks_html(part.runs)}</div>
 <div class="knap-columns">{_facts("Setting", part.settings())}{_facts("Machine", machine)}</div>

@@ -1,13 +1,14 @@
 """`measure`: keep worker processes, give them jobs, and turn the end of each into a `Run`."""
 
 import math
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
 from threading import Event
 
-from knaplab.errors import InvalidPlan, OutOfMemory
+from knaplab.errors import InvalidPlan, OutOfMemory, PlanWarning
 from knaplab.experiments.monitor import History, OnSample, Worker, users_traceback
 from knaplab.experiments.run import Best, Origin, Outcome, Run, environment
 from knaplab.experiments.warm_process import SHARED, WarmProcess
@@ -15,13 +16,12 @@ from knaplab.experiments.warming import LoadRecipe
 from knaplab.experiments.worker import Finished, Job
 from knaplab.problem import Problem, Solution, Status, checked_problem
 from knaplab.solvers import functions
+from knaplab.solvers.forms import Role
 from knaplab.solvers.function_source import PickledFunction, definition, pickled_function
 from knaplab.solvers.registry import TABLE, TORCH_SOLVERS, Solver, SolverInfo, solver_info
 from knaplab.solvers.support import child, integers, needs
 from knaplab.solvers.support.control import Control, available_memory, checked_control
-from knaplab.units import format_seconds, format_size, is_same_total
-
-MISCOUNTED = "returned a value of"
+from knaplab.units import format_seconds, format_size
 
 _LOADING_BYTES = 4 * 10**9  # What imports may reserve in a warm-up, beyond the cap.
 _COLD = "did not get through a warm-up on three items, so any importing or compiling was measured"
@@ -70,6 +70,8 @@ def solve_in_worker(problem: Problem, info: SolverInfo, control: Control) -> Sol
     if run.printed:
         print(run.printed)
     if run.outcome is Outcome.DONE and run.solution:
+        if functions.MISCOUNTED in run.message:
+            warnings.warn(f"{run.solver} {run.message}", PlanWarning, stacklevel=3)
         return run.solution
     if run.outcome is Outcome.DONE and run.is_value_alone:
         raise InvalidPlan(f"{run.solver} {functions.value_alone(run.runtime_saved)}")
@@ -276,9 +278,7 @@ def _message(job: Job, info: SolverInfo, end: Finished, cap: int, printed: str) 
     if job.function and end.plan is not None:
         if not integers.fits(problem, end.plan):
             words.append(functions.overspending(problem, end.plan))
-        saved = integers.totals(problem, end.plan)[1]
-        if end.value is not None and not is_same_total(end.value, saved):
-            words.append(f"{MISCOUNTED} {end.value:,}, but the items that it gave save {saved:,}")
+        words.append(functions.miscount(problem, end.plan, end.value))
         cells = needs.torch_cells(problem)
         if (
             info.form.is_pytorchs
@@ -288,6 +288,8 @@ def _message(job: Job, info: SolverInfo, end: Finished, cap: int, printed: str) 
             words.append(f"had torch.compile's scale, whose grid gives the budget {cells:,} cells")
     if job.function and (end.plan is not None or end.value is not None):
         words.append(_COLD if job.recipe is None else _COMPILED if end.has_compiled else "")
+    if any(len(name) == 1 for name, role in info.form.roles if role in (Role.WEIGHTS, Role.VALUES)):
+        words.append(f"was given {info.form.reading}")  # Some courses use v for the volumes.
     if printed and end.outcome is Outcome.DONE:
         first, more, _ = printed.lstrip().partition("\n")
         words.append(f"printed {first[:60]!r}" + (" and more" if more or first[60:] else ""))

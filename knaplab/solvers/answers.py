@@ -15,7 +15,7 @@ from knaplab.units import Mask, as_array, as_fraction, as_number, is_number, unw
 
 NOT_A_TRIPLE = "but PyTorch's form returns (value, saved, recomputed)"
 
-_A_PLAN = "the items to save, as their numbers from 0 or as a mask"
+_A_PLAN = "the items to save (their numbers from 0, or a mask), or (value, items), or a value"
 _LARGEST_VALUE = 1e200
 _FLOAT_ERROR = Fraction(1, 10**12)  # Of a sum of floats, as a share.
 

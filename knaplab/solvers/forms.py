@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Sequence
 from enum import Enum
-from itertools import product
+from itertools import chain, product, repeat
 from typing import Any, NamedTuple
 
 from knaplab.errors import InvalidProblem
@@ -23,12 +23,17 @@ class Role(Enum):
 # Each role's names, in lower case and without underscores.
 _NAMES = {
     Role.WEIGHTS: "(item)?(weights?|wts?|sizes?|volumes?|memory|memories|mem)(list|arr|array)?|ws",
-    Role.VALUES: "(item)?(values?|vals?|profits?|prices?|benefits?|runtimes?)(list|arr|array)?"
-    "|v|vs|p|ps",
+    Role.VALUES: "(item)?(values?|vals?|profits?|benefits?|runtimes?)(list|arr|array)?|v|vs|p|ps",
     Role.CAPACITY: "(max|total|knapsack|bag|weight|memory)?(capacity|cap|limit|budget)"
-    "|(max|total|knapsack|bag)(weight|wt|w|size|memory)|b|c|m",
+    "|(max|total|knapsack|bag)(weight|wt|w|size|memory)|b|m",
     Role.COUNT: "n|count|length|size|(n|num|numof|numberof|total)items|item(s)?count",
 }
+_AMBIGUOUS = {
+    "w|weight": [Role.WEIGHTS, Role.CAPACITY],
+    "costs?|prices?": [Role.WEIGHTS, Role.VALUES],
+    "c": [Role.CAPACITY, Role.VALUES],
+}
+_WORDS = dict(zip(Role, ("weights", "values", "capacity", "number of items"), strict=True))
 _PYTORCHS_WORDS = ("memory", "memories", "mem", "size", "sizes", "runtime", "runtimes")
 
 
@@ -39,20 +44,25 @@ class Form(NamedTuple):
     ----------
     is_pytorchs
         It takes ``(memory, runtime, max_memory)``, as shares.
-    by_position, by_keyword
-        The roles of a textbook solver's parameters.
+    roles, by_position
+        A textbook solver's parameters with their roles, and how many are passed by position.
     question
         What to ask if it fails in PyTorch's form, where its names do not show that form.
     """
 
     is_pytorchs: bool = False
-    by_position: tuple[Role, ...] = ()
-    by_keyword: tuple[tuple[str, Role], ...] = ()
+    roles: tuple[tuple[str, Role], ...] = ()
+    by_position: int = 0
     question: str = ""
 
     @property
     def is_textbook(self) -> bool:
-        return bool(self.by_position or self.by_keyword)
+        return bool(self.roles)
+
+    @property
+    def reading(self) -> str:
+        """How a textbook solver's names were read."""
+        return ", ".join(f"{name} as the {_WORDS[role]}" for name, role in self.roles)
 
 
 TAKES_A_PROBLEM, PYTORCHS = Form(), Form(is_pytorchs=True)
@@ -80,10 +90,9 @@ def form_of(function: Callable[..., Any], name: str) -> Form:
             if named[leading].kind is inspect.Parameter.KEYWORD_ONLY:
                 break
             leading += 1
-        rest = tuple((p.name, roles[p.name]) for p in named[leading:] if p.name in roles)
-        return Form(False, tuple(roles[p.name] for p in named[:leading]), rest)
+        return Form(False, tuple(roles.items()), leading)
     takes = f"takes ({', '.join(signature.parameters)})"
-    wrapper = _wrapper(name, [p.name for p in named if p.default is p.empty])
+    wrapper = _wrapper(name, named)
     if not is_pytorchs:
         raise InvalidProblem(
             f"The solver {name} {takes}, and those names do not say what to pass. Give {FORMS}. "
@@ -115,35 +124,45 @@ def _textbook_roles(parameters: Sequence[inspect.Parameter]) -> dict[str, Role]:
             options[each.name] = [*roles]
         elif roles := [role for role in roles if role is not Role.COUNT]:
             options[each.name] = [*roles, None]
-    if {"W", "w"} <= options.keys():
-        options["W"] = [Role.CAPACITY]
     readings = []
     for choice in product(*options.values()):
         given = {name: role for name, role in zip(options, choice, strict=True) if role}
         if sorted(role.value for role in given.values()) in ([0, 1, 2], [0, 1, 2, 3]):
             readings.append(given)
+    if len(readings) > 1:  # As in (w, v, W), a lone capital is the capacity.
+        capitals = [name for name in options if name in ("W", "C")]
+        readings = [r for r in readings if [r.get(name) for name in capitals] == [Role.CAPACITY]]
     return readings[0] if len(readings) == 1 else {}
 
 
 def _possible_roles(name: str) -> list[Role]:
     word = name.lower().replace("_", "")
-    if word in ("w", "weight"):
-        return [Role.WEIGHTS, Role.CAPACITY]
-    if word in ("cost", "costs"):
-        return [Role.WEIGHTS, Role.VALUES]
-    return [role for role, pattern in _NAMES.items() if re.fullmatch(pattern, word)]
+    known = [role for role, pattern in _NAMES.items() if re.fullmatch(pattern, word)]
+    return next((roles for p, roles in _AMBIGUOUS.items() if re.fullmatch(p, word)), known)
 
 
-def _wrapper(name: str, required: Sequence[str]) -> str:
-    """Advice with a line of code that calls a function in a textbook's form."""
-    arguments = ["weights", "values", "capacity", "len(weights)"][: max(3, len(required))]
-    if len(required) == 2:
-        pairs = "list(zip(weights, values))"
-        is_reversed = Role.CAPACITY in _possible_roles(required[0])
-        arguments = ["capacity", pairs] if is_reversed else [pairs, "capacity"]
+def _wrapper(name: str, parameters: Sequence[inspect.Parameter]) -> str:
+    """Advice, with a line of code that calls a function in a textbook's form."""
+    if parameters and parameters[0].name == "self":
+        return f"It is a method, so take it from an instance, as in Solution().{name}."
+    code = dict(zip(Role, ("weights", "values", "capacity", "len(weights)"), strict=True))
+    arguments = {}
+    for each in parameters:
+        roles = [Role.CAPACITY] if each.name in ("W", "C") else _possible_roles(each.name)
+        if len(roles) == 1 and roles[0] in code and each.name not in ("b", "m"):
+            arguments[each.name] = code.pop(roles[0])
+    left = [code[role] for role in list(Role)[:3] if role in code]
+    unknown = [p.name for p in parameters if p.name not in arguments and p.default is p.empty]
+    unknown += [p.name for p in parameters if p.name not in (*arguments, *unknown)][
+        : max(0, len(left) - len(unknown))
+    ]
+    if len(unknown) < len(left) and left[:2] == ["weights", "values"]:
+        left[:2] = ["list(zip(weights, values))"]
+    arguments |= dict(zip(unknown, chain(left, repeat("...")), strict=False))
+    call = ", ".join(f"{p.name}={arguments[p.name]}" for p in parameters if p.name in arguments)
     callee = name if name.isidentifier() and name != "lambda" else "solver"
+    doubt = f" Check what it passes as {' and '.join(unknown)}, which is a guess." * bool(unknown)
     return (
         "To get whole numbers, name the parameters weights, values and capacity, or use this "
-        "wrapper, with the arguments in your function's order:\n"
-        f"    def wrapped(weights, values, capacity): return {callee}({', '.join(arguments)})"
+        f"wrapper.{doubt}\n    def wrapped(weights, values, capacity): return {callee}({call})"
     )

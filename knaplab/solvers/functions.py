@@ -6,9 +6,11 @@ import pkgutil
 import reprlib
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from types import ModuleType
@@ -16,15 +18,16 @@ from typing import Any
 
 import numpy as np
 
-from knaplab.errors import InvalidPlan, InvalidProblem
+from knaplab.errors import InvalidPlan, InvalidProblem, PlanWarning
 from knaplab.problem import Problem
 from knaplab.solvers import answers
 from knaplab.solvers.forms import Form, Role
 from knaplab.solvers.registry import SolverInfo, solver_info
 from knaplab.solvers.support import integers, needs
 from knaplab.solvers.support.control import Control
-from knaplab.units import Mask, format_share
+from knaplab.units import Mask, format_share, is_same_total
 
+MISCOUNTED = "returned a value of"
 SERVED = "KNAPLAB_SOLVERS"  # How the server tells its kernels of `--solver`: a JSON list.
 
 _PLAIN_CAPACITY = 10_000  # Up to this, a textbook's solver gets the problem's own numbers.
@@ -76,10 +79,9 @@ class FunctionCall:
             runtime = problem.runtime.astype(float).tolist()
             self._arguments = (problem.memory / one).tolist(), runtime, problem.budget / one
         elif form.is_textbook:
-            # A function under functools.cache cannot take a list.
-            given = _whole_numbers(problem, tuple if hasattr(function, "cache_info") else list)
-            self._arguments = tuple(given[role] for role in form.by_position)
-            self._keywords = {name: given[role] for name, role in form.by_keyword}
+            given = _whole_numbers(problem, _column_type(function))
+            self._arguments = tuple(given[role] for _, role in form.roles[: form.by_position])
+            self._keywords = {name: given[role] for name, role in form.roles[form.by_position :]}
 
     def __call__(self) -> object:
         returned = self._function(*self._arguments, **self._keywords)
@@ -108,6 +110,13 @@ class FunctionCall:
         if answer.plan is not None:
             answer.plan.flags.writeable = False
         return answer
+
+
+def _column_type(function: object) -> Callable[[list[int]], Any]:
+    """Lists, except that functools.cache cannot take one, nor numba an empty one."""
+    if hasattr(function, "py_func"):
+        return partial(np.array, dtype=np.int64)
+    return tuple if hasattr(function, "cache_info") else list
 
 
 def _whole_numbers(problem: Problem, column: Callable[[list[int]], Any]) -> dict[Role, Any]:
@@ -147,7 +156,10 @@ def split_target(target: str) -> tuple[Path, str]:
     """The file, as an absolute path, and the function's name."""
     file, _, name = target.rpartition(":")
     if not (file.endswith(".py") and name.isidentifier()):
-        raise InvalidProblem(f"{target!r} is not FILE.py:FUNCTION, such as mine.py:solve.")
+        raise InvalidProblem(
+            f"{target!r} is not FILE.py:FUNCTION, such as mine.py:solve. For a method, first name "
+            "it in the file: solve = Solver().solve."
+        )
     return Path(file).expanduser().absolute(), name
 
 
@@ -221,7 +233,19 @@ def plan_of(problem: Problem, info: SolverInfo, cells: int | None) -> Mask:
         raise InvalidPlan(f"{info.name} {fault}.") from None
     if plan is None:
         raise InvalidPlan(f"{info.name} {value_alone(value)}")
+    if fault := miscount(problem, plan, value):
+        warnings.warn(f"{info.name} {fault}", PlanWarning, stacklevel=4)
     return plan
+
+
+def miscount(problem: Problem, plan: Mask, value: float | None) -> str:
+    """Say that a function's value is not the total of its items, if it is not."""
+    if value is None or is_same_total(value, saved := integers.totals(problem, plan)[1]):
+        return ""
+    return (
+        f"{MISCOUNTED} {value:,}, but the items that it gave save {saved:,} "
+        "(they must be item numbers from 0, and not weights)"
+    )
 
 
 def value_alone(value: object) -> str:

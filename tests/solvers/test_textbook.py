@@ -36,7 +36,9 @@ def value_only(W, wt, val, n):
         ("v, w, C, N", "vwcn"),
         ("n, profit, weight, maxWeight", "nvwc"),
         ("values, weights, weight_limit, memo=None", "vwc"),
-        ("costs, values, budget", "wvc"),
+        ("prices, values, budget", "wvc"),
+        ("weight, cost, W", "wvc"),
+        ("w, c, C", "wvc"),
         ("budget, memory, runtime", "cwv"),
         ("weights, values, verbose=False, capacity=50", "wvc"),
         ("*, capacity, item_values, item_weights", "cvw"),
@@ -68,12 +70,20 @@ def test_numbers_are_made_whole_with_no_rounding(problem, arguments):
 
 @pytest.mark.parametrize(
     "returned",
-    [(15, [1, 2]), ([1, 2], 15), [15, {1, 2}], (15.0, [0, 1, 1]), (99, [1, 2]), (15, [1, 2], [0])],
+    [(15, [1, 2]), ([1, 2], 15), [15, {1, 2}], (15.0, [0, 1, 1]), (15, [1, 2], [0])],
     ids=repr,
 )
 def test_only_the_items_of_an_answer_count(returned):
     solution = solve(TINY, lambda weights, values, capacity: returned)
     assert (solution.saved, solution.runtime_saved) == ((1, 2), 15)
+
+
+@pytest.mark.parametrize("limit", [None, 5])
+def test_a_value_that_is_not_the_items_total_is_not_believed(limit):
+    with pytest.warns(
+        knaplab.PlanWarning, match="a value of 15, but the items that it gave save 8"
+    ):
+        assert solve(TINY, lambda problem: (15, [2]), time_limit=limit).runtime_saved == 8
 
 
 def test_a_mask_beside_a_value_is_known_on_two_items():
@@ -95,6 +105,9 @@ def test_a_cached_function_gets_tuples():
         lambda a, b, c: table(a, b, c),
         lambda memory, runtime, budget: table(memory, runtime, budget),
         lambda a, b, c, d: table(a, b, c),
+        lambda profits, weights, capacity, index: table(weights, profits, capacity),
+        lambda W, wt, val, n, memo: table(wt, val, W),
+        lambda weights, values, room=50: table(weights, values, room),
     ],
 )
 def test_unclear_names_get_a_wrapper_that_works(unclear):
@@ -109,7 +122,7 @@ def test_check_and_race_ask_too():
     def unclear(a, b, c):
         return 15
 
-    with pytest.raises(InvalidProblem, match=r"return unclear\(weights, values, capacity\)"):
+    with pytest.raises(InvalidProblem, match=r"return unclear\(a=weights, b=values, c=capacity\)"):
         knaplab.check(unclear)
     assert "def wrapped(" in repr(knaplab.race(TINY, unclear))
 
@@ -164,5 +177,6 @@ def miscounts(weights, values, capacity):
 def test_check_finds_a_wrong_value(solver, cause):
     report = knaplab.check(solver)
     assert cause in repr(report) and len(report.counterexample) == 1
+    assert "It was given weights as the weights, values as the values" in repr(report)
     with pytest.raises(AssertionError):
         exec(report.code, {})

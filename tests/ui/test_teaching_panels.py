@@ -119,8 +119,8 @@ def test_a_maps_cell_never_blames_its_winner_and_is_never_blank():
     runs.append(Run(TINY, "torch-hirschberg", Outcome.TIMED_OUT, 5))
     trace = sweep_charts.winners(runs, ["hirschberg", "torch-hirschberg"])["data"][0]
     assert [texts[0] for _, texts in trace["meta"]["shorterTexts"]] == [
-        "<b>hirschberg</b><br>2.1 ms<br>1 failed",
-        "2.1 ms<br>1 failed",
+        "<b>hirschberg</b><br>2.1 ms<br>1 ruled out",
+        "2.1 ms<br>1 ruled out",
         "2.1 ms",
     ]
 

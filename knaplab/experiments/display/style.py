@@ -88,7 +88,7 @@ def markers(name: str, x: list[Any], y: list[Any], marker: Part, **more: Any) ->
 def rule(axis: str, at: float, text: str) -> Part:
     """A dashed, labelled line across the chart, where ``axis`` ("x" or "y") has this value."""
     other = "y" if axis == "x" else "x"
-    place: Part = {"textposition": "start", "yanchor": "bottom"}
+    place: Part = {"textposition": "start", "yanchor": "bottom", "padding": 7}
     if axis == "x":
         place = {"textposition": "end", "yanchor": "bottom", "xanchor": "center", "textangle": 0}
     return {

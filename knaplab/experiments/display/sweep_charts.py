@@ -28,6 +28,10 @@ KEY = (
     "of time and a star a crash. That solver is then not run with more items, nor a grid solver "
     "with more cells. A ring marks a plan that is over budget."
 )
+MAP_KEY = (
+    "Each cell names its winner. Other solvers are ruled out if they failed, went over budget, or "
+    "were not run after failing at a smaller size. Hover over a cell for every solver's result."
+)
 
 
 def lines(
@@ -181,7 +185,7 @@ def winners(runs: Sequence[Run], solvers: Sequence[str], setting: str = "") -> F
         notes = [*faults, *absent]
         if len(notes) > most_notes:
             notes[most_notes - 1 :] = [f"{notes[most_notes - 1]}, +{len(notes) - most_notes}"]
-        failed = [f"{len(faults)} failed"] * bool(faults)
+        failed = [f"{len(faults + absent)} ruled out"] * bool(faults + absent)
         brief = format_seconds(best.seconds) if best else "–"
         # From the fullest to the shortest. The colour names the winner in any case.
         lengths = [head, *notes], [head, *failed], [brief, *failed], [brief]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import attrgetter
 
 from knaplab.experiments.display import markup
 from knaplab.experiments.run import Judgement, Outcome, Run, Standing, judge, typical
@@ -11,6 +12,7 @@ from knaplab.units import format_runtime, format_seconds, format_share, format_s
 Table = tuple[list[str], list[list[str]]]
 
 _COLUMNS = ["Solver", "Outcome", "Time", "Peak RAM", "Runtime saved", "Gap to the best"]
+_seconds = attrgetter("seconds")
 _CRASH_VERBS = ("raised", "returned", "crashed", "could not")
 
 
@@ -20,7 +22,7 @@ def sentence(runs: Sequence[Run]) -> str:
     clauses = [_failure(each) for each in judged if not each.is_finished]
     done = [each for each in judged if each.is_finished]
     winners = [each.run for each in done if each.has_best_plan]
-    winner = min(winners, key=lambda run: run.seconds, default=None)
+    winner = min(winners, key=_seconds, default=None)
     leanest = min(winners, key=lambda run: run.peak_bytes, default=None)
     rows = {run.solver: TABLE[run.solver] for run in runs if run.solver in TABLE}
     ran_out = [run.solver for run in runs if run.outcome is Outcome.OUT_OF_MEMORY]
@@ -39,7 +41,9 @@ def sentence(runs: Sequence[Run]) -> str:
         is_proved = any(each.standing is Standing.OPTIMAL for each in done)
         plan = "the optimum" if is_proved else "the best plan, not proved optimal,"
         plan += "," * (is_proved and len(winners) > 1)
-        clauses.append(f"{winner.solver} {verb} {plan} {_cost(winner)}")
+        rival = min((run for run in winners if run is not winner), key=_seconds, default=None)
+        beside = f", ahead of {rival.solver}'s {format_seconds(rival.seconds)}" if rival else ""
+        clauses.append(f"{winner.solver} {verb} {plan} {_cost(winner)}{beside}")
     if winner and leanest and len(winners) > 1:
         clauses.append(
             "no solver with as good a plan needed less memory"

@@ -30,7 +30,7 @@ class SearchNode(NamedTuple):
 
 
 class SearchFrame(NamedTuple):
-    """One step. The search has ``visited`` its first so many ``nodes``, and is at the last one.
+    """One step. The search has ``visited`` its first so many ``nodes``, and is ``at`` one of them.
 
     ``saved`` and ``best`` are the best plan so far. ``pruned`` counts the plans that bounds have
     ruled out.
@@ -43,6 +43,7 @@ class SearchFrame(NamedTuple):
     saved: tuple[int, ...] = ()
     best: int | None = None
     pruned: int = 0
+    at: int = 0
 
 
 def decimal(number: Fraction) -> str:
@@ -52,7 +53,7 @@ def decimal(number: Fraction) -> str:
 
 
 def relaxation(problem: Problem, fixed: Mapping[int, bool]) -> Shares:
-    """The best plan if part of an item could be saved: by falling runtime for each cell."""
+    """The best plan if part of an item could be saved: the highest runtime for its memory first."""
     _, memory, runtime, budget = columns(problem)
     shares = {item: Fraction(1) for item, is_saved in fixed.items() if is_saved}
     room = budget - sum(memory[item] for item in shares)
@@ -71,7 +72,7 @@ def bounds(problem: Problem) -> Iterator[SearchFrame]:
     yield from _filling(problem, nodes)
     waiting: list[tuple[int | None, dict[int, bool]]] = [(None, {})]
     saved: tuple[int, ...] = ()
-    best, pruned = None, 0
+    best, pruned, best_at = None, 0, 0
     while waiting:
         parent, fixed = waiting.pop()
         shares = relaxation(problem, fixed)
@@ -89,6 +90,7 @@ def bounds(problem: Problem) -> Iterator[SearchFrame]:
             )
         elif cut is None:
             fate, best, saved = Fate.PLAN, int(bound), tuple(sorted(shares))
+            best_at = len(nodes)
             verdict = f"No item is cut, so this is a real plan. It saves {best}, the best so far."
         else:
             fate = Fate.BRANCHED
@@ -100,28 +102,36 @@ def bounds(problem: Problem) -> Iterator[SearchFrame]:
         nodes.append(SearchNode(parent, fixed, bound, fate))
         decisions = [f"{'save' if fixed[item] else 'recompute'} {names[item]}" for item in fixed]
         branch = f"Branch: {', '.join(decisions)}. " if fixed else ""
-        yield SearchFrame(branch + verdict, nodes, len(nodes), shares, saved, best, pruned)
-    caption = f"No branch is left, so {best} is the optimum: the same total as the table's."
-    yield SearchFrame(
-        caption, nodes, len(nodes), dict.fromkeys(saved, Fraction(1)), saved, best, pruned
+        yield SearchFrame(
+            branch + verdict, nodes, len(nodes), shares, saved, best, pruned, len(nodes) - 1
+        )
+    caption = (
+        f"No branch is left, so {best} is the optimum, as in the table. The thick path leads to "
+        f"it. The {2 ** len(problem) - pruned:,} plans that were not pruned were over budget, or "
+        "lie under a whole plan, which beats them."
     )
+    whole = dict.fromkeys(saved, Fraction(1))
+    yield SearchFrame(caption, nodes, len(nodes), whole, saved, best, pruned, best_at)
 
 
 def _filling(problem: Problem, nodes: list[SearchNode]) -> Iterator[SearchFrame]:
     """The first relaxation, an item at a time."""
     names, memory, runtime, _ = columns(problem)
     caption = (
-        "Suppose that part of an item could be saved. This relaxation is easy: take the items by "
-        "falling runtime for each cell. No real plan can beat it, so its total is a bound."
+        "Suppose that part of an item could be saved. This relaxation is easy: first take the "
+        "items with the most runtime for each unit of memory. No real plan can beat it, so its "
+        "total is a bound."
     )
     so_far: Shares = {}
     yield SearchFrame(caption, nodes, 0, so_far)
     for item, share in relaxation(problem, {}).items():
         so_far = so_far | {item: share}
-        caption = f"{names[item]} spares {runtime[item]} for {memory[item]} of memory, and fits."
+        ratio = f" = {runtime[item] / memory[item]:.3g}" if memory[item] else ""
+        caption = f"{names[item]} has the best ratio left, {runtime[item]}/{memory[item]}{ratio}"
         if share < 1:
-            caption = (
-                f"Only {share} of {names[item]} fits, for {decimal(share * runtime[item])}. That "
-                "fills the budget, so it is the one fractional item."
+            caption += (
+                f", but only {share} of it fits, for a runtime of "
+                f"{decimal(share * runtime[item])}. That fills the budget, so it is the one fractional item"
             )
+        caption += ", and it fits." if share == 1 else "."
         yield SearchFrame(caption, nodes, 0, so_far)

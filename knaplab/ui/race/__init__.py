@@ -231,6 +231,8 @@ class RacePanel(Panel):
         self._forecast.figure = race_charts.forecast(state.forecast, cap)
         items, cells, width, *_ = state.shape
         size = f"The table is {items:,} items by {cells:,} cells of {width} bytes."
+        if (settled := len(problem) - items) and items:
+            size += f" The other {settled:,} are free, useless or too large, and need no row."
         if not items:
             size = "This budget leaves nothing to decide, so no solver has work to do."
         self._size.value = markup.paragraph(

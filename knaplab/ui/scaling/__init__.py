@@ -41,7 +41,7 @@ class ScalingView(widgets.VBox):  # type: ignore[misc]
         self._tables = {kind: widgets.HTML() for kind in ("sweep", "map", "claims", "runs")}
         charts = {
             "sweep": [self._lines, key],
-            "map": [self._map, self._other_map],
+            "map": [self._map, self._other_map, HTML(markup.paragraph(sweep_charts.MAP_KEY))],
             "claims": [self._claims],
         }
         self._sections = {

@@ -41,12 +41,14 @@ def knapsack(
         "marker": {"color": [_FRACTIONAL if cut else SAVED for cut in is_cut]}
         | {"line": {"color": "white", "width": 2}},
     }
+    budget = style.rule("x", problem.budget, f"RAM budget {problem.budget}")
+    budget["label"]["xanchor"] = "right" if 2 * problem.budget > sum(sizes) else "left"
     return style.figure(
         title,
         [trace],
-        {"title": {"text": "Memory (cells)"}, "range": [0, max(sum(sizes), problem.budget) * 1.08]},
+        {"title": {"text": "Memory (cells)"}, "range": [0, max(sum(sizes), problem.budget) * 1.04]},
         {"visible": False},
-        shapes=[style.rule("x", problem.budget, f"RAM budget {problem.budget}")],
+        shapes=[budget],
         barmode="stack",
         height=height,
     )

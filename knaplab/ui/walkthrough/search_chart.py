@@ -12,7 +12,7 @@ _MARKERS = {
     Fate.PRUNED: {"symbol": "triangle-up", "color": RECOMPUTED},
     Fate.TOO_LARGE: {"symbol": "x", "color": SOLVER_COLOURS["dp"]},
 }
-_MOST_LABELLED = 18  # Leaves. In a wider tree, only the path to the current node has its bounds.
+_MOST_LABELLED = 18  # Leaves. In a wider tree, only the current node has a label.
 
 
 def search_tree(names: Sequence[str], frame: SearchFrame) -> Figure:
@@ -20,12 +20,14 @@ def search_tree(names: Sequence[str], frame: SearchFrame) -> Figure:
     nodes, seen = frame.nodes, range(frame.visited)
     title = "The search: each node's bound. Left saves an item, and right recomputes it"
     depth = max(len(node.fixed) for node in nodes)
-    height = max(250, min(420, 130 + 34 * depth))
+    height = max(250, min(340, 130 + 34 * depth))
     if not seen:
         return style.empty(title, "The first bound will be the root of the tree.", height)
-    across, path = _places(nodes), _path_to(nodes, seen[-1])
+    across, path = _places(nodes), _path_to(nodes, frame.at)
     leaves = int(max(across)) + 1
-    size = 30 if leaves <= _MOST_LABELLED else max(4, min(14, 600 // leaves))
+    room = max(0.7, 0.08 * leaves)  # For the labels at either edge.
+    is_roomy = leaves <= _MOST_LABELLED
+    size = 30 if is_roomy else max(4, min(14, 600 // leaves))
 
     def edges(ends: Sequence[int], line: style.Part) -> style.Part:
         points = [
@@ -37,7 +39,7 @@ def search_tree(names: Sequence[str], frame: SearchFrame) -> Figure:
         return places | {"mode": "lines", "line": line, "hoverinfo": "skip", "showlegend": False}
 
     def label(at: int) -> str:
-        is_labelled = nodes[at].fate is not Fate.TOO_LARGE and (size == 30 or at in path)
+        is_labelled = nodes[at].fate is not Fate.TOO_LARGE and (is_roomy or at == frame.at)
         return decimal(nodes[at].bound) if is_labelled else ""
 
     traces = [
@@ -46,7 +48,7 @@ def search_tree(names: Sequence[str], frame: SearchFrame) -> Figure:
     ]
     for fate, marker in _MARKERS.items():
         own = [at for at in seen if nodes[at].fate is fate]
-        is_inside = size == 30 and fate in (Fate.BRANCHED, Fate.PLAN)
+        is_inside = is_roomy and fate in (Fate.BRANCHED, Fate.PLAN)
         ink = {"color": "white" if fate is Fate.PLAN else "black"} if is_inside else {}
         traces.append(
             {
@@ -55,7 +57,11 @@ def search_tree(names: Sequence[str], frame: SearchFrame) -> Figure:
                 "y": [len(nodes[at].fixed) for at in own] or [None],
                 "mode": "markers+text",
                 "text": list(map(label, own)),
-                "textposition": "middle center" if is_inside else "bottom center",
+                "textposition": "middle center"
+                if is_inside
+                else "bottom center"
+                if is_roomy
+                else "middle left",
                 "textfont": {"size": 11} | ink,
                 "marker": marker | {"size": size if is_inside else min(size, 16)},
                 "hovertext": [_decisions(names, nodes[at]) for at in own],
@@ -70,20 +76,22 @@ def search_tree(names: Sequence[str], frame: SearchFrame) -> Figure:
             "xshift": side * (size // 2 + 2),
             "yshift": 8,
         }
-        for at in (seen if size == 30 else path)
+        for at in (seen if is_roomy else ())
         if nodes[at].fate is Fate.BRANCHED
         for side in [-1 if nodes[at].parent == at - 1 else 1]
     ]
-    return style.figure(
+    made = style.figure(
         title,
         traces,
-        {"visible": False, "range": [-0.7, leaves - 0.3]},
+        {"visible": False, "range": [-room, leaves - 1 + room]},
         {"visible": False, "range": [depth + 0.6, -0.6]},
         annotations=notes,
         showlegend=True,
         height=height,
         margin={"l": 8, "r": 16, "t": 58, "b": 12},
     )
+    made["layout"]["legend"]["itemsizing"] = "constant"
+    return made
 
 
 def _places(nodes: Sequence[SearchNode]) -> list[float]:

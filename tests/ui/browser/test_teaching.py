@@ -89,6 +89,8 @@ def step_through_bounds(board, optimum):
     board.figure("The relaxation", lambda figure: len(figure["data"][0]["x"]) == 2)
     board.page.get_by_role("slider", name="Step slider").press("End")
     board.text(f"{optimum} is the optimum")
+    best = board.trace("The search", "a whole plan", lambda trace: str(optimum) in trace["text"])
+    board.figure("The search", lambda figure: figure["data"][1]["x"][-2] == best["x"][-1])
     assert board.trace("The search", "pruned", lambda trace: trace["x"] != [None])["text"]
 
 
@@ -136,7 +138,7 @@ def test_the_students_dial_in_voila(context, tmp_path):
         frames, picture = set(), page.locator(".widget-output img")
         wait_until(
             lambda: (
-                frames.update(picture.evaluate_all("all => all.map(e => e.src)")) or len(frames) > 1
+                frames.update(picture.evaluate_all("all => all.map(e => e.src)")) or len(frames) > 2
             ),
             120,
         )

@@ -16,7 +16,7 @@ function cutLine(trace, seconds) {
   const next = x.findIndex((at) => at > seconds);
   if (next < 0) return;
   // A trace with no points would leave the legend.
-  if (next === 0) return Object.assign(trace, { x: [null], y: [null] });
+  if (next === 0) return Object.assign(trace, { x: [null], y: [null], name: trace.legendgroup });
   const head = y[next - 1] + ((y[next] - y[next - 1]) * (seconds - x[next - 1])) / (x[next] - x[next - 1]);
   Object.assign(trace, { x: [...x.slice(0, next), seconds], y: [...y.slice(0, next), head] });
   trace.marker = { ...trace.marker, size: [...Array(next).fill(0), 9] };

@@ -1,7 +1,10 @@
 // Opens the list beside it. A choice, Escape or a click elsewhere closes it.
 function render({ el }) {
   const button = smallButton(el, "Download", "Choose a file to download");
-  const open = (isOpen) => button.setAttribute("aria-expanded", isOpen);
+  const open = (isOpen) => {
+    if (!isOpen && el.parentElement?.contains(document.activeElement)) button.focus();
+    button.setAttribute("aria-expanded", isOpen);
+  };
   const listening = new AbortController();
   const options = { signal: listening.signal, capture: true };
   open(false);
