@@ -131,7 +131,7 @@ def _filling(problem: Problem, nodes: list[SearchNode]) -> Iterator[SearchFrame]
         if share < 1:
             caption += (
                 f", but only {share} of it fits, for a runtime of "
-                f"{decimal(share * runtime[item])}. That fills the budget, so it is the one fractional item"
+                f"{decimal(share * runtime[item])}. It fills the budget, as the one fractional item"
             )
         caption += ", and it fits." if share == 1 else "."
         yield SearchFrame(caption, nodes, 0, so_far)
