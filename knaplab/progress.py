@@ -1,9 +1,13 @@
 """A progress bar for work that turns out to be long, in a terminal or a notebook."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 _SECONDS_BEFORE_PROGRESS = 3.0
+_planning: ContextVar[Any] = ContextVar("planning", default=None)
 
 
 def is_in_notebook() -> bool:
@@ -25,6 +29,25 @@ def progress_bar(layout: str, *, is_wanted: bool = True, **options: Any) -> Any:
         file=file,
         **options,
     )
+
+
+@contextmanager
+def planning() -> Iterator[None]:
+    """Show what `report` is told meanwhile."""
+    with progress_bar("knaplab is planning: {desc}, {elapsed}", miniters=0) as bar:
+        token = _planning.set(bar)
+        try:
+            yield
+        finally:
+            _planning.reset(token)
+
+
+def report(activity: str = "") -> None:
+    """Say that planning goes on, and with what if that is new."""
+    if (bar := _planning.get()) is not None:
+        if activity:
+            bar.desc = activity
+        bar.update(0)
 
 
 class _NotebookLine:

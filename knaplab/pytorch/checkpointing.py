@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from knaplab import progress
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.problem import whole_number
 from knaplab.pytorch import gpu
@@ -87,7 +88,7 @@ def checkpoint(
     if is_trainer(model):
         return checkpoint_trainer(model, batch, options, passes, verify_every)
     wrapper, model = model, applying.unwrapped(model)
-    with gpu.leaving_no_mark(model), applying.suspended(model):
+    with gpu.leaving_no_mark(model), applying.suspended(model), progress.planning():
         request = Request.of(model, options, bucket_bytes(wrapper))
         batch = Batch.of(batch, loss, passes)
         step = request.trace(model, batch)

@@ -157,6 +157,18 @@ def in_this_thread_only(model: nn.Module, run: Callable[[], T]) -> T:
             attributes[name] = table
 
 
+def with_children(module: nn.Module, children: dict[str, nn.Module], run: Callable[[], T]) -> T:
+    """Call ``run`` with some of a module's children replaced, for this thread only."""
+    attributes = vars(module)
+    table = attributes["_modules"]
+    try:
+        attributes["_modules"] = _ThreadTable(table)
+        attributes["_modules"].update(children)
+        return run()
+    finally:
+        attributes["_modules"] = table
+
+
 class _ThreadTable(UserDict[str, Any], dict[str, Any]):  # type: ignore[misc]
     """A dict that is a private copy in the thread that made it, and the original in any other."""
 

@@ -28,8 +28,8 @@ def fresh_accelerator(tmp_path, monkeypatch):
 def traces(monkeypatch):
     from knaplab.pytorch.guard import replanning
 
-    calls, trace = [], replanning.planner_for
+    calls, trace = [], replanning.StepPlanner
     monkeypatch.setattr(
-        replanning, "planner_for", lambda *args: calls.append(args[2]) or trace(*args)
+        replanning, "StepPlanner", lambda *args: calls.append(args[2]) or trace(*args)
     )
     return calls

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from knaplab import progress
 from knaplab.errors import OutOfMemory
 from knaplab.peak.checkpoints import selection
 from knaplab.peak.checkpoints.candidates import Candidates, all_checkpointed, candidates_of
@@ -31,6 +32,7 @@ KIND_WORDS = {
     "temporary": "of temporaries",
     "exchanged": "of FSDP2's gathered weights and buffers",
 }
+SMALLER_STEP = "use a smaller batch or shorter sequences"
 _PERCENT_FREE = {ON_DATA: 3, ESTIMATED: 1}  # The margin of a less certain trace.
 
 
@@ -48,6 +50,7 @@ class Planner:
 
     @cached_property
     def candidates(self) -> list[Candidates]:
+        progress.report("choosing checkpoints")
         return candidates_of(self.trace, self.loop) if self._structure.calls else []
 
     @cached_property
@@ -262,9 +265,11 @@ class Planner:
         source = f"{structure.ops[operation]} in {module}"
         return f"{words}. The largest single tensor is {format_size(size[largest])}, from {source}."
 
-    def out_of_memory(self, asked: str, needed: int, device: Device | None) -> OutOfMemory:
+    def out_of_memory(
+        self, asked: str, needed: int, device: Device | None, smaller_step: str
+    ) -> OutOfMemory:
         """The error for a limit that is too low. ``needed`` is the least that would succeed."""
-        remedies = ["use a smaller batch or shorter sequences"]
+        remedies = [smaller_step]
         without_accumulation = Planner(self.trace, self.loop._replace(accumulate=False))
         if (freed := self.lowest_peak - without_accumulation.lowest_peak) > 0.01 * needed:
             remedies.append(
@@ -317,7 +322,10 @@ def margin_of(planner: Planner) -> Margin:
 
 
 def plan_within(
-    planner: Planner, limit: int | Device | None, notes: Sequence[str] = ()
+    planner: Planner,
+    limit: int | Device | None,
+    notes: Sequence[str] = (),
+    smaller_step: str = SMALLER_STEP,
 ) -> CheckpointPlan:
     """The quickest plan for a peak, for a whole device, or with None for the lowest peak."""
     margin, device = margin_of(planner), None
@@ -330,6 +338,8 @@ def plan_within(
     aim = margin.peak_within(limit)
     choices = planner.choices_within(aim)
     if choices is None or (device and device.update > limit):
-        raise planner.out_of_memory(asked, margin.limit_for(planner.lowest_peak), device)
+        raise planner.out_of_memory(
+            asked, margin.limit_for(planner.lowest_peak), device, smaller_step
+        )
     is_proved = planner.is_best(choices, aim)
     return planner.plan(choices, limit, is_proved=is_proved, device=device, notes=notes)

@@ -1,7 +1,8 @@
 """Choose chunks and tiles together with checkpoints.
 
 Each way to split a step is traced, so its memory and its price are those of the code that will
-run. The counts double until that gains little, and are traced only as far as a limit needs.
+run. The counts double until that gains little, or while it gains anything if the limit is
+unmet. They are traced only as far as a limit needs.
 """
 
 import math
@@ -18,7 +19,7 @@ from knaplab.peak.checkpoints.candidates import Candidates
 from knaplab.peak.checkpoints.choices import CannotSplit, Choice, Chunks, Splits, Splittable, Tiles
 from knaplab.peak.checkpoints.device import Device
 from knaplab.peak.checkpoints.plan import CheckpointPlan
-from knaplab.peak.checkpoints.planner import Planner, margin_of, plan_within
+from knaplab.peak.checkpoints.planner import SMALLER_STEP, Planner, margin_of, plan_within
 from knaplab.peak.checkpoints.signature import StepSignature
 from knaplab.peak.checkpoints.trace import Trace, largest_of, step_time
 from knaplab.units import format_size
@@ -26,6 +27,7 @@ from knaplab.units import format_size
 _CHUNK_COUNTS, _TILE_COUNTS = [2**n for n in range(2, 9)], (2, 4, 8, 16)
 _LEAST_ROWS = 8
 _LEAST_GAIN = 0.02  # Of the peak, for twice as many pieces.
+_NEAR = 1.05  # No choice of checkpoints lowers the loss's own peak by as much.
 WHOLE = Splits()
 
 
@@ -39,16 +41,25 @@ class Tiled:
 class SplitPlanner:
     """Plans one step with or without chunks and tiles.
 
-    ``survey`` finds what can be split, and ``trace`` traces a split. Both are slow, so they are
-    called only when needed.
+    ``survey`` finds the head, and with True the parts to tile too. ``trace`` traces a split. Both
+    are slow, so they are called only when needed.
+
+    Attributes
+    ----------
+    smaller_step
+        How an error advises a smaller step.
+    lowest_limit
+        That of ``peak="min"`` with chunks and tiles, once a plan has needed it.
     """
 
     def __init__(
-        self, whole: Planner, survey: Callable[[], Splittable], trace: Callable[[Splits], Trace]
+        self, whole: Planner, survey: Callable[[bool], Splittable], trace: Callable[[Splits], Trace]
     ) -> None:
         self.whole, self._surveyed, self._trace = whole, survey, trace
         self._planners: dict[Splits, Planner | CannotSplit] = {WHOLE: whole}
         self._notes: dict[str, str] = {}
+        self.smaller_step = SMALLER_STEP
+        self.lowest_limit: int | None = None
 
     def plan(
         self, limit: int | Device | None, chunks: bool | None, notes: Sequence[str] = ()
@@ -59,15 +70,17 @@ class SplitPlanner:
         """
         if not chunks:
             try:
-                return plan_within(self.whole, limit, notes)
+                return plan_within(self.whole, limit, notes, self.smaller_step)
             except OutOfMemory as error:
                 if chunks is False:
                     raise OutOfMemory(f"{error}{self._advice_on_chunks()}") from None
-        limit = self._least_limit(self._lowest) if limit is None else limit
+        if limit is None:
+            limit = self.lowest_limit = self._least_limit(self._lowest(_LEAST_GAIN))
         room = limit.room if isinstance(limit, Device) else limit
         splits = self.chosen(room, chunks=True)
         try:
-            plan = plan_within(self.planner(splits), limit, [*notes, *self._notes.values()])
+            notes = [*notes, *self._notes.values()]
+            plan = plan_within(self.planner(splits), limit, notes, self.smaller_step)
         except OutOfMemory as error:
             tried = splits.kinds()
             sentences = [str(error), *[f"That is with {tried}."] * bool(tried)]
@@ -80,26 +93,32 @@ class SplitPlanner:
             planner = self.planner(splits)
             if planner.peak_with_every_block <= margin_of(planner).peak_within(room):
                 return True
-        return bool(self._least_limit(self.nearest(chunks)) <= room)
+        return self._is_within(self.nearest(chunks), room)
 
     def nearest(self, chunks: bool | None) -> Splits:
         """The splits with the lowest peak when every block is checkpointed."""
         return min(self._all_splits(chunks), key=self._checkpointed_peak)
 
-    def _all_splits(self, chunks: bool | None) -> Iterator[Splits]:
-        yield from [WHOLE] if chunks is False else self._chunkings()
-        yield from [] if chunks is False else self._tilings()
+    def _all_splits(self, chunks: bool | None, least_gain: float = 0) -> Iterator[Splits]:
+        if chunks is False:
+            yield WHOLE
+            return
+        for gain in dict.fromkeys([_LEAST_GAIN, least_gain]):
+            yield from self._chunkings(gain)
+            yield from self._tilings(gain)
 
     def chosen(self, room: int, chunks: bool | None) -> Splits:
         """The quickest splits that fit within a peak, or else those with the lowest peak."""
         if chunks is False or (chunks is None and self.fits(room, chunks=False)):
             return WHOLE
-        return self._quickest_chunks(room) or self._fewest_tiles(room) or self._lowest
+        for gain in (_LEAST_GAIN, 0):
+            if found := self._quickest_chunks(room, gain) or self._fewest_tiles(room, gain):
+                return found
+        return self._lowest(0)
 
-    @cached_property
-    def finest_chunks(self) -> Splits:
+    def finest_chunks(self, gain: float = _LEAST_GAIN) -> Splits:
         """The chunks with which the loss takes the least memory, and no tiles."""
-        return min(self._chunkings(), key=self._loss_peak)
+        return min(self._chunkings(gain), key=self._loss_peak)
 
     def cost(self, splits: Splits, recompute: float, seconds: float) -> tuple[float, float]:
         """Add the cost of splits to some checkpoints' recomputed share and seconds."""
@@ -114,7 +133,7 @@ class SplitPlanner:
         """`Planner.kept`, with those of the plan's chunks and tiles that this step allows."""
         splits = plan.splits
         if splits != WHOLE:
-            allowed = self._survey.parts
+            allowed = self._with_tiles.parts if plan.tiles else {}
             tiles = tuple(t for t in plan.tiles if set(t.parts) <= set(allowed.get(t.block, ())))
             chunks = plan.chunks if plan.chunks and plan.chunks.head == self._survey.head else None
             tries = Splits(chunks, tiles), Splits(None, tiles), WHOLE
@@ -140,11 +159,13 @@ class SplitPlanner:
         """The least limit that leaves a plan its margin."""
         return margin_of(self.planner(plan.splits)).limit_for(plan.peak)
 
-    def _quickest_chunks(self, room: int) -> Splits | None:
+    def _quickest_chunks(self, room: int, gain: float) -> Splits | None:
         best, least = None, math.inf
-        for splits in self._chunkings():
+        for splits in self._chunkings(gain):
             if (price := self._added_seconds(splits)) >= least:  # Finer chunks cost more still.
                 break
+            if self._is_far_above(splits, room):
+                continue
             planner = self.planner(splits)
             choices = planner.choices_within(margin_of(planner).peak_within(room))
             if choices is not None and (seconds := price + planner.seconds(choices)) < least:
@@ -153,20 +174,20 @@ class SplitPlanner:
                 break
         return best
 
-    def _fewest_tiles(self, room: int) -> Splits | None:
+    def _fewest_tiles(self, room: int, gain: float) -> Splits | None:
         """The fewest tiles that fit, in the blocks that need them, with the fewest chunks."""
         everywhere = next(
-            (each for each in self._tilings() if self._least_limit(each) <= room), None
+            (each for each in self._tilings(gain) if self._is_within(each, room)), None
         )
         if everywhere is None:
             return None
         aim = margin_of(self.planner(everywhere)).peak_within(room)
         needed = everywhere._replace(tiles=self._needed_tiles(everywhere, aim))
-        coarse = next((c for c in self._chunkings() if self._loss_peak(c) <= aim), everywhere)
+        coarse = next((c for c in self._chunkings(gain) if self._loss_peak(c) <= aim), everywhere)
         tries = (
             Splits(a.chunks, b.tiles) for a in (coarse, everywhere) for b in (needed, everywhere)
         )
-        return next(each for each in tries if self._least_limit(each) <= room)
+        return next(each for each in tries if self._is_within(each, room))
 
     def _needed_tiles(self, everywhere: Splits, aim: int) -> tuple[Tiles, ...]:
         """Find the blocks that need tiles, by offering each choice with tiles and without."""
@@ -187,8 +208,8 @@ class SplitPlanner:
         }
         return tuple(each for each in everywhere.tiles if each.block in chosen)
 
-    def _chunkings(self) -> Iterator[Splits]:
-        """No chunks, and then ever more."""
+    def _chunkings(self, gain: float) -> Iterator[Splits]:
+        """No chunks, and then ever more, while the loss's peak falls by more than a share."""
         yield WHOLE
         head, total, earlier = self._survey.head, self._survey.rows, math.inf
         sizes = [rows for count in _CHUNK_COUNTS if (rows := -(-total // count)) >= _LEAST_ROWS]
@@ -198,38 +219,52 @@ class SplitPlanner:
             cause = self._survey.obstacle or obstacle
             self._notes["chunks"] = f"The loss cannot be chunked: {cause}."
         for splits in chunkings:
-            if self._obstacle(splits) or self._loss_peak(splits) > earlier * (1 - _LEAST_GAIN):
+            if self._obstacle(splits) or self._loss_peak(splits) >= earlier * (1 - gain):
                 return
             earlier = self._loss_peak(splits)
             yield splits
 
-    def _tilings(self) -> Iterator[Splits]:
+    def _tilings(self, gain: float) -> Iterator[Splits]:
         """Ever more tiles in every block, with the loss at its lowest."""
-        survey, earlier = self._survey, math.inf
-        chunks = self.finest_chunks.chunks
+        survey, earlier = self._with_tiles, math.inf
+        chunks = self.finest_chunks(gain).chunks
         counts = _TILE_COUNTS if survey.parts else ()
         for count in (n for n in counts if n * _LEAST_ROWS <= survey.part_rows):
             splits = Splits(chunks, tuple(Tiles(*each, count) for each in survey.parts.items()))
             if (obstacle := self._obstacle(splits)) is not None:
                 self._notes["tiles"] = f"The blocks cannot run in tiles: {obstacle}."
                 return
-            if self._checkpointed_peak(splits) >= earlier * (1 - _LEAST_GAIN):
+            if self._checkpointed_peak(splits) >= earlier * (1 - gain):
                 return
             earlier = self._checkpointed_peak(splits)
             yield splits
 
     @cached_property
     def _survey(self) -> Splittable:
-        return self._surveyed()
+        return self._surveyed(False)
 
     @cached_property
-    def _lowest(self) -> Splits:
-        return min(self._all_splits(chunks=True), key=self._least_limit)
+    def _with_tiles(self) -> Splittable:
+        return self._surveyed(True)
+
+    def _lowest(self, gain: float) -> Splits:
+        tried = list(self._all_splits(True, gain))
+        least = min(map(self._checkpointed_peak, tried))
+        return min((s for s in tried if not self._is_far_above(s, least)), key=self._least_limit)
+
+    def _is_far_above(self, splits: Splits, peak: int) -> bool:
+        """Whether the loss alone rules a peak out, which spares searching for checkpoints."""
+        return self._loss_peak(splits) > _NEAR * peak
+
+    def _is_within(self, splits: Splits, room: int) -> bool:
+        if self._obstacle(splits) is not None or self._is_far_above(splits, room):
+            return False
+        return bool(self._least_limit(splits) <= room)
 
     def _advice_on_chunks(self) -> str:
-        if self._lowest == WHOLE:
+        if (lowest := self._lowest(0)) == WHOLE:
             return ""
-        need = self._least_limit(self._lowest)
+        need = self._least_limit(lowest)
         return f" With chunks=True the lowest peak is {format_size(int(need))} ({need:,} bytes)."
 
     def _obstacle(self, splits: Splits) -> str | None:

@@ -104,7 +104,7 @@ class Estimate:
     @property
     def bytes_with_all_checkpoints(self) -> int:
         """The tensors with every block checkpointed, and with ``chunks=True`` a chunked loss."""
-        splits = self.split_planner.finest_chunks if self.question.chunks else WHOLE
+        splits = self.split_planner.finest_chunks() if self.question.chunks else WHOLE
         return self.bare.tensor_bytes(self.split_planner.planner(splits).peak_with_every_block)
 
     @cached_property

@@ -173,7 +173,7 @@ def joined(parts: Sequence[Part], device: str, autocast: str, digest: str) -> Jo
         modules=tuple(modules[operation] for operation in by_operation),
         ops=tuple(of_operations("ops").tolist()),
         dispatches=of_operations("dispatches"),
-        is_savable=of_operations("is_savable"),
+        is_savable=np.concatenate(list(map(_savable, parts)))[by_operation],
         backward_start=int(operations[-1][parts[-1].backward_start]),
         born=born[by_tensor],
         dies=dies,
@@ -195,6 +195,12 @@ def joined(parts: Sequence[Part], device: str, autocast: str, digest: str) -> Jo
         for name in Sizes._fields
     ]
     return Joined(structure, list(known), Sizes(*places))
+
+
+def _savable(part: Part) -> list[bool]:
+    """Two tiles stand for all, so saving their results would hold more than a template shows."""
+    flags = zip(part.is_savable, part.sizes["flops"], strict=True)
+    return [is_savable and MORE_TILES not in flops for is_savable, flops in flags]
 
 
 def _nested(counts: Sequence[tuple[int, int]]) -> list[Integers]:
@@ -263,12 +269,12 @@ class SizedTemplate(NamedTuple):
     values: Values
     title: str
 
-    def survey(self) -> Splittable:
+    def survey(self, with_tiles: bool = True) -> Splittable:
         template = self.template
         parts = {
             self._path(position): tuple(template.tiled[kind])
             for position, kind in enumerate(self.layers, start=1)
-            if template.tiled[kind]
+            if with_tiles and template.tiled[kind]
         }
         rows = self._value(template.head_rows), self._value(template.tiled_rows)
         return Splittable(template.head, rows[0], template.obstacle, parts, rows[1])

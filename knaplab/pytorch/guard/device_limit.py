@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,6 +14,7 @@ from knaplab.peak.checkpoints.device import (
     FIXED_SEGMENTS_SHARE,
     PAGED,
     RESERVE_SHARE,
+    Device,
     Optimizer,
     device_for,
 )
@@ -71,18 +71,24 @@ class DeviceLimit(NamedTuple):
             least_share=0 if is_default else RESERVE_SHARE,
         )
 
+    def _device(self, planner: SplitPlanner, share: float) -> Device:
+        trace, loop = planner.whole.trace, planner.whole.loop
+        ranks = torch.distributed.get_world_size() if is_distributed() else 1
+        is_replicated = ranks > 1 and loop.shards == 1
+        return device_for(
+            trace, self.memory, self.optimizer, loop, is_replicated=is_replicated, share=share
+        )
+
+    def fits(self, planner: SplitPlanner, chunks: bool | None) -> bool:
+        device = self._device(planner, self.least_share)
+        return device.update <= device.room and planner.fits(device.room, chunks)
+
     def plan(
         self, planner: SplitPlanner, chunks: bool | None, notes: Sequence[str]
     ) -> CheckpointPlan:
         """The quickest plan that leaves the reserve free, or else the one that leaves the most."""
-        trace, loop = planner.whole.trace, planner.whole.loop
-        ranks = torch.distributed.get_world_size() if is_distributed() else 1
-        device = partial(device_for, trace, self.memory, self.optimizer, loop)
-        usual, tight = (
-            device(is_replicated=ranks > 1 and loop.shards == 1, share=share)
-            for share in (self.share, self.least_share)
-        )
-        if self.optimizer.is_paged and trace.structure.device == "cpu":
+        usual, tight = (self._device(planner, share) for share in (self.share, self.least_share))
+        if self.optimizer.is_paged and planner.whole.trace.structure.device == "cpu":
             notes = [*notes, PAGED]
         try:
             plan = planner.plan(usual, chunks, notes)
@@ -93,7 +99,7 @@ class DeviceLimit(NamedTuple):
             return replace(plan, notes=(*plan.notes, *self._advice(plan)))
         plan = planner.plan(None, chunks is not False, notes)
         if max(plan.limit, tight.update) > tight.room:
-            return planner.plan(tight, chunks, notes)  # It raises, with its advice.
+            plan = planner.plan(tight, chunks, notes)  # With still finer pieces, or else it raises.
         spare = self.memory - tight.total(plan.peak) + int(self.least_share * self.memory)
         advice = f" Set {EXPANDABLE} before Python starts." * (self.share > RESERVE_SHARE)
         warnings.warn(

@@ -25,6 +25,7 @@ from functools import partial
 
 from torch import nn
 
+from knaplab import progress
 from knaplab.errors import OutOfMemory, PlanWarning
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.peak.checkpoints.signature import (
@@ -45,7 +46,8 @@ from knaplab.pytorch import gpu
 from knaplab.pytorch.guard.metering import MeterReading
 from knaplab.pytorch.guard.request import Request
 from knaplab.pytorch.trace.batch import Batch
-from knaplab.pytorch.trace.tracing import accepts, planner_for
+from knaplab.pytorch.trace.step_planner import StepPlanner
+from knaplab.pytorch.trace.tracing import accepts
 from knaplab.units import format_size
 
 _MOST_PLANS, _MOST_NAMED = 64, 4
@@ -190,12 +192,12 @@ class Replanner:
 
     def _planner(self, model: nn.Module, batch: Batch, step: StepSignature) -> SplitPlanner:
         paths, batch = [b.path for b in self.first.blocks], replace(batch, passes=step.loop.passes)
-        return planner_for(model, batch, paths, step.loop, self._allowance)
+        return StepPlanner(model, batch, paths, step.loop, self._allowance)
 
     def _traced(
         self, model: nn.Module, batch: Batch, mismatch: Mismatch
     ) -> tuple[CheckpointPlan, OnSuccess | None]:
-        with gpu.leaving_no_mark(model):
+        with gpu.leaving_no_mark(model), progress.planning():
             try:
                 planner = self._planner(model, batch, mismatch.step)
             except Exception as error:

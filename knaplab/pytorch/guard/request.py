@@ -16,7 +16,7 @@ from knaplab.pytorch.guard.device_limit import DeviceLimit
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trace.blocks import Blocks, block_paths
 from knaplab.pytorch.trace.signing import signature_of
-from knaplab.pytorch.trace.tracing import planner_for
+from knaplab.pytorch.trace.step_planner import StepPlanner
 from knaplab.units import parse_size
 
 
@@ -36,7 +36,7 @@ class Options(NamedTuple):
 class TracedStep(NamedTuple):
     """A step that has been traced: a planner for it, and its signature."""
 
-    planner: SplitPlanner
+    planner: StepPlanner
     signature: StepSignature
 
     def sign(self, plan: CheckpointPlan) -> CheckpointPlan:
@@ -107,11 +107,11 @@ class Request:
     def may_split(self) -> bool:
         return not self.is_lowest if self.chunks is None else self.chunks
 
-    def trace(self, model: nn.Module, batch: Batch) -> TracedStep:
+    def trace(self, model: nn.Module, batch: Batch, like: StepPlanner | None = None) -> TracedStep:
         """Trace a step. Any plan on the model must stay suspended until `choose` has returned."""
         loop = Loop(self.accumulate, passes=batch.passes, is_unsynced=self.is_unsynced)
         step = signature_of(list(model.modules()), batch, loop, self.paths)
-        planner = planner_for(model, batch, self.paths, step.loop)
+        planner = StepPlanner(model, batch, self.paths, step.loop, like=like)
         step = step._replace(loop=step.loop._replace(passes=batch.traced_passes))
         return TracedStep(planner, step)
 
@@ -124,6 +124,12 @@ class Request:
         if self.memory:
             return self.memory.plan(planner, self.chunks, notes)
         return planner.plan(self.peak, self.chunks, notes)
+
+    def fits(self, planner: SplitPlanner) -> bool:
+        """Whether `search` would find a plan. It is much quicker."""
+        if self.memory:
+            return self.memory.fits(planner, self.chunks)
+        return self.peak is None or planner.fits(self.peak, self.chunks)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A loss may be a lambda, which pickle refuses. A saved model then keeps only its plan."""

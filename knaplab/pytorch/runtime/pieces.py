@@ -4,7 +4,7 @@ A piece of the loss is a chunk, and a piece of a block's part, such as its MLP, 
 """
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -139,7 +139,7 @@ class Pieces:
         self.part.gather()
         with torch.no_grad(), self._verifying(rows) as note:
             matrix = rows.detach().reshape(-1, rows.shape[-1])
-            for span in self._spans(matrix):
+            for span in self.spans(matrix):
                 piece = note(self._function(matrix[span], span, {}))
                 if span.start == 0:
                     values = piece.new_empty((*rows.shape[:-1], *piece.shape[1:]))
@@ -157,11 +157,10 @@ class Pieces:
             raise self.part.verifier.error(cause, "Change it after the backward pass.")
         with torch.enable_grad():
             matrix = rows.reshape(-1, rows.shape[-1])
-        spans = self._spans(matrix)
         totals: list[Any] = [torch.empty_like(matrix) if rows.requires_grad else None]
         totals += [None] * len(self.weights)
         with self._verifying(rows) as note:
-            for span in spans:
+            for span in self.spans(matrix):
                 found = self._piece_gradients(matrix, span, lambda at, v: upstream(at, note(v)))
                 while found:
                     place, gradient = found.popitem()
@@ -170,7 +169,7 @@ class Pieces:
                     elif totals[place] is not None:
                         totals[place] += gradient
                     else:  # A sum in 16 bits would lose digits with every piece.
-                        dtype = widened(gradient) if spans[1:] else gradient.dtype
+                        dtype = widened(gradient) if len(matrix) > self._size else gradient.dtype
                         totals[place] = gradient.to(dtype)
                     del gradient
         return [totals[0].reshape(rows.shape) if rows.requires_grad else None, *totals[1:]]
@@ -216,7 +215,7 @@ class Pieces:
             )
         return {n: each for n, each in zip(wanted, found, strict=True) if each is not None}
 
-    def _spans(self, matrix: Tensor) -> list[slice]:
+    def spans(self, matrix: Tensor) -> Iterable[slice]:
         return [slice(n, n + self._size) for n in range(0, max(1, len(matrix)), self._size)]
 
 

@@ -49,11 +49,18 @@ class MetaOps:
 
     With ``most_real`` it serves a real pass that lacks the memory for its largest results. Only
     those of more bytes are then shape-only, and what is computed from them is zeros.
+
+    Passes of one step can share their ``results``.
     """
 
-    def __init__(self, home: torch.device, most_real: float | None = None) -> None:
+    def __init__(
+        self,
+        home: torch.device,
+        most_real: float | None = None,
+        results: dict[Any, Any] | None = None,
+    ) -> None:
         self._home, self.most_real, self.largest_real = home, most_real, 0
-        self._results: dict[Any, Any] = {}
+        self._results: dict[Any, Any] = {} if results is None else results
         # By identity, the real storages that were written to from shape-only tensors.
         self._stale: dict[int, weakref.ref[Any]] = {}
 

@@ -6,7 +6,7 @@ A traced pass and a real one are counted alike, so that a CPU can tell when a st
 import re
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -24,9 +24,12 @@ class InputCounter:
     One global hook does it, as a hook on each module would have to be set in every step.
     """
 
-    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+    def __init__(
+        self, modules: Mapping[str, nn.Module], repeats: Callable[[], int] = lambda: 1
+    ) -> None:
+        self._repeats = repeats  # The calls that the present one stands for.
         self._model, self._thread = modules[""], threading.get_ident()
-        self._kinds = {id(module): _kind_of(path) for path, module in modules.items() if path}
+        self._kinds = {id(module): kind_of_path(path) for path, module in modules.items() if path}
         self._sizes: InputSizes = {}
         # torch.compile's wrapper warns of any global hook.
         if not any(path.endswith("_orig_mod") for path in modules):
@@ -44,7 +47,9 @@ class InputCounter:
             tensors = args if is_simple else tensors_held_by((args, kwargs))
             sizes = [each.numel() for each in tensors if each.ndim]  # A scalar is no batch.
             largest, total = self._sizes.get(kind, Elements())
-            self._sizes[kind] = Elements(max([largest, *sizes]), total + sum(sizes))
+            self._sizes[kind] = Elements(
+                max([largest, *sizes]), total + self._repeats() * sum(sizes)
+            )
 
 
 def count_results(losses: Sequence[Any], nodes: range, *, with_loss: bool) -> InputSizes:
@@ -59,6 +64,6 @@ def count_results(losses: Sequence[Any], nodes: range, *, with_loss: bool) -> In
 
 
 @cache
-def _kind_of(path: str) -> str:
+def kind_of_path(path: str) -> str:
     """Numbered modules count as one, so that rows may move from one expert to another."""
     return re.sub(r"\d+", "*", path)

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from knaplab import progress
 from knaplab.errors import InvalidProblem
 from knaplab.peak.checkpoints.timeline import FUSED_ATTENTION
 from knaplab.peak.checkpoints.trace import OUTSIDE
@@ -113,6 +114,7 @@ class Operation:
     made: int = 0
     workspace: int = 0
     is_savable: bool = False
+    repeats: int = 1
 
 
 @dataclass
@@ -168,6 +170,7 @@ class Recorder(TorchDispatchMode):
         self.tensors: list[Allocation] = []
         self.saves: list[Save] = []
         self.calls: list[OpenCall] = []
+        self.repeats = 1  # The runs that each operation now stands for.
         self.modules, self.call = [""], OUTSIDE
         self.writes: list[tuple[int, int, Any]] = []  # An operation, its call, a storage's key.
         self.is_summing = False  # Between two nodes, where autograd adds up gradients.
@@ -239,6 +242,7 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         stand_ins.poll()
+        progress.report()
         if "jagged" in func.__name__:
             raise InvalidProblem(NESTED)
         if func is aten._local_scalar_dense.default and self._is_only_logged(*args):
@@ -285,7 +289,7 @@ class Recorder(TorchDispatchMode):
     ) -> None:
         self._record_deaths()
         func, now, outputs = key[0], len(self.operations), list[Tensor]()
-        self._dispatches += func is not aten.detach.default
+        self._dispatches += self.repeats * (func is not aten.detach.default)
         described(result, outputs)
         known = {id(storage_of(tensor)) for tensor in inputs}
         if func is aten.lift_fresh.default:
@@ -316,14 +320,16 @@ class Recorder(TorchDispatchMode):
                 name,
                 without_offsets(key),
                 self._dispatches,
-                flops,
-                moved=0 if "empty" in name else made + sum(map(_bytes, inputs)),
-                drawn=math.prod(outputs[0].shape) if draws and outputs else 0,
+                self.repeats * flops,
+                moved=0 if "empty" in name else self.repeats * (made + sum(map(_bytes, inputs))),
+                repeats=self.repeats,
+                drawn=self.repeats * math.prod(outputs[0].shape) if draws and outputs else 0,
                 made=made,
                 workspace=estimated_workspace(name, inputs, made)
                 + (promoted_copies(func, inputs) if self._kernels == "cpu" else 0),
                 # Skipping a draw would shift every later one, so no random operator is saved.
-                is_savable=is_costly and not draws and not writes,
+                # Nor is one that stands for several, as the memory of their results is not traced.
+                is_savable=is_costly and not draws and not writes and self.repeats == 1,
             )
         )
         self._dispatches = 0

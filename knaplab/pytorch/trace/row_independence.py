@@ -7,7 +7,7 @@ its own row alone. An operator that is not known to preserve this ends the proof
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from operator import is_
 from typing import Any, NamedTuple
@@ -211,13 +211,21 @@ class _Seen(NamedTuple):
 
 
 class Surveyor:
-    """Finds a model's head and the parts to tile, by trying the proof on each module that runs."""
+    """Finds a model's head and the parts to tile, by trying the proof on each module that runs.
 
-    def __init__(self, model: nn.Module, paths: list[str]) -> None:
+    ``samples`` has, for each block that may get tiles, the block whose proof it shares. With None,
+    each has its own.
+    """
+
+    def __init__(
+        self, model: nn.Module, paths: list[str], samples: Mapping[str, str] | None = None
+    ) -> None:
         self._model, self._is_proving, self._is_fused = model, False, False
         # LoRA's layers on a head repeat, so they count as blocks. They are a part of that head.
         self._paths = [path for path in paths if is_composite(model.get_submodule(path))]
         self._single_layers = set(paths) - set(self._paths)
+        self._samples = {path: path for path in paths} if samples is None else samples
+        self._unproved = set(self._paths) - set(self._samples.values())
         self._proved: dict[str, _Seen] = {}
         self._obstacles: dict[str, str] = {}
         self._after_blocks: dict[str, int] = {}  # The elements that each returned.
@@ -225,9 +233,9 @@ class Surveyor:
     def attach(self, draws: Draws) -> set[str]:
         """Patch the model for a traced pass, which removes the patches again."""
         self._model.register_forward_pre_hook(OwnHook(self._before_model), with_kwargs=True)
+        unpatched = {"", *self._single_layers, *(o for path in self._paths for o in _outer(path))}
         for path, module in self._model.named_modules():
-            holds_blocks = not path or any(block.startswith(f"{path}.") for block in self._paths)
-            if not (holds_blocks or path in self._single_layers):
+            if path not in unpatched and self._unproved.isdisjoint(_outer(path)):
                 Patch(module, partial(self._call, path, draws))
         return self._single_layers
 
@@ -246,6 +254,8 @@ class Surveyor:
             self._after_blocks.clear()
         else:
             self._after_blocks[path] = returned
+        if path in self._unproved:
+            return output
         try:
             self._is_proving = True
             if obstacle := obstacle_in(module, args, kwargs) or (draws.count > count and DRAWS):
@@ -266,9 +276,7 @@ class Surveyor:
     def survey(self) -> Splittable:
         proved = {path: seen for path, seen in self._proved.items() if path not in self._obstacles}
         outermost = {
-            path: seen
-            for path, seen in proved.items()
-            if not any(path[:n] in proved for n, letter in enumerate(path) if letter == ".")
+            path: seen for path, seen in proved.items() if proved.keys().isdisjoint(_outer(path))
         }
         parts = {block: _worth_tiling(block, outermost) for block in self._paths}
         rows = [
@@ -288,9 +296,18 @@ class Surveyor:
             head,
             outermost[head].rows if head else 0,
             obstacle,
-            {block: own for block, own in parts.items() if own},
+            {
+                block: own
+                for block in self._paths
+                if (own := parts.get(self._samples.get(block, "")))
+            },
             min(rows, default=0),
         )
+
+
+def _outer(path: str) -> list[str]:
+    """The paths of the modules that hold a module, without the model's own."""
+    return [path[:n] for n, letter in enumerate(path) if letter == "."]
 
 
 def _worth_tiling(block: str, proved: dict[str, _Seen]) -> tuple[str, ...]:

@@ -100,6 +100,13 @@ def parts_of(done: TracedPass, layers: Sequence[str], primes: Primes, pieces: Pi
     return [cut.part(position, formulas) for position in range(cut.head + 1)]
 
 
+def sized_parts_of(done: TracedPass, trace: Trace, layers: Sequence[str]) -> list[Part]:
+    """Cut a pass into parts that keep its own sizes, as constants."""
+    cut = _Cut(done, trace, layers)
+    sizes = {name: list(map(str, own.tolist())) for name, own in trace.sizes._asdict().items()}
+    return [cut.part(position, sizes) for position in range(cut.head + 1)]
+
+
 def _formulas(
     operations: list[Operation], trace: Trace, primes: Primes, pieces: Pieces
 ) -> dict[str, list[str]]:
@@ -235,6 +242,7 @@ class _Cut:
             )
         )
         operation, block, call = map(_Numbers, (operations, blocks, calls))
+        module = {number: n for n, number in enumerate(classes)}
         own_tensor = {tensor: n for n, tensor in enumerate(tensors)}
 
         def reference(tensor: int) -> Reference:
@@ -295,7 +303,7 @@ class _Cut:
                 for n in residents
             ],
             classes=[general(self._classes[n]) for n in classes],
-            dropouts=[(classes.index(n), name) for n, name in self._dropouts if n in classes],
+            dropouts=[(module[n], name) for n, name in self._dropouts if n in module],
             sizes={
                 name: [formulas[name][n] for n in rows.get(name, operations)]
                 for name in Sizes._fields

@@ -1,6 +1,7 @@
 """Run one forward and backward pass on stand-in tensors, and turn it into a `Trace`."""
 
-from collections.abc import Callable, Container, Iterator
+import threading
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -35,6 +36,7 @@ from knaplab.pytorch.private.eager import (
 from knaplab.pytorch.private.shape_only import ShapeOnly, TensorLayout, layout_of
 from knaplab.pytorch.runtime.block_inputs import is_copied, no_autocast_cache, reparametrized
 from knaplab.pytorch.runtime.patch import OwnHook, Patch, holds_cache, skip_caches
+from knaplab.pytorch.runtime.pieces import Pieces
 from knaplab.pytorch.runtime.recompute import saves_unfinished
 from knaplab.pytorch.runtime.snapshot import Snapshot
 from knaplab.pytorch.trace.batch import Batch
@@ -44,7 +46,7 @@ from knaplab.pytorch.trace.module_inputs import InputCounter, count_results
 from knaplab.pytorch.trace.recorder import NEVER, Draws, OpenCall, Recorder
 from knaplab.pytorch.trace.signing import autocast_of, digest_of, shapes_in
 
-Prepare = Callable[[Draws], Container[str]]
+Prepare = Callable[[Draws], Collection[str]]
 
 
 class TracedPass:
@@ -72,6 +74,7 @@ class TracedPass:
         self.recorder = Recorder(shapes, draws, self.kernels, logs_values=batch.logs_values)
         self.shapes: list[dict[str, tuple[int, ...]]] = [{} for _ in paths]
         self.buffers: list[dict[str, None]] = [{} for _ in paths]
+        self.returned: dict[str, int | None] = {}  # The length of each block's tuple, if any.
         self.overheads = [0] * len(paths)
         self.inputs: InputSizes = {}
         self._counter: InputCounter | None = None
@@ -103,6 +106,7 @@ class TracedPass:
             # The model's own checkpoints keep such a state, which no operator makes.
             stack.enter_context(patch("torch.get_rng_state", lambda: get_rng_state().clone()))
             stack.callback(self._stop_counting)
+            stack.enter_context(self._sampling_pieces())
             stack.enter_context(recorder.allowing_transforms())
             stack.enter_context(
                 nullcontext() if self.is_shape_only else recorder.watching_addresses()
@@ -120,6 +124,26 @@ class TracedPass:
             with torch.autocast(self.home.type, enabled=False), self._watching_backward(loss):
                 loss.backward()
             self.end = recorder.mark("the step ends") + 1
+
+    @contextmanager
+    def _sampling_pieces(self) -> Iterator[None]:
+        """Of chunks or tiles without data, run three. The second stands for all but the ends."""
+        spans_of, thread = Pieces.spans, threading.get_ident()
+
+        def sampled(pieces: Pieces, matrix: Tensor) -> Iterator[slice]:
+            spans = list(spans_of(pieces, matrix))
+            is_ours = self.is_shape_only and threading.get_ident() == thread
+            if not (is_ours and isinstance(matrix, ShapeOnly) and len(spans) > 3):
+                yield from spans
+                return
+            yield spans[0]
+            self.recorder.repeats = len(spans) - 2
+            yield spans[1]
+            self.recorder.repeats = 1
+            yield spans[-1]
+
+        with patch.object(Pieces, "spans", sampled):
+            yield
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
         is_parameter, is_sharded = isinstance(tensor, nn.Parameter), hasattr(tensor, "to_local")
@@ -192,7 +216,9 @@ class TracedPass:
 
     def _start_counting(self, *_: Any) -> None:
         if torch.is_grad_enabled():
-            self._counter = InputCounter(dict(self.model.named_modules()))
+            self._counter = InputCounter(
+                dict(self.model.named_modules()), lambda: self.recorder.repeats
+            )
             self._nodes = range(next_node_number(), 0)
 
     def _stop_counting(self, *_: Any) -> None:
@@ -227,6 +253,7 @@ class TracedPass:
         with no_autocast_cache():
             output = forward(*args, **kwargs)
         call.end, recorder.call = len(recorder.operations), OUTSIDE
+        self.returned[self.paths[number]] = len(output) if isinstance(output, tuple) else None
         returned = tensors_held_by(output)
         self._reached(call, "returned", {tensor.grad_fn for tensor in returned})
         self._reached(call, "left", sources)

@@ -1,21 +1,18 @@
-"""Trace a model's step, whole or with chunks and tiles. The model is left as it was."""
+"""Trace a model's step, and set chunks and tiles for that. The model is left as it was."""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from knaplab import progress
 from knaplab.errors import InvalidProblem, OutOfMemory
-from knaplab.peak.checkpoints.choices import CannotSplit, Splits, Splittable
-from knaplab.peak.checkpoints.planner import Planner
-from knaplab.peak.checkpoints.simulation import Loop
-from knaplab.peak.checkpoints.splitting import SplitPlanner
-from knaplab.peak.checkpoints.timeline import timeline_of
-from knaplab.peak.checkpoints.trace import ESTIMATED, ON_DATA, Trace, largest_of
+from knaplab.peak.checkpoints.choices import CannotSplit, Splits
+from knaplab.peak.checkpoints.trace import ESTIMATED, ON_DATA, Trace
 from knaplab.pytorch import gpu, stand_ins
 from knaplab.pytorch.costs import can_run_on_zeros, peak_on_zeros
 from knaplab.pytorch.gpu_kernels import GpuKernels
@@ -28,7 +25,6 @@ from knaplab.pytorch.runtime.pieces import InTiles
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trace.meta_ops import MetaOps
 from knaplab.pytorch.trace.recorder import HIGH, LOW, NESTED, Draws, Endless, Operation
-from knaplab.pytorch.trace.row_independence import Surveyor
 from knaplab.pytorch.trace.traced_pass import Prepare, TracedPass
 
 # On the CPU, a larger operator would take too long to run once.
@@ -39,26 +35,31 @@ NOT_OURS = "The step raises this error without knaplab too."
 Workspaces = dict[Any, int | None]  # By operator and layouts: the peak of running it once.
 
 
-@stand_ins.deferring_interrupts()
-def trace_step(
-    model: nn.Module,
-    batch: Batch,
-    paths: list[str],
-    *,
-    prepare: Prepare = lambda _: (),
-    workspaces: Workspaces | None = None,
-) -> Trace:
-    """Trace a step, and measure its operators' workspaces if the model has data.
+class KnownOperators(NamedTuple):
+    """What the passes of one step share: operators' workspaces, and their results' layouts."""
 
-    Traces of one step can share ``workspaces``. For ``prepare``, see `TracedPass`.
-    """
-    done = traced_pass(model, batch, paths, prepare)
+    workspaces: Workspaces
+    results: dict[Any, Any]
+
+
+def trace_step(
+    model: nn.Module, batch: Batch, paths: list[str], *, prepare: Prepare = lambda _: ()
+) -> Trace:
+    """Trace a step. For ``prepare``, see `TracedPass`."""
+    return measured_pass(model, batch, paths, KnownOperators({}, {}), prepare)[1]
+
+
+@stand_ins.deferring_interrupts()
+def measured_pass(
+    model: nn.Module, batch: Batch, paths: list[str], known: KnownOperators, prepare: Prepare
+) -> tuple[TracedPass, Trace]:
+    """Run a pass, and measure its operators' workspaces if the model has data."""
+    done = traced_pass(model, batch, paths, prepare, results=known.results)
     notes = [] if done.is_shape_only else [ON_DATA]
-    known = {} if workspaces is None else workspaces
     can_run = _has_data(model, batch)
-    if not (can_run and _measure_workspaces(done.recorder.operations, done.home, known)):
+    if not (can_run and _measure_workspaces(done.recorder.operations, done.home, known.workspaces)):
         notes.append(ESTIMATED)
-    return done.trace(notes)
+    return done, done.trace(notes)
 
 
 @stand_ins.deferring_interrupts()
@@ -69,6 +70,7 @@ def traced_pass(
     prepare: Prepare,
     *,
     as_gpu: GpuKernels | None = None,
+    results: dict[Any, Any] | None = None,
 ) -> TracedPass:
     """Run a step without data, or on the batch's if the model reads it.
 
@@ -83,7 +85,7 @@ def traced_pass(
         return _largest(lambda draws: one(draws, shapes=make_shapes()))
 
     try:
-        return run(partial(MetaOps, home))
+        return run(partial(MetaOps, home, results=results))
     except CannotSplit:
         raise
     except Exception as error:
@@ -200,9 +202,11 @@ def _measure_workspaces(
     for operation in (each for each in operations if each.key and can_run_on_zeros(each.key[0])):
         if operation.key not in peaks:
             stand_ins.poll()
+            progress.report("measuring its operators")
             operator, args, kwargs, _ = operation.key
             is_small = gpu.is_gpu(device) or (
-                operation.moved <= _MOST_BYTES and operation.flops <= _MOST_FLOPS
+                operation.moved <= operation.repeats * _MOST_BYTES
+                and operation.flops <= operation.repeats * _MOST_FLOPS
             )
             peaks[operation.key] = (
                 peak_on_zeros(operator, args, dict(kwargs), device) if is_small else None
@@ -210,50 +214,6 @@ def _measure_workspaces(
         if (peak := peaks[operation.key]) is not None:
             operation.workspace = max(0, peak - operation.made)
     return all(peaks.get(operation.key, 0) is not None for operation in operations)
-
-
-def planner_for(
-    model: nn.Module, batch: Batch, paths: list[str], loop: Loop, allowance: int = 0
-) -> SplitPlanner:
-    """Trace a step for planning. Any plan must stay suspended while the planner is in use."""
-    trace = partial(trace_step, model, paths=paths, workspaces={})
-    # A card may have a fused kernel for attention with a mask, and none for attention without.
-    batches = [batch, replace(batch, with_mask=False)] if batch.may_be_padded else [batch]
-    wholes = _deciding([(each, Planner(trace(each), loop)) for each in batches])
-
-    def joined(first: Trace, other: Trace | None = None) -> Trace:
-        inputs = largest_of(first.inputs, (other or first).inputs)
-        notes = tuple(dict.fromkeys(first.notes + (other or first).notes))
-        return first._replace(notes=notes, inputs=inputs, other=other, allowance=allowance)
-
-    def survey() -> Splittable:
-        surveyor = Surveyor(model, paths)
-        traced_pass(model, replace(batch, passes=1), paths, surveyor.attach)
-        return surveyor.survey()
-
-    def trace_split(splits: Splits) -> Trace:
-        prepare = preparing(model, paths, splits)
-        try:
-            return joined(*(trace(each, prepare=prepare) for each, _ in wholes))
-        except CannotSplit as error:
-            cause = str(error)
-        except Exception as error:
-            cause = f"the step then raises {error.__cause__ or error!r:.200}"
-        raise CannotSplit(cause)
-
-    whole = Planner(joined(*(planner.trace for _, planner in wholes)), loop)
-    return SplitPlanner(whole, survey, trace_split)
-
-
-def _deciding(steps: list[tuple[Batch, Planner]]) -> list[tuple[Batch, Planner]]:
-    """Put the larger of two steps first. Drop the second if it is the first without its mask."""
-    if len(steps) == 1:
-        return steps
-    peaks = [(each.peak_without_checkpoints, each.peak_with_every_block) for _, each in steps]
-    items = [[set(s.items) for s in timeline_of(each.trace.structure).spans] for _, each in steps]
-    if all(map(int.__ge__, *peaks)) and items[0] == items[1]:
-        return steps[:1]
-    return steps if sum(peaks[0]) >= sum(peaks[1]) else steps[::-1]
 
 
 def preparing(model: nn.Module, paths: list[str], splits: Splits) -> Prepare:

@@ -9,40 +9,51 @@ from typing import Any, cast
 
 from torch import nn
 
+from knaplab import progress
 from knaplab.errors import InvalidProblem, OutOfMemory, PlanWarning
 from knaplab.formats.writer import ENCODERS, dumps
 from knaplab.peak.checkpoints.device import EXPANDABLE
 from knaplab.peak.checkpoints.plan import CheckpointPlan
-from knaplab.peak.checkpoints.planner import Planner
+from knaplab.peak.checkpoints.planner import margin_of
+from knaplab.peak.checkpoints.splitting import SplitPlanner
 from knaplab.pytorch import gpu
 from knaplab.pytorch.guard import Guard, applying
 from knaplab.pytorch.guard.device_limit import UNREMARKED, bucket_bytes
-from knaplab.pytorch.guard.request import Options, Request
+from knaplab.pytorch.guard.request import Options, Request, TracedStep
 from knaplab.pytorch.private.eager import tensors_in
 from knaplab.pytorch.runtime.snapshot import Snapshot
+from knaplab.pytorch.trace.step_planner import StepPlanner
 from knaplab.pytorch.trace.tracing import NOT_OURS
 from knaplab.pytorch.trainers import largest_batch, setup, tokens
 from knaplab.pytorch.trainers.largest_batch import LargestBatch, generates
 from knaplab.pytorch.trainers.trainer_step import TrainerBatch, isolated
-from knaplab.units import format_share, format_size
+from knaplab.units import format_seconds, format_share, format_size
 
 _MOST_SHAPES = 2
 _WRAPPED = ("compute_loss", "training_step")
 
 
-def summary(trainer: Any, plan: CheckpointPlan, whole: Planner, largest: LargestBatch) -> str:
+def summary(
+    trainer: Any, plan: CheckpointPlan, planner: SplitPlanner, largest: LargestBatch
+) -> str:
     """Describe a plan beside the trainer's own checkpointing."""
     shapes = [f"{name} {list(own)}" for name, own in (plan.step.shapes or {}).items()]
     shapes = [each for each in shapes if "mask" not in each][:_MOST_SHAPES]
     pieces = plan.splits.kinds()
-    theirs = _figures(whole.peak_with_every_block, whole.recompute(whole.every_block))
+    whole, every = planner.whole, planner.whole.every_block
+    ours = _figures(plan.peak, plan.recompute, plan.seconds)
+    theirs = _figures(whole.peak_with_every_block, whole.recompute(every), whole.seconds(every))
     lines = [
         f"knaplab planned {type(trainer).__name__}'s step for {largest.source}: "
-        f"{', '.join(shapes)}. Peaks are predicted.",
-        f"  This plan, within {format_size(plan.limit)}: {_figures(plan.peak, plan.recompute)}"
+        f"{', '.join(shapes)}. Peaks and times are estimates.",
+        f"  This plan, within {format_size(plan.limit)}: {ours}"
         + f", with {pieces}" * bool(pieces),
         f"  The trainer's own checkpointing of every block: {theirs}",
+        f"  No checkpoints: a peak of {format_size(whole.peak_without_checkpoints)}",
     ]
+    lowest = planner.lowest_limit or margin_of(whole).limit_for(whole.lowest_peak)
+    means = "chunks and tiles" if planner.lowest_limit else "checkpoints alone"
+    lines.append(f"  The lowest peak with {means}: {format_size(lowest)}")
     if device := plan.device:
         lines.append(f"  The device: {device.words(plan.peak, plan.kernels)}")
     lines += [f"  {note}" for note in plan.notes if EXPANDABLE in note]
@@ -53,9 +64,10 @@ def summary(trainer: Any, plan: CheckpointPlan, whole: Planner, largest: Largest
     return "\n".join(lines)
 
 
-def _figures(peak: int, recompute: float) -> str:
+def _figures(peak: int, recompute: float, seconds: float) -> str:
     return (
-        f"a peak of {format_size(peak)}, {format_share(recompute)} of the forward FLOPs recomputed"
+        f"a peak of {format_size(peak)}, {format_share(recompute)} of the forward FLOPs "
+        f"recomputed, {format_seconds(seconds)} more a step"
     )
 
 
@@ -299,26 +311,28 @@ class TrainerHooks:
         request = replace(self._request, grows=not largest.is_sure)
         self._with_mask, self._others = largest.with_mask, setup.other_models(self._trainer, model)
 
-        def planned() -> tuple[CheckpointPlan, Planner]:
+        def planned() -> tuple[CheckpointPlan, SplitPlanner]:
             if not is_training:
                 setup.prepare_as_train_does(self._trainer, model)
+            step = self._traced(request, largest, largest.size)
+            step.planner.smaller_step = "use shorter sequences"  # Batch sizes are tried below.
             try:
-                return self._plan_for(request, largest, largest.size)
+                return request.choose(step), step.planner
             except OutOfMemory as error:
-                fits = partial(self._fits, self._accumulating(request), largest)
+                fits = partial(self._fits, self._accumulating(request), largest, step.planner)
                 advice = smaller_batch(self._trainer, largest.size, fits)
                 raise OutOfMemory(f"{error} {advice}") from None
 
-        with gpu.leaving_no_mark(model), applying.suspended(model):
-            plan, whole = Snapshot(model.named_modules()).run(planned)
+        with gpu.leaving_no_mark(model), applying.suspended(model), progress.planning():
+            plan, planner = Snapshot(model.named_modules()).run(planned)
         every = self._verify_every
         self._guard = applying.install(model, plan, request, every, replaces_quietly=True)
-        self.report(summary(self._trainer, plan, whole, largest))
+        self.report(summary(self._trainer, plan, planner, largest))
         return plan
 
-    def _plan_for(
-        self, request: Request, largest: LargestBatch, size: int
-    ) -> tuple[CheckpointPlan, Planner]:
+    def _traced(
+        self, request: Request, largest: LargestBatch, size: int, like: StepPlanner | None = None
+    ) -> TracedStep:
         trainer, model, args = self._trainer, self._model, self._trainer.args
 
         def prepared() -> tuple[Any, Any]:
@@ -338,13 +352,10 @@ class TrainerHooks:
         batch = self._batch(
             inputs, partial(self._original("compute_loss"), num_items_in_batch=count)
         )
-        step = request.trace(model, batch)
-        return request.choose(step), step.planner.whole
+        return request.trace(model, batch, like)
 
-    def _fits(self, request: Request, largest: LargestBatch, size: int) -> bool:
+    def _fits(self, request: Request, largest: LargestBatch, like: StepPlanner, size: int) -> bool:
         try:
-            with warnings.catch_warnings(action="ignore", category=PlanWarning):
-                self._plan_for(request, largest, size)
-        except OutOfMemory:
+            return request.fits(self._traced(request, largest, size, like).planner)
+        except OutOfMemory:  # Of a real pass.
             return False
-        return True
