@@ -5,13 +5,16 @@ Reading refuses a plan that would fail later, or that could be applied only in p
 
 import itertools
 import os
+import re
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from knaplab.errors import InvalidProblem
+from knaplab.experiments.run import environment
 from knaplab.formats.documents import dump_document, load_document, typed
 from knaplab.formats.files import naming, read_bytes
 from knaplab.formats.problems import problem_fields, whole_problem
@@ -21,8 +24,11 @@ from knaplab.peak.checkpoints.device import Device
 from knaplab.peak.checkpoints.export import Names, source_of
 from knaplab.peak.checkpoints.signature import CHOICES, LIMIT, USUAL, StepSignature, checksum
 from knaplab.peak.checkpoints.simulation import Loop
-from knaplab.problem import Problem, Status, Summarised
+from knaplab.problem import Problem, Status, Summarised, as_plotly
 from knaplab.units import format_seconds, format_share, format_size
+
+if TYPE_CHECKING:
+    import plotly.graph_objects
 
 KIND = "checkpoint plan"
 
@@ -102,6 +108,7 @@ class CheckpointPlan(Summarised):
     signature: StepSignature | None = None
     chunks: Chunks | None = None
     tiles: tuple[Tiles, ...] = ()
+    _chart: Any = field(default=None, compare=False)  # A `StepChart`. No file holds it.
 
     @property
     def splits(self) -> Splits:
@@ -114,6 +121,17 @@ class CheckpointPlan(Summarised):
         known = StepSignature(None, {}, {}, settings, Loop(self.accumulate, self.shards))
         return self.signature or known.under(self.autocast)
 
+    def plot(self) -> "plotly.graph_objects.Figure":
+        """The predicted memory through a step: of the whole device, if the plan is for one."""
+        if self._chart is None:
+            raise InvalidProblem(
+                "A plan's file holds its choices, and not the step's timeline: plot the plan that "
+                "kt.checkpoint returns."
+            )
+        if self.device is None:
+            return as_plotly(self._chart.within(self.limit))
+        return as_plotly(self._chart.on(self.device, self.model.gradient_bytes // self.shards))
+
     def code(self) -> str:
         """Return Python source that defines ``apply(model)`` and needs only torch.
 
@@ -124,11 +142,24 @@ class CheckpointPlan(Summarised):
         for block in self.blocks:
             if block.checkpoint:
                 groups.setdefault((block.saved, block.buffers), []).append(block.path)
-        heading = (
-            f"Activation checkpoints for a peak of {format_size(self.peak)}, which recompute "
-            f"{format_share(self.recompute)} of the forward FLOPs."
+        return source_of(self._origin(), groups, self.splits)
+
+    def _origin(self) -> str:
+        """A docstring that says what made the plan, and for which model and batch."""
+        shapes = [f"{name} {list(shape)}" for name, shape in (self.step.shapes or {}).items()]
+        loop = [f"{self.kernels} kernels", *[f"{self.autocast} autocast"] * bool(self.autocast)]
+        loop += [f"FSDP2 over {self.shards} devices"] * (self.shards > 1)
+        paragraphs = (
+            f"Activation checkpoints for {self.title or 'a model'}, made by knaplab "
+            f"{environment()['knaplab']}.",
+            f"The model has {self.model.parameters:,} parameters, and the largest batch has "
+            f"{', '.join(shapes) or 'shapes that were not recorded'}. With {' and '.join(loop)}, the "
+            f"predicted peak is {format_size(self.peak)}, and {format_share(self.recompute)} of the "
+            "forward FLOPs are recomputed. Nothing here checks that your step is that one.",
         )
-        return source_of(heading, groups, self.splits)
+        # Names are the user's text, and must not end the docstring.
+        safe = (re.sub(r'["\\\x00-\x1f]', " ", each) for each in paragraphs)
+        return "\n\n".join(textwrap.fill(each, 96) for each in safe) + "\n"
 
     def _summary(self) -> dict[str, str]:
         checkpointed = [block for block in self.blocks if block.checkpoint]
@@ -156,7 +187,7 @@ def _encode(plans: list[CheckpointPlan], format: str) -> bytes:
     if len(plans) > 1:
         raise InvalidProblem(f"A file holds one checkpoint plan, not {len(plans)}: write each.")
     return dump_document(
-        KIND, {f.name: _plain(getattr(plans[0], f.name)) for f in fields(plans[0])}
+        KIND, {f.name: _plain(getattr(plans[0], f.name)) for f in fields(plans[0]) if f.compare}
     )
 
 
@@ -184,7 +215,7 @@ def read_plan(path: str | os.PathLike[str]) -> CheckpointPlan:
     with naming(Path(path).name):
         document = load_document(read_bytes(path), KIND)
         document["problem"] = whole_problem(typed(document.get("problem"), dict, "problem"))
-        plan: CheckpointPlan = typed(document, CheckpointPlan, KIND)
+        plan: CheckpointPlan = typed(document | {"_chart": None}, CheckpointPlan, KIND)
         check_plan(plan)
         return plan
 

@@ -12,6 +12,7 @@ from knaplab import progress
 from knaplab.errors import OutOfMemory
 from knaplab.peak.checkpoints import selection
 from knaplab.peak.checkpoints.candidates import Candidates, all_checkpointed, candidates_of
+from knaplab.peak.checkpoints.chart import StepChart
 from knaplab.peak.checkpoints.choices import Choice, Keep, Recompute
 from knaplab.peak.checkpoints.device import Device
 from knaplab.peak.checkpoints.plan import BlockPlan, CheckpointPlan, Identity
@@ -160,7 +161,7 @@ class Planner:
     ) -> CheckpointPlan:
         trace, structure, peak = self.trace, self._structure, self.peak(choices)
         held = sum(int(options.held[pick]) for options, pick in self._picked(choices))
-        return CheckpointPlan(
+        plan = CheckpointPlan(
             title=trace.title,
             blocks=self._block_plans(choices),
             peak=peak,
@@ -180,6 +181,7 @@ class Planner:
             problem=self._knapsack(held + limit - peak),
             notes=(*trace.notes, *notes),
         )
+        return replace(plan, _chart=StepChart(self.usage_under(plan)))
 
     def kept(self, plan: CheckpointPlan) -> CheckpointPlan:
         """Keep the checkpoints of another trace's plan, and predict their peak for this trace."""
@@ -188,6 +190,7 @@ class Planner:
             plan,
             blocks=self._block_plans(choices),
             peak=self.peak(choices),
+            _chart=StepChart(self.usage_under(plan)),
             peak_without_checkpoints=self.peak_without_checkpoints,
         )
 

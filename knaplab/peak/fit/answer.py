@@ -15,6 +15,7 @@ from knaplab.peak.checkpoints.device import (
     RESERVE_SHARE,
 )
 from knaplab.peak.checkpoints.plan import CheckpointPlan, with_choices
+from knaplab.peak.fit.configuration import DEQUANTIZED, dequantized_from
 from knaplab.peak.fit.estimate import Estimate
 from knaplab.peak.fit.families import FAMILIES
 from knaplab.peak.fit.question import (
@@ -27,7 +28,7 @@ from knaplab.peak.fit.question import (
     PRECISIONS,
     WINDOW,
 )
-from knaplab.peak.fit.suggestions import Suggestion, suggestions_for
+from knaplab.peak.fit.suggestions import Suggestion, suggestions_for, untraced_method
 from knaplab.peak.fit.template import ROUTING
 from knaplab.problem import Summarised
 from knaplab.units import format_seconds, format_share, format_size, parse_size
@@ -102,6 +103,8 @@ def device_of(answer: Answer) -> str:
 
 def _sentence(answer: Answer, *, with_change: bool) -> str:
     title, memory = answer.model.title[:80], device_of(answer)
+    title += ", on text alone," * (answer.model.has_images and not answer.question.images)
+    title += ", dequantized," * bool(dequantized_from(answer.model.config))
     tensors, reserve = format_size(answer.bytes), format_size(answer.reserve)
     needs = f"an estimated {tensors} of tensors and a reserve of {reserve}"
     if not answer.fits:
@@ -112,7 +115,13 @@ def _sentence(answer: Answer, *, with_change: bool) -> str:
         if answer.is_unfused:
             mostly += "; no fused kernel applies here, so attention keeps all its scores"
         change = f"; the nearest change that fits is {answer.nearest_change}" if with_change else ""
-        return f"It does not fit in {memory}: {title} needs at least {needs} ({mostly}){change}."
+        excess = f", which is {format_size(answer.shortfall)} too much" * bool(answer.shortfall)
+        untraced = (
+            f" {untried} needs a new trace, and may fit."
+            if (untried := untraced_method(answer))
+            else ""
+        )
+        return f"It does not fit in {memory}: {title} needs at least {needs} ({mostly}){excess}{change}.{untraced}"
     is_close = answer.bytes * (1 + _USUAL_EXCESS) > answer.question.memory
     advice = (
         f" Run it with {EXPANDABLE}." * is_close
@@ -124,6 +133,9 @@ def _sentence(answer: Answer, *, with_change: bool) -> str:
     work = f"{format_share(answer.recompute)} of the forward FLOPs"
     work = work if answer.recompute >= 1e-5 else "only cheap operations"
     pieces = f", and {kinds}" if (kinds := answer.splits.kinds()) else ""
+    advice += " A part in tiles runs up to three times, so the share can pass 100%." * (
+        answer.recompute > 1
+    )
     return (
         f"It fits with {work} recomputed{pieces}: {title} needs {needs}, in {memory}, "
         f"for about {format_seconds(answer.seconds)} more a step.{advice}"
@@ -172,6 +184,8 @@ def _weights(answer: Answer) -> Iterator[str]:
         f"{trained:,} trained weights take {width} bytes each, {width} more for a gradient, "
         f"and {state:.2g} for the state of {optimizer.label}."
     )
+    if stored := dequantized_from(answer.model.config):
+        yield f"The weights are stored in {stored}, and are dequantized for training."
     yield from [PAGED] * optimizer.is_paged
     if question.lora:
         targets = question.lora_targets.replace(ALL_LINEAR, "every linear layer").replace(",", ", ")
@@ -228,6 +242,8 @@ def _snippet(answer: Answer) -> str:
     question, model = answer.question, answer.model
     precision = PRECISIONS[question.precision]
     about = [f"{model.architecture} with {precision.weights(question.lora > 0)} weights"]
+    if stored := dequantized_from(model.config):
+        about.append(f"quantization_config={DEQUANTIZED[stored]}(dequantize=True)")
     if quantization := model.quantization(question):
         dtype = (
             "float32"

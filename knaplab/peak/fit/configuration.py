@@ -10,6 +10,8 @@ from knaplab.units import format_size
 Config = dict[str, Any]
 
 MOST_BYTES = 4 * 2**20
+# Each format, and the class of transformers that loads it dequantized.
+DEQUANTIZED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 _DEPTHS = "num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers depth depths"
 _WIDTHS = (
     "vocab_size hidden_size hidden_sizes n_embd d_model dim intermediate_size ffn_dim d_ff n_inner "
@@ -91,9 +93,16 @@ def check_sizes(name: str, config: Config) -> None:
         )
 
 
+def dequantized_from(config: Config) -> str:
+    """The format of weights that are only stored in it, and trained in 16 bits or more."""
+    given = config.get("quantization_config")
+    method = given.get("quant_method") if isinstance(given, dict) else None
+    return next((name for name in DEQUANTIZED if name == method), "")
+
+
 def quantization_of(name: str, config: Config) -> Quantization | None:
-    """The weights' format if the configuration names one. Any but 4-bit is refused."""
-    if not (given := config.get("quantization_config")):
+    """The weights' format in training, if the configuration names one. Any but 4-bit is refused."""
+    if not (given := config.get("quantization_config")) or dequantized_from(config):
         return None
     fields = given if isinstance(given, dict) else {}
     method = fields.get("quant_method", "bitsandbytes")

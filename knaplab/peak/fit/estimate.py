@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 from typing import Any, Self
 
 from knaplab.peak.catalogue import CARDS
+from knaplab.peak.checkpoints.chart import UPDATE
 from knaplab.peak.checkpoints.choices import Choice, Splits
 from knaplab.peak.checkpoints.device import Device, device_for, optimizer_named
 from knaplab.peak.checkpoints.planner import Planner, margin_of
@@ -14,8 +15,6 @@ from knaplab.peak.checkpoints.simulation import Loop, Usage
 from knaplab.peak.checkpoints.splitting import WHOLE, SplitPlanner
 from knaplab.peak.fit.models import Model
 from knaplab.peak.fit.question import MOST_BATCH, NOWHERE, Question
-
-UPDATE = "optimizer's update"
 
 
 class Estimate:
@@ -98,6 +97,11 @@ class Estimate:
         return self.device.reserve
 
     @property
+    def shortfall(self) -> int:
+        """The bytes by which the tensors and the reserve pass the device, if they do."""
+        return max(0, self.bytes + self.reserve - self.question.memory)
+
+    @property
     def bytes_without_checkpoints(self) -> int:
         return self.bare.tensor_bytes(self.split_planner.whole.peak_without_checkpoints)
 
@@ -157,7 +161,8 @@ class Estimate:
     @cached_property
     def largest_batch(self) -> int:
         """The largest batch that fits with a plan, or 0 if none does."""
-        return _largest(lambda batch: self.fits_with(batch=batch), range(1, MOST_BATCH + 1), 1)
+        batches = range(1, MOST_BATCH + 1)
+        return _largest(lambda batch: self.fits_with(batch=batch), batches, self.question.batch)
 
     @cached_property
     def longest_tokens(self) -> int | None:
@@ -165,8 +170,15 @@ class Estimate:
         model = self.model
         if model.only_tokens or not model.most_tokens:
             return None
-        lengths = range(model.fewest_tokens(self.question), model.most_tokens + 1)
-        return _largest(lambda tokens: self.fits_with(tokens=tokens), lengths, 1024)
+        fewest, end = model.fewest_tokens(self.question), model.most_tokens + 1
+        # At its window, attention gets a mask and perhaps a leaner kernel, so memory can fall.
+        edge = min(max(model.window, fewest), end)
+        found = (
+            _largest(lambda tokens: self.fits_with(tokens=tokens), lengths, self.question.tokens)
+            for lengths in (range(edge, end), range(fewest, edge))
+            if lengths
+        )
+        return next(filter(None, found), 0)
 
     @cached_property
     def smallest_card(self) -> str | None:

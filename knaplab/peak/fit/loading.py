@@ -33,6 +33,14 @@ from knaplab.units import format_size
 
 TRACE_SECONDS, TRACE_BYTES = 300, 4 * 10**9
 _HUB_NAME = re.compile(r"(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_HUB_ADDRESS = re.compile(
+    r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/([^/?#]+(?:/[^/?#]+)??)"
+    r"(?:/(?:tree|blob|resolve|raw|discussions)\b.*)?/?(?:[?#].*)?"
+)
+_STATUSES = {
+    403: "was refused by the Hub (403): check that HF_TOKEN may read it, and any proxy",
+    429: "could not be fetched, as the Hub is limiting requests (429): wait, or set HF_TOKEN",
+}
 
 
 def traced_model(
@@ -69,7 +77,8 @@ def traced_model(
 
 def _by_path_or_name(name: str) -> Model:
     path = Path(name).expanduser()
-    if name not in model_names() and (path.is_dir() or path.is_file() or path.suffix == ".json"):
+    is_json = path.suffix == ".json" and not _HUB_ADDRESS.fullmatch(name)
+    if name not in model_names() and (path.is_dir() or path.is_file() or is_json):
         with (path / "config.json" if path.is_dir() else path).open("rb") as file:
             return configured(path.name or name, file.read(MOST_BYTES + 1))
     return named(name)
@@ -77,6 +86,8 @@ def _by_path_or_name(name: str) -> Model:
 
 def named(name: str) -> Model:
     """A bundled model by either of its names, or else one that has not been fetched yet."""
+    if address := _HUB_ADDRESS.fullmatch(name):
+        name = address[1]
     for own in model_names():
         if name.lower() in (own, MODELS[own].hub_name.lower()):
             return bundled_model(own)
@@ -140,6 +151,18 @@ def _trace(job: tuple[Model, Question], send: child.Send) -> Model | InvalidProb
         return InvalidProblem(str(error))
 
 
+def _why_unreachable(error: BaseException) -> str:
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_OFFLINE:
+        return "is not in the cache, and offline mode is on: unset HF_HUB_OFFLINE"
+    if status := getattr(getattr(error, "response", None), "status_code", None):
+        return _STATUSES.get(
+            status, f"could not be fetched, as the Hub answered {status}: try again"
+        )
+    return "could not be fetched: check the connection to the Hub"
+
+
 def _download_config(name: str, send: child.Send) -> bytes | InvalidProblem:
     from huggingface_hub import errors, hf_hub_download
 
@@ -151,10 +174,12 @@ def _download_config(name: str, send: child.Send) -> bytes | InvalidProblem:
         advice = f"is gated: accept its terms on the Hub and set HF_TOKEN, {instead}"
     except errors.RepositoryNotFoundError:
         advice = f"is unknown or private on the Hub: check the name or set HF_TOKEN, {instead}"
-    except errors.LocalEntryNotFoundError:
-        advice = f"could not be fetched: check the name and the connection to the Hub, {instead}"
+    except errors.LocalEntryNotFoundError as error:
+        advice = f"{_why_unreachable(error.__cause__ or error)}, {instead}"
     except errors.EntryNotFoundError:
         advice = "has no config.json on the Hub: name a model for transformers"
+    except errors.HfHubHTTPError as error:
+        advice = f"{_why_unreachable(error)}, {instead}"
     except (OSError, ValueError) as error:
         advice = f"could not be fetched ({type(error).__name__}): try again, {instead}"
     return InvalidProblem(f"The model {name!r} {advice}.")

@@ -10,11 +10,13 @@ from knaplab.peak.checkpoints.trace import Trace
 from knaplab.peak.fit.configuration import Config, Quantization, parsed, quantization_of
 from knaplab.peak.fit.families import FAMILIES, UNTIED, WITHOUT_A_WINDOW, Member, member_of
 from knaplab.peak.fit.question import (
+    ALL_LINEAR,
     FEWEST_TOKENS,
     IF_GROUPED,
     NO_MASK,
     NOWHERE,
     PADDED,
+    PROJECTIONS,
     WINDOW,
     Question,
     Variant,
@@ -73,6 +75,14 @@ class Model:
         is_old, precision = question.is_old_card, question.precision
         return unfused_on(is_old, precision, mask, is_grouped=self.is_grouped)
 
+    def _targets(self, question: Question) -> str:
+        """In a bundled family without experts, the seven projections are every linear layer."""
+        has_seven = (
+            self.member and "mlp" in self.member.widths and "experts" not in self.member.widths
+        )
+        is_all = has_seven and question.lora_targets == ",".join(PROJECTIONS)
+        return ALL_LINEAR if is_all else question.lora_targets
+
     def variant(self, question: Question) -> Variant:
         mask = WINDOW if 0 < self.window <= question.tokens else NO_MASK
         widths, unfused = self.member.widths if self.member else {}, self._unfused(question, mask)
@@ -83,7 +93,7 @@ class Model:
         return Variant(
             question.kernels,
             question.precision,
-            question.lora_targets if question.lora else "",
+            self._targets(question) if question.lora else "",
             has_dropout=question.lora > 0 and question.lora_dropout > 0,
             is_quantized=self.quantization(question) is not None,
             mask=mask,

@@ -32,7 +32,7 @@ def suggestions_for(estimate: Estimate) -> list[Suggestion]:
     return [Suggestion(_words(each), each) for each in found or [_enough_memory(estimate)]]
 
 
-def _methods(estimate: Estimate) -> list[Changes]:
+def methods(estimate: Estimate) -> list[Changes]:
     """The ways to train, from the one that was asked for to the leanest."""
     lora = {} if estimate.question.lora else {"lora": _USUAL_RANK}
     methods: list[Changes] = [{}, *([lora] if lora else [])]
@@ -41,10 +41,20 @@ def _methods(estimate: Estimate) -> list[Changes]:
     return methods
 
 
+def untraced_method(estimate: Estimate) -> str:
+    """The first leaner way to train that cannot be judged without a trace, unless one fits."""
+    for method in methods(estimate)[1:]:
+        if not estimate.model.knows(replace(estimate.question, **method)):
+            return _words(method)
+        if estimate.fits_with(**method):
+            break
+    return ""
+
+
 def _on_this_device(estimate: Estimate) -> Iterator[Changes]:
     """Yield each method that fits, unless it allows a smaller batch than an earlier one."""
     most = 0
-    for method in _methods(estimate):
+    for method in methods(estimate):
         if changes := _with_fewest_savings(estimate, method):
             changed = replace(estimate.question, **changes)
             if changed.batch * changed.tokens >= most:
@@ -53,7 +63,7 @@ def _on_this_device(estimate: Estimate) -> Iterator[Changes]:
 
 
 def _leanest_on_a_larger_card(estimate: Estimate) -> list[Changes]:
-    method = _methods(estimate)[-1]
+    method = methods(estimate)[-1]
     if not (method and estimate.model.knows(replace(estimate.question, **method))):
         return []
     card = estimate.but(**method).smallest_card

@@ -37,9 +37,10 @@ def compile(
         Or a size, such as "2 GiB" or a whole number of bytes above 1, for all graphs together.
     peak
         In place of a budget: the most that a forward and backward pass may allocate, gradients
-        included, such as "6 GiB". The first call with each shape plans and measures the step,
-        and raises `knaplab.OutOfMemory` if no plan fits. The model must be one graph. For most
-        training loops, `checkpoint` is the better way to hold a peak.
+        included, such as "6 GiB", or "min" for the lowest that the search finds. The first call
+        with each shape plans and measures the step, and raises `knaplab.OutOfMemory` if no plan
+        fits. The model must be one graph. For most training loops, `checkpoint` is the better way
+        to hold a peak.
     solver
         A name or a function, as for `knaplab.solve`, or a `Solver` whose options to use.
     backend, **options

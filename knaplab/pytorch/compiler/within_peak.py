@@ -53,8 +53,9 @@ class WithinPeak(Wrapper):
         options: dict[str, Any],
     ) -> None:
         super().__init__(model, peak, backend, options)
-        self._limit = int(parse_size(peak, "peak"))
-        if self._limit <= RESERVE:
+        is_lowest = isinstance(peak, str) and peak.strip().lower() == "min"
+        self._limit = None if is_lowest else int(parse_size(peak, "peak"))
+        if self._limit is not None and self._limit <= RESERVE:
             raise InvalidProblem(f"peak is {peak!r}: give a size with a unit, such as '6 GiB'.")
         if options.get("dynamic") or options.get("fullgraph") is False:
             raise InvalidProblem(
@@ -91,7 +92,7 @@ class WithinPeak(Wrapper):
 
     def _warn_of_the_loop(self) -> None:
         held = sum(p.grad.nbytes for p in self.parameters() if p.grad is not None)
-        if held and (total := held + self._backend.largest_peak) > self._limit:
+        if held and self._limit and (total := held + self._backend.largest_peak) > self._limit:
             self._warn_once(
                 "accumulation",
                 f"Gradients from an earlier batch take {format_size(held)}. While they accumulate, "
@@ -112,11 +113,14 @@ class WithinPeak(Wrapper):
 
 
 class _PeakChooser(Chooser):
-    """Plans one graph at each attempt, for ``target``: at first, the limit less a margin."""
+    """Plans one graph at each attempt, for ``target``: at first, the limit less a margin.
 
-    def __init__(self, limit: int, fused: bool, replays: bool, bar: "tqdm[Any]") -> None:
+    With no limit, it takes the lowest peak.
+    """
+
+    def __init__(self, limit: int | None, fused: bool, replays: bool, bar: "tqdm[Any]") -> None:
         self.limit, self.fused, self._replays, self._bar = limit, fused, replays, bar
-        self.target: int | None = None
+        self.target = 0 if limit is None else None
         self.chosen: list[tuple[StepWithNodes, PeakPlan]] = []
         self.can_rehearse = True
         self._workspaces = Workspaces()
@@ -134,12 +138,16 @@ class _PeakChooser(Chooser):
             )
         self.can_rehearse = not (self._replays or any(map(_has_effects, graph.graph.nodes)))
         margin = (FUSED_MARGIN * self.fused) if self.can_rehearse else UNREHEARSED_MARGIN
-        target = int((self.limit - RESERVE) * (1 - margin)) if self.target is None else self.target
+        target = (
+            int(((self.limit or 0) - RESERVE) * (1 - margin))
+            if self.target is None
+            else self.target
+        )
         built = build_step(graph, self.fused, {"stock": self._stock_cuts(graph)}, self._workspaces)
         plan = Search(built.step, progress=lambda: self.progress("searching")).nearest(target)
         # Under fusion the simulation can be high, so a near miss gets its rehearsal.
         slack = 1 + margin if self.can_rehearse else 1 - margin
-        if plan.peak > (self.limit - RESERVE) * slack:
+        if self.limit and plan.peak > (self.limit - RESERVE) * slack:
             raise out_of_memory(self.limit, plan, math.ceil(plan.peak / (1 - margin)) + RESERVE)
         self.target = target
         self.chosen.append((built, plan))
@@ -166,7 +174,7 @@ class _PeakChooser(Chooser):
 class _RehearsingBackend(PlannedBackend):
     """Returns a compiled graph only after a real pass of it has stayed within the limit."""
 
-    def __init__(self, backend: Backend, limit: int, **options: Any) -> None:
+    def __init__(self, backend: Backend, limit: int | None, **options: Any) -> None:
         super().__init__(backend, None, **options)
         self._limit, self._fused = limit, backend == "inductor"
         graphs = (options.get("options") or {}).get("triton.cudagraphs")
@@ -196,16 +204,22 @@ class _RehearsingBackend(PlannedBackend):
                 needed = plan.peak
                 warn(
                     "A step with collectives, side effects or CUDA graphs cannot be rehearsed, "
-                    f"so its peak is simulated, not measured: {format_size(plan.peak)}, "
-                    f"which leaves at least {UNREHEARSED_MARGIN:.0%} of the limit free."
+                    f"so its peak is simulated, not measured: {format_size(plan.peak)}"
+                    + (
+                        f", which leaves at least {UNREHEARSED_MARGIN:.0%} of the limit free."
+                        if limit
+                        else "."
+                    )
                 )
                 break
             chooser.progress("rehearsing")
             try:
                 needed = _rehearse(compiled, inputs, built.mutated) + RESERVE // 2
             except torch.OutOfMemoryError:  # The device has less room than the limit says.
+                if limit is None:
+                    raise
                 needed = int(limit * (1 + UNREHEARSED_MARGIN))
-            if needed <= limit:
+            if limit is None or needed <= limit:
                 break
             if plan.peak > (chooser.target or 0):
                 raise out_of_memory(limit, plan, needed)

@@ -16,6 +16,7 @@ from knaplab.peak.checkpoints.choices import Chunks, Splits, Splittable, Tiles
 from knaplab.peak.checkpoints.planner import Planner
 from knaplab.peak.checkpoints.simulation import Loop
 from knaplab.peak.checkpoints.trace import Trace
+from knaplab.peak.fit.estimate import Estimate
 from knaplab.peak.fit.families import FAMILIES, FULL, SLIDING, UNTIED, WIDTHS, write_family
 from knaplab.peak.fit.models import Model, Traced
 from knaplab.peak.fit.question import (
@@ -32,6 +33,7 @@ from knaplab.peak.fit.question import (
     Variant,
     unfused_on,
 )
+from knaplab.peak.fit.suggestions import methods
 from knaplab.peak.fit.template import Template
 from knaplab.pytorch import building
 from knaplab.pytorch.building import Stack
@@ -73,7 +75,7 @@ def described(model: Model) -> Model:
 
 
 def with_templates(model: Model, question: Question, progress: Progress) -> Model:
-    """Add templates for a question, and if possible for the cards and lengths that an answer tries.
+    """Add templates for a question, and if possible for the other settings that an answer tries.
 
     The question's tokens may be a default above the model's limit. If they are too few for its
     images, the model is only `described`, so that the caller can choose more.
@@ -91,9 +93,11 @@ def with_templates(model: Model, question: Question, progress: Progress) -> Mode
     ]
     if question.kernels == "cuda":
         others.append({"memory": "L4" if question.is_old_card else "T4"})
+    if not (estimate := Estimate(model, question)).fits:
+        others[:0] = methods(estimate)[1:2]
     for done, changes in enumerate(others):
         progress(0.6 + 0.4 * done / len(others))
-        with suppress(InvalidProblem):
+        with suppress(InvalidProblem, ImportError):
             other = replace(question, **changes)
             if not model.knows(other):
                 model = _with_template(model, other, may_fix_tokens=model.only_tokens > 0)

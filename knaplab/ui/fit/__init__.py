@@ -11,6 +11,7 @@ from knaplab import formats
 from knaplab.experiments.display import markup
 from knaplab.peak.catalogue import CARDS
 from knaplab.peak.fit import Answer
+from knaplab.peak.fit.question import FEWEST_TOKENS
 from knaplab.ui.fit import charts
 from knaplab.ui.fit.state import FitDetails, FitState
 from knaplab.ui.race import RacePanel
@@ -47,7 +48,7 @@ class FitPanel(Panel):
     def __init__(self) -> None:
         super().__init__()
         state = self.state = FitState()
-        hint = "Of each sequence. For the longest, press Use the most tokens."
+        hint = "Of each sequence. For the longest that fit, type max."
         self._tokens = text(state, "tokens", "Tokens", hint)
         self._images = text(state, "images", "Images", "In each sequence. Tokens includes theirs.")
         self._lora = [
@@ -55,9 +56,7 @@ class FitPanel(Panel):
             text(state, "targets", "LoRA targets", "Such as q_proj,v_proj, or all-linear"),
             text(state, "dropout", "LoRA dropout", "Such as 0.1"),
         ]
-        self._card = Menu(
-            state, "Card", "A common GPU", lambda name: state.turn(memory=name) if name else None
-        )
+        self._card = Menu(state, "Card", "A common GPU", state.choose_card)
         hint = "Trace the model for these dials"
         self._trace = button(state, "Trace", hint, state.trace, "primary")
         self._stop = button(state, "Stop", "End the trace", state.stop, "small")
@@ -133,7 +132,7 @@ class FitPanel(Panel):
                 tick(state, "padded", "Padded batches", "They have an attention mask"),
                 tick(state, "chunks", "Chunks and tiles", "The loss and MLPs may run in pieces"),
                 tick(state, "accumulate", "Gradients accumulate", "Over several batches"),
-            ).add_class("knap-solvers"),
+            ).add_class("knap-ticks"),
             box("row", self._largest, self._longest),
             hub,
             box("row", fetch, upload),
@@ -214,6 +213,20 @@ class FitPanel(Panel):
             self._assumed.value = markup.bullets("This estimate assumes", answer.assumptions())
 
 
+def _of_the_length(answer: Answer, details: FitDetails) -> str:
+    """What a reader should know beside the most tokens."""
+    longest, window = details.limits.get("longest_tokens"), answer.model.window
+    if isinstance(longest, int) and (details.in_float16 or 0) > longest:
+        return f"or {details.in_float16:,} in float16, which this card has kernels for"
+    if (
+        isinstance(longest, int)
+        and FEWEST_TOKENS < window <= longest
+        and not answer.fits_with(tokens=window - 1)
+    ):
+        return f"but some lengths below the window of {window:,} do not fit"
+    return "that fit with a plan" + "; attention keeps its scores here" * answer.is_unfused
+
+
 def _tiles(answer: Answer, details: FitDetails) -> list[tuple[str, str, str]]:
     def limit(name: str) -> str:
         value = details.limits.get(name, "…")
@@ -222,6 +235,7 @@ def _tiles(answer: Answer, details: FitDetails) -> list[tuple[str, str, str]]:
     tensors, whole = "of tensors, estimated", answer.but(chunks=False)
     every = format_size(answer.bytes_with_all_checkpoints)
     has_chunks = whole.bytes_with_all_checkpoints != answer.bytes_with_all_checkpoints
+    at_length = f", at {answer.question.tokens:,} tokens" * bool(answer.model.most_tokens)
     tiles = [
         ("With this plan" if answer.fits else "At the least", format_size(answer.bytes), tensors),
         (
@@ -231,11 +245,15 @@ def _tiles(answer: Answer, details: FitDetails) -> list[tuple[str, str, str]]:
         ),
         ("With no checkpoints", format_size(answer.bytes_without_checkpoints), tensors),
         ("Added time", format_seconds(answer.seconds), "a step, estimated"),
-        ("Recomputed", format_share(answer.recompute), "of the forward FLOPs"),
-        ("Largest batch", limit("largest_batch"), "that fits with a plan"),
+        (
+            "Recomputed",
+            format_share(answer.recompute),
+            "of the forward FLOPs" + ": tiles run up to 3 times" * (answer.recompute > 1),
+        ),
+        ("Largest batch", limit("largest_batch"), f"that fits with a plan{at_length}"),
     ]
     if answer.model.most_tokens and not answer.model.only_tokens:
-        tiles.append(("Most tokens", limit("longest_tokens"), "that fit with a plan"))
+        tiles.append(("Most tokens", limit("longest_tokens"), _of_the_length(answer, details)))
     if answer.question.kernels == "cuda":
         tiles.append(("Smallest card", limit("smallest_card"), "that fits with a plan"))
     return tiles

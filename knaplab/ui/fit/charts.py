@@ -1,14 +1,13 @@
 """What fills the device, memory through the step, what memory buys, and which batches fit."""
 
-import numpy as np
 
 from knaplab.experiments.display import style
 from knaplab.experiments.display.style import NEUTRAL, SAVED, Figure, Part, markers
+from knaplab.peak import memory_charts
+from knaplab.peak.checkpoints.chart import StepChart
 from knaplab.peak.fit import Answer
-from knaplab.peak.fit.estimate import UPDATE
-from knaplab.ui.fit.state import FREELY, NOT_AT_ALL, WITH_A_PLAN, Cost, FitDetails
-from knaplab.ui.shared import memory_charts
-from knaplab.ui.shared.memory_charts import KIND_COLOURS, stacked_device, stacked_timeline
+from knaplab.peak.memory_charts import KIND_COLOURS, stacked_device
+from knaplab.ui.fit.state import FREELY, NOT_AT_ALL, UNTRACED, WITH_A_PLAN, Cost, FitDetails
 from knaplab.units import format_seconds, format_share, format_size
 
 _KINDS = {
@@ -17,11 +16,11 @@ _KINDS = {
     "temporaries": "temporary",
     "FSDP2 buffers": "exchanged",
 }
-_UPDATE_SHARE = 0.1  # Of the timeline's width.
 _VERDICT_MARKS = {
     FREELY: ("#009E73", "circle"),
     WITH_A_PLAN: (SAVED, "diamond"),
     NOT_AT_ALL: ("#D55E00", "x"),
+    UNTRACED: (NEUTRAL, "circle-open"),
 }
 _WAITING = "This follows when the dials rest."
 
@@ -33,41 +32,7 @@ def device(answer: Answer) -> Figure:
 
 
 def timeline(answer: Answer) -> Figure:
-    """All of the device through both passes and the optimizer's update."""
-    usage, device, structure = answer.usage, answer.device, answer.planner.trace.structure
-    count = usage.timeline.count
-    operations = np.searchsorted(usage.timeline.of_operation, np.arange(count), "right") - 1
-    is_update = np.arange(int(count * (1 + _UPDATE_SHARE))) >= count
-    constant = {
-        "reserve": device.reserve,
-        "weights": device.weights,
-        "optimizer state": device.optimizer_state,
-        "other buffers": device.others,
-    }
-    kinds = {name: np.full(len(is_update), size) for name, size in constant.items()}
-    kinds |= {kind: np.pad(own, (0, is_update.sum())) for kind, own in usage.kinds.items()}
-    kinds["gradient"][is_update] = answer.gradient_bytes
-    kinds[UPDATE] = is_update * (device.update - answer.gradient_bytes)
-
-    def describe(position: int) -> str:
-        if is_update[position]:
-            return f"the {UPDATE}"
-        op = operations[position]
-        return f"{structure.ops[op]} in {structure.modules[op] or 'the loss'}"
-
-    memory, name = answer.question.memory, answer.question.card or "device"
-    figure = stacked_timeline(
-        "The device through a step (estimate)",
-        {kind: own for kind, own in kinds.items() if own.any()},
-        usage.timeline.backward_start,
-        describe,
-        memory,
-        memory,
-        name,
-        lambda peak: f"{format_size(peak)} with the reserve",
-    )
-    figure["layout"]["shapes"].append(style.rule("x", count, "update"))
-    return figure
+    return StepChart(answer.usage).on(answer.device, answer.gradient_bytes, answer.question.card)
 
 
 def tradeoff(answer: Answer, details: FitDetails) -> Figure:

@@ -1,5 +1,6 @@
 """The dials of "Will it fit?", the models to choose from, and the answer."""
 
+import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -22,6 +23,7 @@ from knaplab.ui.shared import fields
 from knaplab.ui.shared.panel_state import OWN, PanelState
 
 FREELY, WITH_A_PLAN, NOT_AT_ALL = "fits freely", "fits with a plan", "does not fit"
+UNTRACED, MAX = "needs a trace", "max"
 _CURVE_POINTS = 12
 _UPLOAD = "upload "  # The prefix of an uploaded model's key. No name on the Hub has a space.
 
@@ -39,11 +41,13 @@ class FitDetails:
     """The figures around an answer that are too slow to compute while a dial moves.
 
     ``limits`` has the largest batch, the longest sequence and the smallest card, once found.
+    ``in_float16`` is that sequence in float16, on a card that has no bfloat16.
     """
 
     sentence: str = ""
     suggestions: list[Suggestion] = field(default_factory=list)
     limits: dict[str, int | str | None] = field(default_factory=dict)
+    in_float16: int | None = None
     curve: list[Cost] = field(default_factory=list)
     rivals: dict[str, Cost] = field(default_factory=dict)
     verdicts: dict[tuple[int, int], str] = field(default_factory=dict)
@@ -56,6 +60,12 @@ def fill_details(answer: Answer, details: FitDetails) -> Iterator[bool]:
     for name in ("smallest_card", "largest_batch", "longest_tokens"):
         details.limits = details.limits | {name: getattr(answer, name)}
         yield True
+    if answer.is_unfused and answer.question.is_old_card:
+        details.in_float16 = (
+            answer.but(precision="fp16").longest_tokens
+            if answer.model.knows(replace(answer.question, precision="fp16"))
+            else None
+        )
     yield from _curve(answer, details)
     yield from _verdicts(answer, details)
 
@@ -89,16 +99,23 @@ def _curve(answer: Answer, details: FitDetails) -> Iterator[bool]:
 
 def _verdicts(answer: Answer, details: FitDetails) -> Iterator[bool]:
     asked, model, verdicts = answer.question, answer.model, dict[tuple[int, int], str]()
-    lengths, too_large = [asked.tokens], question.MOST_BATCH + 1
+    lengths, too_large = [asked.tokens], dict[object, int]()
     if model.most_tokens and not model.only_tokens:
         lengths = _around(asked.tokens, model.fewest_tokens(asked), model.most_tokens)
     for tokens in lengths:
+        variant = model.variant(at_length := replace(asked, tokens=tokens))
         for batch in _around(asked.batch, 1, question.MOST_BATCH):
-            if batch < too_large and answer.fits_with(batch=batch, tokens=tokens):
+            is_open = batch < too_large.get(variant, math.inf)
+            if not model.knows(at_length):
+                verdicts[batch, tokens] = UNTRACED
+            elif (is_open or (batch, tokens) == (asked.batch, asked.tokens)) and answer.fits_with(
+                batch=batch, tokens=tokens
+            ):
                 is_free = answer.but(batch=batch, tokens=tokens).fits_freely
                 verdicts[batch, tokens] = FREELY if is_free else WITH_A_PLAN
-            else:  # Nor does any larger batch, at this length or a longer one.
-                verdicts[batch, tokens], too_large = NOT_AT_ALL, min(batch, too_large)
+            else:  # Nor does any larger batch, or longer sequence with the same kernels.
+                verdicts[batch, tokens] = NOT_AT_ALL
+                too_large[variant] = min(batch, too_large.get(variant, batch))
             yield False
     details.verdicts = verdicts
     yield True
@@ -108,6 +125,10 @@ def _around(value: int, low: int, high: int) -> list[int]:
     """A value, and the six powers of two within a range that are nearest to it."""
     powers = [2**power for power in range(21) if low <= 2**power <= high and 2**power != value]
     return sorted([value, *sorted(powers, key=lambda power: max(power / value, value / power))[:6]])
+
+
+def _is_max(text: str) -> bool:
+    return text.strip().lower() == MAX
 
 
 class FitState(PanelState):
@@ -143,6 +164,7 @@ class FitState(PanelState):
         self.models = {name: fit.bundled_model(name) for name in fit.model_names()}
         self.answer: Answer | None = None
         self.details, self.traced, self.tracing = FitDetails(), 0.0, ""
+        self._linked_upload, self._tokens_for = "", (self.tokens, 0)
         self.turn()
 
     def choices(self, dial: str) -> Sequence[tuple[str, Any]]:
@@ -160,7 +182,7 @@ class FitState(PanelState):
         """Fill in a link's Hugging Face name, but do not fetch it: a link downloads nothing."""
         name = link.get("model", self.model)
         if name.startswith(_UPLOAD) and not self._has_config(name):
-            link = {**link, "model": OWN}
+            link, self._linked_upload = {**link, "model": OWN}, name
         elif name != OWN and not self._has_config(name):
             with suppress(InvalidProblem):
                 self.models[name], self.hub_name = loading.named(name), name
@@ -169,12 +191,36 @@ class FitState(PanelState):
 
     def read(self) -> None:
         model, self.answer = self.models[self.model], None
+        self._follow_default_tokens(model)
         self.question = self._question(model)
         if model.architecture:
             model.check(self.question)
         if model.knows(self.question):
-            self.answer, self.details = Answer(model, self.question), FitDetails()
+            self.answer, self.details = (
+                self._at_the_most(Answer(model, self.question)),
+                FitDetails(),
+            )
+            self.question = self.answer.question
             self.when_dials_rest(fill_details(self.answer, self.details))
+
+    def _follow_default_tokens(self, model: Model) -> None:
+        """Keep a length that the user has not changed within a newly chosen model's limit."""
+        default, (written, most) = self.trait_defaults("tokens"), self._tokens_for
+        if model.most_tokens != most and self.tokens == written:
+            is_short = (
+                0 < model.most_tokens < fields.count(str(default), "", 0, question.MOST_TOKENS)
+            )
+            written = f"{model.most_tokens:,}" if is_short else str(default)
+            self.set_quietly(tokens=written)
+        self._tokens_for = written, model.most_tokens
+
+    def _at_the_most(self, answer: Answer) -> Answer:
+        """Find the length or the batch that was typed as "max"."""
+        if _is_max(self.tokens) and answer.longest_tokens:
+            answer = answer.but(tokens=answer.longest_tokens)
+        if _is_max(self.batch) and answer.largest_batch:
+            answer = answer.but(batch=answer.largest_batch)
+        return answer
 
     def _question(self, model: Model) -> Question:
         card = fields.read_card(self.memory, "Device memory")
@@ -183,7 +229,10 @@ class FitState(PanelState):
         more: dict[str, Any] = {}
         if model.most_tokens or not model.architecture:
             label = f"Tokens, for {model.title[:60]},"
-            more["tokens"] = fields.count(self.tokens, label, question.FEWEST_TOKENS, most)
+            tokens = (
+                str(model.only_tokens or min(most, 1024)) if _is_max(self.tokens) else self.tokens
+            )
+            more["tokens"] = fields.count(tokens, label, question.FEWEST_TOKENS, most)
         if model.has_images:
             more["images"] = fields.count(self.images, "Images", 0, question.MOST_IMAGES)
         if self.method != "full":
@@ -192,7 +241,9 @@ class FitState(PanelState):
             more["lora_dropout"] = fields.share(self.dropout, "LoRA dropout")
         return Question(
             memory,
-            fields.count(self.batch, "Batch", 1, question.MOST_BATCH),
+            fields.count(
+                "1" if _is_max(self.batch) else self.batch, "Batch", 1, question.MOST_BATCH
+            ),
             precision=self.precision,
             optimizer=self.optimizer,
             accumulate=self.accumulate,
@@ -209,6 +260,12 @@ class FitState(PanelState):
         if self.answer is None:
             raise InvalidProblem("There is no answer yet: press Trace.")
         return self.answer
+
+    def choose_card(self, name: str) -> None:
+        """With no name, the present card becomes a device of its size."""
+        self.turn(
+            memory=name or fields.size_text(fields.read_card(self.memory, "Device memory").memory)
+        )
 
     def use_largest_batch(self) -> None:
         if not (largest := self.current().largest_batch):
@@ -246,14 +303,19 @@ class FitState(PanelState):
                 raise
             kind = model.config["model_type"][:30]
             self.models[key] = replace(model, title=f"Upload {number}: {kind}, {name[:40]}")
+        is_another = bool(self.missing) and self._linked_upload not in ("", key)
         self._choose(key, self.models[key])
         self.trace()
+        if is_another:
+            self.error = (
+                f"{name} is not the file that this link was made for. The answer is for {name}."
+            )
 
     def fetch(self) -> None:
         name = self.hub_name.strip()
         self.check_idle(name)
         model = loading.named(name)
-        key = next((key for key, each in self.models.items() if each is model), name)
+        key = next((key for key, each in self.models.items() if each is model), model.name)
         self._choose(key, self.models.get(key, model))
         self.trace()
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from knaplab.experiments.display import style
 from knaplab.experiments.display.style import NEUTRAL, SAVED, Figure, Part, markers
+from knaplab.peak import memory_charts
 from knaplab.peak.checkpoints.device import Device
 from knaplab.peak.graph.saved_set import MemoryProfile, PeakPlan, any_layer
 from knaplab.peak.graph.searching import Search
 from knaplab.peak.graph.step import CHECKPOINT, OURS, STOCK, Step
-from knaplab.ui.shared import memory_charts
+from knaplab.peak.memory_charts import KIND_COLOURS, stacked_device, stacked_timeline
 from knaplab.ui.shared.fields import format_peak
-from knaplab.ui.shared.memory_charts import KIND_COLOURS, stacked_device, stacked_timeline
 from knaplab.units import format_size
 
 _OUR_BUDGETS = "Ours at those budgets"
