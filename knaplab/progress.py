@@ -1,6 +1,8 @@
 """A progress bar for work that turns out to be long, in a terminal or a notebook."""
 
+import math
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -32,10 +34,12 @@ def progress_bar(layout: str, *, is_wanted: bool = True, **options: Any) -> Any:
 
 
 @contextmanager
-def planning() -> Iterator[None]:
-    """Show what `report` is told meanwhile."""
-    with progress_bar("knaplab is planning: {desc}, {elapsed}", miniters=0) as bar:
-        token = _planning.set(bar)
+def planning(seconds: float = math.inf, *, is_wanted: bool = True) -> Iterator[None]:
+    """Show what `report` is told meanwhile. After ``seconds``, `report` raises."""
+    with progress_bar(
+        "knaplab is planning: {desc}, {elapsed}", is_wanted=is_wanted, miniters=0
+    ) as bar:
+        token = _planning.set((bar, seconds, time.monotonic() + seconds))
         try:
             yield
         finally:
@@ -44,10 +48,14 @@ def planning() -> Iterator[None]:
 
 def report(activity: str = "") -> None:
     """Say that planning goes on, and with what if that is new."""
-    if (bar := _planning.get()) is not None:
-        if activity:
-            bar.desc = activity
-        bar.update(0)
+    if (current := _planning.get()) is None:
+        return
+    bar, seconds, deadline = current
+    if activity:
+        bar.desc = activity
+    bar.update(0)
+    if time.monotonic() > deadline:
+        raise TimeoutError(f"The answer took more than {seconds} s: try a smaller model or length.")
 
 
 class _NotebookLine:

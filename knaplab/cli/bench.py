@@ -34,6 +34,7 @@ _SUITES = {
     "checkpoints": ("checkpoint_suites", "kt.checkpoint on twelve architectures: minutes"),
     "steptime": ("checkpoint_suites", "its step times, beside the usual checkpoints: minutes"),
     "chunks": ("checkpoint_suites", "chunks and tiles on four language models: 40 minutes"),
+    "planning": ("planning_suite", "the time to plan, beside checkpoints alone: minutes"),
     "trainer": (
         "trainer_suite",
         "our plan beside SFTTrainer's own (needs TRL): 12 minutes",
@@ -48,6 +49,7 @@ _BY_DEFAULT = list(_SUITES)[:8]
 _NEEDS = {
     "checkpoint_suites": (TORCH, TRANSFORMERS, PEFT),
     "trainer_suite": (TORCH, TRANSFORMERS, PEFT, ACCELERATE, TRL),
+    "planning_suite": (TORCH, TRANSFORMERS, PEFT, ACCELERATE),
     "fit_suite": (TORCH, TRANSFORMERS, PEFT, BITSANDBYTES),
     "ties_suite": (TORCH_TO_COMPILE, TRANSFORMERS),
     "peak_suite": (TORCH_TO_COMPILE, TRANSFORMERS),

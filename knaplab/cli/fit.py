@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from knaplab import progress
 from knaplab.cli.solve import printable
 from knaplab.errors import BITSANDBYTES, PEFT, TORCH, TRANSFORMERS, InvalidProblem, require
 from knaplab.formats import write
@@ -81,13 +82,18 @@ def run(options: argparse.Namespace) -> int:
     if options.output:
         model = Path(options.model)
         check_output(options.output, (".json", ".py"), model, model / "config.json")
-    answer = _answer(options)
-    if options.output and answer.fits:  # First, in case the reader of a pipe leaves early.
+    from knaplab.peak.fit import loading
+
+    with progress.planning(loading.TRACE_SECONDS, is_wanted=sys.stderr.isatty()):
+        answer = _answer(options)
+        plan = answer.plan() if options.output and answer.fits else None
+        text = json.dumps(_fields(answer)) if options.json else _report(answer)
+    if plan:  # First, in case the reader of a pipe leaves early.
         if options.output.suffix.lower() == ".py":
-            write_atomically(options.output, answer.plan().code().encode())
+            write_atomically(options.output, plan.code().encode())
         else:
-            write(answer.plan(), options.output)
-    print(json.dumps(_fields(answer)) if options.json else _report(answer), flush=True)
+            write(plan, options.output)
+    print(text, flush=True)
     if options.output and not answer.fits:
         print(f"knaplab: nothing fits, so {options.output} was not written.", file=sys.stderr)
         return 1
@@ -120,22 +126,15 @@ def _question(options: argparse.Namespace) -> Any:
 
 
 def _answer(options: argparse.Namespace) -> Any:
-    from tqdm import tqdm
-
     from knaplab.peak import fit
 
     question = _question(options)
-    with tqdm(
-        desc="tracing",
-        total=1.0,
-        bar_format="{l_bar}{bar}| {elapsed}",
-        disable=None,
-        delay=1,
-        leave=False,
-    ) as bar:
-        model = fit.traced_model(
-            options.model, question, progress=lambda done: bar.update(done - bar.n)
-        )
+    progress.report("reading its configuration")
+    model = fit.traced_model(
+        options.model, question, progress=lambda done: progress.report(f"tracing, {done:.0%}")
+    )
+    if options.images is None and model.is_text_only:
+        question = replace(question, images=0)  # The verdict says so.
     if options.images and not model.has_images:
         raise InvalidProblem(
             f"{model.title} takes no images beside its tokens: leave out --images."

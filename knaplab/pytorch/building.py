@@ -58,17 +58,33 @@ def config_of(fields: dict[str, Any]) -> Any:
             f"{fields['model_type']!r:.60}, and knaplab never runs a model's own code. Upgrade "
             "transformers, or load the model yourself and call kt.checkpoint."
         )
-    return transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(_cleaned(fields))
+    try:
+        return transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(_cleaned(fields))
+    except Exception as error:  # Each model's checks raise their own kinds.
+        raise InvalidProblem(f"transformers refuses this configuration: {_said(error)}") from None
+
+
+def _said(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:300]
 
 
 def _cleaned(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_cleaned, value))
     if not isinstance(value, dict):
         return value
+    if list(value) == ["__float__"]:  # How transformers writes an infinity.
+        return float(value["__float__"])
     return {
         key: _cleaned(each)
         for key, each in value.items()
         if each == "eager" or not any(word in key for word in _IGNORED)
     }
+
+
+def layer_configs(config: Any) -> list[Any]:
+    """Each layer's own configuration, if they differ, and else the one for all."""
+    return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
 
 
 def class_of(config: Any) -> Any:
@@ -99,7 +115,13 @@ def build(
     edit: Callable[[nn.Module], object] = lambda _: None,
 ) -> nn.Module:
     """Build the model in training mode, on the default device. ``edit`` runs before LoRA."""
-    model = class_of(config)(config).to(weights_dtype(precision, rank))
+    kind = class_of(config)
+    try:
+        model = kind(config).to(weights_dtype(precision, rank))
+    except Exception as error:
+        raise InvalidProblem(
+            f"transformers cannot build {kind.__name__} from this configuration: {_said(error)}"
+        ) from None
     model.requires_grad_()  # As from_pretrained does, even for what a constructor freezes.
     if quantization:
         dtypes = PRECISIONS[precision]
@@ -201,11 +223,11 @@ def with_images(
 ) -> dict[str, Tensor]:
     """A batch in which each sequence begins with some images."""
     names, each = other_inputs(config), tokens_of_an_image(config)
-    if names and ((images and not each) or "input_ids" not in inputs):
+    if names and "input_ids" not in inputs:
         raise InvalidProblem(
             f"{class_of(config).__name__} also takes {', '.join(names[:3])}, which knaplab cannot "
             "supply, so an estimate would be too low. Load the model and call kt.checkpoint with "
-            "a real batch, or ask with 0 images if you train it on text alone."
+            "a real batch."
         )
     if not each:
         return inputs
@@ -252,8 +274,9 @@ class Stack:
         del self.modules[:]
         self.modules.extend(kept)
         self._text.num_hidden_layers = len(kept)
-        if self._types:
-            self._text.layer_types = [self._types[number] for number in numbers]
+        types = self._types and [self._types[number] for number in numbers]
+        if types != getattr(self._text, "layer_types", None):  # Some derive it from the count.
+            self._text.layer_types = types
 
 
 def _kind(layer: nn.Module) -> tuple[Any, ...]:

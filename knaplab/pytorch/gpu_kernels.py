@@ -77,7 +77,9 @@ def _attention(
     with torch.autocast("cpu", enabled=False):
         copies = query.shape[1] // key.shape[1] if query.ndim == 4 else 1
         has_flash = attn_mask is None and query.element_size() == 2 and query.shape[-1] <= 256
-        has_flash = has_flash and switches.flash_sdp_enabled()
+        has_flash = (
+            has_flash and query.shape[-1] == value.shape[-1] and switches.flash_sdp_enabled()
+        )
         is_fused = query.ndim == 4 and (has_flash or switches.mem_efficient_sdp_enabled())
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             attn_mask = query.new_zeros(attn_mask.shape).masked_fill_(attn_mask, 0)

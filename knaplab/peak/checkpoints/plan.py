@@ -149,13 +149,14 @@ class CheckpointPlan(Summarised):
         shapes = [f"{name} {list(shape)}" for name, shape in (self.step.shapes or {}).items()]
         loop = [f"{self.kernels} kernels", *[f"{self.autocast} autocast"] * bool(self.autocast)]
         loop += [f"FSDP2 over {self.shards} devices"] * (self.shards > 1)
+        batch = ", ".join(shapes) or "shapes that were not recorded"
         paragraphs = (
             f"Activation checkpoints for {self.title or 'a model'}, made by knaplab "
             f"{environment()['knaplab']}.",
             f"The model has {self.model.parameters:,} parameters, and the largest batch has "
-            f"{', '.join(shapes) or 'shapes that were not recorded'}. With {' and '.join(loop)}, the "
-            f"predicted peak is {format_size(self.peak)}, and {format_share(self.recompute)} of the "
-            "forward FLOPs are recomputed. Nothing here checks that your step is that one.",
+            f"{batch}. With {' and '.join(loop)}, the predicted peak is {format_size(self.peak)}, "
+            f"and {format_share(self.recompute)} of the forward FLOPs are recomputed. Nothing here "
+            "checks that your step is that one.",
         )
         # Names are the user's text, and must not end the docstring.
         safe = (re.sub(r'["\\\x00-\x1f]', " ", each) for each in paragraphs)

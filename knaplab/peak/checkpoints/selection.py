@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from knaplab import progress
 from knaplab.peak.checkpoints.candidates import Candidates
 from knaplab.solvers.support import highs
 from knaplab.solvers.support.control import Control
@@ -116,6 +117,7 @@ class _LagrangianSearch:
         """Return the best choices that beat a time, and whether no state had to be dropped."""
         held, time, links, is_exact = np.zeros(1, np.int64), np.zeros(1, np.int64), [], True
         for call, room, ahead in zip(self.candidates, self.rooms[1:], self.ahead[1:], strict=True):
+            progress.report()
             fits = (held[:, None] + call.window_peak <= self.limit) & (
                 held[:, None] + call.held <= room
             )

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from knaplab import progress
 from knaplab.errors import OutOfMemory
 from knaplab.peak.checkpoints import selection
 from knaplab.peak.checkpoints.candidates import Candidates
@@ -270,6 +271,7 @@ class SplitPlanner:
     def _obstacle(self, splits: Splits) -> str | None:
         """Why a step cannot be split in this way, or None if it was traced."""
         if splits not in self._planners:
+            progress.report()
             try:
                 self._planners[splits] = Planner(self._trace(splits), self.whole.loop)
             except CannotSplit as error:

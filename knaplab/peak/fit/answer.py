@@ -121,7 +121,8 @@ def _sentence(answer: Answer, *, with_change: bool) -> str:
             if (untried := untraced_method(answer))
             else ""
         )
-        return f"It does not fit in {memory}: {title} needs at least {needs} ({mostly}){excess}{change}.{untraced}"
+        verdict = f"It does not fit in {memory}: {title} needs at least {needs} ({mostly})"
+        return f"{verdict}{excess}{change}.{untraced}"
     is_close = answer.bytes * (1 + _USUAL_EXCESS) > answer.question.memory
     advice = (
         f" Run it with {EXPANDABLE}." * is_close
@@ -215,6 +216,11 @@ def _attention(answer: Answer) -> Iterator[str]:
     mask = _MASKS[variant.mask]
     if answer.question.padded and variant.mask != PADDED:
         mask = "The estimate is for a batch that happens to need no padding, which takes more."
+    if kinds := answer.model.other_layers:
+        yield (
+            f"Its {kinds} layers run transformers' plain PyTorch code, as they do without "
+            "flash-linear-attention, mamba-ssm or causal-conv1d. Those kernels usually take less."
+        )
     yield f"{mask} {kernel}" if answer.model.most_tokens else kernel
     if variant.kernels == "cuda" and not answer.question.card:
         yield "The card has flash attention, as any since Ampere does. For a T4, give its name."

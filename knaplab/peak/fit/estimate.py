@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any, Self
 
+from knaplab import progress
 from knaplab.peak.catalogue import CARDS
 from knaplab.peak.checkpoints.chart import UPDATE
 from knaplab.peak.checkpoints.choices import Choice, Splits
@@ -21,6 +22,7 @@ class Estimate:
     """The figures for one model and one question. Each is computed on first use."""
 
     def __init__(self, model: Model, question: Question) -> None:
+        progress.report("trying other settings")
         self.model, self.question = model, question
         self.optimizer = optimizer_named(question.optimizer)
         any_device: Any = "T4" if question.is_old_card else 10**9

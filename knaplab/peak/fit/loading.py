@@ -28,6 +28,7 @@ from knaplab.peak.catalogue import MODELS
 from knaplab.peak.fit.configuration import MOST_BYTES
 from knaplab.peak.fit.models import Model, bundled_model, configured, model_names
 from knaplab.peak.fit.question import Question
+from knaplab.progress import report
 from knaplab.solvers.support import child
 from knaplab.units import format_size
 
@@ -70,7 +71,9 @@ def traced_model(
         f"No bundled template covers {model.title} with these settings, and tracing it", *needed
     )
     job = replace(model, traced={}), question
-    reply: Model = _in_child(_trace, job, cancel, lambda done, _: done is None or progress(done))
+    reply: Model = _in_child(
+        _trace, job, cancel, lambda done, _: report() if done is None else progress(done)
+    )
     known = model.traced if reply.only_tokens == model.only_tokens else {}
     return replace(reply, traced=known | reply.traced)
 
@@ -117,7 +120,7 @@ def _in_child(
     handler: child.Handler,
     job: object,
     cancel: Event | None,
-    watch: child.Watcher = lambda *_: None,
+    watch: child.Watcher = lambda *_: report(),
 ) -> Any:
     limits = child.ChildLimits(time.monotonic() + TRACE_SECONDS, TRACE_BYTES, cancel)
     advice = "check the configuration's sizes"

@@ -46,6 +46,8 @@ class Model:
         Whether it takes more than text beside its tokens, and the tokens that one image becomes.
     only_tokens
         For a model whose sizes follow no formula in the tokens, the one length that was traced.
+    other_layers
+        Its kinds of layer that are not attention, such as "linear_attention".
     member, traced
         Its place in a bundled family, and the templates that a worker made for it.
     """
@@ -61,6 +63,7 @@ class Model:
     has_images: bool = False
     image_tokens: int = 0
     only_tokens: int = 0
+    other_layers: str = ""
     member: Member | None = field(default=None, repr=False)
     traced: dict[Variant, Traced] = field(default_factory=dict, repr=False)
 
@@ -106,11 +109,22 @@ class Model:
     def fewest_tokens(self, question: Question) -> int:
         return max(FEWEST_TOKENS, question.images * self.image_tokens + 1)
 
+    @property
+    def is_text_only(self) -> bool:
+        """Whether it takes images or sound that cannot be counted."""
+        return self.has_images and not self.image_tokens
+
     def check(self, question: Question) -> None:
         """Refuse a question that no trace could answer."""
         if 0 < self.most_tokens < question.tokens:
             raise InvalidProblem(
                 f"{self.title} takes at most {self.most_tokens:,} tokens, not {question.tokens:,}."
+            )
+        if question.images and self.is_text_only:
+            raise InvalidProblem(
+                f"{self.architecture} also takes images or sound, which knaplab cannot supply, so "
+                "an estimate would be too low. Load the model and call kt.checkpoint with a real "
+                "batch, or ask with 0 images if you train it on text alone."
             )
         if (fewest := self.fewest_tokens(question)) > question.tokens:
             raise InvalidProblem(

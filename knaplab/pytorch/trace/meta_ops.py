@@ -74,7 +74,9 @@ class MetaOps:
                 raise NeedsData(str(key[0])) from error
             return call()
         made = (result.layout for result in _flat(results) if result.source is None)
-        if is_real and all(map(self._may_be_real, made)):
+        if is_real and all(
+            self._may_be_real(each, is_mask=key[0] is aten.ones.default) for each in made
+        ):
             return call()
         if self.most_real is None:
             storages = (storage_of(tensor) for tensor in writes if type(tensor) is not ShapeOnly)
@@ -86,9 +88,10 @@ class MetaOps:
         is_real = self.most_real is not None and self._may_be_real(layout)
         return layout.zeros() if is_real else ShapeOnly(layout)
 
-    def _may_be_real(self, layout: TensorLayout) -> bool:
+    def _may_be_real(self, layout: TensorLayout, *, is_mask: bool = False) -> bool:
+        """Models make their default attention mask from ones, often in floats, and then read it."""
         size = layout.storage_elements * layout.dtype.itemsize
-        if self.most_real is None and layout.dtype.is_floating_point:
+        if self.most_real is None and layout.dtype.is_floating_point and not is_mask:
             return layout.storage_elements <= FEW_ELEMENTS
         if size > (_MOST_REAL_BYTES if self.most_real is None else self.most_real):
             return False

@@ -6,6 +6,7 @@
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -44,10 +45,12 @@ Progress = Callable[[float], object]
 
 # A template may be further above a trace than below: a batch of one has views in place of copies.
 _MOST_BELOW, _MOST_ABOVE = 0.005, 0.05
+_MOST_ABOVE_AT_LAST = 0.15  # For a template of one length, where the alternative is no answer.
 _USUAL_TARGETS = (ALL_LINEAR, "q_proj,v_proj", ",".join(PROJECTIONS[:4]))
 # Kernels and 4-bit weights need multiples. The survey needs a real model's proportions.
 _UNITS = {"head": 8, "hidden": 2**12, "mlp": 2**13, "vocab": 2**16, "expert_mlp": 2**10}
 _WITH_ONE_HEAD = ("gemma", "gemma3_text")
+_RECURRENT = re.compile("linear|mamba|hybrid")
 _TOKENS = range(FEWEST_TOKENS, 2**30)
 
 
@@ -59,16 +62,21 @@ def described(model: Model) -> Model:
         getattr(text, f"max_{name}", 0) for name in ("position_embeddings", "target_positions")
     )
     most = min([MOST_TOKENS, *(each for each in limits if each and each > 0)])  # XLNet's is -1.
-    window = getattr(text, "sliding_window", None)
+    windows = (getattr(each, "sliding_window", None) for each in building.layer_configs(text))
+    window = next(filter(None, windows), None)
     kinds = getattr(text, "layer_types", None) or [SLIDING]
-    heads = getattr(text, "num_attention_heads", 0)
     return replace(
         model,
         architecture=kind.__name__,
         most_tokens=0 if kind.main_input_name == "pixel_values" else most,
         window=window if SLIDING in kinds and isinstance(window, int) else 0,
         has_full_layers=FULL in kinds,
-        is_grouped=getattr(text, "num_key_value_heads", None) not in (None, heads),
+        is_grouped=any(
+            getattr(each, "num_key_value_heads", None)
+            not in (None, getattr(each, "num_attention_heads", 0))
+            for each in building.layer_configs(text)
+        ),
+        other_layers=" and ".join(sorted(filter(_RECURRENT.search, set(map(str, kinds))))),
         has_images=bool(building.other_inputs(config)),
         image_tokens=building.tokens_of_an_image(config),
     )
@@ -78,10 +86,12 @@ def with_templates(model: Model, question: Question, progress: Progress) -> Mode
     """Add templates for a question, and if possible for the other settings that an answer tries.
 
     The question's tokens may be a default above the model's limit. If they are too few for its
-    images, the model is only `described`, so that the caller can choose more.
+    images, the model is only `described`, so that the caller can choose more. A model whose
+    images cannot be counted is traced on text alone.
     """
     model = model if model.member else described(model)
     question = replace(question, tokens=min(question.tokens, model.most_tokens or MOST_TOKENS))
+    question = replace(question, images=0) if model.is_text_only else question
     if question.tokens < model.fewest_tokens(question):
         return model
     model.check(question)
@@ -165,12 +175,18 @@ def _checked(model: Model, question: Question, is_short: bool) -> Model:
     )
     shape = Shape(question.batch, question.tokens)
 
-    def check(splits: Splits) -> None:
-        found = errors(short.trace(splits), tracer.trace(variant, shape, splits))
-        if not -_MOST_BELOW <= min(found) <= max(found) <= _MOST_ABOVE:
-            raise NoFormula("its sizes follow no formula in the batch's shape")
+    most_above = _MOST_ABOVE_AT_LAST if model.only_tokens else _MOST_ABOVE
 
-    check(Splits())
+    def check(splits: Splits) -> float:
+        found = errors(short.trace(splits), tracer.trace(variant, shape, splits))
+        if not -_MOST_BELOW <= min(found) <= max(found) <= most_above:
+            raise NoFormula("its sizes follow no formula in the batch's shape")
+        return max(found)
+
+    if (excess := check(Splits())) > _MOST_ABOVE:
+        step.template.notes.append(
+            f"At a batch of {shape.batch}, a trace took up to {excess:.0%} less."
+        )
     with suppress(Exception):
         check(some_splits(short.survey()))
         return model

@@ -29,7 +29,7 @@ from knaplab.pytorch.trace.symbolic import NoFormula, Primes, parts_of
 from knaplab.pytorch.trace.traced_pass import Prepare, TracedPass
 from knaplab.pytorch.trace.tracing import preparing, traced_pass
 
-_ANY_DROPOUT = 0.1
+_ANY_DROPOUT, _MOST_OPERATIONS = 0.1, 300_000
 _IDS = re.compile("token_i|label2id")  # Fields whose numbers are names, not sizes.
 
 
@@ -154,10 +154,18 @@ class Tracer:
         as_gpu = GpuKernels(variant.unfused) if variant.kernels == "cuda" else None
         with torch.autocast("cpu", dtype, enabled=dtype is not None), _experts_summed_at_once():
             try:
-                return traced_pass(self.model, batch, self.paths, prepare, as_gpu=as_gpu)
+                done = traced_pass(self.model, batch, self.paths, prepare, as_gpu=as_gpu)
             except InvalidProblem as error:
                 cause = str(error).replace("Build it and its batch on a real device.", "")
                 raise InvalidProblem(f"{cause}Load the model and call kt.checkpoint.") from None
+        depth = len(self.stack.layers) / len(self.layers) if self.stack else 1
+        if (operations := int(depth * len(done.recorder.operations))) > _MOST_OPERATIONS:
+            raise InvalidProblem(
+                f"At {shape.tokens:,} tokens the step runs about {operations:,} operators, as a "
+                "loop over tokens or experts does, and that is too many to plan. Such a model is "
+                "trained with fused kernels: load it with those, and call kt.checkpoint."
+            )
+        return done
 
 
 @contextmanager

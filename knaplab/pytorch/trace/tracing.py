@@ -1,6 +1,7 @@
 """Trace a model's step, and set chunks and tiles for that. The model is left as it was."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -30,6 +31,7 @@ from knaplab.pytorch.trace.traced_pass import Prepare, TracedPass
 # On the CPU, a larger operator would take too long to run once.
 _MOST_BYTES, _MOST_FLOPS = 2**30, 10**11
 _REAL_TRIES = 5
+_OF_DATA = re.compile("meta|data|output_size", re.IGNORECASE)
 NOT_OURS = "The step raises this error without knaplab too."
 
 Workspaces = dict[Any, int | None]  # By operator and layouts: the peak of running it once.
@@ -90,6 +92,8 @@ def traced_pass(
         raise
     except Exception as error:
         if not _has_data(model, batch) and isinstance(error, NeedsData):
+            if type(cause := error.__cause__) is RuntimeError and not _OF_DATA.search(str(cause)):
+                raise cause from None  # The shapes are wrong, and data would not help.
             raise InvalidProblem(
                 f"The model reads the values of a tensor (in {error}), "
                 "and on the meta device there are none. "

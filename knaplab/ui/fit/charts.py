@@ -1,6 +1,5 @@
 """What fills the device, memory through the step, what memory buys, and which batches fit."""
 
-
 from knaplab.experiments.display import style
 from knaplab.experiments.display.style import NEUTRAL, SAVED, Figure, Part, markers
 from knaplab.peak import memory_charts

@@ -164,6 +164,7 @@ class FitState(PanelState):
         self.models = {name: fit.bundled_model(name) for name in fit.model_names()}
         self.answer: Answer | None = None
         self.details, self.traced, self.tracing = FitDetails(), 0.0, ""
+        self._asked_on_text: set[str] = set()
         self._linked_upload, self._tokens_for = "", (self.tokens, 0)
         self.turn()
 
@@ -192,6 +193,9 @@ class FitState(PanelState):
     def read(self) -> None:
         model, self.answer = self.models[self.model], None
         self._follow_default_tokens(model)
+        if model.is_text_only and self.model not in self._asked_on_text:
+            self._asked_on_text.add(self.model)
+            self.set_quietly(images="0")  # The verdict says so.
         self.question = self._question(model)
         if model.architecture:
             model.check(self.question)

@@ -239,3 +239,14 @@ def test_a_model_inside_an_eager_one_holds_its_limit_under_autocast():
     assert step.plans[0].flops > 0
     with torch.autocast("cpu", torch.bfloat16):
         assert measure_peak(step, stem(x).detach().requires_grad_()) <= 900_000
+
+
+def test_min_takes_the_lowest_peak_that_a_refusal_would_name():
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.GELU()) for _ in range(8)))
+    x = torch.randn(1024, 32)
+    lowest = kt.compile(model, peak="min", backend="aot_eager")
+    measured = kt.measure_peak(lowest, x)
+    assert measured < 0.7 * kt.measure_peak(model, x)
+    with pytest.raises(OutOfMemory):
+        kt.compile(model, peak=int(0.95 * measured), backend="aot_eager")(x)

@@ -70,8 +70,9 @@ def test_where_nothing_fits_the_advice_is_true_and_the_trainer_stays():
     assert advice == {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3}
     kt.checkpoint(trainer := make(**advice), peak="4 MB", chunks=False)
     assert max(run(trainer).peaks) <= 4e6
-    with pytest.raises(OutOfMemory, match="Even a batch size of 1"):
+    with pytest.raises(OutOfMemory, match="Even a batch size of 1") as refusal:
         kt.checkpoint(plain(rows=[{"input_ids": ids(4)}] * 2), peak="1 MB")
+    assert "smaller batch" not in str(refusal.value)
 
 
 def test_a_plan_that_is_put_off_refuses_before_the_first_step():
