@@ -6,7 +6,7 @@ unmet. They are traced only as far as a limit needs.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -29,6 +29,7 @@ _CHUNK_COUNTS, _TILE_COUNTS = [2**n for n in range(2, 9)], (2, 4, 8, 16)
 _LEAST_ROWS = 8
 _LEAST_GAIN = 0.02  # Of the peak, for twice as many pieces.
 _NEAR = 1.05  # No choice of checkpoints lowers the loss's own peak by as much.
+_FAR = 1.25  # Nor does any choice of checkpoints and counts lower the finest splits' peak by this.
 WHOLE = Splits()
 
 
@@ -76,7 +77,7 @@ class SplitPlanner:
                 if chunks is False:
                     raise OutOfMemory(f"{error}{self._advice_on_chunks()}") from None
         if limit is None:
-            limit = self.lowest_limit = self._least_limit(self._lowest(_LEAST_GAIN))
+            limit = self.lowest_limit = self._least_limit(self._lowest(self._usual_splits()))
         room = limit.room if isinstance(limit, Device) else limit
         splits = self.chosen(room, chunks=True)
         try:
@@ -90,23 +91,38 @@ class SplitPlanner:
 
     def fits(self, room: int, chunks: bool | None) -> bool:
         """Whether `plan` is sure to succeed within a peak. It is much quicker than planning."""
-        for splits in self._all_splits(chunks):
-            planner = self.planner(splits)
-            if planner.peak_with_every_block <= margin_of(planner).peak_within(room):
-                return True
-        return self._is_within(self.nearest(chunks), room)
+
+        def is_met(splits: Splits) -> bool:
+            return self._checkpointed_peak(splits) <= margin_of(self.planner(splits)).peak_within(
+                room
+            )
+
+        if is_met(WHOLE):
+            return True
+        if chunks is False:
+            return self._is_within(WHOLE, room)
+        if min(map(self._checkpointed_peak, [WHOLE, *self._finest])) > _FAR * room:
+            return False
+        return any(map(is_met, self._all_splits())) or self._is_within(self.nearest(chunks), room)
 
     def nearest(self, chunks: bool | None) -> Splits:
         """The splits with the lowest peak when every block is checkpointed."""
-        return min(self._all_splits(chunks), key=self._checkpointed_peak)
+        return WHOLE if chunks is False else min(self._all_splits(), key=self._checkpointed_peak)
 
-    def _all_splits(self, chunks: bool | None, least_gain: float = 0) -> Iterator[Splits]:
-        if chunks is False:
-            yield WHOLE
-            return
-        for gain in dict.fromkeys([_LEAST_GAIN, least_gain]):
-            yield from self._chunkings(gain)
-            yield from self._tilings(gain)
+    def _all_splits(self) -> Iterator[Splits]:
+        yield from self._usual_splits()
+        yield from self._finest
+
+    def _usual_splits(self) -> Iterator[Splits]:
+        yield from self._chunkings(_LEAST_GAIN)
+        yield from self._tilings(_LEAST_GAIN)
+
+    @cached_property
+    def _finest(self) -> list[Splits]:
+        """The most chunks, without tiles and with the most of those."""
+        chunks = next((s for s in self._every_chunking()[-1:] if not self._obstacle(s)), WHOLE)
+        tiled = [chunks._replace(tiles=tiles) for tiles in self._every_tiling()[-1:]]
+        return [each for each in (chunks, *tiled) if not self._obstacle(each)]
 
     def chosen(self, room: int, chunks: bool | None) -> Splits:
         """The quickest splits that fit within a peak, or else those with the lowest peak."""
@@ -115,7 +131,9 @@ class SplitPlanner:
         for gain in (_LEAST_GAIN, 0):
             if found := self._quickest_chunks(room, gain) or self._fewest_tiles(room, gain):
                 return found
-        return self._lowest(0)
+            if not self._is_within(lowest := self._lowest(self._all_splits()), room):
+                break
+        return lowest
 
     def finest_chunks(self, gain: float = _LEAST_GAIN) -> Splits:
         """The chunks with which the loss takes the least memory, and no tiles."""
@@ -209,13 +227,23 @@ class SplitPlanner:
         }
         return tuple(each for each in everywhere.tiles if each.block in chosen)
 
+    def _every_chunking(self) -> list[Splits]:
+        head, total = self._survey.head, self._survey.rows
+        sizes = [rows for count in _CHUNK_COUNTS if (rows := -(-total // count)) >= _LEAST_ROWS]
+        return [Splits(Chunks(head, rows, -(-total // rows))) for rows in sizes]
+
+    def _every_tiling(self) -> list[tuple[Tiles, ...]]:
+        parts, rows = self._with_tiles.parts, self._with_tiles.part_rows
+        counts = [count for count in _TILE_COUNTS if parts and count * _LEAST_ROWS <= rows]
+        return [tuple(Tiles(*each, count) for each in parts.items()) for count in counts]
+
     def _chunkings(self, gain: float) -> Iterator[Splits]:
         """No chunks, and then ever more, while the loss's peak falls by more than a share."""
         yield WHOLE
-        head, total, earlier = self._survey.head, self._survey.rows, math.inf
-        sizes = [rows for count in _CHUNK_COUNTS if (rows := -(-total // count)) >= _LEAST_ROWS]
-        chunkings = [Splits(Chunks(head, rows, -(-total // rows))) for rows in sizes]
-        obstacle = self._obstacle(chunkings[0]) if chunkings else f"it has only {total} rows"
+        chunkings, earlier = self._every_chunking(), math.inf
+        obstacle = (
+            self._obstacle(chunkings[0]) if chunkings else f"it has only {self._survey.rows} rows"
+        )
         if obstacle is not None:
             cause = self._survey.obstacle or obstacle
             self._notes["chunks"] = f"The loss cannot be chunked: {cause}."
@@ -227,11 +255,8 @@ class SplitPlanner:
 
     def _tilings(self, gain: float) -> Iterator[Splits]:
         """Ever more tiles in every block, with the loss at its lowest."""
-        survey, earlier = self._with_tiles, math.inf
-        chunks = self.finest_chunks(gain).chunks
-        counts = _TILE_COUNTS if survey.parts else ()
-        for count in (n for n in counts if n * _LEAST_ROWS <= survey.part_rows):
-            splits = Splits(chunks, tuple(Tiles(*each, count) for each in survey.parts.items()))
+        chunks, earlier = self.finest_chunks(gain).chunks, math.inf
+        for splits in (Splits(chunks, tiles) for tiles in self._every_tiling()):
             if (obstacle := self._obstacle(splits)) is not None:
                 self._notes["tiles"] = f"The blocks cannot run in tiles: {obstacle}."
                 return
@@ -248,8 +273,8 @@ class SplitPlanner:
     def _with_tiles(self) -> Splittable:
         return self._surveyed(True)
 
-    def _lowest(self, gain: float) -> Splits:
-        tried = list(self._all_splits(True, gain))
+    def _lowest(self, among: Iterable[Splits]) -> Splits:
+        tried = list(among)
         least = min(map(self._checkpointed_peak, tried))
         return min((s for s in tried if not self._is_far_above(s, least)), key=self._least_limit)
 
@@ -263,7 +288,7 @@ class SplitPlanner:
         return bool(self._least_limit(splits) <= room)
 
     def _advice_on_chunks(self) -> str:
-        if (lowest := self._lowest(0)) == WHOLE:
+        if (lowest := self._lowest(self._all_splits())) == WHOLE:
             return ""
         need = self._least_limit(lowest)
         return f" With chunks=True the lowest peak is {format_size(int(need))} ({need:,} bytes)."

@@ -98,12 +98,16 @@ class _Skipped(nn.Module):
 class Shortener:
     """Leaves a model with one layer of each kind. ``whole`` is the trace of the pass ``done``.
 
-    The constructor raises `NoFormula` if the model has no list of layers that repeat.
+    ``keeps_last`` is for a last layer that takes its gradient from the head in another way than
+    the rest do. The constructor raises `NoFormula` if the model has no list of layers that repeat.
     """
 
-    def __init__(self, done: TracedPass, samples: dict[str, str], whole: Trace) -> None:
+    def __init__(
+        self, done: TracedPass, samples: dict[str, str], whole: Trace, keeps_last: bool
+    ) -> None:
         self._model, self.whole, self.layers = done.model, whole, _layers_in(samples)
         self.sample_of = {path: samples[path] for path in self.layers}
+        self.sample_of |= {path: path for path in self.layers[-1:] if keeps_last}
         self.kept = list(dict.fromkeys(self.sample_of.values()))
         if len(self.kept) >= len(self.layers) or not set(self.kept) <= set(self.layers):
             raise NoFormula("no layer repeats")

@@ -38,7 +38,7 @@ class StepTraces:
         like: "StepTraces | None" = None,
     ) -> None:
         self._model, self._batch, self._paths, self._known = model, batch, paths, known
-        self._shortener: Shortener | None = None
+        self._shorteners: list[Shortener] = []
         progress.report("tracing the step")
         if like and like._short:
             with suppress(NoFormula):
@@ -50,7 +50,8 @@ class StepTraces:
         self._samples = samples_of(done)
         with suppress(NoFormula):
             if done.is_shape_only:
-                self._shortener = Shortener(done, self._samples, self.whole)
+                for keeps_last in (False, True):
+                    self._shorteners.append(Shortener(done, self._samples, self.whole, keeps_last))
 
     def _run(self, paths: list[str], splits: Splits) -> tuple[TracedPass, Trace]:
         prepare = preparing(self._model, paths, splits)
@@ -59,9 +60,10 @@ class StepTraces:
     @cached_property
     def _short(self) -> ShortStep | None:
         """The step with one layer of each kind, if that gives exactly what the whole pass did."""
-        with suppress(Exception):  # A model may not survive the skipping of its layers.
-            short = self._shortener and ShortStep(self._shortener, self._run)
-            return short if short and short.reproduces_whole() else None
+        for shortener in self._shorteners:
+            with suppress(Exception):  # A model may not survive the skipping of its layers.
+                if (short := ShortStep(shortener, self._run)).reproduces_whole():
+                    return short
         return None
 
     def survey(self, with_tiles: bool) -> Splittable:

@@ -77,7 +77,7 @@ def test_a_joined_trace_is_the_trace_of_every_layer_and_piece(
     paths = block_paths(model, None)
     splits = Splits(Chunks("head", 63, 16), tuple(Tiles(f"layers.{n}", ("mlp",), 8) for n in tiled))
     ours = StepPlanner(model, batch, paths, Loop()).planner(splits)
-    assert passes[0] == 8 and set(passes[1:]) == {2}
+    assert passes[0] == 8 and max(passes[1:]) <= 3
     monkeypatch.setattr(TracedPass, "_sampling_pieces", lambda _: contextlib.nullcontext())
     real = Planner(trace_step(model, batch, paths, prepare=preparing(model, paths, splits)), Loop())
     for figure in ("peak_without_checkpoints", "peak_with_every_block", "lowest_peak"):
