@@ -138,7 +138,10 @@ def build(
         try:
             model = peft.get_peft_model(model, settings)
         except ValueError as error:
-            raise InvalidProblem(f"peft cannot add this LoRA: {error!s:.300}") from None
+            raise InvalidProblem(
+                f"peft cannot add this LoRA: {str(error)[:300].rstrip('.')}. Name the layers with "
+                "--lora-targets, or in the page's LoRA targets."
+            ) from None
     trained: nn.Module = model.train()
     return trained
 

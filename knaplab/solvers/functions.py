@@ -233,8 +233,8 @@ def plan_of(problem: Problem, info: SolverInfo, cells: int | None) -> Mask:
         raise InvalidPlan(f"{info.name} {fault}.") from None
     if plan is None:
         raise InvalidPlan(f"{info.name} {value_alone(value)}")
-    if fault := miscount(problem, plan, value):
-        warnings.warn(f"{info.name} {fault}", PlanWarning, stacklevel=4)
+    if mismatch := miscount(problem, plan, value):
+        warnings.warn(f"{info.name} {mismatch}", PlanWarning, stacklevel=4)
     return plan
 
 

@@ -93,14 +93,15 @@ class SplitPlanner:
         """Whether `plan` is sure to succeed within a peak. It is much quicker than planning."""
 
         def is_met(splits: Splits) -> bool:
-            return self._checkpointed_peak(splits) <= margin_of(self.planner(splits)).peak_within(
-                room
-            )
+            aim = margin_of(self.planner(splits)).peak_within(room)
+            return self._checkpointed_peak(splits) <= aim
 
         if is_met(WHOLE):
             return True
         if chunks is False:
             return self._is_within(WHOLE, room)
+        if any(map(is_met, self._finest)):
+            return True
         if min(map(self._checkpointed_peak, [WHOLE, *self._finest])) > _FAR * room:
             return False
         return any(map(is_met, self._all_splits())) or self._is_within(self.nearest(chunks), room)

@@ -117,7 +117,7 @@ class Shortener:
     def run(self, work: Callable[[], T]) -> T:
         """Call ``work`` on the shortened model. Other threads still see all of it."""
         layers = self._model.get_submodule(self.layers[0].rpartition(".")[0])
-        skipped = {
+        skipped: dict[str, nn.Module] = {
             path.rpartition(".")[2]: _Skipped(self._model.get_submodule(path), length)
             for path, length in self._lengths.items()
         }

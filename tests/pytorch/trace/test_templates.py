@@ -145,6 +145,12 @@ def test_a_model_with_no_longest_sequence_still_has_tokens():
     assert answer.but(tokens=10_000).bytes_without_checkpoints > answer.bytes + 2 * scores
 
 
+def test_default_targets_that_peft_refuses_are_answered_with_the_flag():
+    config = {"model_type": "falcon_mamba", "num_hidden_layers": 2, "hidden_size": 32}
+    with pytest.raises(InvalidProblem, match="out_proj.*--lora-targets"):
+        traced_here(config, Question("1 GB", tokens=16, lora=4))
+
+
 def test_a_target_that_names_no_layer_is_refused():
     with pytest.raises(InvalidProblem, match="'w_proj' names no layer"):
         traced_here(SMALL["Llama"], Question("1 GB", lora=4, lora_targets="q_proj,w_proj"))
