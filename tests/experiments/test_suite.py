@@ -59,7 +59,7 @@ def test_it_prints_and_plots_as_its_summary(results):
 def test_its_report_and_its_file_are_one_experiment(results, tmp_path):
     knaplab.write(results, report := tmp_path / "report.html")
     page = report.read_text().partition("<script>")[0]
-    assert page.count("<section>") == 1 and "<i>" not in page
+    assert page.count("<section ") == 1 and "<i>" not in page
     assert page.index("Over budget (worst)") < page.index("Quality against budget")
     knaplab.write(results, tmp_path / "runs.json")
     assert repr(knaplab.read_runs(tmp_path / "runs.json")) == repr(results)

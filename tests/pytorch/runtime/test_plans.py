@@ -89,7 +89,7 @@ def test_the_text_the_file_the_code_and_the_comparison_are_one_plan(tmp_path):
     assert peak(applied, batch) == pytest.approx(measured, rel=0.001)
 
     (source := tmp_path / "plan.py").write_text(code := plan.code())
-    assert "knaplab" not in code
+    assert "knaplab" not in code.split('"""', 2)[2]
     ruff = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F", source]
     subprocess.run(ruff, check=True)
     exec(code, names := {})

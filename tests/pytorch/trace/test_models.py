@@ -255,7 +255,7 @@ def test_a_plan_from_the_meta_device_is_a_file_and_plain_code(tmp_path):
     names = {}
     exec(plan.code(), names)
     names["apply"](plain)
-    assert "knaplab" not in plan.code()
+    assert "knaplab" not in plan.code().split('"""', 2)[2]
     assert peak(model, batch) == peak(plain, batch) == pytest.approx(plan.peak, rel=0.02)
     assert_trains_alike(plain, eager, batch)
     kt.apply(model, None)

@@ -130,12 +130,12 @@ def test_images_are_counted():
         answer.but(tokens=128)
 
 
-@pytest.mark.parametrize(
-    ("kind", "name"), [("qwen2_vl", "pixel_values"), ("qwen2_audio", "input_features")]
-)
-def test_a_model_with_inputs_that_are_not_supplied_is_refused(kind, name):
-    with pytest.raises(InvalidProblem, match=f"also takes {name}"):
-        traced_here({"model_type": kind}, Question("1 TB"))
+@pytest.mark.parametrize("kind", ["qwen2_vl", "qwen2_audio"])
+def test_a_model_with_inputs_that_are_not_supplied_is_answered_for_text_alone(kind):
+    model = traced_here({"model_type": kind}, Question("10 TB"))
+    with pytest.raises(InvalidProblem, match="also takes images or sound"):
+        Answer(model, Question("10 TB"))
+    assert ", on text alone," in Answer(model, Question("10 TB", images=0)).sentence()
 
 
 def test_a_model_with_no_longest_sequence_still_has_tokens():
@@ -147,7 +147,7 @@ def test_a_model_with_no_longest_sequence_still_has_tokens():
 
 def test_default_targets_that_peft_refuses_are_answered_with_the_flag():
     config = {"model_type": "falcon_mamba", "num_hidden_layers": 2, "hidden_size": 32}
-    with pytest.raises(InvalidProblem, match="out_proj.*--lora-targets"):
+    with pytest.raises(InvalidProblem, match=r"out_proj.*--lora-targets"):
         traced_here(config, Question("1 GB", tokens=16, lora=4))
 
 
