@@ -20,29 +20,31 @@ _LARGEST_VALUE = 1e200
 _FLOAT_ERROR = Fraction(1, 10**12)  # Of a sum of floats, as a share.
 
 
-class Returned(NamedTuple):
+class FunctionAnswer(NamedTuple):
     """A function's plan, and the runtime that it claims to save. One of them may be missing."""
 
     plan: Mask | None
     value: int | float | None = None
 
 
-def read(returned: Any, form: Form, problem: Problem, writes_bits: Callable[[], bool]) -> Returned:
+def read(
+    returned: Any, form: Form, problem: Problem, writes_bits: Callable[[], bool]
+) -> FunctionAnswer:
     """Read a result, or raise `InvalidPlan` with a phrase to follow it.
 
     ``writes_bits`` says whether the function answers larger problems with 0s and 1s.
     """
     if form.is_pytorchs or (form.is_textbook and _is_triple(returned)):
-        return Returned(_from_triple(returned, len(problem)))
+        return FunctionAnswer(_from_triple(returned, len(problem)))
     value, items = _split(returned)
     claimed = None if value is None else _in_own_unit(value, form, problem)
     if items is None and value is not None:
-        return Returned(None, claimed)
+        return FunctionAnswer(None, claimed)
     column = _column(items.is_saved if isinstance(items, Solution) else items, _A_PLAN)
     # Three or more 0s and 1s are a mask. With fewer items, [0] or [0, 1] could be either.
     if is_bits(column, len(problem)) and (len(problem) > 2 or column.all() or writes_bits()):
         column = column.astype(np.bool_)
-    return Returned(_mask_of(column, len(problem)), claimed)
+    return FunctionAnswer(_mask_of(column, len(problem)), claimed)
 
 
 def is_bits(returned: object, items: int) -> bool:

@@ -90,7 +90,7 @@ class FunctionCall:
             return tuple(parts) if isinstance(returned, tuple) else parts
         return _drained(returned, self._problem)
 
-    def answer_in(self, returned: Any, writes_bits: bool | None = None) -> answers.Returned:
+    def answer_in(self, returned: Any, writes_bits: bool | None = None) -> answers.FunctionAnswer:
         """Read its result, or raise `InvalidPlan` with a phrase to follow its name.
 
         ``writes_bits`` is whether it answered a `miniature` with 0s and 1s, if that is known.

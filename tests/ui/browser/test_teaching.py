@@ -16,6 +16,8 @@ CUT_OFF = """() => [...document.querySelectorAll(".knap-line p, .knap-wide selec
   pen.font = getComputedStyle(e).font;
   return pen.measureText(e.selectedOptions[0].text).width > e.clientWidth - 24;
 }).map(e => e.textContent)"""
+# The test sets the page's clock, so that a slow machine misses no frame.
+HOLD_CLOCK = "ms => { performance.now = () => ms }"
 TEXTBOOK = """
 def knapsack(W, wt, val, n):
     best = [0] * (W + 1)
@@ -30,14 +32,19 @@ def watch_a_replay(board):
     """Each solver's line grows along its stored samples, and the table's cross comes last."""
     whole = board.trace(MEMORY, "dp")
     assert board.figure(MEMORY)["layout"]["xaxis"]["type"] == "linear"
+    board.page.evaluate(HOLD_CLOCK, 0)
     board.button("Replay").click()
     board.text("The solvers were measured one after another")
-    early = board.figure("over time (replay, ", lambda figure: figure["data"][0]["x"][-1])
-    assert re.search(r"replay, (\d+×|at real speed)", early["layout"]["title"]["text"])
-    table, cross = early["data"][:2]
-    assert table["x"][:-1] == whole["x"][: len(table["x"]) - 1] and cross["x"] == [None]
-    later = board.trace(MEMORY, "dp", lambda trace: trace["y"][-1] > table["y"][-1])
-    assert later["x"][-1] > table["x"][-1]
+    title = board.figure("over time (replay, ")["layout"]["title"]["text"]
+    times, way = re.search(r"replay, (?:(\d+)× (\w+)|at real speed)", title).groups("1")
+    speed = 1 / int(times) if way == "slower" else int(times)
+    for share in (0.3, 0.9):
+        moment = pytest.approx(share * whole["x"][-1])
+        board.page.evaluate(HOLD_CLOCK, 1000 * moment.expected / speed)
+        frame = board.figure(MEMORY, lambda figure, at=moment: figure["data"][0]["x"][-1] == at)
+        table, cross = frame["data"][:2]
+        assert table["x"][:-1] == whole["x"][: len(table["x"]) - 1] and cross["x"] == [None]
+    board.page.evaluate("() => delete performance.now")
     assert board.figure("over time (measured)")["data"][0]["x"] == whole["x"]
     board.field("Time axis").select_option("logarithmic")
     for title in (MEMORY, "Elapsed"):
