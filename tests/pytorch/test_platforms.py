@@ -38,6 +38,7 @@ print(kt.compile)
 )
 @pytest.mark.slow
 @needs_compiler
+@pytest.mark.long
 def test_a_newer_release_gets_a_try_and_a_lost_hook_costs_only_its_feature(change, last_words):
     run = subprocess.run(
         [sys.executable, "-c", CHANGED.format(change)], capture_output=True, text=True

@@ -47,6 +47,7 @@ def test_a_link_gives_the_problem_that_it_gave():
     ],
 )
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_link_whose_data_is_missing_asks_for_it(tab, link):
     board = ui.Dashboard()
     board._restore(link)

@@ -278,6 +278,7 @@ def test_a_configuration_that_asks_for_eager_attention_gets_it():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_most_tokens_are_found_when_images_take_more_than_the_default(tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps(LLAVA))
     options = ["--memory", "20 GB", "--device", "cpu", "--images", "17", "--json"]

@@ -95,9 +95,10 @@ def test_a_run_holds_its_limit_and_is_otherwise_the_same(name, traces, capsys):
 def test_the_summary_gives_what_the_trainers_own_checkpointing_takes(capsys):
     make = partial(plain, rows=EVEN, activation_checkpointing=True, lora=True)
     kt.checkpoint(make(), peak="6 MB")
-    first, ours, theirs = capsys.readouterr().out.splitlines()
+    first, ours, theirs, bare, lowest = capsys.readouterr().out.splitlines()
     assert "input_ids [4, 64]" in first
-    assert "within 6 MB" in ours
+    assert "within 6 MB" in ours and "more a step" in ours and "more a step" in theirs
+    assert "No checkpoints: a peak of" in bare and "The lowest peak with" in lowest
     size = float(theirs.split("a peak of ")[1].split(" MB")[0])
     assert size * 1e6 == pytest.approx(max(run(make()).peaks), rel=0.02)
 

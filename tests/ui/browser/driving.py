@@ -15,7 +15,7 @@ MEMORY = "memory over time"
 FOLDED = ("Seed", "Repeats", "Threads", "Total size")
 FIGURE = """title => {
   const plots = [...document.querySelectorAll(".js-plotly-plot")];
-  const has = p => p.layout?.title.text.replaceAll("<br>", " ").includes(title);
+  const has = p => p.layout?.title?.text?.replaceAll("<br>", " ").includes(title);
   const plot = plots.find(p => p.offsetParent && has(p));
   return plot && {data: plot.data, layout: plot.layout};
 }"""

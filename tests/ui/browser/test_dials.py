@@ -61,6 +61,7 @@ def chart(board, title):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_budget_moves_over_the_same_items(dashboard, voila, context):
     only(dashboard, "core")
     plans = []
@@ -120,6 +121,7 @@ def test_an_upload_in_its_own_words_and_a_link_to_it(dashboard, context):
     other.page.goto(dashboard.page.url)
     other.text("This link is for 'ops.xlsx, own'")
     assert not other.page.get_by_text("100 items").is_visible()
+    other.button("Download").click()
     assert other.button("Problem JSON").is_disabled()
     other.screenshot("missing")
     other.upload("ops.xlsx", edited)
@@ -166,6 +168,7 @@ def test_dials_and_the_running_chart_are_in_view_together(dashboard, size):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_message_moves_no_button(dashboard, tab, dial, right):
     def places():
         dashboard.page.wait_for_timeout(500)
@@ -176,7 +179,7 @@ def test_a_message_moves_no_button(dashboard, tab, dial, right):
         only(dashboard, "core")
         race(dashboard, 1)
     dashboard.tab(tab)
-    dashboard.text({"Scaling": "Run sweep", "How it works": "1. Pick"}.get(tab, "Plan CSV"))
+    dashboard.text({"Scaling": "Run sweep", "How it works": "1. Pick"}.get(tab, "Download"))
     before = places()
     dashboard.type(dial, "lots")
     dashboard.text("is 'lots'")

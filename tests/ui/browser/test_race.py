@@ -126,6 +126,7 @@ def test_a_messy_upload_then_a_broken_one(dashboard):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_same_race_in_jupyterlab_on_a_busy_machine(context, tmp_path):
     with jupyterlab(tmp_path) as lab:
         board = Dashboard(context.new_page())
