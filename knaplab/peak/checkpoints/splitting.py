@@ -104,7 +104,7 @@ class SplitPlanner:
             return True
         if min(map(self._checkpointed_peak, [WHOLE, *self._finest])) > _FAR * room:
             return False
-        return any(map(is_met, self._all_splits())) or self._is_within(self.nearest(chunks), room)
+        return any(map(is_met, self._usual_splits())) or self._is_within(self.nearest(chunks), room)
 
     def nearest(self, chunks: bool | None) -> Splits:
         """The splits with the lowest peak when every block is checkpointed."""

@@ -1,5 +1,5 @@
 // A race's clock: a replay of its stored samples, and the scale of its time axes. The controls keep a
-// view, { seconds, speed, isLog }, on the element that holds the charts, and each chart follows it.
+// view, { seconds, words, isLog }, on the element that holds the charts, and each chart follows it.
 const REPLAY_SECONDS = 10; // At most. The speed is a round number, so a replay takes 4 to 10 s.
 const FRAME_MS = 50;
 
