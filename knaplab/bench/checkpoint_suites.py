@@ -19,7 +19,8 @@ from torch.utils.checkpoint import checkpoint
 
 import knaplab.pytorch as kt
 from knaplab.bench import Report, counting, timed
-from knaplab.peak.checkpoints.choices import Chunks, Splits
+from knaplab.peak.checkpoints.call_times import call_times_of
+from knaplab.peak.checkpoints.choices import Chunks, Recompute, Splits
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.peak.checkpoints.planner import Planner
 from knaplab.pytorch.building import RECIPES
@@ -40,6 +41,7 @@ Sizes = tuple[int, int, int, int]  # Width, batch, tokens and layers.
 _NOT_TRANSFORMERS = ("ResNet",)
 _TIMED = {"Llama": (512, 4, 384, 8), "BERT": (512, 4, 256, 6), "ViT": (512, 6, 256, 6)}
 _REPEATS = 9
+_TINY, _HOST_ROUNDS, _HOST_TARGETS = (32, 1, 16, 16), 40, {"whole": 1.15, "selective": 1.75}
 _ROUNDS = 7  # Of the chunks suite.
 
 
@@ -226,6 +228,47 @@ def _times(name: str, sizes: Sizes, rounds: int, verify_every: int) -> list[list
 
 def _more(mine: list[float], theirs: list[float]) -> float:
     return median(a - b for a, b in zip(mine, theirs, strict=True))
+
+
+def host(report: Report) -> None:
+    """A step on tensors too small to matter, so that all its time is Python's and PyTorch's."""
+    import peft
+
+    llama, inputs = build("Llama", *_TINY)
+    adapters = peft.LoraConfig(r=4, target_modules="all-linear")
+    models = {"Llama": llama, "Llama, LoRA": peft.get_peft_model(copy.deepcopy(llama), adapters)}
+    rows, ratios, batch = [], [], Batch.of(inputs | {"use_cache": False})
+    for name, model in counting(models.items(), "host"):
+        (plain, theirs, bare, whole, selective), prices = _host_times(model, batch)
+        ratios.append((whole / theirs, selective / theirs))
+        pairs = zip((theirs, whole, selective), np.add((plain, bare, bare), prices), strict=True)
+        cells = [f"{format_seconds(real)} ({format_seconds(priced)})" for real, priced in pairs]
+        rows.append([name, format_seconds(plain), cells[0], format_seconds(bare), *cells[1:]])
+    head = ("Block", "No plan", "Hugging Face's", "Ours: none", "Whole", "Selective")
+    report.table("A block's share of a step, and in brackets what its price predicts", head, rows)
+    for (kind, most), ratio in zip(_HOST_TARGETS.items(), np.max(ratios, 0), strict=True):
+        report.target(f"A {kind} one within {most}× Hugging Face's", f"{ratio:.2f}×", ratio <= most)
+
+
+def _host_times(model: Any, batch: Batch) -> tuple[list[float], list[float]]:
+    """A block's seconds in the table's five ways, and the prices of the three checkpoints."""
+    traced = Request.of(model, Options("min")).trace(model, batch)
+    planner, models = traced.planner.whole, [copy.deepcopy(model) for _ in range(5)]
+    ours, theirs = (call_times_of(planner.trace, is_checked=each)[-1] for each in (True, False))
+    saved = tuple(name for name, _, _ in ours.items if "lora" not in name)
+    bare, whole = (planner.plan(c, 2**60) for c in (planner.no_checkpoints, planner.every_block))
+    selective = replace(whole, blocks=tuple(block._replace(saved=saved) for block in whole.blocks))
+    models[1].activation_checkpointing_enable()
+    for each, plan in zip(models[2:], (bare, whole, selective), strict=True):
+        kt.apply(each, traced.sign(plan))
+    steps = [partial(_step, batch, each) for each in models]
+    rounds = [[timed(step, 0)[0] for step in steps] for _ in range(_HOST_ROUNDS)]
+    prices = Recompute().price(theirs), Recompute().price(ours), Recompute(saved).price(ours)
+    return list(np.median(rounds, axis=0) / len(whole.blocks)), [each / 1e9 for each in prices]
+
+
+def _step(batch: Batch, model: nn.Module) -> None:
+    batch.forward(model)[1].backward()
 
 
 class _Case(NamedTuple):

@@ -33,6 +33,7 @@ _SUITES = {
     "published": ("solver_suites", "2,000 items at 3.8e8 cells: minutes, and 3 GB"),
     "checkpoints": ("checkpoint_suites", "kt.checkpoint on twelve architectures: minutes"),
     "steptime": ("checkpoint_suites", "its step times, beside the usual checkpoints: minutes"),
+    "host": ("checkpoint_suites", "Python's time for a checkpoint, beside Hugging Face's"),
     "chunks": ("checkpoint_suites", "chunks and tiles on four language models: 40 minutes"),
     "planning": ("planning_suite", "the time to plan, beside checkpoints alone: minutes"),
     "trainer": (

@@ -214,32 +214,51 @@ MODELS = {
 
 
 class Card(NamedTuple):
-    """A GPU. One before Ampere ``is_old``: it has no flash attention and no native bfloat16."""
+    """A GPU.
+
+    Attributes
+    ----------
+    memory
+        The bytes that PyTorch sees on it, from public logs.
+    teraflops, float32_teraflops, bandwidth
+        NVIDIA's peak figures: dense 16-bit products with float32 sums, float32 ones, and GB/s.
+    is_old
+        Whether it is from before Ampere, and so has no flash attention and no native bfloat16.
+    """
 
     name: str
     memory: int
+    teraflops: float = 0
+    float32_teraflops: float = 0
+    bandwidth: float = 0
     is_old: bool = False
 
 
-# The bytes that PyTorch sees on each, from public logs, smallest first.
-CARDS = {
+CARDS = {  # Smallest first. The speeds of the A100 and later data-centre cards are for SXM.
     card.name: card
     for card in (
-        Card("T4", 15_640_000_000, is_old=True),
-        Card("L4", 23_660_000_000),
-        Card("A10G", 23_680_000_000),
-        Card("RTX-4090", 25_300_000_000),
-        Card("RTX-3090", 25_400_000_000),
-        Card("RTX-5090", 33_700_000_000),
-        Card("A100-40GB", 42_400_000_000),
-        Card("L40S", 47_670_000_000),
-        Card("RTX-A6000", 50_900_000_000),
-        Card("A100-80GB", 85_000_000_000),
-        Card("H100", 85_000_000_000),
-        Card("H200", 150_000_000_000),
-        Card("B200", 191_000_000_000),
+        Card("T4", 15_640_000_000, 65, 8.1, 300, is_old=True),
+        Card("L4", 23_660_000_000, 121, 30.3, 300),
+        Card("A10G", 23_680_000_000, 70, 35, 600),
+        Card("RTX-4090", 25_300_000_000, 165, 82.6, 1008),
+        Card("RTX-3090", 25_400_000_000, 71, 35.6, 936),
+        Card("RTX-5090", 33_700_000_000, 210, 105, 1792),
+        Card("A100-40GB", 42_400_000_000, 312, 19.5, 1555),
+        Card("L40S", 47_670_000_000, 362, 91.6, 864),
+        Card("RTX-A6000", 50_900_000_000, 155, 38.7, 768),
+        Card("A100-80GB", 85_000_000_000, 312, 19.5, 2039),
+        Card("H100", 85_000_000_000, 989, 67, 3350),
+        Card("H200", 150_000_000_000, 989, 67, 4800),
+        Card("B200", 191_000_000_000, 2250, 75, 7700),
     )
 }
+
+
+def card_called(device_name: str) -> str:
+    """The card for a name of CUDA's, such as "NVIDIA A100-SXM4-80GB", or "" if it is unknown."""
+    words = set(re.split(r"[\s-]", device_name.upper()))
+    known = (name for name in CARDS if words >= set(name.split("-")))
+    return "" if "LAPTOP" in words else next(known, "")
 
 
 def card_of(given: float | str, label: str) -> Card:

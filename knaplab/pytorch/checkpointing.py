@@ -54,7 +54,8 @@ def checkpoint(
         The most that forward and backward passes may allocate, such as "6 GiB", or "min".
     memory
         In place of ``peak``: the whole device, with weights, optimizer state and a reserve. It may
-        be a card's name, such as "H100". On a GPU it is lowered to what is free, with a warning.
+        be a card's name, such as "H100": a model on the meta device is then planned for that
+        card's kernels. On a GPU it is lowered to what is free, with a warning.
     optimizer
         With ``memory``: your optimizer, or a name such as "adamw" (the default) or "sgd".
     accumulate
@@ -92,6 +93,7 @@ def checkpoint(
         request = Request.of(model, options, bucket_bytes(wrapper))
         batch = Batch.of(batch, loss, passes)
         step = request.trace(model, batch)
-        plan = request.choose(step, [REPLACED] if own_checkpointing(model.modules()) else [])
+        notes = [REPLACED] if own_checkpointing(model.modules()) else []
+        plan = request.choose(step, notes + request.notes_on(model))
     applying.install(model, plan, request, verify_every)
     return plan

@@ -4,6 +4,7 @@ The workspace is memory that it holds only while it runs, which no trace shows.
 """
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from knaplab.pytorch.private.eager import named_arguments
 from knaplab.pytorch.private.shape_only import TensorLayout
 
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_FLASH_ATTN = re.compile("_flash_attn(?:_varlen)?_(forward|backward)")
 # Efficient attention reads these on the host, though a trace puts them on the GPU.
 _ON_THE_HOST = ("philox_seed", "philox_offset")
 
@@ -27,6 +29,8 @@ def flops_of(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
     name = getattr(packet, "__name__", "")
     if packet is CPU_ATTENTION:
         return attention_flops(*(tensor.shape for tensor in args[:3]))
+    if found := _FLASH_ATTN.fullmatch(name):
+        return _flash_attn_flops(named_arguments(operator, args, kwargs), found[1] == "backward")
     if "grouped_mm" in name and not name.endswith("backward"):
         return 2 * math.prod(args[0].shape) * int(args[1].shape[-1])
     if name == "gemm_4bit":
@@ -46,6 +50,15 @@ def flops_of(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
 def attention_flops(query: Sequence[int], key: Sequence[int], value: Sequence[int]) -> int:
     """The two products of attention, from the shapes of its arguments."""
     return int(2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1]))
+
+
+def _flash_attn_flops(arguments: dict[str, Any], is_backward: bool) -> int:
+    """Its tensors have the tokens before the heads. Packed sequences all count as the longest."""
+    query, key, value = (list(getattr(arguments.get(name), "shape", [])) for name in "qkv")
+    if min(map(len, (query, key, value))) < 3:
+        return 0
+    flops = attention_flops(query, (arguments.get("max_seqlen_k") or key[-3], 0), value)
+    return flops * 5 // 2 if is_backward else flops  # Its backward pass has five such products.
 
 
 def peak_on_zeros(operator: Any, args: Any, kwargs: Any, device: torch.device) -> int | None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from knaplab.peak.catalogue import card_called
 from knaplab.peak.checkpoints.device import CUDA_CONTEXT
 
 # The default allocator also reports what tensors asked for, without its own rounding.
@@ -33,6 +34,12 @@ def kernels_on(device: torch.device) -> str:
 def home_of(parameters: Iterable[Tensor]) -> torch.device:
     """The GPU that holds some of a model's parameters, or else the CPU."""
     return next((each.device for each in parameters if each.is_cuda), torch.device("cpu"))
+
+
+def card_of_model(model: nn.Module) -> str:
+    """The name of the card that holds a model, or "" if that is no GPU of the catalogue."""
+    device = home_of(model.parameters())
+    return card_called(torch.cuda.get_device_name(device)) if is_gpu(device) else ""
 
 
 def has_counters(device: torch.device) -> bool:

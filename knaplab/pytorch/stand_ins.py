@@ -24,6 +24,7 @@ from knaplab.pytorch.private.eager import (
     tensors_in,
 )
 from knaplab.pytorch.private.shape_only import fake_mode
+from knaplab.pytorch.runtime.attributes import Attributes
 from knaplab.pytorch.runtime.patch import OwnHook
 from knaplab.pytorch.runtime.snapshot import Snapshot
 
@@ -112,7 +113,7 @@ def replaced(
     modules = modules_of(model)
     hooks = [hook for module in modules for table in hook_tables(module) for hook in table.values()]
     leaves += [("", each) for hook in hooks for each in _kept_by(hook)]
-    state = Snapshot((("", module) for module in modules), leaves)
+    state = Snapshot(Attributes((("", module) for module in modules), leaves))
     stand_ins = {
         key: make(tensor)
         for key, (_, tensor) in state.tensors.items()

@@ -4,6 +4,7 @@ import copy
 import warnings
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 
 import knaplab.pytorch as kt
 from knaplab import PlanWarning
+from knaplab.peak.checkpoints import prices
 from knaplab.pytorch.measuring import loss_of
 from knaplab.pytorch.small_models import build
 
@@ -54,12 +56,18 @@ def assert_trains_alike(model, eager, batch, around=nullcontext):
     torch.testing.assert_close(train(model, batch, around), train(eager, batch, around))
 
 
+def saving_at_no_cost():
+    """Let tiny models get selective checkpoints, which pay only at real sizes."""
+    return patch.multiple(prices, SELECTIVE_OPERATOR=0, ITEM=0, ITEM_OPERATOR=0)
+
+
 def planned_midway(model, batch, share=0.5, **options):
     """Set a plan between the lowest peak and no checkpoints. Return it, and the model as it was."""
     eager = copy.deepcopy(model)
-    lowest = kt.checkpoint(model, batch, peak="min", **options)
-    limit = lowest.limit + share * (lowest.peak_without_checkpoints - lowest.limit)
-    return kt.checkpoint(model, batch, peak=int(limit), **options), eager
+    with saving_at_no_cost():
+        lowest = kt.checkpoint(model, batch, peak="min", **options)
+        limit = lowest.limit + share * (lowest.peak_without_checkpoints - lowest.limit)
+        return kt.checkpoint(model, batch, peak=int(limit), **options), eager
 
 
 def perceptron(layers=6, width=64, inside=nn.GELU):

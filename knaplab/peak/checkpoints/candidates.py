@@ -13,10 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from knaplab.peak.checkpoints.choices import CallTimes, Choice, Keep, Recompute
+from knaplab.peak.checkpoints.call_times import CallTimes, call_times_of
+from knaplab.peak.checkpoints.choices import Choice, Keep, Recompute
 from knaplab.peak.checkpoints.simulation import Loop, deaths_and_extras, simulate
 from knaplab.peak.checkpoints.timeline import amounts_of, timeline_of
-from knaplab.peak.checkpoints.trace import OUTSIDE, PRICES, Structure, Trace, kernel_times
+from knaplab.peak.checkpoints.trace import OUTSIDE, Structure, Trace
 from knaplab.problem import Problem
 from knaplab.solving import frontier
 from knaplab.units import Integers
@@ -64,12 +65,12 @@ class _Window(NamedTuple):
 
 def candidates_of(trace: Trace, loop: Loop) -> list[Candidates]:
     """Return the candidates of each call, in order."""
-    structure, prices = trace.structure, PRICES[trace.structure.device]
+    structure = trace.structure
     base = simulate(trace, all_checkpointed(structure), loop).total
-    values, times, candidates = amounts_of(trace), kernel_times(trace), []
-    spans = timeline_of(structure).spans
+    values, candidates = amounts_of(trace), []
     used = {call.block for call in structure.calls if call.replay >= 0}
-    for call, span, window in zip(structure.calls, spans, _windows(structure), strict=True):
+    calls = zip(structure.calls, call_times_of(trace), _windows(structure), strict=True)
+    for call, times, window in calls:
         level = base[window.positions]
         level[window.between] = 0
         if not structure.blocks[call.block].can_checkpoint:
@@ -82,19 +83,11 @@ def candidates_of(trace: Trace, loop: Loop) -> list[Candidates]:
         np.subtract.at(steps, window.stops, amounts)
         changes = steps.cumsum().reshape(window.rows, -1)[:, :-1]
         held = changes[1:, window.between].tolist()
-        spared = [int(times[item.operations].sum()) for item in span.items.values()]
-        repeated = slice(call.start, call.start + len(span.recomputation))
-        dispatches = int(structure.dispatches[repeated].sum())
-        call_times = CallTimes(
-            1 + int(times[repeated].sum()) + prices.dispatch * dispatches,
-            prices.policy * (dispatches + int(structure.dispatches[call.start : call.end].sum())),
-            tuple(zip(span.items, spared, strict=True)),
-        )
-        choices, time, subsets, is_complete = _worth_considering(call_times, tuple(held))
+        choices, time, subsets, is_complete = _worth_considering(times, tuple(held))
         # Floats multiply far faster, and hold these sums of bytes exactly.
         saving = (subsets @ changes[1:].astype(np.float64)).astype(np.int64)
         profiles = np.vstack([changes[:1], saving])
-        items = list(zip(span.items, held, spared, strict=True))
+        items = list(zip((item[0] for item in times.items), held, times.gains()[0], strict=True))
         window_peak = (profiles + level).max(axis=1)
         if call.block not in used:
             # Its saves may outlive the step, which no window shows, and its checkpoint is free.
@@ -118,13 +111,14 @@ def _worth_considering(
 
     Also return their prices, each checkpoint's items as 0 and 1, and whether the list is complete.
     """
-    curve = frontier(Problem(held, [time for _, time in times.spared], 0), max_points=_MOST_SUBSETS)
+    gains, is_exact = times.gains()
+    curve = frontier(Problem(held, gains, 0), max_points=_MOST_SUBSETS)
     plans = [curve._points.plan(position) for position in range(len(curve))]
     rows = [np.zeros(len(held), np.bool_), *(plan for plan in plans if plan.any())]
-    names = [name for name, _ in times.spared]
+    names = [name for name, _, _ in times.items]
     choices: list[Choice] = [Keep(), *(Recompute(tuple(compress(names, row))) for row in rows)]
-    prices = np.array([choice.price(times) for choice in choices], np.int64)
-    return choices, prices, np.array(rows, np.float64), curve.tolerance == 0
+    time = np.array([choice.price(times) for choice in choices], np.int64)
+    return choices, time, np.array(rows, np.float64), is_exact and curve.tolerance == 0
 
 
 @lru_cache(maxsize=32)

@@ -7,6 +7,7 @@ the simulation and the search need. A new kind is a class here, offered in `cand
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from knaplab.peak.checkpoints.call_times import CallTimes
 from knaplab.peak.checkpoints.timeline import Timeline
 
 
@@ -23,14 +24,6 @@ class Footprint(NamedTuple):
 
     holds: dict[int, int]
     extras: set[tuple[int, int, int]]
-
-
-class CallTimes(NamedTuple):
-    """Nanoseconds: to recompute a call, a selective policy's overhead, and each item's saving."""
-
-    again: int
-    policy: int
-    spared: tuple[tuple[str, int], ...]
 
 
 @dataclass(frozen=True)
@@ -82,8 +75,10 @@ class Recompute:
         return sorted(set(range(start, start + len(span.recomputation))) - spared)
 
     def price(self, times: CallTimes) -> int:
-        spared = sum(time for name, time in times.spared if name in self.saved)
-        return times.again + (times.policy - spared if self.saved else 0)
+        work = times.again.plus(0, times.selective if self.saved else 0)
+        for name, spared, host in times.items:
+            work = work.plus(-spared, host) if name in self.saved else work
+        return max(1, times.added(*work))
 
 
 Choice = Keep | Recompute

@@ -12,7 +12,8 @@ from knaplab.peak.checkpoints.choices import Splits
 
 _FOLDER = Path(__file__).parents[2] / "pytorch" / "runtime"
 # Each module needs only those before it.
-_MODULES = ("patch", "snapshot", "block_inputs", "sketches", "verifier", "selective", "recompute")
+_MODULES = ["patch", "attributes", "snapshot", "block_inputs", "sketches", "verifier"]
+_MODULES += ["selective", "recompute"]
 _FOR_SPLITS = ("pieces", "chunked_loss", "logits")
 _WIDTH = 100
 

@@ -169,7 +169,8 @@ class CheckpointPlan(Summarised):
             "predicted peak": f"{format_size(self.peak)} of {format_size(self.limit)}",
             "without checkpoints": format_size(self.peak_without_checkpoints),
             "recompute": f"{format_share(self.recompute)} of the forward FLOPs",
-            "added time": f"{format_seconds(self.seconds)} a step, estimated",
+            "added time": f"{format_seconds(self.seconds)} a step, estimated"
+            + " for a CPU" * (self.kernels == "cpu"),
             "checkpointed": f"{len(checkpointed)} of {len(self.blocks)} blocks, "
             f"{selective} selectively",
             **self.splits.words(),

@@ -11,6 +11,7 @@ import numpy as np
 from knaplab import progress
 from knaplab.errors import OutOfMemory
 from knaplab.peak.checkpoints import selection
+from knaplab.peak.checkpoints.call_times import call_times_of
 from knaplab.peak.checkpoints.candidates import Candidates, all_checkpointed, candidates_of
 from knaplab.peak.checkpoints.chart import StepChart
 from knaplab.peak.checkpoints.choices import Choice, Keep, Recompute
@@ -146,6 +147,11 @@ class Planner:
         """An estimate of the time that some choices add to a step. The search minimises this."""
         return sum(int(options.time[pick]) for options, pick in self._picked(choices)) / 1e9
 
+    def seconds_without_checks(self) -> float:
+        """The same for torch.utils.checkpoint on every block."""
+        calls = zip(self._structure.calls, call_times_of(self.trace, is_checked=False), strict=True)
+        return sum(self.every_block[call.block].price(times) for call, times in calls) / 1e9
+
     def _picked(self, choices: Sequence[Choice]) -> list[tuple[Candidates, int]]:
         calls = zip(self._structure.calls, self.candidates, strict=True)
         return [(options, options.choices.index(choices[call.block])) for call, options in calls]
@@ -161,6 +167,7 @@ class Planner:
     ) -> CheckpointPlan:
         trace, structure, peak = self.trace, self._structure, self.peak(choices)
         held = sum(int(options.held[pick]) for options, pick in self._picked(choices))
+        priced = f"Its time is estimated for {trace.prices.device}."
         plan = CheckpointPlan(
             title=trace.title,
             blocks=self._block_plans(choices),
@@ -179,7 +186,7 @@ class Planner:
             ),
             device=device,
             problem=self._knapsack(held + limit - peak),
-            notes=(*trace.notes, *notes),
+            notes=(*trace.notes, *notes, *[priced] * (structure.device == "cuda")),
         )
         return replace(plan, _chart=StepChart(self.usage_under(plan)))
 

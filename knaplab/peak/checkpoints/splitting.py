@@ -21,8 +21,9 @@ from knaplab.peak.checkpoints.choices import CannotSplit, Choice, Chunks, Splits
 from knaplab.peak.checkpoints.device import Device
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.peak.checkpoints.planner import SMALLER_STEP, Planner, margin_of, plan_within
+from knaplab.peak.checkpoints.prices import PIECE
 from knaplab.peak.checkpoints.signature import StepSignature
-from knaplab.peak.checkpoints.trace import Trace, largest_of, step_time
+from knaplab.peak.checkpoints.trace import Trace, largest_of
 from knaplab.units import format_size
 
 _CHUNK_COUNTS, _TILE_COUNTS = [2**n for n in range(2, 9)], (2, 4, 8, 16)
@@ -215,7 +216,7 @@ class SplitPlanner:
         without, within = self.planner(nowhere), self.planner(everywhere)
         structure = without.trace.structure
         blocks = [call.block for call in structure.calls]
-        extra = max(1, step_time(within.trace) - step_time(without.trace)) // len(blocks) + 1
+        extra = max(1, self._step_time(everywhere) - self._step_time(nowhere)) // len(blocks) + 1
         candidates = [
             _joined(a, b, extra) for a, b in zip(without.candidates, within.candidates, strict=True)
         ]
@@ -328,7 +329,14 @@ class SplitPlanner:
         """The seconds that splits add: their calls, reading weights again, and recomputation."""
         if splits == WHOLE:
             return 0
-        return max(1, step_time(self.planner(splits).trace) - step_time(self.whole.trace)) / 1e9
+        return max(1, self._step_time(splits) - self._step_time(WHOLE)) / 1e9
+
+    def _step_time(self, splits: Splits) -> int:
+        """A whole step's nanoseconds, with no checkpoints."""
+        pieces = sum(tiles.pieces * len(tiles.parts) for tiles in splits.tiles)
+        pieces += splits.chunks.pieces if splits.chunks else 0
+        trace = self.planner(splits).trace
+        return trace.prices.time(trace.work.plus(0, PIECE * pieces))
 
     def _with_splits(self, plan: CheckpointPlan, splits: Splits) -> CheckpointPlan:
         recompute, seconds = self.cost(splits, plan.recompute, plan.seconds)

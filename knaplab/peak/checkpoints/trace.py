@@ -1,4 +1,4 @@
-"""The trace of one eager forward and backward pass, and the estimate of its operations' times.
+"""The trace of one eager forward and backward pass.
 
 Its operations are those that allocate or write, numbered in order. Its tensors are the storages
 that the step allocates. A tensor is alive from the operation at which it is ``born`` up to the one
@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from knaplab.peak.checkpoints.prices import CPU, Prices, Work
 from knaplab.units import Integers, Mask
 
 OUTSIDE = -1  # The block or call of anything that is outside all blocks.
@@ -154,6 +155,10 @@ class Trace(NamedTuple):
         The same step without padding, or with it, if that runs other kernels. A plan serves both.
     allowance
         The bytes by which real steps were measured to exceed their traces.
+    prices
+        Those of the device that runs it.
+    repeats
+        For each operation, the chunks or tiles that it stands for, where ``structure`` counts one.
     """
 
     structure: Structure
@@ -163,6 +168,26 @@ class Trace(NamedTuple):
     inputs: InputSizes | None = None
     other: "Trace | None" = None
     allowance: int = 0
+    prices: Prices = CPU
+    repeats: Integers | int = 1
+
+    @property
+    def dispatches(self) -> Integers:
+        return self.structure.dispatches * self.repeats
+
+    @property
+    def kernel_times(self) -> Integers:
+        """Each operation's nanoseconds on the device: what saving its result would spare."""
+        sizes, prices = self.sizes, self.prices
+        times = sizes.flops * prices.flop + sizes.moved * prices.byte + sizes.drawn * prices.draw
+        rounded: Integers = np.ceil(times).astype(np.int64)
+        return rounded
+
+    @property
+    def work(self) -> Work:
+        """That of the whole step, with no checkpoints."""
+        host = self.prices.dispatch * int(self.dispatches.sum())
+        return Work(int(self.kernel_times.sum()), host)
 
     @property
     def forward_flops(self) -> int:
@@ -186,37 +211,3 @@ class Trace(NamedTuple):
 def digest_from(classes: Sequence[str], attention: str) -> str:
     """Hash an architecture. ``classes`` has a line with each module's path and class."""
     return hashlib.sha256("\n".join([*classes, attention]).encode()).hexdigest()[:16]
-
-
-class Prices(NamedTuple):
-    """Nanoseconds for a FLOP, a byte read or written, a random number and an operator's call.
-
-    ``policy`` is the extra for each call under a selective checkpoint, in each of its two passes.
-    """
-
-    flop: float
-    byte: float
-    draw: float
-    dispatch: int
-    policy: int
-
-
-# Fixed and never measured, so that every process makes the same plan.
-PRICES = {
-    "cpu": Prices(flop=1 / 50, byte=1 / 20, draw=5, dispatch=1000, policy=1000),
-    "cuda": Prices(flop=1 / 200_000, byte=1 / 1500, draw=0, dispatch=1000, policy=1000),
-}
-
-
-def kernel_times(trace: Trace) -> Integers:
-    """Each operation's nanoseconds without its dispatch: what saving its result would spare."""
-    sizes, prices = trace.sizes, PRICES[trace.structure.device]
-    times = sizes.flops * prices.flop + sizes.moved * prices.byte + sizes.drawn * prices.draw
-    rounded: Integers = np.ceil(times).astype(np.int64)
-    return rounded
-
-
-def step_time(trace: Trace) -> int:
-    """A whole step's nanoseconds, with no checkpoints."""
-    dispatches = int(trace.structure.dispatches.sum())
-    return int(kernel_times(trace).sum()) + PRICES[trace.structure.device].dispatch * dispatches

@@ -173,6 +173,7 @@ def _assumptions(answer: Answer) -> list[str]:
             f"FSDP2 shards each block over {question.devices} devices, and gathers weights in "
             "their own precision. The batch and every figure are for one device."
         )
+    lines.append(f"Time is estimated for {trace.prices.device}.")
     return [*lines, *trace.notes, _reserve(answer)]
 
 
@@ -269,7 +270,9 @@ def _snippet(answer: Answer) -> str:
     about += [f"fully_shard over {question.devices} devices"] * (question.devices > 1)
     memory = format_size(question.memory)
     memory = memory if parse_size(memory, "memory") == question.memory else f"{question.memory} B"
-    options = f"memory={json.dumps(memory)}, optimizer={json.dumps(question.optimizer)}"
+    options = (
+        f"memory={json.dumps(question.card or memory)}, optimizer={json.dumps(question.optimizer)}"
+    )
     options += ", accumulate=False" * (not question.accumulate)
     options += f", chunks={question.chunks}" * (question.chunks is not None)
     call = f"plan = kt.checkpoint(model, batch, {options})"

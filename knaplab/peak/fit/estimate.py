@@ -25,8 +25,8 @@ class Estimate:
         progress.report("trying other settings")
         self.model, self.question = model, question
         self.optimizer = optimizer_named(question.optimizer)
-        any_device: Any = "T4" if question.is_old_card else 10**9
-        step = replace(question, memory=any_device, optimizer="sgd", chunks=None)
+        any_device: Any = question.card or 10**9
+        step = replace(question, memory=any_device, card="", optimizer="sgd", chunks=None)
         self.split_planner = _split_planner(model, step)
         whole = self.split_planner.whole
         self.bare = device_for(whole.trace, question.memory, self.optimizer, whole.loop)
@@ -127,7 +127,7 @@ class Estimate:
 
     @property
     def seconds(self) -> float:
-        """An estimate, from fixed prices, of the time that the plan adds to a step."""
+        """An estimate, from the card's speeds, of the time that the plan adds to a step."""
         return self._cost[1]
 
     @property
@@ -189,9 +189,9 @@ class Estimate:
         return next((name for name in cards if self.fits_with(memory=name)), None)
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=16)
 def _split_planner(model: Model, question: Question) -> SplitPlanner:
-    """The planner of a step. Questions that differ only in device or optimizer share one."""
+    """The planner of a step. Questions that differ only in optimizer or a size share one."""
     step, loop = model.step(question), Loop(question.accumulate, question.devices)
     return SplitPlanner(Planner(step.trace(WHOLE), loop), step.survey, step.trace)
 

@@ -6,6 +6,7 @@ from functools import cache
 from knaplab.errors import InvalidProblem
 from knaplab.peak.catalogue import MODELS
 from knaplab.peak.checkpoints.choices import Splits
+from knaplab.peak.checkpoints.prices import prices_on
 from knaplab.peak.checkpoints.trace import Trace
 from knaplab.peak.fit.configuration import Config, Quantization, parsed, quantization_of
 from knaplab.peak.fit.families import FAMILIES, UNTIED, WITHOUT_A_WINDOW, Member, member_of
@@ -16,6 +17,7 @@ from knaplab.peak.fit.question import (
     NO_MASK,
     NOWHERE,
     PADDED,
+    PRECISIONS,
     PROJECTIONS,
     WINDOW,
     Question,
@@ -75,8 +77,8 @@ class Model:
         is_fused = not self.member or FAMILIES[self.member.family].is_fused
         if question.kernels != "cuda" or not is_fused:
             return NOWHERE
-        is_old, precision = question.is_old_card, question.precision
-        return unfused_on(is_old, precision, mask, is_grouped=self.is_grouped)
+        is_old, dtype = question.is_old_card, PRECISIONS[question.precision].computed
+        return unfused_on(is_old, dtype, mask, is_grouped=self.is_grouped)
 
     def _targets(self, question: Question) -> str:
         """In a bundled family without experts, the seven projections are every linear layer."""
@@ -149,9 +151,9 @@ class Model:
             )
         values = shape_values(question.batch, question.tokens, question.lora)
         values |= {"scales": (self.quantization(question) or Quantization()).scale_bytes}
-        return SizedTemplate(
-            *found, values | (self.member.widths if self.member else {}), self.title
-        )
+        values |= self.member.widths if self.member else {}
+        prices = prices_on(question.kernels, question.card, PRECISIONS[question.precision].computed)
+        return SizedTemplate(*found, values, self.title, prices)
 
     def trace(self, question: Question) -> Trace:
         """The step without chunks or tiles."""

@@ -24,6 +24,11 @@ class Precision(NamedTuple):
     trained: str
     autocast: str
 
+    @property
+    def computed(self) -> str:
+        """The dtype of the products."""
+        return self.autocast or self.trained
+
     def weights(self, has_lora: bool) -> str:
         """The dtype to load the model in. peft keeps LoRA's adapters in float32."""
         return self.frozen if has_lora else self.trained
@@ -171,14 +176,13 @@ class Variant(NamedTuple):
         return " ".join(map(str, filter(None, flags)))
 
 
-def unfused_on(is_old_card: bool, precision: str, mask: str, *, is_grouped: bool) -> str:
+def unfused_on(is_old_card: bool, dtype: str, mask: str, *, is_grouped: bool) -> str:
     """Where a GPU's attention falls back to plain operators.
 
     Flash attention needs 16 bits, no mask and a recent card. Memory-efficient attention needs as
     many heads of keys as of queries, which transformers arranges only when there is a mask. Neither
     has bfloat16 on an old card.
     """
-    dtype = PRECISIONS[precision].autocast or PRECISIONS[precision].trained
     if is_old_card and dtype == "bfloat16":
         return EVERYWHERE
     lacks_flash = is_old_card or dtype == "float32"

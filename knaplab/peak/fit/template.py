@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from knaplab.peak.checkpoints.choices import CannotSplit, Splits, Splittable
+from knaplab.peak.checkpoints.prices import Prices
 from knaplab.peak.checkpoints.signature import USUAL, StepSignature, gathered_in, operator_settings
 from knaplab.peak.checkpoints.simulation import Loop
 from knaplab.peak.checkpoints.trace import (
@@ -268,6 +269,7 @@ class SizedTemplate(NamedTuple):
     layers: tuple[int, ...]
     values: Values
     title: str
+    prices: Prices
 
     def survey(self, with_tiles: bool = True) -> Splittable:
         template = self.template
@@ -291,7 +293,18 @@ class SizedTemplate(NamedTuple):
         if chunks:
             pieces |= {CHUNK: chunks.rows, MORE_CHUNKS: chunks.pieces - 1}
         sizes = whole.sizes({**self.values, **pieces})
-        return Trace(whole.structure, sizes, self.title, tuple(template.notes))
+        counts = [(name, pieces[name]) for name in (MORE_TILES, MORE_CHUNKS) if name in pieces]
+        repeats = np.array(
+            [math.prod(n for name, n in counts if name in f) for f in whole.formulas]
+        )
+        return Trace(
+            whole.structure,
+            sizes,
+            self.title,
+            tuple(template.notes),
+            prices=self.prices,
+            repeats=repeats[whole.places.moved],
+        )
 
     def signature(self, loop: Loop) -> StepSignature:
         """The step's signature, without the weights, which a model adds."""

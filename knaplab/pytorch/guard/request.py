@@ -2,22 +2,29 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from torch import Tensor, nn
 
 from knaplab.errors import InvalidProblem
-from knaplab.peak.catalogue import card_of
+from knaplab.peak.catalogue import CARDS, card_of
+from knaplab.peak.checkpoints.device import EXPANDABLE
 from knaplab.peak.checkpoints.plan import CheckpointPlan, with_choices
 from knaplab.peak.checkpoints.signature import StepSignature
 from knaplab.peak.checkpoints.simulation import Loop
 from knaplab.peak.checkpoints.splitting import SplitPlanner
+from knaplab.peak.fit.question import NO_MASK, unfused_on
+from knaplab.pytorch import gpu
+from knaplab.pytorch.gpu_kernels import GpuKernels
 from knaplab.pytorch.guard.device_limit import DeviceLimit
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trace.blocks import Blocks, block_paths
-from knaplab.pytorch.trace.signing import signature_of
+from knaplab.pytorch.trace.signing import autocast_of, signature_of, weights_dtype_of
 from knaplab.pytorch.trace.step_planner import StepPlanner
 from knaplab.units import parse_size
+
+_AS_CARD = f"Its reserve relies on {EXPANDABLE}."
+_AS_CPU = "The plan has a CPU's kernels. For a GPU's, give memory= a card's name, such as 'H100'."
 
 
 class Options(NamedTuple):
@@ -58,6 +65,8 @@ class Request:
         Whether larger batches are expected, so that they are planned without a warning.
     is_unsynced
         As in `Loop`.
+    card
+        The name that ``memory`` was given as, if any.
     """
 
     peak: int | None
@@ -68,6 +77,7 @@ class Request:
     chunks: bool | None
     grows: bool = False
     is_unsynced: bool = False
+    card: str = ""
 
     @classmethod
     def of(cls, model: nn.Module, options: Options, beside: int = 0) -> "Request":
@@ -97,6 +107,7 @@ class Request:
             block_paths(model, blocks),
             loss,
             chunks,
+            card=card_of(memory, "memory").name if _is_name(memory) else "",
         )
 
     @property
@@ -110,10 +121,25 @@ class Request:
     def trace(self, model: nn.Module, batch: Batch, like: StepPlanner | None = None) -> TracedStep:
         """Trace a step. Any plan on the model must stay suspended until `choose` has returned."""
         loop = Loop(self.accumulate, passes=batch.passes, is_unsynced=self.is_unsynced)
+        if card := self.card * _is_on_meta(model):
+            dtype = autocast_of("cpu") or weights_dtype_of(model)
+            unfused = unfused_on(CARDS[card].is_old, dtype, NO_MASK, is_grouped=True)
+            batch = replace(batch, as_gpu=GpuKernels(unfused))
         step = signature_of(list(model.modules()), batch, loop, self.paths)
-        planner = StepPlanner(model, batch, self.paths, step.loop, like=like)
+        planner = StepPlanner(model, batch, self.paths, step.loop, like=like, card=card)
         step = step._replace(loop=step.loop._replace(passes=batch.traced_passes))
         return TracedStep(planner, step)
+
+    def notes_on(self, model: nn.Module) -> list[str]:
+        """Say whose kernels are planned for, where the user may have meant another device's."""
+        if _is_on_meta(model):
+            return [_AS_CARD if self.card else _AS_CPU]
+        is_on_cpu = not gpu.is_gpu(gpu.home_of(model.parameters()))
+        only_size = (
+            f"The model is on the CPU, so the plan has a CPU's kernels and only the {self.card}'s "
+            "size. Move it to the GPU first, or build it on the meta device."
+        )
+        return [only_size] if self.card and is_on_cpu else []
 
     def choose(self, step: TracedStep, notes: Sequence[str] = ()) -> CheckpointPlan:
         """Return the quickest plan within the limit, signed for the step."""
@@ -139,8 +165,17 @@ class Request:
         return replace(self)
 
 
+def _is_on_meta(model: nn.Module) -> bool:
+    weights = list(model.parameters())
+    return any(each.is_meta for each in weights) and not any(each.is_cuda for each in weights)
+
+
+def _is_name(size: object) -> TypeGuard[str]:
+    return isinstance(size, str) and size.strip()[:1].isalpha()
+
+
 def _size(size: float | str, name: str) -> int:
-    if isinstance(size, str) and size.strip()[:1].isalpha():
+    if _is_name(size):
         return card_of(size, name).memory
     if (amount := parse_size(size, name)) < 1000:
         raise InvalidProblem(f"{name} is {size!r}: give a size with a unit, such as '6 GiB'.")

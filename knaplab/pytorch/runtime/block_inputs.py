@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from knaplab.pytorch.runtime.attributes import Attributes, Contents
 from knaplab.pytorch.runtime.snapshot import Accessor, Snapshot, mapped
 
 _SMALL_BYTES = 4096
@@ -17,18 +18,19 @@ _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 class BlockInputs:
     """A block's arguments, attributes, generators and autocast, from just before its forward pass.
 
-    ``buffers`` names the tensors that the block is known to write, which are copied.
+    ``own`` is what the block holds. ``buffers`` names the tensors that it is known to write, which
+    are copied.
     """
 
     def __init__(
-        self, block: nn.Module, args: Any, kwargs: dict[str, Any], buffers: Collection[str]
+        self, own: Attributes, args: Any, kwargs: dict[str, Any], buffers: Collection[str]
     ) -> None:
         leaves: list[tuple[str, Any]] = []
         for name, value in (*enumerate(args), *kwargs.items()):
             mapped(lambda leaf, name=name: leaves.append((f"argument {name}", leaf)), value)  # type: ignore[misc]
-        self._state = state = Snapshot(block.named_modules(), leaves)
+        self._state = state = Snapshot(own, Attributes((), leaves))
         self.graph_inputs = {tensor.grad_fn for _, tensor in state.tensors.values()}
-        kinds = {"cpu", *(device.type for device in state.accelerators())}
+        kinds = {"cpu", *(device.type for device in state.accelerators)}
         self._autocasts = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in kinds
@@ -49,14 +51,13 @@ class BlockInputs:
                 kept[key] = _like(tensor, tensor.detach())
             self._shared.append((name, kept.get(key, tensor), tensor._version))
         if any(hasattr(tensor, "to_local") for _, tensor, _ in self._shared):
-            # FSDP2 moves weights in and out of these tables, and must find them as it left them.
-            state.contents = [pair for pair in state.contents if not _holds_shards(pair[1])]
+            state.with_tensors = list(map(_without_shards, state.with_tensors))
         if kept.keys() - {id(leaf) for _, leaf in leaves}:
             state.swap_tensors(lambda tensor: kept.get(id(tensor), tensor))
         # A copy, as a list that grows later would keep its new tensors alive.
         self._arguments = mapped(lambda leaf: kept.get(id(leaf), leaf), (args, kwargs))
-        state.tensors, self._unchanged = {}, reparametrized(block)
-        owned = set(map(id, block.buffers()))
+        state.tensors, self._unchanged = {}, reparametrized(own)
+        owned = {id(buffer) for _, each in own.modules for buffer in each._buffers.values()}
         self.shared_buffers = {name: t for name, t, _ in self._shared if id(t) in owned}
 
     def end_forward(self) -> None:
@@ -122,9 +123,9 @@ def is_copied(name: str, tensor: Tensor, buffers: Collection[str]) -> bool:
     )
 
 
-def reparametrized(block: nn.Module) -> set[int]:
+def reparametrized(block: Attributes) -> set[int]:
     """The identities of the weights that peft overwrites with themselves in every call."""
-    wrappers: list[Any] = [m for m in block.modules() if type(m).__name__ == "ParamWrapper"]
+    wrappers: list[Any] = [m for _, m in block.modules if type(m).__name__ == "ParamWrapper"]
     return {id(each.get_param()) for each in wrappers}
 
 
@@ -151,6 +152,12 @@ def _scratch(tensor: Tensor) -> Tensor:
     if type(tensor) is nn.Parameter:
         return _like(tensor, tensor.detach().clone())
     return tensor.clone()
+
+
+def _without_shards(contents: Contents) -> Contents:
+    """FSDP2 moves weights in and out of some tables, and must find them as it left them."""
+    pairs = zip(contents.containers, contents.copies, strict=True)
+    return Contents([live for live, copy in pairs if not _holds_shards(copy)])
 
 
 def _holds_shards(content: Any) -> bool:

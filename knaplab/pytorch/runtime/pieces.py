@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from knaplab.pytorch.runtime.attributes import Attributes
 from knaplab.pytorch.runtime.block_inputs import BlockInputs, no_autocast_cache
 from knaplab.pytorch.runtime.patch import ModelLock, OwnHook, Patch
 from knaplab.pytorch.runtime.sketches import Sketches
@@ -67,8 +68,9 @@ class RowwiseCall:
         self._turn = verifier.verified
         self._lock, self._thread = lock, threading.current_thread()
         self._device, self._ones = rows.device, (None,) * (rows.ndim - 2)
+        own = Attributes(module.named_modules())
         # The empty tensor shows whose autocast to replay, even if the module has no weights.
-        self.inputs = BlockInputs(module, (rows.detach().new_empty(0),), {}, ())
+        self.inputs = BlockInputs(own, (rows.detach().new_empty(0),), {}, ())
         self.weights = [tensor for tensor in self.inputs.tensors() if tensor.requires_grad]
         self._is_first = True
 

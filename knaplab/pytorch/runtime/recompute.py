@@ -9,13 +9,14 @@ import weakref
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from knaplab.pytorch.runtime.attributes import AttributeCache, Attributes
 from knaplab.pytorch.runtime.block_inputs import BlockInputs, no_autocast_cache
 from knaplab.pytorch.runtime.patch import ModelLock, holds_cache
 from knaplab.pytorch.runtime.selective import KeptResults, tensors_within
@@ -44,6 +45,7 @@ class Checkpoint:
     ) -> None:
         self.saved, self.buffers = frozenset(saved), frozenset(buffers)
         self.lock, self.verifier, self.always_verify = lock, Verifier(path, verify_every), False
+        self._attributes = AttributeCache()
 
     def __call__(self, block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or holds_cache(args, kwargs):
@@ -62,32 +64,25 @@ class Checkpoint:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _run(self, block: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         # DataParallel's replicas share nothing, and may wait for one another.
-        lock = ModelLock() if getattr(block, "_is_replica", False) else self.lock
+        is_replica = "_is_replica" in vars(block)
+        lock = ModelLock() if is_replica else self.lock
         with lock.held_for(threading.current_thread()):
             is_verified = self.verifier.is_due(always=self.always_verify or lock.is_shared)
-            inputs = BlockInputs(block, args, kwargs, self.buffers)
+            own = Attributes(block.named_modules()) if is_replica else self._attributes.of(block)
+            inputs = BlockInputs(own, args, kwargs, self.buffers)
             call = _CheckpointedCall(self, forward, inputs, lock, is_verified)
-            return call.run_forward(block, args, kwargs)
+            return call.run_forward(own, args, kwargs)
 
 
 class _Placeholder:
     """What autograd holds in place of a saved tensor. It is filled from recomputation until use."""
 
-    def __init__(self) -> None:
-        self.tensor: Tensor | None = None
-        self.version = 0
+    tensor: Tensor | None = None
+    version = 0
 
 
 class _StopEarly(BaseException):
     """Ends a recomputation at its last saved tensor."""
-
-
-class _Weight(NamedTuple):
-    """A saved view of a weight. Autograd would hold the weight itself, so no values are read."""
-
-    name: str | None  # None for a copy, or a weight that the block does not hold.
-    offset: int
-    version: int
 
 
 class _Pass:
@@ -95,20 +90,22 @@ class _Pass:
 
     def __init__(self, names: dict[int, str], is_verified: bool, turn: int) -> None:
         self._names, self._is_verified = names, is_verified
-        self.kinds: list[str] = []
-        self.weights: list[_Weight | None] = []
+        # For each tensor: its dtype, its shape, and whether it is a weight or a view of one.
+        self.kinds: list[tuple[torch.dtype, Any, bool]] = []
+        # For each weight: its name if the block holds it, its offset and its version.
+        self.weights: list[tuple[str | None, Any, int]] = []
         self.sketches = Sketches(turn)
 
     def add(self, tensor: Tensor) -> None:
-        base, weight = tensor if tensor._base is None else tensor._base, None
-        if isinstance(base, nn.Parameter):
+        if (base := tensor._base) is None:
+            base = tensor
+        is_weight = type(base) is not Tensor and isinstance(base, nn.Parameter)
+        self.kinds.append((tensor.dtype, None if tensor.is_nested else tensor.shape, is_weight))
+        if is_weight:  # Autograd would hold the weight itself, so no values are read.
             offset = tensor.storage_offset() if tensor.layout == torch.strided else 0
-            weight = _Weight(self._names.get(id(base)), int(offset), tensor._version)
-        shape = "nested" if tensor.is_nested else [*tensor.shape]
-        self.kinds.append(f"a {tensor.dtype} {'weight' if weight else 'tensor'} of shape {shape}")
-        self.weights.append(weight)
-        if self._is_verified:
-            self.sketches.add(None if weight else tensor)
+            self.weights.append((self._names.get(id(base)), offset, tensor._version))
+        elif self._is_verified:
+            self.sketches.add(tensor)
 
     def compare_by(self, output: Any) -> None:
         """Let the block's output stand in for saved tensors that were not finished."""
@@ -133,13 +130,13 @@ class _CheckpointedCall:
         self.placeholders: list[weakref.ref[_Placeholder]] = []
         self.new_pass = partial(_Pass, inputs.names(), is_verified, self.verifier.verified)
         self.first, self.runs_to_end = self.new_pass(), False
-        self.kept = KeptResults(owner.saved) if owner.saved else None
 
-    def run_forward(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        self.block = block  # Nothing else holds one of DataParallel's replicas this long.
+    def run_forward(self, block: Attributes, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.modules = block.modules  # Nothing else holds one of DataParallel's replicas this long.
+        self.kept = KeptResults(self.owner.saved, block.modules) if self.owner.saved else None
         with (
             no_autocast_cache(),
-            self.kept.keeping(block) if self.kept else nullcontext(),
+            self.kept.keeping() if self.kept else nullcontext(),
             saved_tensors_hooks(self._pack, self._unpack),
         ):
             output = self.forward(*args, **kwargs)
@@ -234,16 +231,16 @@ class _CheckpointedCall:
 
         for kind, other in zip(self.first.kinds, second.kinds, strict=False):
             if kind != other:
-                raise error(f"made {other} where the forward pass made {kind}")
+                raise error(f"made {_worded(*other)} where the forward pass made {_worded(*kind)}")
         if len(second.kinds) != len(self.first.kinds):
             raise error(f"saved {len(second.kinds)} tensors instead of {len(self.first.kinds)}")
         for was, now in zip(self.first.weights, second.weights, strict=True):
-            if not (was and now and was.name and now.name) or was == now:
+            if was == now or not ((name := was[0]) and now[0]):
                 continue
-            if was.name != now.name or was.offset != now.offset:
-                raise error(f"used other weights where the forward pass used {was.name}")
-            if was.name in self.inputs.changed():
-                cause = f"its {was.name} was changed in place after the block used it"
+            if was[:2] != now[:2]:
+                raise error(f"used other weights where the forward pass used {name}")
+            if name in self.inputs.changed():
+                cause = f"its {name} was changed in place after the block used it"
                 raise self.verifier.error(cause, _CHANGE_LATER)
 
     def _check_buffer(self, name: str, before: Sketches, after: Sketches) -> None:
@@ -254,13 +251,16 @@ class _CheckpointedCall:
             )
 
 
+def _worded(dtype: torch.dtype, shape: torch.Size | None, is_weight: bool) -> str:
+    sides = "nested" if shape is None else list(shape)
+    return f"a {dtype} {'weight' if is_weight else 'tensor'} of shape {sides}"
+
+
 def saves_unfinished(outputs: list[Tensor], inputs: set[Any]) -> bool:
     """Whether a block saves a tensor before filling it, so that recomputing cannot stop early."""
-    seen, waiting = {None, *inputs}, [tensor.grad_fn for tensor in outputs]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            if type(node).__name__.startswith(_UNFINISHED):
-                return True
+    seen, waiting = {None, *inputs}, [(tensor.grad_fn, 0) for tensor in outputs]
+    for node, _ in waiting:
+        if node is not None and node not in seen:
             seen.add(node)
-            waiting += [parent for parent, _ in node.next_functions]
-    return False
+            waiting += node.next_functions
+    return any(kind.__name__.startswith(_UNFINISHED) for kind in set(map(type, seen - inputs)))

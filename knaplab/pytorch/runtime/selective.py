@@ -9,12 +9,13 @@ import re
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from knaplab.pytorch.runtime.patch import OwnHook
 from knaplab.pytorch.runtime.snapshot import mapped
@@ -24,82 +25,133 @@ FUSED_ATTENTION = re.compile(
     r"\b(_scaled_dot_product_(flash|efficient|cudnn|fused)_attention(_for_cpu|_overrideable)?"
     r"|_flash_attn(_varlen)?_forward)$"
 )
+_ATTENTION = "fused attention"
 
 
 class KeptResults(TorchDispatchMode):
     """The ``saved`` results of one call, each named "module:operator".
 
-    It is on in both passes, since some operators take another path under any dispatch mode.
+    A dispatch mode slows every operator, so hooks turn it on only in the modules that are named.
+    They do so in both passes, since some operators take another path under any mode.
     """
 
     supports_higher_order_operators = True
 
-    def __init__(self, saved: frozenset[str]) -> None:
+    def __init__(self, saved: frozenset[str], modules: list[tuple[str, nn.Module]]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._saved, self._operators = saved, {name.rpartition(":")[2] for name in saved}
-        self._attending = {n.rpartition(":")[0] for n in saved if FUSED_ATTENTION.search(n)}
-        self._running: list[str] = []  # The nested modules, in the forward pass.
+        self._operators, self._modules = _by_module(saved), modules
+        self._thread: int | None = None  # That of the running pass.
+        self._running: list[tuple[str, bool]] = []  # Nested modules, and if each found the mode on.
+        self._is_on = self._is_keeping = False
         self._calls: Counter[Any] = Counter()
-        self._results: dict[tuple[Any, int], tuple[Any, list[int]]] = {}
+        self._results: dict[tuple[Any, ...], tuple[Any, list[int]]] = {}
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Its wrapper doubles an operator's cost. The code is marked below instead.
+
     @contextmanager
-    def keeping(self, block: nn.Module) -> Iterator[None]:
-        thread = threading.get_ident()
-
-        def enter(name: str, *_: Any) -> None:
-            if threading.get_ident() == thread:
-                self._running.append(name)
-
-        def leave(*_: Any) -> None:
-            if threading.get_ident() == thread:
-                self._running.pop()
-
-        self._running.append("")
-        with ExitStack() as stack:
-            stack.callback(self._running.clear)
-            for name, module in list(block.named_modules())[1:]:
-                stack.enter_context(module.register_forward_pre_hook(OwnHook(enter, name)))
-                stack.enter_context(module.register_forward_hook(OwnHook(leave), always_call=True))
-            with self:
-                yield
+    def keeping(self) -> Iterator[None]:
+        with self._following_modules(is_keeping=True):
+            yield
 
     @contextmanager
     def reusing(self) -> Iterator[None]:
         """The results serve one backward pass. A later one computes them too."""
-        self._calls.clear()
         try:
-            with self:
+            with self._following_modules(is_keeping=False):
                 yield
         finally:
             self._results.clear()
 
+    @contextmanager
+    def _following_modules(self, *, is_keeping: bool) -> Iterator[None]:
+        """Hook every module. Handles would cost more than the rest of a checkpoint."""
+        self._is_keeping, self._thread = is_keeping, threading.get_ident()
+        self._calls.clear()
+        names = {id(module): name for name, module in self._modules}
+        enter, leave = OwnHook(self._enter, names), OwnHook(self._leave, names)
+        key, inner = -id(self._operators), [module for _, module in self._modules[1:]]
+        try:
+            for module in inner:
+                module._forward_pre_hooks[key], module._forward_hooks[key] = enter, leave
+            enter(self._modules[0][1])
+            yield
+        finally:
+            self._thread = None  # Tiles put the hooks back when they replay their part.
+            self._running.clear()
+            self._switch(on=False)
+            for module in inner:
+                module._forward_pre_hooks.pop(key, None)
+                module._forward_hooks.pop(key, None)
+
+    def _enter(self, names: dict[int, str], module: nn.Module, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and threading.get_ident() == self._thread:
+            self._running.append((name := names.get(id(module), "?"), self._is_on))
+            self._switch(on=name in self._operators)
+
+    def _leave(self, names: dict[int, str], module: nn.Module, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and threading.get_ident() == self._thread:
+            name, left = names.get(id(module), "?"), None
+            while left != name and len(self._running) > 1:  # One that raised was never left.
+                left, was_on = self._running.pop()
+                self._switch(on=was_on)
+
+    def _switch(self, *, on: bool) -> None:
+        """Beneath a mode that the block itself has entered, this one has to stay on."""
+        if on and not self._is_on:
+            self._is_on = True
+            self.__enter__()
+        elif self._is_on and not on and _get_current_dispatch_mode() is self:
+            self._is_on = False
+            self.__exit__(None, None, None)
+
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func.__name__.partition(".")[0]
-        if name not in self._operators and not (self._attending and FUSED_ATTENTION.match(name)):
+        kwargs, module = kwargs or {}, self._running[-1][0]
+        if (name := _name_in_plans(func.__name__)) not in self._operators.get(module, ()):
             return func(*args, **kwargs)
-        self._calls[func] += 1
-        key = func, self._calls[func]
+        self._calls[module, func] += 1
+        key = module, func, self._calls[module, func]
         if key in self._results:
             result, versions = self._results.pop(key)
             if _versions(result) == versions:  # One that was overwritten is computed again.
                 return result
         result = func(*args, **kwargs)
-        if self._running and self._is_kept(func, name, args, kwargs):
+        # Skipping attention's random draws would shift every later one.
+        if self._is_keeping and not (name == _ATTENTION and _has_dropout(func, args, kwargs)):
             kept = mapped(_detached, result)
             self._results[key] = kept, _versions(kept)
         return result
 
-    def _is_kept(self, operator: Any, name: str, args: Any, kwargs: Any) -> bool:
-        module = self._running[-1]
-        if module in self._attending and FUSED_ATTENTION.match(name):
-            names = (argument.name for argument in operator._schema.arguments)
-            # Skipping its random draws would shift every later one.
-            return not (dict(zip(names, args, strict=False)) | kwargs).get("dropout_p")
-        return f"{module}:{name}" in self._saved
+
+_frames: Any = torch._C._dynamo.eval_frame
+_frames.set_code_exec_strategy(
+    KeptResults.__torch_dispatch__.__code__,
+    _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP),
+)
+
+
+@cache
+def _by_module(saved: frozenset[str]) -> dict[str, set[str]]:
+    operators: dict[str, set[str]] = {}
+    for module, _, operator in (name.rpartition(":") for name in saved):
+        operators.setdefault(module, set()).add(_name_in_plans(operator))
+    return operators
+
+
+@cache
+def _name_in_plans(operator: str) -> str:
+    name = operator.partition(".")[0]
+    return _ATTENTION if FUSED_ATTENTION.match(name) else name
+
+
+def _has_dropout(operator: Any, args: Any, kwargs: Any) -> bool:
+    names = (argument.name for argument in operator._schema.arguments)
+    return bool((dict(zip(names, args, strict=False)) | kwargs).get("dropout_p"))
 
 
 def _detached(value: Any) -> Any:
@@ -113,6 +165,8 @@ def _versions(result: Any) -> list[int]:
 
 
 def tensors_within(output: Any) -> list[Tensor]:
+    if isinstance(output, Tensor):
+        return [output]
     leaves: list[Any] = []
     mapped(leaves.append, dict(output) if isinstance(output, dict) else output)
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)]

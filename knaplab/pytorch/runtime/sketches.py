@@ -5,11 +5,12 @@ whether many elements differ a little or a few differ much. Reading all of a lar
 slow a step by some percent, so only stripes are read, which cross each row and column.
 """
 
+import ctypes
 import math
 import random
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -25,6 +26,11 @@ _INTEGERS = (torch.bool, torch.int16, torch.int32, torch.int64)
 # Kernels with atomics round differently from run to run.
 LEAST_TOLERANCE, _ROUNDINGS = 1e-4, 4
 _DEVIATIONS = 7.5  # Independent rounding errors lean this far to one side once in 1e12 times.
+_OBSERVERS: list[tuple[Any, Any]] = [  # Whether each is on, and a guard that turns it off.
+    (torch._C._len_torch_dispatch_stack, torch._C._DisableTorchDispatch),
+    (torch._C._len_torch_function_stack, torch._C.DisableTorchFunction),
+    (torch._C._is_any_autocast_enabled, torch._C._DisableAutocast),
+]
 
 
 class Deviation(NamedTuple):
@@ -51,10 +57,10 @@ class Sketches:
     def __init__(self, turn: int = 0) -> None:
         self.tolerance, self._turn = LEAST_TOLERANCE, turn
         self._places: list[_Place | None] = []
-        self._rows: list[Any] = []  # A list of numbers, or a tensor if it comes from a GPU.
+        self._rows: list[Any] = []  # A dtype and bytes, or a tensor if it comes from a GPU.
         self._on_a_gpu: list[int] = []
         self._copies: list[torch.Event] = []
-        self._seen: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+        self._seen: dict[Any, tuple[weakref.ref[Any], _Place]] = {}
 
     @classmethod
     def of(cls, tensors: Iterable[Tensor]) -> "Sketches":
@@ -68,20 +74,21 @@ class Sketches:
         if tensor is None or not _has_sketch(tensor):
             self._places.append(None)
             return
-        seen = self._seen.setdefault(tensor.untyped_storage(), {})
-        view = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor._version
-        if view not in seen:
-            count = tensor.numel()
+        view = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor._version
+        storage, (earlier, place) = tensor.untyped_storage(), self._seen.get(view, (None, None))
+        if not (earlier and earlier() is storage):  # A freed tensor's address is used again.
+            count, dtype = tensor.numel(), tensor.dtype
             read = count * _STRIPE // _PERIOD if count > _MOST_READ_WHOLE else count
-            seen[view] = _Place(len(self._rows), read, tensor.dtype not in _INTEGERS)
-            with _unobserved():
+            place = _Place(len(self._rows), read, dtype not in _INTEGERS)
+            self._seen[view] = weakref.ref(storage), place
+            with _Unobserved(), _without_onednn() if dtype is torch.bfloat16 else nullcontext():
                 self._keep(_sketch(tensor, self._turn))
-            self.allow_for(tensor.dtype, tensor.device)
-        self._places.append(seen[view])
+            self.allow_for(dtype, tensor.device)
+        self._places.append(place)
 
     def _keep(self, row: Tensor) -> None:
         if not _is_on_a_gpu(row):
-            self._rows.append(row.tolist())
+            self._rows.append(_as_row(row))
             return
         is_elsewhere = self._on_a_gpu and self._rows[self._on_a_gpu[0]].device != row.device
         if is_elsewhere or len(self._on_a_gpu) == _MOST_ON_A_GPU:
@@ -104,13 +111,13 @@ class Sketches:
         """Start copying a GPU's sketches to the host, so that they hold none of its memory."""
         self._seen.clear()
         if self._on_a_gpu:
-            with _unobserved():
+            with _Unobserved():
                 self._copy_to_host()
         return self
 
-    def _numbers(self, place: _Place) -> list[float]:
+    def _row(self, place: _Place) -> tuple[torch.dtype, bytes]:
         row = self._rows[place.row]
-        return row if isinstance(row, list) else row.tolist()
+        return row if isinstance(row, tuple) else _as_row(row)
 
     def difference(self, other: "Sketches") -> Deviation:
         """Compare with a later pass. This waits for the copies, but not for later kernels."""
@@ -120,9 +127,12 @@ class Sketches:
         for mine, theirs in dict.fromkeys(zip(self._places, other._places, strict=False)):
             if mine is None or theirs is None:
                 continue
-            first, second = self._numbers(mine), other._numbers(theirs)
-            if first == second:
+            rows = self._row(mine), other._row(theirs)
+            if rows[0] == rows[1]:
                 continue
+            first, second = (
+                torch.frombuffer(bytearray(data), dtype=dtype).tolist() for dtype, data in rows
+            )
             if not mine.is_float:
                 integers_differ = True
                 continue
@@ -136,6 +146,11 @@ class Sketches:
             noise = max(noise, error / mine.elements**0.5)
         # Noise may flip an index or a mask. Without any, nothing can.
         return Deviation(largest, noise > 0 or not integers_differ)
+
+
+def _as_row(sketch: Tensor) -> tuple[torch.dtype, bytes]:
+    """Bytes are far quicker to make and to compare than a list of numbers."""
+    return sketch.dtype, ctypes.string_at(sketch.data_ptr(), sketch.nbytes)
 
 
 @cache
@@ -247,11 +262,25 @@ def _is_on_a_gpu(tensor: Tensor) -> bool:
 
 
 @contextmanager
-def _unobserved() -> Iterator[None]:
-    """Hide our operators from autocast, and from modes that would count or change them."""
-    with (
-        torch._C._DisableTorchDispatch(),
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableAutocast(),
-    ):
+def _without_onednn() -> Iterator[None]:
+    """On processors with bfloat16, oneDNN would copy the tensor that a product reads."""
+    was_enabled = torch._C._get_mkldnn_enabled()
+    try:
+        torch._C._set_mkldnn_enabled(False)
         yield
+    finally:
+        if was_enabled:  # Otherwise another thread may be about to turn it on again.
+            torch._C._set_mkldnn_enabled(True)
+
+
+class _Unobserved:
+    """Hides our operators from autocast, and from modes that would count or change them."""
+
+    def __enter__(self) -> None:
+        self._guards = [guard() for is_on, guard in _OBSERVERS if is_on()]
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(*error)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from knaplab.errors import InvalidProblem
 from knaplab.problem import whole_number
+from knaplab.pytorch.gpu_kernels import GpuKernels
 from knaplab.pytorch.huggingface import packed_positions, padding_masks, with_every_token
 from knaplab.pytorch.measuring import loss_of
 from knaplab.pytorch.private.eager import map_tensors
@@ -34,6 +35,8 @@ class Batch:
         Other models that the step runs, and the bytes that it keeps on the device beside the model.
     with_mask
         Whether rows may be padded or packed, if the arguments allow that.
+    as_gpu
+        For a model that is not on a GPU, the kernels of one.
     logs_values
         Whether a float that is read outside the model is only logged, so a trace may invent it.
     """
@@ -48,6 +51,7 @@ class Batch:
     others: tuple[nn.Module, ...] = ()
     other_bytes: int = 0
     with_mask: bool = True
+    as_gpu: GpuKernels | None = None
 
     @classmethod
     def of(cls, batch: Any, loss: Callable[..., Tensor] | None = None, passes: int = 1) -> "Batch":

@@ -152,6 +152,9 @@ def _shrunk(shape: torch.Size) -> list[int]:
 def _copy_for(optimizer: Any, kind: _Kind, parameters: list[nn.Parameter]) -> Any:
     """A copy with other parameters and no state, and without hooks or a scheduler's wrapper."""
     group = optimizer.param_groups[kind.group] | {"params": parameters}
+    is_default = group.get("foreach", False) is None and not group.get("fused")
+    if is_default and kind.device.type == "meta" and type(optimizer) is not torch.optim.Adafactor:
+        group["foreach"] = True  # As on a GPU, where the model will probably go.
     instead: dict[int, Any] = {id(p): p.new_empty(0) for p in tensors_in(optimizer.param_groups)}
     instead |= {id(optimizer.param_groups): [group], id(optimizer.state): defaultdict(dict)}
     if hasattr(optimizer, "mng"):  # bitsandbytes's managers are global, and hold whole modules.

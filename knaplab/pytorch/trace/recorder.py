@@ -313,7 +313,7 @@ class Recorder(TorchDispatchMode):
             flops_of(func, arguments[0], arguments[1], result),
         )
         draws = is_random(func, *arguments)
-        is_costly = flops > 0 or bool(FUSED_ATTENTION.match(name))  # flash-attn has no formula.
+        is_costly = flops > 0 or bool(FUSED_ATTENTION.match(name))
         self.operations.append(
             Operation(
                 self.modules[-1],

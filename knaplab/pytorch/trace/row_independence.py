@@ -9,7 +9,6 @@ import math
 import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
-from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +20,7 @@ from knaplab.pytorch.huggingface import fuses_loss
 from knaplab.pytorch.measuring import graph_of
 from knaplab.pytorch.private.eager import named_arguments, tensors_in, written_arguments
 from knaplab.pytorch.private.shape_only import TorchDispatchMode
+from knaplab.pytorch.runtime.attributes import Attributes
 from knaplab.pytorch.runtime.block_inputs import no_autocast_cache
 from knaplab.pytorch.runtime.patch import OwnHook, Patch
 from knaplab.pytorch.runtime.pieces import DRAWS, HOOKED, obstacle_in
@@ -63,7 +63,7 @@ def prove(module: nn.Module, forward: Callable[[Tensor], Any], given: Tensor) ->
 def _followed(module: nn.Module, forward: Callable[[Tensor], Any], given: Tensor) -> "_Follower":
     rows = given.detach().clone(memory_format=torch.contiguous_format)
     rows.requires_grad_(given.requires_grad)
-    state, follower = Snapshot(module.named_modules()), _Follower(rows)
+    state, follower = Snapshot(Attributes(module.named_modules())), _Follower(rows)
 
     def run() -> None:
         hooks = torch.autograd.graph.saved_tensors_hooks(follower.pack, lambda _: rows)
@@ -75,7 +75,7 @@ def _followed(module: nn.Module, forward: Callable[[Tensor], Any], given: Tensor
             raise Unproved("has a backward pass of its own, which may mix rows")
         if any(id(n.variable) not in own for n in graph if hasattr(n, "variable")):
             raise Unproved("uses a trained tensor that is not one of its own")
-        if any(_is_changed(live, copy) for live, copy in state.contents):
+        if not all(each.is_current() for each in state.contents):
             raise Unproved("changes its attributes as it runs")
         if any(each.read() != was for each, was in state.accessors):
             raise Unproved(DRAWS)
@@ -95,11 +95,6 @@ class _NoHooks(TorchFunctionMode):
         if func in (Tensor.register_hook, Tensor.retain_grad):
             raise Unproved(HOOKED)
         return func(*args, **(kwargs or {}))
-
-
-def _is_changed(live: Any, copy: Any) -> bool:
-    now, was = (each.values() if isinstance(each, dict) else each for each in (live, copy))
-    return len(live) != len(copy) or not all(map(is_, now, was))
 
 
 class _Follower(TorchDispatchMode):

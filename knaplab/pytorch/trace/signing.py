@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import numbers
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from functools import cache
@@ -48,7 +49,7 @@ def signature_of(
         is_unsynced=sharding.is_unsynced or loop.is_unsynced,
         stays_gathered=sharding.stays_gathered or loop.stays_gathered,
     )
-    kernels = gpu.kernels_on(gpu.home_of(parameters))
+    kernels = "cuda" if batch.as_gpu else gpu.kernels_on(gpu.home_of(parameters))
     settings = {
         MODE: _mode(modules, batch.keeps_mode),
         **weight_settings(modules, parameters, is_sharded=sharding.shards > 1),
@@ -83,6 +84,14 @@ def digest_of(model: nn.Module, attention: str | None = None) -> str:
 def autocast_of(kernels: str) -> str:
     """Autocast's dtype on a kind of device, or "" if it is off."""
     return _name(torch.get_autocast_dtype(kernels)) if torch.is_autocast_enabled(kernels) else ""
+
+
+def weights_dtype_of(model: nn.Module) -> str:
+    """The dtype of most of a model's floating-point weights, once FSDP2 has gathered them."""
+    counts = Counter({torch.float32: 0})
+    for weight in model.parameters():
+        counts[weight.dtype] += weight.numel() * weight.is_floating_point()
+    return _name(sharding_of(list(model.modules())).dtype or counts.most_common(1)[0][0])
 
 
 def parameters_in(modules: list[nn.Module]) -> list[Tensor]:

@@ -10,13 +10,16 @@ from torch import nn
 from knaplab import progress
 from knaplab.peak.checkpoints.choices import CannotSplit, Splits, Splittable
 from knaplab.peak.checkpoints.planner import Planner
+from knaplab.peak.checkpoints.prices import prices_on
 from knaplab.peak.checkpoints.simulation import Loop
 from knaplab.peak.checkpoints.splitting import WHOLE, SplitPlanner
 from knaplab.peak.checkpoints.timeline import timeline_of
 from knaplab.peak.checkpoints.trace import Trace, largest_of
+from knaplab.pytorch import gpu
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trace.row_independence import Surveyor
 from knaplab.pytorch.trace.shortening import Shortener, ShortStep, samples_of
+from knaplab.pytorch.trace.signing import weights_dtype_of
 from knaplab.pytorch.trace.symbolic import NoFormula
 from knaplab.pytorch.trace.traced_pass import TracedPass
 from knaplab.pytorch.trace.tracing import KnownOperators, measured_pass, preparing, traced_pass
@@ -95,6 +98,7 @@ class StepPlanner(SplitPlanner):
     """Traces a step for planning. Any plan must stay suspended while the planner is in use.
 
     ``like`` is the planner of another batch size, for a quicker trace that serves as advice.
+    ``card`` names the GPU that the batch's ``as_gpu`` imitates.
     """
 
     def __init__(
@@ -105,6 +109,7 @@ class StepPlanner(SplitPlanner):
         loop: Loop,
         allowance: int = 0,
         like: "StepPlanner | None" = None,
+        card: str = "",
     ) -> None:
         # A card may have a fused kernel for attention with a mask, and none for attention without.
         batches = [batch, replace(batch, with_mask=False)] if batch.may_be_padded else [batch]
@@ -115,6 +120,9 @@ class StepPlanner(SplitPlanner):
         self._steps: list[StepTraces] = [
             trace(model, each, like=old) for each, old in zip(batches, earlier, strict=False)
         ]
+        traced = self._steps[0].whole.structure
+        card, dtype = card or gpu.card_of_model(model), traced.autocast or weights_dtype_of(model)
+        self._prices = prices_on(traced.device, card, dtype)
         self._deciding, self._allowance = _deciding(self._steps, loop), allowance
         whole = Planner(self._joined(*(step.whole for step in self._deciding)), loop)
         super().__init__(whole, self._steps[0].survey, self._split)
@@ -122,7 +130,10 @@ class StepPlanner(SplitPlanner):
     def _joined(self, first: Trace, other: Trace | None = None) -> Trace:
         inputs = largest_of(first.inputs, (other or first).inputs)
         notes = tuple(dict.fromkeys(first.notes + (other or first).notes))
-        return first._replace(notes=notes, inputs=inputs, other=other, allowance=self._allowance)
+        first = first._replace(allowance=self._allowance, prices=self._prices)
+        return first._replace(
+            notes=notes, inputs=inputs, other=other and other._replace(prices=self._prices)
+        )
 
     def _split(self, splits: Splits) -> Trace:
         try:

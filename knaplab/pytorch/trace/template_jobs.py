@@ -260,7 +260,8 @@ def _templates(kind: str, tuning: Variant) -> dict[Variant, Template]:
         if family.sliding:
             tracer.config.sliding_window = FEWEST_TOKENS if mask == WINDOW else 2 * shape.tokens
         cases = itertools.product((False, True), (False, family.has_widths))
-        kernels = {unfused_on(old, tuning.precision, mask, is_grouped=many) for old, many in cases}
+        dtype = PRECISIONS[tuning.precision].computed
+        kernels = {unfused_on(old, dtype, mask, is_grouped=many) for old, many in cases}
         for unfused in sorted(kernels) if family.is_fused else [NOWHERE]:
             variant = tuning._replace(mask=mask, unfused=unfused)
             templates[variant] = tracer.template(variant, shape, primes, survey)

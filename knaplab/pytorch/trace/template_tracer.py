@@ -149,12 +149,12 @@ class Tracer:
             return Batch.of(building.with_images(self.config, inputs, self._dtype, variant.images))
 
     def _pass(self, variant: Variant, shape: Shape, prepare: Prepare) -> TracedPass:
-        batch = self._batch(variant, shape)
         dtype = getattr(torch, PRECISIONS[variant.precision].autocast, None)
         as_gpu = GpuKernels(variant.unfused) if variant.kernels == "cuda" else None
+        batch = replace(self._batch(variant, shape), as_gpu=as_gpu)
         with torch.autocast("cpu", dtype, enabled=dtype is not None), _experts_summed_at_once():
             try:
-                done = traced_pass(self.model, batch, self.paths, prepare, as_gpu=as_gpu)
+                done = traced_pass(self.model, batch, self.paths, prepare)
             except InvalidProblem as error:
                 cause = str(error).replace("Build it and its batch on a real device.", "")
                 raise InvalidProblem(f"{cause}Load the model and call kt.checkpoint.") from None

@@ -24,7 +24,6 @@ from knaplab.peak.checkpoints.trace import (
     largest_of,
 )
 from knaplab.pytorch import gpu, huggingface, stand_ins
-from knaplab.pytorch.gpu_kernels import GpuKernels
 from knaplab.pytorch.measuring import graph_of
 from knaplab.pytorch.private.eager import (
     hook_tables,
@@ -34,11 +33,11 @@ from knaplab.pytorch.private.eager import (
     tensors_in,
 )
 from knaplab.pytorch.private.shape_only import ShapeOnly, TensorLayout, layout_of
+from knaplab.pytorch.runtime.attributes import Attributes
 from knaplab.pytorch.runtime.block_inputs import is_copied, no_autocast_cache, reparametrized
 from knaplab.pytorch.runtime.patch import OwnHook, Patch, holds_cache, skip_caches
 from knaplab.pytorch.runtime.pieces import Pieces
 from knaplab.pytorch.runtime.recompute import saves_unfinished
-from knaplab.pytorch.runtime.snapshot import Snapshot
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trace.blocks import class_name
 from knaplab.pytorch.trace.meta_ops import FEW_ELEMENTS, MetaOps
@@ -66,10 +65,9 @@ class TracedPass:
         draws: Draws,
         *,
         shapes: MetaOps | None,
-        as_gpu: GpuKernels | None,
     ) -> None:
         self.model, self.paths, self.home, self.draws = model, paths, home, draws
-        self.kernels = "cuda" if as_gpu else gpu.kernels_on(home)
+        self.kernels = "cuda" if batch.as_gpu else gpu.kernels_on(home)
         self.is_shape_only = shapes is not None and shapes.most_real is None
         self.recorder = Recorder(shapes, draws, self.kernels, logs_values=batch.logs_values)
         self.shapes: list[dict[str, tuple[int, ...]]] = [{} for _ in paths]
@@ -87,12 +85,12 @@ class TracedPass:
         self.residents = self._residents(batch)
         self.prepare = prepare
         models, inputs = nn.ModuleList([model, *batch.others]), batch.worst_case()
-        run = partial(self._run, batch, as_gpu)
+        run = partial(self._run, batch)
         on_stand_ins = partial(stand_ins.replaced, models, inputs, self._stand_in, run)
         batch.undoing(partial(stand_ins.in_this_thread_only, models, on_stand_ins))
         self._zeros.clear()
 
-    def _run(self, batch: Batch, as_gpu: GpuKernels | None, inputs: Any) -> None:
+    def _run(self, batch: Batch, inputs: Any) -> None:
         recorder, get_rng_state = self.recorder, torch.get_rng_state
         for model in (self.model, *batch.others):
             _remove_fsdps_hooks(model)
@@ -115,7 +113,7 @@ class TracedPass:
             stack.enter_context(
                 torch.autograd.graph.saved_tensors_hooks(recorder.pack, recorder.unpack)
             )
-            stack.enter_context(as_gpu or nullcontext())
+            stack.enter_context(batch.as_gpu or nullcontext())
             batch = replace(batch, args=inputs[0], kwargs=inputs[1])
             _outputs, loss = batch.forward(self.model)
             self.inputs |= count_results([loss], self._nodes, with_loss=batch.has_own_loss)
@@ -274,9 +272,8 @@ class TracedPass:
             node.register_prehook(note)
 
     def _attributes(self, block: nn.Module) -> dict[str, Tensor]:
-        with self.recorder.paused():
-            tensors = Snapshot(block.named_modules()).tensors.values()
-        unchanged = reparametrized(block)
+        own = Attributes(block.named_modules())
+        tensors, unchanged = own.tensors.values(), reparametrized(own)
         return {n: t for n, t in tensors if t.layout == torch.strided and id(t) not in unchanged}
 
     def _count_kept(

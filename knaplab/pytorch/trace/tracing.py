@@ -16,7 +16,6 @@ from knaplab.peak.checkpoints.choices import CannotSplit, Splits
 from knaplab.peak.checkpoints.trace import ESTIMATED, ON_DATA, Trace
 from knaplab.pytorch import gpu, stand_ins
 from knaplab.pytorch.costs import can_run_on_zeros, peak_on_zeros
-from knaplab.pytorch.gpu_kernels import GpuKernels
 from knaplab.pytorch.measuring import device_of
 from knaplab.pytorch.private.eager import is_profiling
 from knaplab.pytorch.private.shape_only import NeedsData
@@ -71,19 +70,15 @@ def traced_pass(
     paths: list[str],
     prepare: Prepare,
     *,
-    as_gpu: GpuKernels | None = None,
     results: dict[Any, Any] | None = None,
 ) -> TracedPass:
-    """Run a step without data, or on the batch's if the model reads it.
-
-    ``as_gpu`` gives a model that is not on a GPU the kernels of one.
-    """
+    """Run a step without data, or on the batch's if the model reads it."""
     tensors = stand_ins.tensors_of(model, (batch.args, batch.kwargs))
     home = device_of(tensor for tensor in tensors if not tensor.is_meta)
     _check_traceable(model, tensors)
 
     def run(make_shapes: Callable[[], MetaOps | None]) -> TracedPass:
-        one = partial(TracedPass, model, batch, paths, home, prepare, as_gpu=as_gpu)
+        one = partial(TracedPass, model, batch, paths, home, prepare)
         return _largest(lambda draws: one(draws, shapes=make_shapes()))
 
     try:

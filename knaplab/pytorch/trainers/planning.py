@@ -21,6 +21,7 @@ from knaplab.pytorch.guard import Guard, applying
 from knaplab.pytorch.guard.device_limit import UNREMARKED, bucket_bytes
 from knaplab.pytorch.guard.request import Options, Request, TracedStep
 from knaplab.pytorch.private.eager import tensors_in
+from knaplab.pytorch.runtime.attributes import Attributes
 from knaplab.pytorch.runtime.snapshot import Snapshot
 from knaplab.pytorch.trace.step_planner import StepPlanner
 from knaplab.pytorch.trace.tracing import NOT_OURS
@@ -43,9 +44,12 @@ def summary(
     whole, every = planner.whole, planner.whole.every_block
     ours = _figures(plan.peak, plan.recompute, plan.seconds)
     theirs = _figures(whole.peak_with_every_block, whole.recompute(every), whole.seconds(every))
+    if (unchecked := format_seconds(whole.seconds_without_checks())) not in theirs:
+        theirs += f" if its gradients were checked as ours are, and {unchecked} as it is"
     lines = [
         f"knaplab planned {type(trainer).__name__}'s step for {largest.source}: "
-        f"{', '.join(shapes)}. Peaks and times are estimates.",
+        f"{', '.join(shapes)}. Peaks are estimates, and so are times, for "
+        f"{whole.trace.prices.device}.",
         f"  This plan, within {format_size(plan.limit)}: {ours}"
         + f", with {pieces}" * bool(pieces),
         f"  The trainer's own checkpointing of every block: {theirs}",
@@ -324,7 +328,7 @@ class TrainerHooks:
                 raise OutOfMemory(f"{error} {advice}") from None
 
         with gpu.leaving_no_mark(model), applying.suspended(model), progress.planning():
-            plan, planner = Snapshot(model.named_modules()).run(planned)
+            plan, planner = Snapshot(Attributes(model.named_modules())).run(planned)
         every = self._verify_every
         self._guard = applying.install(model, plan, request, every, replaces_quietly=True)
         self.report(summary(self._trainer, plan, planner, largest))

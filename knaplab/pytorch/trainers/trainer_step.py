@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from knaplab.pytorch.closures import captured_by, variables_of
+from knaplab.pytorch.runtime.attributes import Attributes
 from knaplab.pytorch.runtime.patch import OwnHook
 from knaplab.pytorch.runtime.snapshot import Accessor, Snapshot
 from knaplab.pytorch.trace.batch import Batch
@@ -41,7 +42,7 @@ def _snapshot_of(trainer: Any) -> Snapshot:
     own = trainer.train_dataset, trainer.data_collator, trainer.compute_loss_func, type(trainer)
     for root in (*own, transform):
         _reach(root, reached, _DEPTH)
-    state = Snapshot((), [("", each) for each in (vars(trainer), *reached.values())])
+    state = Snapshot(Attributes((), [("", each) for each in (vars(trainer), *reached.values())]))
     for each in (*reached.values(), *vars(trainer).values()):
         for accessor in _accessors_in(each):
             state.add_accessor(accessor)

@@ -18,7 +18,13 @@ from knaplab.peak.checkpoints.candidates import Candidates
 from knaplab.pytorch.guard.request import Options, Request
 from knaplab.pytorch.small_models import build
 from knaplab.pytorch.trace.batch import Batch
-from tests.pytorch.training import assert_trains_alike, peak, perceptron, planned_midway
+from tests.pytorch.training import (
+    assert_trains_alike,
+    peak,
+    perceptron,
+    planned_midway,
+    saving_at_no_cost,
+)
 
 
 def random_menus(random, calls, choices):
@@ -70,6 +76,7 @@ def test_long_chains_agree_with_integer_programming(seed):
 
 @pytest.mark.parametrize("accumulate", [True, False])
 @pytest.mark.parametrize("name", ["Llama", "T5", "ResNet"])
+@saving_at_no_cost()
 def test_the_menus_never_promise_less_than_the_simulation(name, accumulate):
     model, batch = build(name, width=64, batch=2, tokens=64, layers=4)
     request = Request.of(model, Options("min", accumulate=accumulate))
@@ -114,6 +121,7 @@ def test_the_lowest_peak_of_llava_is_no_higher_than_hugging_faces():
 
 
 @pytest.mark.parametrize("name", ["Llama", "GPT-2", "T5", "LLaVA", "two passes"])
+@saving_at_no_cost()
 def test_more_memory_never_gives_a_slower_plan(name):
     if name == "LLaVA":
         model, batch = llava()

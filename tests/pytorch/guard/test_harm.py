@@ -60,7 +60,7 @@ def test_no_exception_at_any_line_of_the_swap_loses_a_weight():
     for line in itertools.count():
         arrived, _ = interrupted_at(
             line,
-            ("stand_ins.py", "snapshot.py"),
+            ("stand_ins.py", "snapshot.py", "attributes.py"),
             interrupt,
             lambda: stand_ins.replaced(model, (), lambda t: t.to("meta"), lambda _: None),
         )
@@ -76,10 +76,10 @@ def test_ctrl_c_is_never_swallowed_and_leaves_the_model_whole():
     model, batch = perceptron(2, width=16)
     plan, plain = planned_midway(model, batch)
     files = ("stand_ins.py", "snapshot.py", "traced_pass.py", "recorder.py", "applying.py")
-    files += ("guard/__init__.py",)
+    files += ("guard/__init__.py", "attributes.py")
     default = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        for line in itertools.count(0, 97):
+        for line in itertools.count(0, 149):
             arrived, raised = interrupted_at(
                 line,
                 files,

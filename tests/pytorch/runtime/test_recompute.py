@@ -7,10 +7,12 @@ import random
 import subprocess
 import sys
 import threading
+import weakref
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -23,6 +25,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import knaplab.pytorch as kt
+from knaplab.pytorch.measuring import peak_of
 from knaplab.pytorch.runtime.patch import ModelLock, Patch
 from knaplab.pytorch.runtime.recompute import Checkpoint
 from knaplab.pytorch.runtime.sketches import Sketches
@@ -518,3 +521,82 @@ def test_a_selective_plan_under_a_flop_counter(when):
         loss.backward()
     plain(**batch).loss.backward()
     torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (model, plain)))
+
+
+@pytest.mark.parametrize("change", ["attribute", "key", "class attribute", "module", "hook"])
+def test_state_that_changes_after_many_equal_steps_is_replayed(change):
+    class Steady(nn.Linear):
+        shared: ClassVar = [1.0]
+
+        def forward(self, rows):
+            scale = self.scale * self.shared[0] * self.options.get("gain", 1)
+            return self.inner(super().forward(rows) * scale).sin()
+
+    def gradients(model):
+        for block in model:
+            block.scale, block.options, block.inner = 1.0, {"loss": 2}, nn.Tanh()
+        Steady.shared = [1.0]
+        for _ in range(3):
+            model(batch).sum().backward()
+        for block in model:
+            if change == "key":
+                block.options["gain"] = block.options.pop("loss")
+            block.scale = 3.0 if change == "attribute" else block.scale
+            block.inner = nn.Sigmoid() if change == "module" else block.inner
+        Steady.shared = [3.0] if change == "class attribute" else Steady.shared
+        hooked = model if change == "hook" else ()
+        hooks = [each.inner.register_forward_hook(lambda _, __, y: y * y) for each in hooked]
+        loss = model(batch).sum()
+        for block in model:
+            block.scale, block.inner, Steady.shared[0] = 5.0, nn.ReLU(), 7.0
+            block.options.clear()
+        for hook in hooks:
+            hook.remove()
+        loss.backward()
+        return [each.grad for each in model.parameters()]
+
+    model, batch = nn.Sequential(Steady(8, 8), Steady(8, 8)), torch.randn(16, 8)
+    plain = copy.deepcopy(model)
+    for block in model:
+        Patch(block, Checkpoint("block", (), (), ModelLock()))
+    torch.testing.assert_close(gradients(model), gradients(plain))
+
+
+@pytest.mark.parametrize("hold", [lambda tensor: tensor, lambda tensor: [(tensor,)]])
+def test_a_tensor_that_is_set_for_one_step_does_not_outlive_it(hold):
+    block = nn.Linear(8, 8)
+    Patch(block, Checkpoint("block", (), (), ModelLock()))
+    for _ in range(4):
+        block.memory = hold(tensor := torch.zeros(4096))
+        block(torch.randn(4, 8)).sum().backward()
+        reference, block.memory = weakref.ref(tensor), None
+        del tensor
+        assert reference() is None
+
+
+def test_a_selective_checkpoint_watches_only_the_modules_that_it_names():
+    def count_modes(block, hidden):
+        modes.append(torch._C._len_torch_dispatch_stack())
+        return hidden
+
+    modes = []
+    model, batch = stack([count_modes])
+    plan = everywhere(model, batch, selective=True)
+    products = []
+    for saved in ((), ("up:addmm",)):
+        blocks = tuple(block._replace(saved=saved) for block in plan.blocks)
+        exported(own := copy.deepcopy(model), replace(plan, blocks=blocks))
+        modes.clear()
+        own(batch).sum().backward()
+        assert modes == [0] * 6
+        assert not any(each._forward_hooks or each._forward_pre_hooks for each in own.modules())
+        with torch.profiler.profile() as profile:
+            own(batch).sum().backward()
+        products.append(sum(event.name == "aten::copy_" for event in profile.events()))
+    assert products[0] - products[1] == 3  # Each product that runs copies its bias.
+
+
+def test_a_sketch_of_bfloat16_copies_nothing():
+    values = torch.randn(512, 512).bfloat16()
+    assert peak_of(lambda: Sketches.of([values]), values.device) < values.nbytes // 32
+    assert torch.backends.mkldnn.enabled

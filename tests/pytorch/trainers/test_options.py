@@ -202,7 +202,7 @@ def test_a_second_call_replaces_the_first_and_none_gives_the_trainers_own_back()
 
 def test_a_copy_of_the_model_is_free_of_the_trainer():
     kt.checkpoint(trainer := plain(rows=EVEN), peak="6 MB")
-    model, tokens = copy.deepcopy(trainer.model).train(), torch.ones(4, 64, dtype=torch.long)
+    model, tokens = copy.deepcopy(trainer.model).train(), torch.ones(5, 64, dtype=torch.long)
     with pytest.warns(UserWarning, match="planned anew"):
         model(input_ids=tokens, labels=tokens).loss.backward()
     assert all(each.grad is None for each in trainer.model.parameters())
