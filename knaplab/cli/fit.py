@@ -44,7 +44,8 @@ def register(commands: Any) -> None:
     add("--batch", type=int, default=1, help="sequences or images on each device (default: 1)")
     add("--tokens", type=_tokens, metavar="N", help="the length of each, or max (default: 1024)")
     add("--padded", action="store_true", help="batches are padded, and have an attention mask")
-    add("--images", type=int, metavar="N", help="in each sequence, if it takes any (default: 1)")
+    add("--images", type=int, metavar="N", help="in each sequence (default: 1 if of a fixed size)")
+    add("--image-size", type=int, metavar="PIXELS", help="for Qwen, their side (default: 448)")
     add("--precision", choices=_PRECISIONS, default="bf16", help="default: bf16")
     add("--optimizer", default="adamw", metavar="NAME", help="such as sgd (default: adamw)")
     add("--lora", type=int, default=0, metavar="RANK", help="train LoRA adapters of this rank")
@@ -106,7 +107,7 @@ def _question(options: argparse.Namespace) -> Any:
 
     if options.memory is None and options.device == "cpu":
         raise InvalidProblem('Give the memory of one device, such as --memory "24 GB".')
-    names = ("tokens", "images", "lora_targets", "lora_dropout", "quantize", "chunks")
+    names = ("tokens", "images", "image_size", "lora_targets", "lora_dropout", "quantize", "chunks")
     given = {name: value for name in names if (value := getattr(options, name)) not in (None, _MAX)}
     if not options.lora and (stray := given.keys() & {"lora_targets", "lora_dropout"}):
         raise InvalidProblem(f"--{min(stray).replace('_', '-')} needs LoRA: give --lora RANK.")
@@ -133,12 +134,13 @@ def _answer(options: argparse.Namespace) -> Any:
     model = fit.traced_model(
         options.model, question, progress=lambda done: progress.report(f"tracing, {done:.0%}")
     )
-    if options.images is None and model.is_text_only:
-        question = replace(question, images=0)  # The verdict says so.
     if options.images and not model.has_images:
         raise InvalidProblem(
             f"{model.title} takes no images beside its tokens: leave out --images."
         )
+    if options.image_size is not None and not (model.token_side and options.images):
+        cause = "needs --images N" if model.token_side else f"does not apply to {model.title}"
+        raise InvalidProblem(f"--image-size {cause}.")
     if options.tokens in (None, _MAX) and model.most_tokens:
         fewest = model.fewest_tokens(question) * (options.tokens == _MAX)
         question = replace(question, tokens=min(max(question.tokens, fewest), model.most_tokens))

@@ -3,8 +3,6 @@
 `knaplab fit` traces these, usually on the meta device, and `knaplab capture` offers `RECIPES`.
 """
 
-import inspect
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -42,9 +40,6 @@ _MAPPINGS = (
     "CAUSAL_LM",
     "IMAGE_CLASSIFICATION",
 )
-_MEDIA = re.compile("pixel|patches|image|visual|video|audio|input_features|input_values")
-# These resize every image to one size, and put its tokens in the places of a special one.
-_WITH_FIXED_IMAGES = ("llava", "gemma3", "paligemma")
 # The recipes' backend. It gives Inductor's items, keeps dropout's masks and needs no C++ compiler.
 BACKEND = "aot_eager_decomp_partition"
 
@@ -199,50 +194,6 @@ def pixels_for(config: Any, dtype: torch.dtype, images: int) -> Tensor:
     side = getattr(config, "image_size", 224)
     sides = (side, side) if isinstance(side, int) else side
     return torch.zeros(images, getattr(config, "num_channels", 3), *sides, dtype=dtype)
-
-
-def other_inputs(config: Any) -> list[str]:
-    """The inputs of a model that `batch_for` does not supply."""
-    kind = class_of(config)
-    if kind.__name__.endswith("ImageClassification") or config.model_type == "whisper":
-        return []
-    names = [name for name in inspect.signature(kind.forward).parameters if _MEDIA.search(name)]
-    return names or [name for name in config.sub_configs if re.match("vision|audio", name)]
-
-
-def tokens_of_an_image(config: Any) -> int:
-    """The tokens that one image takes, or 0 if knaplab cannot supply the model's images."""
-    if config.model_type not in _WITH_FIXED_IMAGES:
-        return 0
-    vision = config.vision_config
-    patches = (vision.image_size // vision.patch_size) ** 2
-    has_class_token = vision.model_type == "clip_vision_model"
-    drops_first = getattr(config, "vision_feature_select_strategy", "") == "default"
-    return int(getattr(config, "mm_tokens_per_image", patches + has_class_token - drops_first))
-
-
-def with_images(
-    config: Any, inputs: dict[str, Tensor], dtype: torch.dtype, images: int
-) -> dict[str, Tensor]:
-    """A batch in which each sequence begins with some images."""
-    names, each = other_inputs(config), tokens_of_an_image(config)
-    if names and "input_ids" not in inputs:
-        raise InvalidProblem(
-            f"{class_of(config).__name__} also takes {', '.join(names[:3])}, which knaplab cannot "
-            "supply, so an estimate would be too low. Load the model and call kt.checkpoint with "
-            "a real batch."
-        )
-    if not each:
-        return inputs
-    ids = torch.full(inputs["input_ids"].shape, int(config.image_token_id == 0), device="cpu")
-    ids[:, : images * each] = config.image_token_id
-    more = {"input_ids": ids}
-    if config.model_type != "llava":  # Gemma marks its images, and PaliGemma what follows them.
-        is_image = ids == config.image_token_id
-        more["token_type_ids"] = (is_image if config.model_type == "gemma3" else ~is_image).long()
-    if images:
-        more["pixel_values"] = pixels_for(config.vision_config, dtype, len(ids) * images)
-    return inputs | more
 
 
 class Stack:

@@ -27,7 +27,7 @@ WRITTEN = {
 def test_a_link_that_a_release_wrote_sets_every_dial(tab, link):
     board = ui.Dashboard()
     board._restore(link)
-    assert dict(parse_qsl(board._page.query)) == dict(parse_qsl(link))
+    assert dict(parse_qsl(board._page.query)).items() >= dict(parse_qsl(link)).items()
     assert board.panels[tab].state.error == ""
 
 

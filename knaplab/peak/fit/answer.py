@@ -92,7 +92,9 @@ def shape_of(answer: Answer) -> str:
     question, model = answer.question, answer.model
     if not model.most_tokens:
         return f"{question.batch:,} image{'s' * (question.batch != 1)}"
-    images = f", with {question.images} image{'s' * (question.images != 1)} each"
+    count = model.images(question)
+    size = f" of {question.image_size:,} pixels square" * bool(count and model.token_side)
+    images = f", with {count} image{'s' * (count != 1)}{size} each"
     return f"{question.batch:,} x {question.tokens:,} tokens{images * model.has_images}"
 
 
@@ -103,7 +105,9 @@ def device_of(answer: Answer) -> str:
 
 def _sentence(answer: Answer, *, with_change: bool) -> str:
     title, memory = answer.model.title[:80], device_of(answer)
-    title += ", on text alone," * (answer.model.has_images and not answer.question.images)
+    title += ", on text alone," * (
+        answer.model.has_images and not answer.model.images(answer.question)
+    )
     title += ", dequantized," * bool(dequantized_from(answer.model.config))
     tensors, reserve = format_size(answer.bytes), format_size(answer.reserve)
     needs = f"an estimated {tensors} of tensors and a reserve of {reserve}"
@@ -157,8 +161,10 @@ def _assumptions(answer: Answer) -> list[str]:
             f"The configuration lacks {', '.join(missing)}: transformers' default is used."
         )
     if model.has_images:
-        each = f"{question.images * model.image_tokens:,} of each sequence's tokens are images."
-        lines.append(each if question.images else "Batches hold only text.")
+        tokens = model.images(question) * model.image_tokens(question)
+        offer = " Its images are counted if you give their number." * bool(model.token_side)
+        each = f"{tokens:,} of each sequence's tokens are images."
+        lines.append(each if tokens else f"Batches hold only text.{offer}")
     if autocast := PRECISIONS[question.precision].autocast:
         lines.append(f"The forward pass runs under {autocast} autocast.")
     if question.kernels == "cpu" and question.precision != "fp32":

@@ -44,8 +44,10 @@ class Model:
         attend to everything.
     is_grouped
         Whether it has fewer heads of keys than of queries.
-    has_images, image_tokens
-        Whether it takes more than text beside its tokens, and the tokens that one image becomes.
+    has_images
+        Whether it takes more than text beside its tokens.
+    fixed_image_tokens, token_side
+        The tokens that every image becomes, or else the side of each token's square in pixels.
     only_tokens
         For a model whose sizes follow no formula in the tokens, the one length that was traced.
     other_layers
@@ -63,7 +65,8 @@ class Model:
     has_full_layers: bool = False
     is_grouped: bool = False
     has_images: bool = False
-    image_tokens: int = 0
+    fixed_image_tokens: int = 0
+    token_side: int = 0
     only_tokens: int = 0
     other_layers: str = ""
     member: Member | None = field(default=None, repr=False)
@@ -103,18 +106,30 @@ class Model:
             is_quantized=self.quantization(question) is not None,
             mask=mask,
             unfused=unfused,
-            images=question.images * self.has_images,
+            images=self.images(question),
             is_tied=not (question.lora or widths.get(UNTIED, True)),
             has_one_head=mask != NO_MASK and self.is_grouped and widths.get("kv_heads") == 1,
+            image_side=self._image_side(question) if self.images(question) else 0,
         )
 
-    def fewest_tokens(self, question: Question) -> int:
-        return max(FEWEST_TOKENS, question.images * self.image_tokens + 1)
+    def images(self, question: Question) -> int:
+        """The images in each sequence."""
+        usual = int(self.fixed_image_tokens > 0)
+        return (usual if question.images is None else question.images) * self.has_images
 
-    @property
-    def is_text_only(self) -> bool:
-        """Whether it takes images or sound that cannot be counted."""
-        return self.has_images and not self.image_tokens
+    def _image_side(self, question: Question) -> int:
+        return max(1, round(question.image_size / self.token_side)) if self.token_side else 0
+
+    def image_tokens(self, question: Question) -> int:
+        """The tokens of one image, or 0 if they cannot be counted."""
+        return self.fixed_image_tokens or self._image_side(question) ** 2
+
+    def fewest_tokens(self, question: Question) -> int:
+        return max(FEWEST_TOKENS, self.images(question) * self.image_tokens(question) + 1)
+
+    def lacks_images(self, question: Question) -> bool:
+        """Whether a question is about images or sound that cannot be counted."""
+        return bool(self.images(question)) and not self.image_tokens(question)
 
     def check(self, question: Question) -> None:
         """Refuse a question that no trace could answer."""
@@ -122,7 +137,7 @@ class Model:
             raise InvalidProblem(
                 f"{self.title} takes at most {self.most_tokens:,} tokens, not {question.tokens:,}."
             )
-        if question.images and self.is_text_only:
+        if self.lacks_images(question):
             raise InvalidProblem(
                 f"{self.architecture} also takes images or sound, which knaplab cannot supply, so "
                 "an estimate would be too low. Load the model and call kt.checkpoint with a real "
@@ -130,8 +145,8 @@ class Model:
             )
         if (fewest := self.fewest_tokens(question)) > question.tokens:
             raise InvalidProblem(
-                f"Each image of {self.title} takes {self.image_tokens:,} of a sequence's tokens: "
-                f"give at least {fewest:,} tokens, or fewer images."
+                f"Each image of {self.title} takes {self.image_tokens(question):,} of a sequence's "
+                f"tokens: give at least {fewest:,} tokens, or fewer images."
             )
         if self.quantization(question) and not question.lora:
             raise InvalidProblem(

@@ -12,6 +12,7 @@ from knaplab.problem import whole_number
 
 MOST_BATCH, MOST_RANK, MOST_DEVICES, MOST_IMAGES = 65_536, 1024, 4096, 256
 FEWEST_TOKENS, MOST_TOKENS = 8, 2**20
+IMAGE_SIZES = 56, 4096
 FOUR_BIT, ALL_LINEAR = "4bit", "all-linear"
 PROJECTIONS = tuple(f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down"))
 
@@ -68,7 +69,10 @@ class Question:
     chunks
         Whether the loss may run in chunks, and blocks in tiles. With None, if nothing else fits.
     images
-        For a vision-language model, the images in each sequence. ``tokens`` includes theirs.
+        For a vision-language model, the images in each sequence. ``tokens`` includes theirs. With
+        None there is one if the model gives all images one size, and else none.
+    image_size
+        For a model that takes images of any size, their side in pixels.
     card
         The name that ``memory`` was given as, if any.
     """
@@ -88,7 +92,8 @@ class Question:
     lora_dropout: float = 0.0
     padded: bool = False
     chunks: bool | None = None
-    images: int = 1
+    images: int | None = None
+    image_size: int = 448
     card: str = ""
 
     def __post_init__(self) -> None:
@@ -102,7 +107,10 @@ class Question:
             tokens=whole_number(self.tokens, "tokens", FEWEST_TOKENS, MOST_TOKENS),
             lora=whole_number(self.lora, "lora", 0, MOST_RANK),
             devices=whole_number(self.devices, "devices", 1, MOST_DEVICES),
-            images=whole_number(self.images, "images", 0, MOST_IMAGES),
+            images=None
+            if self.images is None
+            else whole_number(self.images, "images", 0, MOST_IMAGES),
+            image_size=whole_number(self.image_size, "the images' size", *IMAGE_SIZES),
             lora_targets=_targets(self.lora_targets),
         )
         optimizer_named(self.optimizer)
@@ -155,6 +163,8 @@ class Variant(NamedTuple):
         LoRA's target layers, or "" if every weight is trained.
     mask
         Why attention has a mask: the sequence is as long as a sliding window, or it is padded.
+    image_side
+        Where images may have any size, the tokens along the side of one.
     is_tied, has_one_head
         Where it matters: whether the head shares the embedding's weight, and whether there is only
         one head of keys and values.
@@ -170,6 +180,7 @@ class Variant(NamedTuple):
     images: int = 0
     is_tied: bool = False
     has_one_head: bool = False
+    image_side: int = 0
 
     def __str__(self) -> str:
         flags = (name if value is True else value for name, value in self._asdict().items())

@@ -38,6 +38,7 @@ from knaplab.peak.fit.suggestions import methods
 from knaplab.peak.fit.template import Template
 from knaplab.pytorch import building
 from knaplab.pytorch.building import Stack
+from knaplab.pytorch.trace import images
 from knaplab.pytorch.trace.symbolic import NoFormula, Primes
 from knaplab.pytorch.trace.template_tracer import Shape, Tracer, primes_for, shape_from
 
@@ -77,8 +78,9 @@ def described(model: Model) -> Model:
             for each in building.layer_configs(text)
         ),
         other_layers=" and ".join(sorted(filter(_RECURRENT.search, set(map(str, kinds))))),
-        has_images=bool(building.other_inputs(config)),
-        image_tokens=building.tokens_of_an_image(config),
+        has_images=bool(images.other_inputs(config)),
+        fixed_image_tokens=images.fixed_tokens(config),
+        token_side=images.token_side(config),
     )
 
 
@@ -86,13 +88,11 @@ def with_templates(model: Model, question: Question, progress: Progress) -> Mode
     """Add templates for a question, and if possible for the other settings that an answer tries.
 
     The question's tokens may be a default above the model's limit. If they are too few for its
-    images, the model is only `described`, so that the caller can choose more. A model whose
-    images cannot be counted is traced on text alone.
+    images, or those cannot be counted, the model is only `described`, for the caller to ask again.
     """
     model = model if model.member else described(model)
     question = replace(question, tokens=min(question.tokens, model.most_tokens or MOST_TOKENS))
-    question = replace(question, images=0) if model.is_text_only else question
-    if question.tokens < model.fewest_tokens(question):
+    if question.tokens < model.fewest_tokens(question) or model.lacks_images(question):
         return model
     model.check(question)
     progress(0.3)
@@ -146,7 +146,8 @@ def _with_template(model: Model, question: Question, *, may_fix_tokens: bool) ->
 
 def _traced(model: Model, question: Question, lengths: range, is_short: bool) -> Traced:
     variant = model.variant(question)
-    primes = primes_for(building.config_of(model.config).to_dict())
+    fields = building.config_of(model.config).to_dict()
+    primes = primes_for(fields | {"images": [variant.images, variant.image_side]})
     shape, rank = shape_from(primes, lengths), primes.take("rank", 1, range(100, 999))
     keep = (lambda stack: stack.samples) if is_short else None
     tracer = Tracer(model.config, variant, rank * bool(question.lora), keep)

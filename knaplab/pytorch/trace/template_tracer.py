@@ -21,6 +21,7 @@ from knaplab.pytorch import building
 from knaplab.pytorch.building import Stack
 from knaplab.pytorch.gpu_kernels import GpuKernels
 from knaplab.pytorch.huggingface import attention_of
+from knaplab.pytorch.trace import images
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trace.blocks import block_paths
 from knaplab.pytorch.trace.row_independence import Surveyor
@@ -58,6 +59,7 @@ class Tracer:
         self._dtype = building.weights_dtype(variant.precision, rank)
 
         def edit(model: torch.nn.Module) -> None:
+            images.take_images_at_once(model, variant)
             names_a_layer = re.search(r"\b\d+\b", variant.targets)  # Shortening would renumber it.
             if keep and not names_a_layer and (stack := Stack(model)).layers:
                 stack.keep(keep(stack))
@@ -146,7 +148,7 @@ class Tracer:
             inputs = building.batch_for(
                 self.config, self._dtype, *shape, padded=variant.mask == PADDED
             )
-            return Batch.of(building.with_images(self.config, inputs, self._dtype, variant.images))
+            return Batch.of(images.with_images(self.config, inputs, self._dtype, variant))
 
     def _pass(self, variant: Variant, shape: Shape, prepare: Prepare) -> TracedPass:
         dtype = getattr(torch, PRECISIONS[variant.precision].autocast, None)

@@ -51,6 +51,7 @@ class FitPanel(Panel):
         hint = "Of each sequence. For the longest that fit, type max."
         self._tokens = text(state, "tokens", "Tokens", hint)
         self._images = text(state, "images", "Images", "In each sequence. Tokens includes theirs.")
+        self._image_size = text(state, "image_size", "Image size", "Each image's side, in pixels")
         self._lora = [
             text(state, "rank", "LoRA rank", "The rank of each adapter"),
             text(state, "targets", "LoRA targets", "Such as q_proj,v_proj, or all-linear"),
@@ -126,6 +127,7 @@ class FitPanel(Panel):
                 text(state, "devices", "Devices", "More than one shards the model with FSDP2"),
                 choice(state, "kernels", "Kernels", "The CPU's can be checked without a GPU"),
                 self._images,
+                self._image_size,
             ),
             box(
                 "row",
@@ -167,6 +169,8 @@ class FitPanel(Panel):
         for field in self._lora:
             field.disabled = state.method == "full"
         set_visible(self._images, model.has_images)
+        self._images.placeholder = str(int(model.fixed_image_tokens > 0))
+        set_visible(self._image_size, model.token_side > 0)
         set_visible(self._trace, state.can_trace)
         self._trace.description = "Trace" if model.config else "Fetch"
         set_visible(self._stop, state.running)

@@ -142,7 +142,8 @@ class FitState(PanelState):
     model = Unicode("llama3.2-3b")
     batch = Unicode("2")
     tokens = Unicode("4,096")
-    images = Unicode("1")
+    images = Unicode()  # Empty for the model's usual number.
+    image_size = Unicode("448")
     padded = Bool(False)
     precision = Unicode("bf16")
     optimizer = Unicode("adamw")
@@ -164,7 +165,6 @@ class FitState(PanelState):
         self.models = {name: fit.bundled_model(name) for name in fit.model_names()}
         self.answer: Answer | None = None
         self.details, self.traced, self.tracing = FitDetails(), 0.0, ""
-        self._asked_on_text: set[str] = set()
         self._linked_upload, self._tokens_for = "", (self.tokens, 0)
         self.turn()
 
@@ -193,9 +193,6 @@ class FitState(PanelState):
     def read(self) -> None:
         model, self.answer = self.models[self.model], None
         self._follow_default_tokens(model)
-        if model.is_text_only and self.model not in self._asked_on_text:
-            self._asked_on_text.add(self.model)
-            self.set_quietly(images="0")  # The verdict says so.
         self.question = self._question(model)
         if model.architecture:
             model.check(self.question)
@@ -237,7 +234,9 @@ class FitState(PanelState):
                 str(model.only_tokens or min(most, 1024)) if _is_max(self.tokens) else self.tokens
             )
             more["tokens"] = fields.count(tokens, label, question.FEWEST_TOKENS, most)
-        if model.has_images:
+        if model.token_side:
+            more["image_size"] = fields.count(self.image_size, "Image size", *question.IMAGE_SIZES)
+        if model.has_images and self.images.strip():
             more["images"] = fields.count(self.images, "Images", 0, question.MOST_IMAGES)
         if self.method != "full":
             more["lora"] = fields.count(self.rank, "LoRA rank", 1, question.MOST_RANK)

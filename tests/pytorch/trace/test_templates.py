@@ -6,6 +6,8 @@ import random
 import subprocess
 import sys
 import threading
+import warnings
+from dataclasses import replace
 from statistics import median
 
 import pytest
@@ -15,7 +17,7 @@ pytest.importorskip("torch")
 import torch
 
 import knaplab.pytorch as kt
-from knaplab import InvalidProblem, OutOfMemory
+from knaplab import InvalidProblem, OutOfMemory, PlanWarning
 from knaplab.cli import main
 from knaplab.peak.checkpoints.plan import read_plan
 from knaplab.peak.fit import Answer, Question, loading, traced_model
@@ -35,6 +37,7 @@ from knaplab.pytorch.fit_accuracy import (
 )
 from knaplab.pytorch.trace import template_tracer
 
+LONG = [pytest.mark.slow, pytest.mark.long]
 NARROW = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "vocab_size": 500}
 LLAVA = {
     "model_type": "llava",
@@ -130,12 +133,49 @@ def test_images_are_counted():
         answer.but(tokens=128)
 
 
-@pytest.mark.parametrize("kind", ["qwen2_vl", "qwen2_audio"])
-def test_a_model_with_inputs_that_are_not_supplied_is_answered_for_text_alone(kind):
-    model = traced_here({"model_type": kind}, Question("10 TB"))
+def qwen_vl(kind):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    text = NARROW | {"num_hidden_layers": 4, "num_key_value_heads": 2, "head_dim": 16}
+    text |= {"rope_parameters": rope | {"partial_rotary_factor": 1.0}}
+    text |= dict.fromkeys(("bos_token_id", "eos_token_id"), 0)
+    vision = {"depth": 3, "num_heads": 2, "patch_size": 8, "hidden_size": 64, "embed_dim": 64}
+    vision |= {"intermediate_size": 256, "out_hidden_size": 64, "window_size": 32}
+    vision |= {"fullatt_block_indexes": [2], "deepstack_visual_indexes": [0, 1]}
+    if kind != "qwen2_5_vl":
+        del vision["window_size"]
+    return {"model_type": kind, "image_token_id": 499, "text_config": text, "vision_config": vision}
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "qwen2_5_vl",
+        *(pytest.param(each, marks=LONG) for each in ("qwen2_vl", "qwen3_vl", "qwen3_5")),
+    ],
+)
+def test_qwens_images_are_counted_at_their_size(kind):
+    asked = Question("1 GB", 3, 200, "fp32", kernels="cpu", images=2, image_size=130)
+    answer = Answer(model := traced_here(qwen_vl(kind), asked), asked)
+    real, ids = real_model(qwen_vl(kind), asked), torch.ones(3, 200, dtype=torch.long)
+    ids[:, :64] = ids[:, 65:129] = 499
+    batch = {"input_ids": ids, "labels": ids, "mm_token_type_ids": (ids == 499).long()}
+    batch |= {"pixel_values": torch.zeros(6 * 256, 384)}
+    batch |= {"image_grid_thw": torch.tensor([[1, 16, 16]] * 6), "use_cache": False}
+    peak = kt.measure_peak(real, accumulate=True, **batch)
+    assert answer.planner.peak_without_checkpoints == pytest.approx(peak, rel=0.03)
+    assert "2 images of 130 pixels square each" in answer.snippet()
+    assert not model.knows(replace(asked, image_size=112))
+    tight = answer.but(memory=int(0.7 * (answer.bytes + answer.reserve)))
+    plan = kt.apply(real, tight.plan())
+    with warnings.catch_warnings(action="error", category=PlanWarning):
+        assert kt.measure_peak(real, accumulate=True, **batch) <= plan.limit
+
+
+def test_a_model_with_inputs_that_are_not_supplied_is_answered_for_text_alone():
+    model = traced_here({"model_type": "qwen2_audio"}, Question("10 TB"))
     with pytest.raises(InvalidProblem, match="also takes images or sound"):
-        Answer(model, Question("10 TB"))
-    assert ", on text alone," in Answer(model, Question("10 TB", images=0)).sentence()
+        Answer(model, Question("10 TB", images=1))
+    assert ", on text alone," in Answer(model, Question("10 TB")).sentence()
 
 
 def test_a_model_with_no_longest_sequence_still_has_tokens():
