@@ -56,10 +56,11 @@ def config_of(fields: dict[str, Any]) -> Any:
     try:
         return transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(_cleaned(fields))
     except Exception as error:  # Each model's checks raise their own kinds.
-        raise InvalidProblem(f"transformers refuses this configuration: {_said(error)}") from None
+        raise InvalidProblem(f"transformers refuses this configuration: {said(error)}") from None
 
 
-def _said(error: Exception) -> str:
+def said(error: Exception) -> str:
+    """Another library's error, on one line."""
     return " ".join(f"{type(error).__name__}: {error}".split())[:300]
 
 
@@ -87,8 +88,9 @@ def class_of(config: Any) -> Any:
     import transformers
 
     for name in config.architectures or ():
-        if str(name).endswith(_HEADS) and hasattr(transformers, name):
-            return getattr(transformers, name)
+        kind = getattr(transformers, name, None) if str(name).endswith(_HEADS) else None
+        if kind and isinstance(config, kind.config_class):  # Not the text half of a larger model.
+            return kind
     for task in _MAPPINGS:
         if type(config) in (mapping := getattr(transformers, f"MODEL_FOR_{task}_MAPPING")):
             found = mapping[type(config)]
@@ -115,7 +117,7 @@ def build(
         model = kind(config).to(weights_dtype(precision, rank))
     except Exception as error:
         raise InvalidProblem(
-            f"transformers cannot build {kind.__name__} from this configuration: {_said(error)}"
+            f"transformers cannot build {kind.__name__} from this configuration: {said(error)}"
         ) from None
     model.requires_grad_()  # As from_pretrained does, even for what a constructor freezes.
     if quantization:

@@ -78,6 +78,21 @@ class Planner:
         return int(self._with_every_block[start:stop].max(initial=0))
 
     @cached_property
+    def most_freed_by_keeping(self) -> int:
+        """The most by which blocks without a checkpoint could hold less between their passes.
+
+        Such a block may let go of its inputs, but holds all that it made only to save.
+        """
+        structure, sizes, freed = self._structure, self.trace.sizes, 0
+        is_needed = structure.released > structure.backward_start
+        for number, call in enumerate(structure.calls):
+            saved = np.unique(structure.saved[is_needed & (structure.saver == number)])
+            own = saved[(structure.born[saved] >= call.start) & (structure.dies[saved] <= call.end)]
+            kept = sizes.tensor[list(call.inputs)].sum() + sizes.overhead[call.block]
+            freed += max(0, int(kept - sizes.tensor[own].sum()))
+        return freed
+
+    @cached_property
     def lowest_choices(self) -> list[Choice]:
         """The choices with the lowest peak, which is never above that of every block."""
         tried = [self.no_checkpoints, self.every_block]

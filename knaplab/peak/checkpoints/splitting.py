@@ -29,8 +29,9 @@ from knaplab.units import format_size
 _CHUNK_COUNTS, _TILE_COUNTS = [2**n for n in range(2, 9)], (2, 4, 8, 16)
 _LEAST_ROWS = 8
 _LEAST_GAIN = 0.02  # Of the peak, for twice as many pieces.
-_NEAR = 1.05  # No choice of checkpoints lowers the loss's own peak by as much.
-_FAR = 1.25  # Nor does any choice of checkpoints and counts lower the finest splits' peak by this.
+# In `fits`, other counts and checkpoints are tried only if the finest splits come this near.
+# Over some hundreds of questions about the bundled models, they gained at most 4%.
+_NEAR = 1.1
 WHOLE = Splits()
 
 
@@ -97,13 +98,15 @@ class SplitPlanner:
             aim = margin_of(self.planner(splits)).peak_within(room)
             return self._checkpointed_peak(splits) <= aim
 
-        if is_met(WHOLE):
+        aim = margin_of(self.whole).peak_within(room)
+        if is_met(WHOLE) or self.whole.peak_without_checkpoints <= aim:
             return True
         if chunks is False:
             return self._is_within(WHOLE, room)
-        if any(map(is_met, self._finest)):
+        if any(map(is_met, self._finest())):
             return True
-        if min(map(self._checkpointed_peak, [WHOLE, *self._finest])) > _FAR * room:
+        least = min(map(self._checkpointed_peak, [WHOLE, *self._finest()]))
+        if least - self.whole.most_freed_by_keeping > _NEAR * room:
             return False
         return any(map(is_met, self._usual_splits())) or self._is_within(self.nearest(chunks), room)
 
@@ -113,18 +116,19 @@ class SplitPlanner:
 
     def _all_splits(self) -> Iterator[Splits]:
         yield from self._usual_splits()
-        yield from self._finest
+        yield from self._finest()
 
     def _usual_splits(self) -> Iterator[Splits]:
         yield from self._chunkings(_LEAST_GAIN)
         yield from self._tilings(_LEAST_GAIN)
 
-    @cached_property
-    def _finest(self) -> list[Splits]:
-        """The most chunks, without tiles and with the most of those."""
-        chunks = next((s for s in self._every_chunking()[-1:] if not self._obstacle(s)), WHOLE)
-        tiled = [chunks._replace(tiles=tiles) for tiles in self._every_tiling()[-1:]]
-        return [each for each in (chunks, *tiled) if not self._obstacle(each)]
+    def _finest(self) -> Iterator[Splits]:
+        """The most chunks, without tiles and then with the most of those."""
+        yield (
+            chunks := next((s for s in self._every_chunking()[-1:] if not self._obstacle(s)), WHOLE)
+        )
+        tiled = (chunks._replace(tiles=tiles) for tiles in self._every_tiling()[-1:])
+        yield from (each for each in tiled if not self._obstacle(each))
 
     def chosen(self, room: int, chunks: bool | None) -> Splits:
         """The quickest splits that fit within a peak, or else those with the lowest peak."""
@@ -282,7 +286,7 @@ class SplitPlanner:
 
     def _is_far_above(self, splits: Splits, peak: int) -> bool:
         """Whether the loss alone rules a peak out, which spares searching for checkpoints."""
-        return self._loss_peak(splits) > _NEAR * peak
+        return self._loss_peak(splits) - self.whole.most_freed_by_keeping > peak
 
     def _is_within(self, splits: Splits, room: int) -> bool:
         if self._obstacle(splits) is not None or self._is_far_above(splits, room):

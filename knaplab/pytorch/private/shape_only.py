@@ -82,6 +82,9 @@ class ShapeOnly(Tensor):
         if name == "data" and isinstance(value, ShapeOnly):
             self.layout_, self.storage_ = value.layout_, value.storage_
 
+    def tolist(self) -> Any:
+        raise NeedsData("tolist")
+
     def data_ptr(self) -> int:
         """Refuse, since a kernel such as Triton's would follow a null pointer."""
         raise NeedsData("a kernel that reads its address")

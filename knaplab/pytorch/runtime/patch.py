@@ -136,4 +136,10 @@ def _without_cache(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     trains = torch.is_grad_enabled() and (module.training or kwargs.get("labels") is not None)
     # For one call, TRL and Lightning put a method of their own in the place of forward.
     is_redirected = inspect.isfunction(vars(module).get("forward")) and not _takes_use_cache(module)
-    return (args, kwargs | {"use_cache": False}) if trains and not is_redirected else None
+    if not trains or is_redirected:
+        return None
+    names = list(inspect.signature(module.forward).parameters)[: len(args)] if args[1:] else []
+    if "use_cache" in names:
+        place = names.index("use_cache")
+        return (*args[:place], False, *args[place + 1 :]), kwargs
+    return args, kwargs | {"use_cache": False}

@@ -75,7 +75,7 @@ class MetaOps:
             return call()
         made = (result.layout for result in _flat(results) if result.source is None)
         if is_real and all(
-            self._may_be_real(each, is_mask=key[0] is aten.ones.default) for each in made
+            self._may_be_real(each, is_mask=_is_mask(key[0], each, tensors)) for each in made
         ):
             return call()
         if self.most_real is None:
@@ -89,7 +89,6 @@ class MetaOps:
         return layout.zeros() if is_real else ShapeOnly(layout)
 
     def _may_be_real(self, layout: TensorLayout, *, is_mask: bool = False) -> bool:
-        """Models make their default attention mask from ones, often in floats, and then read it."""
         size = layout.storage_elements * layout.dtype.itemsize
         if self.most_real is None and layout.dtype.is_floating_point and not is_mask:
             return layout.storage_elements <= FEW_ELEMENTS
@@ -161,6 +160,12 @@ class MetaOps:
             return _Result(layout, source, is_source)
 
         return kept(operator(*positional, **named))
+
+
+def _is_mask(operator: Any, result: TensorLayout, real_inputs: list[Tensor]) -> bool:
+    """Models make their default mask from ones, often in floats, and read it or count along it."""
+    is_like = any(t.is_floating_point() and t.shape == result.shape for t in real_inputs)
+    return operator is aten.ones.default or (is_like and len(result.shape) == 2)
 
 
 def _flat(result: Any) -> list[_Result]:

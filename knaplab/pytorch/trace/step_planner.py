@@ -16,6 +16,7 @@ from knaplab.peak.checkpoints.splitting import WHOLE, SplitPlanner
 from knaplab.peak.checkpoints.timeline import timeline_of
 from knaplab.peak.checkpoints.trace import Trace, largest_of
 from knaplab.pytorch import gpu
+from knaplab.pytorch.private.eager import tensors_in
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trace.row_independence import Surveyor
 from knaplab.pytorch.trace.shortening import Shortener, ShortStep, samples_of
@@ -42,6 +43,7 @@ class StepTraces:
     ) -> None:
         self._model, self._batch, self._paths, self._known = model, batch, paths, known
         self._shorteners: list[Shortener] = []
+        self._like, self._surveys = like, dict[bool, Splittable]()
         progress.report("tracing the step")
         if like and like._short:
             with suppress(NoFormula):
@@ -70,6 +72,18 @@ class StepTraces:
         return None
 
     def survey(self, with_tiles: bool) -> Splittable:
+        """What can be split. That is proved for any rows, so ``like`` needs only scaling."""
+        if self._like and (found := self._like._surveys.get(with_tiles)):
+            share = self._elements() / self._like._elements()
+            rows, part_rows = (round(share * each) for each in (found.rows, found.part_rows))
+            return found._replace(rows=rows, part_rows=part_rows)
+        self._surveys[with_tiles] = self._surveyed(with_tiles)
+        return self._surveys[with_tiles]
+
+    def _elements(self) -> int:
+        return max(1, sum(each.numel() for each in tensors_in(self._batch.kwargs)))
+
+    def _surveyed(self, with_tiles: bool) -> Splittable:
         progress.report("finding what can run in " + ("tiles" if with_tiles else "chunks"))
         surveyor = Surveyor(self._model, self._paths, self._samples if with_tiles else {})
         run = partial(

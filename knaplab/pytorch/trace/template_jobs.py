@@ -58,7 +58,13 @@ _TOKENS = range(FEWEST_TOKENS, 2**30)
 def described(model: Model) -> Model:
     """Return the model with the class, token limit and window that transformers gives it."""
     config = building.config_of(model.config)
-    kind, text = building.class_of(config), config.get_text_config()
+    kind = building.class_of(config)
+    if "audio_encoder" in config.sub_configs:
+        raise InvalidProblem(
+            f"{kind.__name__} is trained on sound, which knaplab cannot supply. Load the model and "
+            "call kt.checkpoint with a real batch."
+        )
+    text = config.get_text_config()
     limits = (
         getattr(text, f"max_{name}", 0) for name in ("position_embeddings", "target_positions")
     )
@@ -121,7 +127,7 @@ def _with_template(model: Model, question: Question, *, may_fix_tokens: bool) ->
     edge, high = model.window or MOST_TOKENS + 1, model.most_tokens + 1
     is_past = variant.mask == WINDOW or (variant.mask != NO_MASK and question.tokens >= edge)
     general = range(max(low, edge), high) if is_past else range(low, min(high, edge))
-    causes = []
+    causes: list[Exception] = []
     ranges = [general] if len(general) > 1 else []
     if may_fix_tokens or not ranges:
         ranges.append(only)
@@ -135,13 +141,37 @@ def _with_template(model: Model, question: Question, *, may_fix_tokens: bool) ->
                 return _checked(
                     replace(found, traced=known | {variant: traced}), question, is_short
                 )
-            except InvalidProblem as error:
-                if not isinstance(error, NoFormula):
-                    raise
-                causes.append(str(error))
             except Exception as error:  # The shortened model, or the shape, may be at fault.
-                causes.append(f"its step raises {error!r:.300}")
-    raise InvalidProblem(f"{model.title} cannot be estimated: {causes[-1]}. Use kt.checkpoint.")
+                if isinstance(error, InvalidProblem) and not isinstance(error, NoFormula):
+                    raise
+                causes.append(error)
+    raise InvalidProblem(f"{model.title} cannot be estimated: {_why(model, question, causes[-1])}")
+
+
+def _why(model: Model, question: Question, error: Exception) -> str:
+    """Why no template could be made. If the step raised, find the setting that makes it run."""
+    if isinstance(error, NoFormula):
+        return f"{error}. Load the model and call kt.checkpoint."
+
+    def runs(**changes: Any) -> bool:
+        other = replace(question, **changes)
+        with suppress(Exception):
+            tracer = Tracer(model.config, variant := model.variant(other), other.lora)
+            return bool(tracer.trace(variant, Shape(1, other.tokens), Splits()))
+        return False
+
+    said = building.said(error)
+    if question.lora and runs(lora=0, quantize=None):
+        return (
+            f"its step fails once LoRA wraps these layers ({said}). Name others with "
+            "--lora-targets, or in the page's LoRA targets."
+        )
+    if question.precision != "fp32" and runs(precision="fp32"):
+        return f"its step fails in 16 bits ({said}). Ask for fp32."
+    return (
+        f"its own code fails on a batch of token ids and labels ({said}). If it needs other inputs "
+        "or settings, load it and call kt.checkpoint with a real batch."
+    )
 
 
 def _traced(model: Model, question: Question, lengths: range, is_short: bool) -> Traced:

@@ -158,8 +158,9 @@ class Tracer:
             try:
                 done = traced_pass(self.model, batch, self.paths, prepare)
             except InvalidProblem as error:
-                cause = str(error).replace("Build it and its batch on a real device.", "")
-                raise InvalidProblem(f"{cause}Load the model and call kt.checkpoint.") from None
+                cause = str(error).partition(". ")[0]  # Its advice is for a model in hand.
+                advice = "Load the model and call kt.checkpoint." if "values" in cause else ""
+                raise InvalidProblem(f"{cause}. {advice}".strip()) from None
         depth = len(self.stack.layers) / len(self.layers) if self.stack else 1
         if (operations := int(depth * len(done.recorder.operations))) > _MOST_OPERATIONS:
             raise InvalidProblem(

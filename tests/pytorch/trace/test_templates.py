@@ -178,6 +178,36 @@ def test_a_model_with_inputs_that_are_not_supplied_is_answered_for_text_alone():
     assert ", on text alone," in Answer(model, Question("10 TB")).sentence()
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        {
+            "model_type": "opt",
+            "num_hidden_layers": 2,
+        },  # It counts positions along a mask of floats.
+        {"model_type": "cpmant", "num_hidden_layers": 2},  # It passes use_cache by position.
+    ],
+    ids=lambda config: config["model_type"],
+)
+def test_models_with_habits_of_their_own_are_answered(config):
+    asked = Question("1 TB", 8, 256, kernels="cpu")
+    assert Answer(traced_here(config, asked), asked).fits
+
+
+@pytest.mark.parametrize(
+    ("config", "lora", "reason"),
+    [
+        ({"model_type": "phimoe"}, 4, "fails once LoRA wraps these layers .* --lora-targets"),
+        ({"model_type": "xmod"}, 0, "its own code fails .*Input language unknown"),
+        ({"model_type": "jetmoe"}, 0, "reads the values of a tensor"),
+    ],
+    ids=["phimoe", "xmod", "jetmoe"],
+)
+def test_a_refusal_gives_the_true_reason(config, lora, reason):
+    with pytest.raises(InvalidProblem, match=reason):
+        traced_here(config | {"num_hidden_layers": 2}, Question("1 TB", 1, 64, lora=lora))
+
+
 def test_a_model_with_no_longest_sequence_still_has_tokens():
     asked = Question("1 TB", 1, 100, kernels="cpu")
     answer = Answer(traced_here({"model_type": "xlnet", "n_layer": 2}, asked), asked)
