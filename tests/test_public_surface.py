@@ -77,7 +77,7 @@ def test_documented_values():
         ("fit", "--list --regenerate --memory --batch --tokens --precision --optimizer --lora"),
         ("fit", "--no-accumulate --devices --device --json --output"),
         ("bench", "startup grid models audit scale public hard dashboard published peak inductor"),
-        ("bench", "ratios checkpoints steptime fit"),
+        ("bench", "ratios checkpoints steptime host fit"),
     ],
 )
 def test_documented_flags(command, flags, capsys):

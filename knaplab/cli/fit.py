@@ -107,7 +107,7 @@ def _question(options: argparse.Namespace) -> Any:
 
     if options.memory is None and options.device == "cpu":
         raise InvalidProblem('Give the memory of one device, such as --memory "24 GB".')
-    names = ("tokens", "images", "image_size", "lora_targets", "lora_dropout", "quantize", "chunks")
+    names = ("tokens", "image_size", "lora_targets", "lora_dropout", "quantize", "chunks")
     given = {name: value for name in names if (value := getattr(options, name)) not in (None, _MAX)}
     if not options.lora and (stray := given.keys() & {"lora_targets", "lora_dropout"}):
         raise InvalidProblem(f"--{min(stray).replace('_', '-')} needs LoRA: give --lora RANK.")
@@ -122,6 +122,7 @@ def _question(options: argparse.Namespace) -> Any:
         devices=options.devices,
         kernels=options.device,
         padded=options.padded,
+        images=options.images,
         **given,
     )
 
@@ -187,7 +188,7 @@ def _fields(answer: Any) -> dict[str, Any]:
     )
     return {name: getattr(answer, name) for name in names} | {
         "model": answer.model.title,
-        "question": vars(answer.question),
+        "question": vars(answer.question) | {"images": answer.model.images(answer.question)},
         "routes": [route._asdict() for route in answer.routes],
         "verdict": answer.sentence(),
         "assumptions": answer.assumptions(),

@@ -92,7 +92,7 @@ class Question:
     lora_dropout: float = 0.0
     padded: bool = False
     chunks: bool | None = None
-    images: int | None = None
+    images: int | None = 1
     image_size: int = 448
     card: str = ""
 

@@ -130,5 +130,5 @@ def _attention(module: Any, *heads: Tensor, max_length_q: int, **_: Any) -> tupl
     patches = module.config.patches_of_an_image
     length = next(n for n in range(min(max_length_q, patches), patches + 1) if patches % n == 0)
     groups = (each[0].unflatten(1, (-1, length)).transpose(0, 1) for each in heads)
-    output = functional.scaled_dot_product_attention(*groups).transpose(1, 2)  # type: ignore[arg-type]
+    output = functional.scaled_dot_product_attention(*groups).transpose(1, 2)
     return output.clone(memory_format=torch.contiguous_format), None  # The loop joins its results.

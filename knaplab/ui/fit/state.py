@@ -227,7 +227,7 @@ class FitState(PanelState):
         card = fields.read_card(self.memory, "Device memory")
         most = model.most_tokens or question.MOST_TOKENS
         memory: Any = card.name or card.memory
-        more: dict[str, Any] = {}
+        more: dict[str, Any] = {"images": None}
         if model.most_tokens or not model.architecture:
             label = f"Tokens, for {model.title[:60]},"
             tokens = (

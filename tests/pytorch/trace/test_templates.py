@@ -172,10 +172,10 @@ def test_qwens_images_are_counted_at_their_size(kind):
 
 
 def test_a_model_with_inputs_that_are_not_supplied_is_answered_for_text_alone():
-    model = traced_here({"model_type": "qwen2_audio"}, Question("10 TB"))
+    model = traced_here({"model_type": "qwen2_audio"}, asked := Question("10 TB", images=None))
     with pytest.raises(InvalidProblem, match="also takes images or sound"):
         Answer(model, Question("10 TB", images=1))
-    assert ", on text alone," in Answer(model, Question("10 TB")).sentence()
+    assert ", on text alone," in Answer(model, asked).sentence()
 
 
 @pytest.mark.parametrize(
