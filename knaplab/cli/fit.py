@@ -204,10 +204,10 @@ def _report(answer: Any) -> str:
         **answer.splits.words(),
         "with no checkpoints": f"{format_size(answer.bytes_without_checkpoints)} of tensors",
         every: f"{format_size(answer.bytes_with_all_checkpoints)} of tensors",
-        "largest batch": f"{answer.largest_batch:,}, with a plan",
+        "largest batch": _with_a_plan(answer.largest_batch, ""),
     }
     if answer.longest_tokens is not None:
-        rows["longest sequences"] = f"{answer.longest_tokens:,} tokens, with a plan"
+        rows["longest sequences"] = _with_a_plan(answer.longest_tokens, " tokens")
     if answer.question.kernels == "cuda":
         rows["smallest card"] = answer.smallest_card or "none is large enough"
     if answer.fits and answer.question.chunks is None:
@@ -226,6 +226,10 @@ def _report(answer: Any) -> str:
         *(f"- {line}" for line in answer.assumptions()),
     ]
     return "\n".join([*lines, "", answer.snippet()] if answer.fits else lines)
+
+
+def _with_a_plan(most: int, unit: str) -> str:
+    return f"{most:,}{unit}, with a plan" if most else "none fits"
 
 
 def _flags(changes: dict[str, Any]) -> str:

@@ -131,7 +131,7 @@ def _setting_difference(name: str, was: str | None, now: str) -> Difference:
     effect = Effect.UNSURE if is_unsure else Effect.CHANGED
     now, was = (each.partition(" (set ")[0] for each in (now, was))  # Without the checksum.
     return Difference(
-        effect, name, f"it has {now}, " + ("but others" if now == was else f"not {was}")
+        effect, name, f"it has {now}, " + ("but not the same ones" if now == was else f"not {was}")
     )
 
 

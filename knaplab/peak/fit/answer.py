@@ -93,8 +93,8 @@ def shape_of(answer: Answer) -> str:
     if not model.most_tokens:
         return f"{question.batch:,} image{'s' * (question.batch != 1)}"
     count = model.images(question)
-    size = f" of {question.image_size:,} pixels square" * bool(count and model.token_side)
-    images = f", with {count} image{'s' * (count != 1)}{size} each"
+    size = f" of {question.image_size} x {question.image_size} pixels" * bool(model.token_side)
+    images = f", each with {count} image{'s' * (count != 1)}{size}" if count else " of text alone"
     return f"{question.batch:,} x {question.tokens:,} tokens{images * model.has_images}"
 
 
@@ -162,7 +162,7 @@ def _assumptions(answer: Answer) -> list[str]:
         )
     if model.has_images:
         tokens = model.images(question) * model.image_tokens(question)
-        offer = " Its images are counted if you give their number." * bool(model.token_side)
+        offer = " To count images, give --images, or Images on the tab." * bool(model.token_side)
         each = f"{tokens:,} of each sequence's tokens are images."
         lines.append(each if tokens else f"Batches hold only text.{offer}")
     if autocast := PRECISIONS[question.precision].autocast:

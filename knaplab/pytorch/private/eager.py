@@ -76,6 +76,15 @@ def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
     return getattr(model, "_orig_mod", model)
 
 
+def compiled_in(model: nn.Module) -> list[str]:
+    """The paths of the submodules that `torch.compile` has wrapped, or compiled in place."""
+    return [
+        path
+        for path, module in model.named_modules()
+        if path and (path.endswith("_orig_mod") or module._compiled_call_impl is not None)
+    ]
+
+
 def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
     """The dicts in which a module keeps its forward hooks."""
     return [module._forward_pre_hooks, module._forward_hooks]

@@ -6,12 +6,22 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 _REPLICATE = "_replicate_for_data_parallel"
+
+
+def never_compiled(function: F) -> F:
+    """Keep the compiler out of a callback and all that it calls, with no wrapper to pay for."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 class OwnHook(partial[Any]):

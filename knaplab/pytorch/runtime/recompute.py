@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from knaplab.pytorch.runtime.attributes import AttributeCache, Attributes
 from knaplab.pytorch.runtime.block_inputs import BlockInputs, no_autocast_cache
-from knaplab.pytorch.runtime.patch import ModelLock, holds_cache
+from knaplab.pytorch.runtime.patch import ModelLock, holds_cache, never_compiled
 from knaplab.pytorch.runtime.selective import KeptResults, tensors_within
 from knaplab.pytorch.runtime.sketches import Sketches
 from knaplab.pytorch.runtime.verifier import VERIFY_EVERY, RecomputeError, Verifier, after_backward
@@ -147,6 +147,7 @@ class _CheckpointedCall:
         self.inputs.end_forward()
         return output
 
+    @never_compiled
     def _pack(self, tensor: Tensor) -> _Placeholder:
         placeholder = _Placeholder()
         self.placeholders.append(weakref.ref(placeholder))
@@ -193,6 +194,7 @@ class _CheckpointedCall:
         made: list[tuple[Tensor, int]] = []
         second = self.new_pass()
 
+        @never_compiled
         def pack(tensor: Tensor) -> int:
             made.append((tensor.detach(), tensor._version))
             second.add(tensor)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
-from knaplab.pytorch.runtime.patch import OwnHook
+from knaplab.pytorch.runtime.patch import OwnHook, never_compiled
 from knaplab.pytorch.runtime.snapshot import mapped
 
 # Each device, and flash-attn, has its own operator. A plan's name for one matches all.
@@ -52,7 +52,7 @@ class KeptResults(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Its wrapper doubles an operator's cost. The code is marked below instead.
+        return False  # Its wrapper doubles an operator's cost. See `never_compiled`.
 
     @contextmanager
     def keeping(self) -> Iterator[None]:
@@ -110,6 +110,7 @@ class KeptResults(TorchDispatchMode):
             self._is_on = False
             self.__exit__(None, None, None)
 
+    @never_compiled
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, module = kwargs or {}, self._running[-1][0]
         if (name := _name_in_plans(func.__name__)) not in self._operators.get(module, ()):
@@ -126,13 +127,6 @@ class KeptResults(TorchDispatchMode):
             kept = mapped(_detached, result)
             self._results[key] = kept, _versions(kept)
         return result
-
-
-_frames: Any = torch._C._dynamo.eval_frame
-_frames.set_code_exec_strategy(
-    KeptResults.__torch_dispatch__.__code__,
-    _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP),
-)
 
 
 @cache

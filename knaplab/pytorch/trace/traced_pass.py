@@ -26,6 +26,7 @@ from knaplab.peak.checkpoints.trace import (
 from knaplab.pytorch import gpu, huggingface, stand_ins
 from knaplab.pytorch.measuring import graph_of
 from knaplab.pytorch.private.eager import (
+    compiled_in,
     hook_tables,
     next_node_number,
     sharding_of,
@@ -336,6 +337,10 @@ class TracedPass:
         random_state = torch.get_rng_state().numel() if self.kernels == "cpu" else 0
         resident, owner, width, trains = zip(*self.residents, strict=True)
 
+        # Compiled code runs no hooks, so a selective checkpoint cannot follow its modules.
+        compiled = tuple(f"{path}." for path in compiled_in(self.model) if path not in self.paths)
+        is_compiled = [f"{operation.module}.".startswith(compiled) for operation in operations]
+
         def column(name: str, rows: list[Any] = operations) -> Any:
             return np.array([getattr(row, name) for row in rows], np.int64)
 
@@ -357,7 +362,7 @@ class TracedPass:
             modules=tuple(operation.module for operation in operations),
             ops=tuple(operation.op for operation in operations),
             dispatches=column("dispatches"),
-            is_savable=column("is_savable") > 0,
+            is_savable=(column("is_savable") > 0) & ~np.array(is_compiled, np.bool_),
             backward_start=start,
             born=np.array(born, np.int64),
             dies=np.array(dies, np.int64),

@@ -45,7 +45,7 @@ def summary(
     ours = _figures(plan.peak, plan.recompute, plan.seconds)
     theirs = _figures(whole.peak_with_every_block, whole.recompute(every), whole.seconds(every))
     if (unchecked := format_seconds(whole.seconds_without_checks())) not in theirs:
-        theirs += f" if its gradients were checked as ours are, and {unchecked} as it is"
+        theirs += f" with our checks ({unchecked} without them)"
     lines = [
         f"knaplab planned {type(trainer).__name__}'s step for {largest.source}: "
         f"{', '.join(shapes)}. Peaks are estimates, and so are times, for "
@@ -53,11 +53,12 @@ def summary(
         f"  This plan, within {format_size(plan.limit)}: {ours}"
         + f", with {pieces}" * bool(pieces),
         f"  The trainer's own checkpointing of every block: {theirs}",
-        f"  No checkpoints: a peak of {format_size(whole.peak_without_checkpoints)}",
+        f"  No checkpoints: a peak of {format_size(whole.peak_without_checkpoints)}, and "
+        f"{format_seconds(whole.trace.prices.time(whole.trace.work) / 1e9)} for the whole step",
     ]
     lowest = planner.lowest_limit or margin_of(whole).limit_for(whole.lowest_peak)
     means = "chunks and tiles" if planner.lowest_limit else "checkpoints alone"
-    lines.append(f"  The lowest peak with {means}: {format_size(lowest)}")
+    lines.append(f"  The lowest peak with {means}: {format_size(lowest)}, margin included")
     if device := plan.device:
         lines.append(f"  The device: {device.words(plan.peak, plan.kernels)}")
     lines += [f"  {note}" for note in plan.notes if EXPANDABLE in note]

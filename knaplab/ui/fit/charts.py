@@ -62,7 +62,7 @@ def tradeoff(answer: Answer, details: FitDetails) -> Figure:
     return memory_charts.figure(
         title,
         traces,
-        style.size_axis("Tensors on the device", 1.08 * widest, 5),
+        style.size_axis("Tensors on the device", max(1.08 * widest, 1.25 * usable), 5),
         {"title": {"text": "Added to a step (ms)"}, "rangemode": "tozero"},
         shapes=[style.rule("x", usable, "device, less the reserve")] if usable > 0 else [],
     )

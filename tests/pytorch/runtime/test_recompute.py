@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 import threading
+import warnings
 import weakref
 from contextlib import ExitStack
 from dataclasses import replace
@@ -600,3 +601,15 @@ def test_a_sketch_of_bfloat16_copies_nothing():
     values = torch.randn(512, 512).bfloat16()
     assert peak_of(lambda: Sketches.of([values]), values.device) < values.nbytes // 32
     assert torch.backends.mkldnn.enabled
+
+
+def test_nothing_is_saved_in_a_compiled_submodule_and_our_hooks_are_not_compiled():
+    torch.compiler.reset()
+    model, batch = stack([])
+    for block in model:
+        block.down = torch.compile(block.down, backend="eager")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        plan, plain = planned_midway(model, batch, 0.6, blocks=Block)
+        torch.testing.assert_close(history(model, batch, 2), history(plain, batch, 2))
+    assert set(plan.problem.modules) == {name for n in "012" for name in (n, f"{n}.up")}
+    assert not [each for each in caught if "sketches.py" in str(each.message)]

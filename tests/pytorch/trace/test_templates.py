@@ -127,7 +127,7 @@ def test_images_are_counted():
     batch = {"input_ids": ids, "labels": ids, "pixel_values": torch.zeros(6, 3, 64, 64)}
     peak = kt.checkpoint(real, batch, peak="1 GB").peak
     assert answer.planner.peak_without_checkpoints == pytest.approx(peak, rel=0.03)
-    assert "2 images each" in answer.snippet()
+    assert "each with 2 images" in answer.snippet()
     assert not model.knows(Question("1 GB", 3, 200, "fp32", kernels="cpu", images=1))
     with pytest.raises(InvalidProblem, match=r"takes 64 of a sequence's tokens: give at least 129"):
         answer.but(tokens=128)
@@ -163,7 +163,7 @@ def test_qwens_images_are_counted_at_their_size(kind):
     batch |= {"image_grid_thw": torch.tensor([[1, 16, 16]] * 6), "use_cache": False}
     peak = kt.measure_peak(real, accumulate=True, **batch)
     assert answer.planner.peak_without_checkpoints == pytest.approx(peak, rel=0.03)
-    assert "2 images of 130 pixels square each" in answer.snippet()
+    assert "each with 2 images of 130 x 130 pixels" in answer.snippet()
     assert not model.knows(replace(asked, image_size=112))
     tight = answer.but(memory=int(0.7 * (answer.bytes + answer.reserve)))
     plan = kt.apply(real, tight.plan())
