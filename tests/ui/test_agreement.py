@@ -13,6 +13,7 @@ from knaplab import Outcome, Problem, Run, Status, formats, solve, ui
 from knaplab.experiments import claims
 from knaplab.experiments.display import sweep_charts, verdicts
 from knaplab.experiments.run import Best, rules_out
+from knaplab.peak.catalogue import card_of
 from knaplab.peak.graph.step import write_step
 from knaplab.ui.race.state import PRESETS
 from knaplab.ui.shared.fields import format_peak
@@ -84,7 +85,8 @@ def check_fit(panel):
     assert bool(plan) == ("It fits" in text) == ("kt.checkpoint(" in text)
     if plan:
         assert (
-            parse_size(re.search(r'memory="(.*?)"', text)[1], "memory") == plan["device"]["memory"]
+            card_of(re.search(r'memory="(.*?)"', text)[1], "memory").memory
+            == plan["device"]["memory"]
         )
         assert f"Recomputed {format_share(plan['recompute'])}" in text
         assert f"Added time {format_seconds(plan['seconds'])}" in text
