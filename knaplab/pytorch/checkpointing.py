@@ -92,8 +92,9 @@ def checkpoint(
     with gpu.leaving_no_mark(model), applying.suspended(model), progress.planning():
         request = Request.of(model, options, bucket_bytes(wrapper))
         batch = Batch.of(batch, loss, passes)
-        step = request.trace(model, batch)
         notes = [REPLACED] if own_checkpointing(model.modules()) else []
-        plan = request.choose(step, notes + request.notes_on(model))
+        with request.autocast_for(model):
+            step = request.trace(model, batch)
+            plan = request.choose(step, notes + request.notes_on(model))
     applying.install(model, plan, request, verify_every)
     return plan

@@ -55,6 +55,7 @@ def test_the_trainer_trains_accumulates_evaluates_saves_resumes_and_generates(tm
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_fine_tuning_notebook():
     distilgpt2()
     command = [sys.executable, "-m", "pytest", "-q", "notebooks/09_fine_tuning.ipynb"]

@@ -1,9 +1,11 @@
 """The options of `checkpoint`, and the trace and the search that they ask for."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeGuard
 
+import torch
 from torch import Tensor, nn
 
 from knaplab.errors import InvalidProblem
@@ -129,6 +131,12 @@ class Request:
         planner = StepPlanner(model, batch, self.paths, step.loop, like=like, card=card)
         step = step._replace(loop=step.loop._replace(passes=batch.traced_passes))
         return TracedStep(planner, step)
+
+    def autocast_for(self, model: nn.Module) -> AbstractContextManager[Any]:
+        """A card's kernels are traced on the CPU, so its autocast must be the CPU's too."""
+        if self.card and _is_on_meta(model) and torch.is_autocast_enabled("cuda"):
+            return torch.autocast("cpu", torch.get_autocast_dtype("cuda"))
+        return nullcontext()
 
     def notes_on(self, model: nn.Module) -> list[str]:
         """Say whose kernels are planned for, where the user may have meant another device's."""

@@ -101,6 +101,19 @@ def test_a_model_on_the_meta_device_is_planned_as_fit_plans_it(card, precision):
     assert "give memory= a card's name" in by_size
 
 
+def test_a_model_on_the_meta_device_follows_cudas_autocast():
+    torch = pytest.importorskip("torch")
+    import knaplab.pytorch as kt
+
+    with torch.device("meta"):
+        model, batch = torch.nn.Linear(64, 64), torch.randn(512, 64)
+    torch.set_autocast_enabled("cuda", True)  # As torch.autocast does where there is a GPU.
+    try:
+        assert kt.checkpoint(model, batch, memory="T4").autocast == "float16"
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+
+
 def test_a_model_on_the_cpu_takes_only_a_cards_size():
     torch = pytest.importorskip("torch")
     import knaplab.pytorch as kt

@@ -135,6 +135,7 @@ def test_a_download_over_a_websocket_with_no_subprotocol(voila, context):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_tabs_are_apart_and_take_their_kernels_with_them(voila, context):
     requests, bundles = [], []
     context.on("request", lambda request: requests.append(request.url))

@@ -134,6 +134,7 @@ def test_a_textbooks_solver_races_and_pytorchs_table_dies_at_the_cap(context, tm
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_students_dial_in_voila(context, tmp_path):
     lesson = "07_your_own_dials.ipynb"
     (tmp_path / lesson).write_bytes((NOTEBOOKS / lesson).read_bytes())
@@ -171,6 +172,7 @@ knaplab.race(knaplab.generate("uncorrelated"), a_long_name_for_a_slow_solver)"""
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_teachers_notebook(context, tmp_path):
     blank = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None}
     notebook = json.loads((NOTEBOOKS / "dashboard.ipynb").read_text())
