@@ -44,7 +44,8 @@ def summary(
     whole, every = planner.whole, planner.whole.every_block
     ours = _figures(plan.peak, plan.recompute, plan.seconds)
     theirs = _figures(whole.peak_with_every_block, whole.recompute(every), whole.seconds(every))
-    if (unchecked := format_seconds(whole.seconds_without_checks())) not in theirs:
+    unchecked = format_seconds(whole.seconds_without_checks())
+    if unchecked != format_seconds(whole.seconds(every)):
         theirs += f" with our checks ({unchecked} without them)"
     lines = [
         f"knaplab planned {type(trainer).__name__}'s step for {largest.source}: "
