@@ -27,7 +27,8 @@ WRITTEN = {
 def test_a_link_that_a_release_wrote_sets_every_dial(tab, link):
     board = ui.Dashboard()
     board._restore(link)
-    assert dict(parse_qsl(board._page.query)).items() >= dict(parse_qsl(link)).items()
+    later_dials = {"image_size": "448"} if tab == "Will it fit?" else {}
+    assert dict(parse_qsl(board._page.query)) == dict(parse_qsl(link)) | later_dials
     assert board.panels[tab].state.error == ""
 
 

@@ -79,7 +79,7 @@ def test_ctrl_c_is_never_swallowed_and_leaves_the_model_whole():
     files += ("guard/__init__.py", "attributes.py")
     default = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        for line in itertools.count(0, 149):
+        for line in itertools.count(0, 97):
             arrived, raised = interrupted_at(
                 line,
                 files,
