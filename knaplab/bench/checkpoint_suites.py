@@ -219,7 +219,7 @@ def _times(name: str, sizes: Sizes, rounds: int, verify_every: int) -> list[list
 
     def step(model: torch.nn.Module) -> Callable[[], None]:
         model.zero_grad()
-        return lambda: batch.forward(model)[1].backward()
+        return partial(_step, batch, model)
 
     cpu, models = torch.device("cpu"), (stock, ours)
     _warm_up, *times = [[seconds_of(step(m), cpu) for m in models] for _ in range(rounds + 1)]

@@ -74,9 +74,7 @@ def call_times_of(trace: Trace, *, is_checked: bool = True) -> list[CallTimes]:
         host = trace.prices.dispatch * int(dispatches[repeated].sum())
         host += prices.CHECKPOINT_OPERATOR * count
         host += (prices.CHECKS + prices.CHECKED_TENSOR * saved) * is_checked
-        again, selective = (
-            Work(int(kernels[repeated].sum()), host),
-            prices.SELECTIVE_OPERATOR * count,
-        )
+        again = Work(int(kernels[repeated].sum()), host)
+        selective = prices.SELECTIVE_OPERATOR * count
         found.append(CallTimes(trace.prices, plain, again, selective, tuple(items)))
     return found

@@ -124,9 +124,8 @@ class SplitPlanner:
 
     def _finest(self) -> Iterator[Splits]:
         """The most chunks, without tiles and then with the most of those."""
-        yield (
-            chunks := next((s for s in self._every_chunking()[-1:] if not self._obstacle(s)), WHOLE)
-        )
+        chunks = next((s for s in self._every_chunking()[-1:] if not self._obstacle(s)), WHOLE)
+        yield chunks
         tiled = (chunks._replace(tiles=tiles) for tiles in self._every_tiling()[-1:])
         yield from (each for each in tiled if not self._obstacle(each))
 

@@ -112,10 +112,14 @@ class Model:
             image_side=self._image_side(question) if self.images(question) else 0,
         )
 
+    @property
+    def usual_images(self) -> int:
+        """The images in each sequence if a question does not say."""
+        return int(self.fixed_image_tokens > 0)
+
     def images(self, question: Question) -> int:
         """The images in each sequence."""
-        usual = int(self.fixed_image_tokens > 0)
-        return (usual if question.images is None else question.images) * self.has_images
+        return (self.usual_images if question.images is None else question.images) * self.has_images
 
     def _image_side(self, question: Question) -> int:
         return max(1, round(question.image_size / self.token_side)) if self.token_side else 0

@@ -5,7 +5,6 @@ whether many elements differ a little or a few differ much. Reading all of a lar
 slow a step by some percent, so only stripes are read, which cross each row and column.
 """
 
-import ctypes
 import math
 import random
 import weakref
@@ -16,6 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from knaplab.pytorch.runtime.snapshot import bytes_in
 
 # With a factor of 31, one column of a tensor adds to many numbers. With 8, rows stay aligned.
 _LENGTH = 8 * 31
@@ -130,12 +131,12 @@ class Sketches:
             rows = self._row(mine), other._row(theirs)
             if rows[0] == rows[1]:
                 continue
-            first, second = (
-                torch.frombuffer(bytearray(data), dtype=dtype).tolist() for dtype, data in rows
-            )
             if not mine.is_float:
                 integers_differ = True
                 continue
+            first, second = (
+                torch.frombuffer(bytearray(data), dtype=dtype).tolist() for dtype, data in rows
+            )
             # A statistic near 0, such as a mean, inherits the noise of the tensors before it.
             size, error, is_rounding = _judged(
                 first, second, self.tolerance, noise * mine.elements**0.5
@@ -150,7 +151,7 @@ class Sketches:
 
 def _as_row(sketch: Tensor) -> tuple[torch.dtype, bytes]:
     """Bytes are far quicker to make and to compare than a list of numbers."""
-    return sketch.dtype, ctypes.string_at(sketch.data_ptr(), sketch.nbytes)
+    return sketch.dtype, bytes_in(sketch)
 
 
 @cache

@@ -117,14 +117,17 @@ def _accessor_of(generator: Any) -> Accessor:
     return _pickled(partial(generator.get_state, legacy=False), generator.set_state)
 
 
+def bytes_in(tensor: Tensor) -> bytes:
+    """A copy of a contiguous tensor of the CPU's, made with no operator."""
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+
+
 def _as_bytes(read: Callable[[], Tensor], write: Callable[[Tensor], object]) -> Accessor:
     """In Python's memory, a state counts in no step's peak."""
-
-    def copied() -> bytearray:
-        state = read()
-        return bytearray(ctypes.string_at(state.data_ptr(), state.nbytes))
-
-    return Accessor(copied, lambda state: write(torch.frombuffer(state, dtype=torch.uint8)))
+    return Accessor(
+        lambda: bytearray(bytes_in(read())),
+        lambda state: write(torch.frombuffer(state, dtype=torch.uint8)),
+    )
 
 
 def _pickled(read: Callable[[], Any], write: Callable[[Any], object]) -> Accessor:

@@ -42,10 +42,7 @@ def fixed_tokens(config: Any) -> int:
 
 def token_side(config: Any) -> int:
     """Where images may have any size, the side of one token's square in pixels. Else 0."""
-    if (
-        not _QWEN.fullmatch(config.model_type)
-        or "ForCausalLM" in building.class_of(config).__name__
-    ):
+    if not _QWEN.fullmatch(config.model_type):
         return 0
     return int(config.vision_config.patch_size * config.vision_config.spatial_merge_size)
 
@@ -65,11 +62,8 @@ def with_images(
         return inputs
     ids = torch.full(inputs["input_ids"].shape, int(config.image_token_id == 0), device="cpu")
     ids[:, : variant.images * each] = config.image_token_id
-    is_image, count, vision = (
-        ids == config.image_token_id,
-        len(ids) * variant.images,
-        config.vision_config,
-    )
+    is_image, count = ids == config.image_token_id, len(ids) * variant.images
+    vision = config.vision_config
     more = {"input_ids": ids}
     if variant.image_side:
         side = variant.image_side * vision.spatial_merge_size

@@ -169,7 +169,7 @@ class FitPanel(Panel):
         for field in self._lora:
             field.disabled = state.method == "full"
         set_visible(self._images, model.has_images)
-        self._images.placeholder = str(int(model.fixed_image_tokens > 0))
+        self._images.placeholder = str(model.usual_images)
         set_visible(self._image_size, model.token_side > 0)
         set_visible(self._trace, state.can_trace)
         self._trace.description = "Trace" if model.config else "Fetch"
