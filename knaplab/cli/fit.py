@@ -151,6 +151,11 @@ def _answer(options: argparse.Namespace) -> Any:
         unused = "takes only images, so --tokens and --padded have no effect"
         print(f"knaplab: {printable(model.title)} {unused}.", file=sys.stderr)
     if options.tokens == _MAX:
+        if model.only_tokens:
+            raise InvalidProblem(
+                f"{model.title} needs a trace for each length, so --tokens max cannot search for "
+                "the longest. Give a number of tokens."
+            )
         if answer.longest_tokens is None:
             raise InvalidProblem(
                 f"--tokens max needs a length that can vary: {model.title}'s cannot."

@@ -4,8 +4,10 @@
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -225,14 +227,19 @@ class Stack:
         self.layers = tuple(1 + distinct.index(kind) for kind in kinds)
 
     def keep(self, numbers: list[int]) -> None:
-        """Leave only some layers, in the model and in its configuration."""
+        """Leave only some layers. The model must then run `with_kept_types`."""
         kept = [self.modules[number] for number in numbers]
         del self.modules[:]
         self.modules.extend(kept)
         self._text.num_hidden_layers = len(kept)
-        types = self._types and [self._types[number] for number in numbers]
-        if types != getattr(self._text, "layer_types", None):  # Some derive it from the count.
-            self._text.layer_types = types
+        self._types = self._types and [self._types[number] for number in numbers]
+
+    def with_kept_types(self) -> AbstractContextManager[Any]:
+        """Give the configuration the kept layers' types. On its class, as some derive them."""
+        if not self._types:
+            return nullcontext()
+        types = property(lambda _: self._types)
+        return patch.object(type(self._text), "layer_types", types, create=True)
 
 
 def _kind(layer: nn.Module) -> tuple[Any, ...]:

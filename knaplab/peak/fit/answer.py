@@ -169,8 +169,8 @@ def _assumptions(answer: Answer) -> list[str]:
         lines.append(f"The forward pass runs under {autocast} autocast.")
     if question.kernels == "cpu" and question.precision != "fp32":
         lines.append(
-            "In 16 bits, some processors' kernels use scratch memory that is not counted, so a "
-            "step can take more. kt.checkpoint measures it on the real model."
+            "In 16 bits, kernels' scratch memory depends on the processor, so a step can take some "
+            "megabytes more. kt.checkpoint measures it on the real model."
         )
     if question.accumulate:
         lines.append("Gradients accumulate over batches, so they are in memory throughout.")
@@ -227,6 +227,11 @@ def _attention(answer: Answer) -> Iterator[str]:
         yield (
             f"Its {kinds} layers run transformers' plain PyTorch code, as they do without "
             "flash-linear-attention, mamba-ssm or causal-conv1d. Those kernels usually take less."
+        )
+    if only := answer.model.only_tokens:
+        yield (
+            f"Its memory follows no formula in the length, so this answer is for {only:,} tokens "
+            "alone. Each other length needs a trace, and the longest that fits is not searched for."
         )
     yield f"{mask} {kernel}" if answer.model.most_tokens else kernel
     if variant.kernels == "cuda" and not answer.question.card:

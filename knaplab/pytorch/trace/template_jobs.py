@@ -47,12 +47,18 @@ Progress = Callable[[float], object]
 # A template may be further above a trace than below: a batch of one has views in place of copies.
 _MOST_BELOW, _MOST_ABOVE = 0.005, 0.05
 _MOST_ABOVE_AT_LAST = 0.15  # For a template of one length, where the alternative is no answer.
+# At a long length a true formula is exact, but for some operators that pad.
+_LONG_BATCH, _LONG_TOKENS, _MOST_BELOW_IF_LONG, _MOST_ADDED_OPERATORS = 64, 1024, 0.001, 0.02
 _USUAL_TARGETS = (ALL_LINEAR, "q_proj,v_proj", ",".join(PROJECTIONS[:4]))
 # Kernels and 4-bit weights need multiples. The survey needs a real model's proportions.
 _UNITS = {"head": 8, "hidden": 2**12, "mlp": 2**13, "vocab": 2**16, "expert_mlp": 2**10}
 _WITH_ONE_HEAD = ("gemma", "gemma3_text")
 _RECURRENT = re.compile("linear|mamba|hybrid")
 _TOKENS = range(FEWEST_TOKENS, 2**30)
+
+
+class _WrongAtThisShape(NoFormula):
+    """A template is wrong for the very layers that it was made from, so more would not help."""
 
 
 def described(model: Model) -> Model:
@@ -132,18 +138,22 @@ def _with_template(model: Model, question: Question, *, may_fix_tokens: bool) ->
     if may_fix_tokens or not ranges:
         ranges.append(only)
     for is_short in (True, False):
-        for lengths in ranges:
+        for lengths in ranges.copy():
             is_only = lengths is only and model.most_tokens > 0
             known = model.traced if question.tokens * is_only == model.only_tokens else {}
             try:
                 traced = _traced(model, question, lengths, is_short)
                 found = replace(model, only_tokens=question.tokens * is_only)
-                return _checked(
-                    replace(found, traced=known | {variant: traced}), question, is_short
-                )
+                found = replace(found, traced=known | {variant: traced})
+                found = _checked(found, question, is_short)
+                if len(lengths) > 1:
+                    _check_long(found, question, lengths, is_short)
+                return found
             except Exception as error:  # The shortened model, or the shape, may be at fault.
                 if isinstance(error, InvalidProblem) and not isinstance(error, NoFormula):
                     raise
+                if isinstance(error, _WrongAtThisShape):
+                    ranges.remove(lengths)
                 causes.append(error)
     raise InvalidProblem(f"{model.title} cannot be estimated: {_why(model, question, causes[-1])}")
 
@@ -193,37 +203,68 @@ def _traced(model: Model, question: Question, lengths: range, is_short: bool) ->
 
 def _checked(model: Model, question: Question, is_short: bool) -> Model:
     """Check a template against a trace at the question's shape and rank, with one more layer."""
-
-    def keep(stack: Stack) -> list[int]:
-        return sorted({*stack.samples, len(stack.layers) - 1})
-
     variant, step = model.variant(question), model.step(question)
-    tracer = Tracer(model.config, variant, question.lora, keep if is_short else None)
-    short = (
-        step._replace(layers=tuple(step.layers[n] for n in keep(tracer.stack)))
-        if tracer.stack
-        else step
-    )
     shape = Shape(question.batch, question.tokens)
-
     most_above = _MOST_ABOVE_AT_LAST if model.only_tokens else _MOST_ABOVE
 
-    def check(splits: Splits) -> float:
+    def excess(keep: Callable[[Stack], list[int]], *, is_split: bool = False) -> float:
+        tracer = Tracer(model.config, variant, question.lora, keep if is_short else None)
+        short = step
+        if tracer.stack:
+            short = step._replace(layers=tuple(step.layers[n] for n in keep(tracer.stack)))
+        splits = some_splits(short.survey()) if is_split else Splits()
         found = errors(short.trace(splits), tracer.trace(variant, shape, splits))
         if not -_MOST_BELOW <= min(found) <= max(found) <= most_above:
-            raise NoFormula("its sizes follow no formula in the batch's shape")
+            raise NoFormula(
+                f"its sizes follow no formula, and at a batch of {shape.batch} the estimate would "
+                f"be {max(map(abs, found)):.0%} off"
+            )
         return max(found)
 
-    if (excess := check(Splits())) > _MOST_ABOVE:
+    def one_more(stack: Stack) -> list[int]:
+        return sorted({*stack.samples, len(stack.layers) - 1})
+
+    try:
+        above = excess(one_more)
+    except NoFormula as error:
+        if is_short:
+            try:
+                excess(lambda stack: stack.samples)
+            except NoFormula:
+                raise _WrongAtThisShape(error) from None
+        raise
+    if above > _MOST_ABOVE:
         step.template.notes.append(
-            f"At a batch of {shape.batch}, a trace took up to {excess:.0%} less."
+            f"At a batch of {shape.batch}, a trace took up to {above:.0%} less."
         )
     with suppress(Exception):
-        check(some_splits(short.survey()))
+        excess(one_more, is_split=True)
         return model
     template = step.template
     unsplit = replace(template, head="", tiled=[[] for _ in template.tiled], split=template.whole)
     return replace(model, traced=model.traced | {variant: (unsplit, step.layers)})
+
+
+def _check_long(model: Model, question: Question, lengths: range, is_short: bool) -> None:
+    """Check that a template holds for long sequences, where the weights hide no error.
+
+    A scan over pieces of the sequence, as in linear attention, holds only for the traced length.
+    """
+    nearly_longest = lengths[len(lengths) * 15 // 16]  # RoBERTa cannot reach its stated limit.
+    tokens = min(nearly_longest, max(_LONG_TOKENS, 2 * lengths[0]))
+    long = replace(question, batch=_LONG_BATCH, tokens=tokens)
+    variant, step = model.variant(question), model.step(long)
+    keep = (lambda stack: stack.samples) if is_short else None
+    tracer = Tracer(model.config, variant, question.lora, keep)
+    if tracer.stack:
+        step = step._replace(layers=tuple(step.layers[n] for n in tracer.stack.samples))
+    ours = step.trace(Splits())
+    with suppress(InvalidProblem):  # It may have too many operators.
+        real = tracer.trace(variant, Shape(long.batch, tokens), Splits())
+        added = len(real.structure.ops) / len(ours.structure.ops) - 1
+        if added <= _MOST_ADDED_OPERATORS and min(errors(ours, real)) >= -_MOST_BELOW_IF_LONG:
+            return
+    raise _WrongAtThisShape("its sizes follow no formula in the sequence's length")
 
 
 def some_splits(survey: Splittable, pieces: int = 3) -> Splits:

@@ -28,7 +28,7 @@ from knaplab.pytorch.trace.row_independence import Surveyor
 from knaplab.pytorch.trace.signing import signature_of
 from knaplab.pytorch.trace.symbolic import NoFormula, Primes, parts_of
 from knaplab.pytorch.trace.traced_pass import Prepare, TracedPass
-from knaplab.pytorch.trace.tracing import preparing, traced_pass
+from knaplab.pytorch.trace.tracing import ReadsData, preparing, traced_pass
 
 _ANY_DROPOUT, _MOST_OPERATIONS = 0.1, 300_000
 _IDS = re.compile("token_i|label2id")  # Fields whose numbers are names, not sizes.
@@ -76,10 +76,15 @@ class Tracer:
                 quantization=quantization if variant.is_quantized else None,
                 edit=edit,
             )
-        self.paths = block_paths(self.model, None)
         self.stack = stacks[0] if stacks else None
         names = {module: path for path, module in self.model.named_modules()}
         self.layers = [names[layer] for layer in self.stack.modules] if self.stack else []
+        # A layer that is left alone of its class is still one block, as in the whole model.
+        outer = (
+            next((layer for layer in self.layers if path.startswith(f"{layer}.")), path)
+            for path in block_paths(self.model, None)
+        )
+        self.paths = list(dict.fromkeys(outer))
 
     def trace(self, variant: Variant, shape: Shape, splits: Splits) -> Trace:
         """A plain trace. It leaves out the scales of 4-bit weights."""
@@ -87,7 +92,7 @@ class Tracer:
 
     def survey(self, variant: Variant, shape: Shape) -> Splittable:
         """Find what can be split. Only repeated layers get tiles, so a vision tower has none."""
-        surveyor = Surveyor(self.model, self.paths)
+        surveyor = Surveyor(self.model, self.paths, {path: path for path in self.layers})
         self._pass(variant, shape, surveyor.attach)
         found = surveyor.survey()
         parts = {path: own for path, own in found.parts.items() if path in self.layers}
@@ -154,13 +159,14 @@ class Tracer:
         dtype = getattr(torch, PRECISIONS[variant.precision].autocast, None)
         as_gpu = GpuKernels(variant.unfused) if variant.kernels == "cuda" else None
         batch = replace(self._batch(variant, shape), as_gpu=as_gpu)
-        with torch.autocast("cpu", dtype, enabled=dtype is not None), _experts_summed_at_once():
+        types = self.stack.with_kept_types() if self.stack else nullcontext()
+        with torch.autocast("cpu", dtype, enabled=bool(dtype)), _experts_summed_at_once(), types:
             try:
                 done = traced_pass(self.model, batch, self.paths, prepare)
             except InvalidProblem as error:
                 cause = str(error).partition(". ")[0]  # Its advice is for a model in hand.
-                advice = "Load the model and call kt.checkpoint." if "values" in cause else ""
-                raise InvalidProblem(f"{cause}. {advice}".strip()) from None
+                advice = " Load the model and call kt.checkpoint." * isinstance(error, ReadsData)
+                raise InvalidProblem(f"{cause}.{advice}") from None
         depth = len(self.stack.layers) / len(self.layers) if self.stack else 1
         if (operations := int(depth * len(done.recorder.operations))) > _MOST_OPERATIONS:
             raise InvalidProblem(

@@ -36,6 +36,10 @@ NOT_OURS = "The step raises this error without knaplab too."
 Workspaces = dict[Any, int | None]  # By operator and layouts: the peak of running it once.
 
 
+class ReadsData(InvalidProblem):
+    """A model on the meta device reads the values of a tensor."""
+
+
 class KnownOperators(NamedTuple):
     """What the passes of one step share: operators' workspaces, and their results' layouts."""
 
@@ -89,7 +93,7 @@ def traced_pass(
         if not _has_data(model, batch) and isinstance(error, NeedsData):
             if type(cause := error.__cause__) is RuntimeError and not _OF_DATA.search(str(cause)):
                 raise cause from None  # The shapes are wrong, and data would not help.
-            raise InvalidProblem(
+            raise ReadsData(
                 f"The model reads the values of a tensor (in {error}), "
                 "and on the meta device there are none. "
                 "Build it and its batch on a real device."

@@ -2,6 +2,7 @@
 
 import http.server
 import json
+import os
 import random
 import subprocess
 import sys
@@ -19,7 +20,10 @@ import torch
 import knaplab.pytorch as kt
 from knaplab import InvalidProblem, OutOfMemory, PlanWarning
 from knaplab.cli import main
+from knaplab.peak.checkpoints.choices import Splits
 from knaplab.peak.checkpoints.plan import read_plan
+from knaplab.peak.checkpoints.planner import Planner
+from knaplab.peak.checkpoints.simulation import Loop
 from knaplab.peak.fit import Answer, Question, loading, traced_model
 from knaplab.peak.fit.families import FAMILIES
 from knaplab.peak.fit.models import configured
@@ -61,7 +65,7 @@ EXPERTS |= {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size"
         (SMALL["Llama"], {"precision": "mixed"}),
         (SMALL["GPT-2"], {"precision": "fp32"}),
         (SMALL["BERT"], {"precision": "fp32", "lora": 4}),
-        (SMALL["ViT"], {}),
+        (SMALL["ViT"], {"precision": "fp32"}),
         (EXPERTS, {"precision": "fp32", "lora": 4, "chunks": True}),
         *((SMALL["Llama"], OPTIONS[name]) for name in ("QLoRA", "Padded", "Chunks and tiles")),
     ],
@@ -72,18 +76,53 @@ def test_the_estimate_is_what_real_steps_take(config, dials):
     assert abs(real_error(config, asked, traced_here(config, asked))) < 0.03
 
 
+def test_an_estimate_in_16_bits_is_high_by_no_more_than_a_products_sums():
+    asked = Question("1 TB", 3, kernels="cpu")
+    estimate = Answer(traced_here(SMALL["ViT"], asked), asked).bytes
+    with torch.backends.mkldnn.flags(enabled=False):  # Its scratch memory differs by processor.
+        real = really_used(SMALL["ViT"], asked)
+    sums = 4 * 3 * 65 * SMALL["ViT"]["intermediate_size"]
+    assert 0 < estimate - real < 1.1 * sums
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs AVX-512")
+def test_an_estimate_in_16_bits_covers_a_processor_that_sums_in_float32():
+    code = (
+        "from knaplab.pytorch.fit_accuracy import *\n"
+        "asked = Question('1 TB', 32, kernels='cpu')\n"
+        "print(real_error(SMALL['ViT'], asked, traced_here(SMALL['ViT'], asked)))"
+    )
+    limited = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE", "OMP_NUM_THREADS": "1"}
+    error = subprocess.check_output([sys.executable, "-c", code], env=limited, text=True)
+    assert abs(float(error)) < 0.01
+
+
 @pytest.mark.parametrize(("precision", "is_warned"), [("mixed", True), ("fp32", False)])
 def test_an_answer_for_a_cpu_says_that_16_bits_can_take_more(precision, is_warned):
     asked = Question("1 GB", 1, 100, precision, kernels="cpu")
     said = " ".join(Answer(traced_here(SMALL["ViT"], asked), asked).assumptions())
-    assert ("a step can take more" in said) == is_warned
+    assert ("depends on the processor" in said) == is_warned
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_a_template_is_a_fresh_trace_of_another_member(kind):
-    errors = template_errors(*some_member(kind, random.Random(kind)))
-    # A model of one layer frees some tensors sooner than a template's first layer does.
-    assert -0.005 < min(errors) <= max(errors) < 0.02
+    model, asked = some_member(kind, random.Random(kind))
+    layers = {"num_hidden_layers": max(2, model.config["num_hidden_layers"])}
+    errors = template_errors(configured(kind, json.dumps(model.config | layers).encode()), asked)
+    assert -0.005 < min(errors) <= max(errors) < 0.01
+
+
+@pytest.mark.parametrize("kind", ["bert", "gpt2", "gemma2"])
+def test_a_model_of_one_layer_is_estimated_at_most_one_hidden_state_too_high(kind):
+    """A template frees the first layer's input in the second layer, which this model lacks."""
+    model, asked = some_member(kind, random.Random(kind))
+    variant, shape = model.variant(asked), template_tracer.Shape(asked.batch, asked.tokens)
+    tracer = template_tracer.Tracer(model.config, variant, asked.lora)
+    assert tracer.config.num_hidden_layers == 1
+    traces = model.step(asked).trace(Splits()), tracer.trace(variant, shape, Splits())
+    ours, real = (Planner(each, Loop()).peak_without_checkpoints for each in traces)
+    assert 0 <= ours - real <= 4 * asked.batch * asked.tokens * tracer.config.hidden_size
 
 
 def test_a_bundled_plan_applies_to_the_real_model():
@@ -206,6 +245,43 @@ def test_models_with_habits_of_their_own_are_answered(config):
 def test_a_refusal_gives_the_true_reason(config, lora, reason):
     with pytest.raises(InvalidProblem, match=reason):
         traced_here(config | {"num_hidden_layers": 2}, Question("1 TB", 1, 64, lora=lora))
+
+
+SCANS = {
+    "a loop over chunks": pytest.param({"model_type": "qwen3_5_text"}, marks=LONG),
+    "padding to a chunk": {"model_type": "nemotron_h"},
+}
+
+
+@pytest.mark.parametrize("config", SCANS.values(), ids=SCANS)
+def test_a_scan_is_not_extrapolated_to_other_lengths(config):
+    asked = Question("H100", 1, 128, images=0)
+    answer = Answer(model := traced_here(config, asked), asked)
+    assert not model.knows(replace(asked, tokens=2048))
+    assert answer.longest_tokens is None
+    assert "for 128 tokens alone" in " ".join(answer.assumptions())
+
+
+def test_layers_whose_types_are_derived_are_shortened_too():
+    config = NARROW | {"model_type": "jamba", "num_key_value_heads": 2, "num_experts": 2}
+    asked = Question("1 GB", 2, 16, "fp32")
+    variant = configured("", json.dumps(config).encode()).variant(asked)
+    tracer = template_tracer.Tracer(config, variant, 0, lambda stack: stack.samples)
+    assert tracer.paths == tracer.layers == [f"model.layers.{n}" for n in range(4)]
+    assert len(tracer.trace(variant, template_tracer.Shape(2, 16), Splits()).structure.calls) == 4
+
+
+def test_a_refusal_for_the_shape_does_not_trace_every_layer(monkeypatch):
+    depths, watched = [], template_tracer.traced_pass
+
+    def counting(model, batch, paths, *args, **kwargs):
+        depths.append(len(paths))
+        return watched(model, batch, paths, *args, **kwargs)
+
+    monkeypatch.setattr(template_tracer, "traced_pass", counting)
+    with pytest.raises(InvalidProblem, match="follow no formula, and at a batch of 1"):
+        traced_here({"model_type": "gpt_neox_japanese"}, Question("H100", 1, 128, lora=8))
+    assert max(depths) <= 4
 
 
 def test_a_model_with_no_longest_sequence_still_has_tokens():
