@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from knaplab import progress
 from knaplab.peak.checkpoints.plan import CheckpointPlan
 from knaplab.problem import whole_number
-from knaplab.pytorch import gpu
 from knaplab.pytorch.guard import applying
 from knaplab.pytorch.guard.device_limit import bucket_bytes
 from knaplab.pytorch.guard.request import Options, Request
@@ -89,7 +87,7 @@ def checkpoint(
     if is_trainer(model):
         return checkpoint_trainer(model, batch, options, passes, verify_every)
     wrapper, model = model, applying.unwrapped(model)
-    with gpu.leaving_no_mark(model), applying.suspended(model), progress.planning():
+    with applying.planning_for(model):
         request = Request.of(model, options, bucket_bytes(wrapper))
         batch = Batch.of(batch, loss, passes)
         notes = [REPLACED] if own_checkpointing(model.modules()) else []

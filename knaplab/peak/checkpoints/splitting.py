@@ -52,6 +52,8 @@ class SplitPlanner:
     ----------
     smaller_step
         How an error advises a smaller step.
+    is_thorough
+        Whether `fits` tries every count when the finest splits only just fail.
     lowest_limit
         That of ``peak="min"`` with chunks and tiles, once a plan has needed it.
     """
@@ -62,7 +64,7 @@ class SplitPlanner:
         self.whole, self._surveyed, self._trace = whole, survey, trace
         self._planners: dict[Splits, Planner | CannotSplit] = {WHOLE: whole}
         self._notes: dict[str, str] = {}
-        self.smaller_step = SMALLER_STEP
+        self.smaller_step, self.is_thorough = SMALLER_STEP, True
         self.lowest_limit: int | None = None
 
     def plan(
@@ -106,7 +108,7 @@ class SplitPlanner:
         if any(map(is_met, self._finest())):
             return True
         least = min(map(self._checkpointed_peak, [WHOLE, *self._finest()]))
-        if least - self.whole.most_freed_by_keeping > _NEAR * room:
+        if not self.is_thorough or least - self.whole.most_freed_by_keeping > _NEAR * room:
             return False
         return any(map(is_met, self._usual_splits())) or self._is_within(self.nearest(chunks), room)
 

@@ -1,5 +1,6 @@
 """Install a plan on a model, in place, and remove it again."""
 
+import gc
 import os
 import warnings
 from collections.abc import Iterator
@@ -10,11 +11,12 @@ from typing import Any
 
 from torch import nn
 
+from knaplab import progress
 from knaplab.errors import InvalidProblem, PlanWarning
 from knaplab.peak.checkpoints.plan import BlockPlan, CheckpointPlan, Identity, check_plan, read_plan
 from knaplab.peak.checkpoints.signature import TRAINED
 from knaplab.problem import whole_number
-from knaplab.pytorch import stand_ins
+from knaplab.pytorch import gpu, stand_ins
 from knaplab.pytorch.guard import Guard, guard_of
 from knaplab.pytorch.guard.device_limit import check_free_memory
 from knaplab.pytorch.guard.replanning import Replanner
@@ -124,6 +126,26 @@ def suspended(model: nn.Module) -> Iterator[None]:
         for guard in _guards_in(model):
             stack.enter_context(guard.checks.suspended())
         yield
+
+
+@contextmanager
+def planning_for(model: nn.Module) -> Iterator[None]:
+    """Suspend a model's plan and show progress, while a new plan is made."""
+    with gpu.leaving_no_mark(model), suspended(model), progress.planning(), _older_objects_frozen():
+        yield
+
+
+@contextmanager
+def _older_objects_frozen() -> Iterator[None]:
+    """Spare the collector from walking all of torch and transformers after every few traces."""
+    if gc.get_freeze_count():  # The program's own freeze must outlast ours.
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _guards_in(model: nn.Module) -> list[Guard]:

@@ -9,7 +9,6 @@ from typing import Any, cast
 
 from torch import nn
 
-from knaplab import progress
 from knaplab.errors import InvalidProblem, OutOfMemory, PlanWarning
 from knaplab.formats.writer import ENCODERS, dumps
 from knaplab.peak.checkpoints.device import EXPANDABLE
@@ -329,7 +328,7 @@ class TrainerHooks:
                 advice = smaller_batch(self._trainer, largest.size, fits)
                 raise OutOfMemory(f"{error} {advice}") from None
 
-        with gpu.leaving_no_mark(model), applying.suspended(model), progress.planning():
+        with applying.planning_for(model):
             plan, planner = Snapshot(Attributes(model.named_modules())).run(planned)
         every = self._verify_every
         self._guard = applying.install(model, plan, request, every, replaces_quietly=True)
@@ -362,6 +361,8 @@ class TrainerHooks:
 
     def _fits(self, request: Request, largest: LargestBatch, like: StepPlanner, size: int) -> bool:
         try:
-            return request.fits(self._traced(request, largest, size, like).planner)
+            planner = self._traced(request, largest, size, like).planner
+            planner.is_thorough = size == 1  # A size that barely fits is poor advice anyway.
+            return request.fits(planner)
         except OutOfMemory:  # Of a real pass.
             return False

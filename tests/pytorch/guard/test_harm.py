@@ -1,6 +1,7 @@
 """Whatever goes wrong, the user's model stays whole."""
 
 import copy
+import gc
 import itertools
 import json
 import signal
@@ -269,3 +270,15 @@ def test_a_plan_comes_off_a_merged_model_and_a_copied_block():
     merged.model.layers.append(copy.deepcopy(merged.model.layers[0]))
     kt.apply(merged, None)
     assert not any("forward" in vars(module) for module in merged.modules())
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_planning_leaves_the_garbage_collector_as_it_was(is_frozen):
+    model, batch = perceptron()
+    gc.freeze() if is_frozen else gc.unfreeze()
+    try:
+        with pytest.raises(knaplab.OutOfMemory):
+            kt.checkpoint(model, batch, peak="10 kB")
+        assert bool(gc.get_freeze_count()) == is_frozen
+    finally:
+        gc.unfreeze()
