@@ -1,4 +1,4 @@
-"""Each recipe of docs/checkpoints.md. The one for FSDP2 runs in ranks.py."""
+"""Each recipe of docs/planner/checkpoints.md. The one for FSDP2 runs in ranks.py."""
 
 import gc
 import shlex
@@ -96,7 +96,8 @@ def lightning_run(peak, precision):
     inner = steps.run
     steps.run = lambda *args: peaks.append(measured(partial(inner, *args))) or {}
     trainer.fit(module, DataLoader([*zip(images, labels, strict=True)] * 4, len(images)))
-    return peaks[-2] + sum(each.nbytes for each in net.parameters()), module
+    # The second batch of a pair is the high one. The gradients that it adds to exist before it.
+    return peaks[-1] + sum(each.nbytes for each in net.parameters()), module
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
@@ -104,7 +105,7 @@ def lightning_run(peak, precision):
 def test_lightning(precision):
     highest, plain = lightning_run(None, precision)
     found, module = lightning_run(limit := int(0.7 * highest), precision)
-    assert 0.85 * module.plan.peak <= found <= limit
+    assert 0.94 * module.plan.peak <= found <= limit  # The plan also holds the output throughout.
     torch.testing.assert_close(module.state_dict(), plain.state_dict())
 
 
