@@ -2,20 +2,23 @@
 
 import time
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from statistics import median
+from typing import Any, NamedTuple
 
-from knaplab.bench import Report, counting, times
+import knaplab.pytorch as kt
+from knaplab.bench import Report, counting, timed, times
 from knaplab.peak import Step, search, simulate
 from knaplab.peak.graph.saved_set import PeakPlan
 from knaplab.peak.graph.searching import Search, undominated
-from knaplab.pytorch.building import RECIPES, SMALL_RECIPES
+from knaplab.pytorch.building import RECIPES, SMALL_RECIPES, Recipe
 from knaplab.pytorch.compiler.capturing import capture_step
 from knaplab.pytorch.compiler.trials import Trial, Trials
 from knaplab.pytorch.compiler.within_peak import RESERVE
 from knaplab.units import format_seconds, format_size
 
 _INDUCTOR_LIMITS = {"small-llama": (21_000_000, 32_000_000), "small-vit": (17_000_000, 28_000_000)}
-_TIGHT_PEAKS = 3
+_TIGHT_PEAKS, _ROUNDS = 3, 9
 
 
 class _MeasuredStep(NamedTuple):
@@ -77,6 +80,34 @@ def inductor(report: Report) -> None:
         step = replace(plan.step, title=SMALL_RECIPES[name].title)
         runs.append(_MeasuredStep(step, "ours", trial, limit, plan))
     _report_runs(report, "inductor", runs, tolerance=0.1)
+
+
+def planners(report: Report) -> None:
+    """`kt.checkpoint` beside `kt.compile(peak=)`: their lowest peaks, and times at one limit."""
+    llama = SMALL_RECIPES["small-llama"].entry
+    wordy = replace(llama, title="With 8,016 words", config=llama.config | {"vocab_size": 8016})
+    rows = []
+    for recipe in counting([*SMALL_RECIPES.values(), Recipe(wordy)], "planners"):
+        (model, batch), twin = recipe.build(), recipe.build()[0]
+        inputs: dict[str, Any] = dict(batch)
+        eager = partial(kt.checkpoint, model, inputs, chunks=True, accumulate=False)
+        compiled = partial(kt.compile, twin, backend="aot_eager")
+        eager(peak="min")
+        lowest = [kt.measure_peak(step, **inputs) for step in (model, compiled(peak="min"))]
+        eager(peak=(limit := max(lowest) * 11 // 10))
+        steps = model, compiled(peak=limit)
+        peaks = [kt.measure_peak(step, **inputs) for step in steps]
+        report.check(max(peaks) <= limit, f"the peak of {recipe.title} within {limit:,} bytes")
+        rounds = [[_step_seconds(step, inputs) for step in steps] for _ in range(_ROUNDS)]
+        ratio = median(second / first for first, second in rounds)
+        rows.append([recipe.title, *map(format_size, (*lowest, limit)), f"{ratio:.2f}"])
+    head = ("Model", "checkpoint's lowest", "compile's lowest", "Limit", "Compiled step's time")
+    report.table("The two planners", head, rows)
+
+
+def _step_seconds(step: Any, inputs: dict[str, Any]) -> float:
+    step.zero_grad()
+    return timed(lambda: step(**inputs).loss.backward(), seconds=0)[0]
 
 
 def _real_runs(step: Step, trials: Trials) -> list[_MeasuredStep]:

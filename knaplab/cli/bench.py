@@ -43,6 +43,7 @@ _SUITES = {
     "fit": ("fit_suite", "the estimates of knaplab fit, against real steps: minutes"),
     "peak": ("peak_suite", "plans for a peak limit, on real training steps: minutes"),
     "inductor": ("peak_suite", "the same under inductor: minutes"),
+    "planners": ("peak_suite", "kt.checkpoint beside kt.compile(peak=): minutes"),
     "ties": ("ties_suite", "peaks under core beside PyTorch's four solvers: 20 minutes"),
     "ties-inductor": ("ties_suite", "the same under inductor, at one budget: minutes"),
 }
