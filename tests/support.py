@@ -1,5 +1,6 @@
 """Slow but surely right answers, and small helpers that several test folders share."""
 
+import re
 import time
 import tracemalloc
 from fractions import Fraction
@@ -87,3 +88,20 @@ def traced_peak(work):
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+
+
+def broken_links(page):
+    """The links of a page or a notebook that lead to no file, or to no heading in it."""
+
+    def exists(target):
+        name, _, anchor = target.partition("#")
+        path = page.parent / name if name else page
+        if not (path.exists() and anchor):
+            return path.exists()
+        headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
+        return anchor in (
+            re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
+        )
+
+    targets = re.findall(r"\]\((?!http)([\w./#-]+)\)", page.read_text("utf-8"))
+    return [target for target in targets if not exists(target)]

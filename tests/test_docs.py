@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 import knaplab
+from tests.support import broken_links
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -21,25 +22,22 @@ def blocks(page, language):
     "name",
     [
         "README.md",
-        *(
-            f"docs/{page}.md"
-            for page in ("api", "own-solver", "experiments", "file-formats", "fit")
-        ),
+        *(f"docs/lab/{page}.md" for page in ("api", "own-solver", "experiments", "file-formats")),
+        "docs/planner/fit.md",
     ],
 )
 def test_snippets_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    formats = (ROOT / "docs/file-formats.md").read_text("utf-8")
+    formats = (ROOT / "docs/lab/file-formats.md").read_text("utf-8")
     Path("ops.csv").write_text(re.search(r"```\n(Name;.*?)```", formats, re.S)[1])
     snippets = [block for block in blocks(ROOT / name, "python") if "import torch" not in block]
     assert snippets
     exec("\n".join(snippets), {})
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_and_pictures_exist(page):
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    assert broken_links(page) == []
 
 
 def test_the_architecture_has_the_order_that_is_enforced():

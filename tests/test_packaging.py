@@ -12,7 +12,7 @@ import knaplab, knaplab.ui
 assert "unpacked" in knaplab.__file__
 assert "unpacked" in str(knaplab.ui.NOTEBOOKS)
 assert (knaplab.ui.NOTEBOOKS / "dashboard.ipynb").exists()
-assert knaplab.ui.NOTEBOOKS.with_name("docs").joinpath("chunks.md").exists()
+assert knaplab.ui.NOTEBOOKS.with_name("docs").joinpath("planner/chunks.md").exists()
 assert len(knaplab.example("llama3-8b")) == 328
 assert knaplab.ui.Dashboard().panels["Race"]
 """

@@ -1,4 +1,4 @@
-"""Files in and out. The formats are described in docs/file-formats.md."""
+"""Files in and out. The formats are described in docs/lab/file-formats.md."""
 
 from knaplab.formats.files import MAX_FILE_BYTES
 from knaplab.formats.reader import instance_names, loads, read

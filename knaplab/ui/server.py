@@ -129,8 +129,8 @@ def copy_notebooks(target: Path) -> list[str]:
         copy_function=shutil.copyfile,
         dirs_exist_ok=True,
     )
-    for page in (target / _MANUAL).glob("*.md"):
-        page.write_bytes(page.read_bytes().replace(b"](../notebooks/", b"](../"))
+    for page in (target / _MANUAL).rglob("*.md"):
+        page.write_bytes(page.read_bytes().replace(b"../notebooks/", b"../"))
     edited = []
     for source in sorted([*NOTEBOOKS.glob("*.ipynb"), NOTEBOOKS / "README.md"]):
         copy = target / source.name

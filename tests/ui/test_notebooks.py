@@ -1,6 +1,5 @@
-import re
-
 from knaplab.ui.server import copy_notebooks
+from tests.support import broken_links
 
 
 def test_copying_keeps_a_users_edits(tmp_path):
@@ -15,10 +14,6 @@ def test_copying_keeps_a_users_edits(tmp_path):
 def test_every_link_in_the_copies_leads_somewhere(tmp_path):
     copy_notebooks(tmp_path / "mine")
     pages = [page for page in tmp_path.rglob("*") if page.suffix in (".md", ".ipynb")]
-    links = [
-        page.parent / target
-        for page in pages
-        for target in re.findall(r"\]\((?!http|#)([^)#]+\.\w+)[)#]", page.read_text("utf-8"))
-    ]
-    assert [link for link in links if not link.exists()] == []
-    assert any(link.name == "chunks.md" and link.parent.parent.name == "mine" for link in links)
+    assert [link for page in pages for link in broken_links(page)] == []
+    lesson = (tmp_path / "mine/09_fine_tuning.ipynb").read_text("utf-8")
+    assert "](knaplab-docs/planner/chunks.md" in lesson

@@ -217,7 +217,7 @@ def test_a_collective_is_saved_and_its_step_is_not_rehearsed(tmp_path):
 
 @pytest.mark.slow
 def test_the_manuals_examples_run():
-    manual = (Path(__file__).parents[3] / "docs" / "peak.md").read_text("utf-8")
+    manual = (Path(__file__).parents[3] / "docs/planner/peak.md").read_text("utf-8")
     compiling, exploring = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     names = {}
     exec(compiling, names)

@@ -1,9 +1,9 @@
-"""The recipes of docs/checkpoints.md, as they are printed."""
+"""The recipes of docs/planner/checkpoints.md, as they are printed."""
 
 import re
 from pathlib import Path
 
-PAGE = Path(__file__).parents[3] / "docs" / "checkpoints.md"
+PAGE = Path(__file__).parents[3] / "docs/planner/checkpoints.md"
 RECIPES = dict(
     re.findall(r"^### (.*?)\n.*?^```\w+\n(.*?)^```", PAGE.read_text("utf-8"), re.S | re.M)
 )
