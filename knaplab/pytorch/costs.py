@@ -19,7 +19,6 @@ from knaplab.pytorch.private.shape_only import TensorLayout
 
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _FLASH_ATTN = re.compile("_flash_attn(?:_varlen)?_(forward|backward)")
-_PRODUCTS = re.compile(r"aten\.(mm|addmm|bmm|baddbmm)\.")
 # Efficient attention reads these on the host, though a trace puts them on the GPU.
 _ON_THE_HOST = ("philox_seed", "philox_offset")
 
@@ -125,14 +124,9 @@ def estimated_workspace(name: str, inputs: list[Tensor], results: int) -> int:
     return 0
 
 
-def widened_copies(operator: Any, inputs: list[Tensor], results: int) -> int:
-    """The bytes in which a CPU widens a pointwise operation's inputs, or a 16-bit product's sums.
-
-    A GPU needs neither. Nor does every processor need the second, so an estimate may be high.
-    """
+def promoted_copies(operator: Any, inputs: list[Tensor]) -> int:
+    """The bytes that the CPU copies to widen a pointwise operation's inputs. A GPU needs none."""
     floats = [tensor for tensor in inputs if tensor.is_floating_point() and tensor.ndim]
-    if _PRODUCTS.match(str(operator)) and floats and floats[-1].element_size() == 2:
-        return 2 * results
     if len(floats) < 2 or torch.Tag.pointwise not in operator.tags:
         return 0
     width = max(tensor.element_size() for tensor in floats)

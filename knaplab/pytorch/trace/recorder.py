@@ -24,7 +24,7 @@ from knaplab.errors import InvalidProblem
 from knaplab.peak.checkpoints.timeline import FUSED_ATTENTION
 from knaplab.peak.checkpoints.trace import OUTSIDE
 from knaplab.pytorch import stand_ins
-from knaplab.pytorch.costs import estimated_workspace, flops_of, widened_copies
+from knaplab.pytorch.costs import estimated_workspace, flops_of, promoted_copies
 from knaplab.pytorch.private.eager import (
     is_view,
     named_arguments,
@@ -326,7 +326,7 @@ class Recorder(TorchDispatchMode):
                 drawn=self.repeats * math.prod(outputs[0].shape) if draws and outputs else 0,
                 made=made,
                 workspace=estimated_workspace(name, inputs, made)
-                + (widened_copies(func, inputs, made) if self._kernels == "cpu" else 0),
+                + (promoted_copies(func, inputs) if self._kernels == "cpu" else 0),
                 # Skipping a draw would shift every later one, so no random operator is saved.
                 # Nor is one that stands for several, as the memory of their results is not traced.
                 is_savable=is_costly and not draws and not writes and self.repeats == 1,

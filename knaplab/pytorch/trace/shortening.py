@@ -158,9 +158,8 @@ class ShortStep:
         wanted = [(self._sample_of[path], tiles.get(path, ())) for path in self._layers]
         while splits.chunks not in self._frames or set(wanted) - self._parts.keys():
             missing = {path: own for path, own in wanted if (path, own) not in self._parts}
-            self._add_pass(
-                Splits(splits.chunks, tuple(Tiles(p, *t) for p, t in missing.items() if t))
-            )
+            chunks = None if splits.chunks in self._frames else splits.chunks
+            self._add_pass(Splits(chunks, tuple(Tiles(p, *t) for p, t in missing.items() if t)))
         root, head, short = self._frames[splits.chunks]
         return self._expanded(short, [root, *map(self._parts.__getitem__, wanted), head])
 

@@ -24,6 +24,7 @@ from knaplab.pytorch.huggingface import attention_of
 from knaplab.pytorch.trace import images
 from knaplab.pytorch.trace.batch import Batch
 from knaplab.pytorch.trace.blocks import block_paths
+from knaplab.pytorch.trace.recorder import Operation
 from knaplab.pytorch.trace.row_independence import Surveyor
 from knaplab.pytorch.trace.signing import signature_of
 from knaplab.pytorch.trace.symbolic import NoFormula, Primes, parts_of
@@ -167,6 +168,8 @@ class Tracer:
                 cause = str(error).partition(". ")[0]  # Its advice is for a model in hand.
                 advice = " Load the model and call kt.checkpoint." * isinstance(error, ReadsData)
                 raise InvalidProblem(f"{cause}.{advice}") from None
+        if variant.kernels == "cpu":
+            _add_float32_sums(done.recorder.operations)
         depth = len(self.stack.layers) / len(self.layers) if self.stack else 1
         if (operations := int(depth * len(done.recorder.operations))) > _MOST_OPERATIONS:
             raise InvalidProblem(
@@ -175,6 +178,14 @@ class Tracer:
                 "trained with fused kernels: load it with those, and call kt.checkpoint."
             )
         return done
+
+
+def _add_float32_sums(operations: list[Operation]) -> None:
+    """Some processors sum a 16-bit product in float32, in scratch memory. Allow for those."""
+    for operation in operations:
+        is_product = operation.op in ("mm", "addmm", "bmm", "baddbmm")
+        if is_product and operation.key[1][0].dtype.itemsize == 2:
+            operation.workspace += 2 * operation.made
 
 
 @contextmanager
