@@ -437,7 +437,7 @@ class Solution(Summarised):
         return as_plotly(chart_of(self))
 
     def _with_plan(self, is_saved: NDArray[np.bool_]) -> "Solution":
-        """A copy with another plan, unchecked. It must fit, and save exactly as much."""
+        """A copy with another plan, unchecked. It must fit, and spare exactly as much."""
         sizes = self.problem._exact_memory
         return replace(self, is_saved=is_saved, memory=sizes.value(sizes.total(is_saved)))
 

@@ -180,7 +180,7 @@ def _summary(solution: Solution) -> dict[str, str]:
     status = "optimal"
     if solution.status is not Status.OPTIMAL:
         bound = format_runtime(solution.bound, unit)
-        status = f"feasible, gap {format_share(solution.gap)} (no plan saves more than {bound})"
+        status = f"feasible, gap {format_share(solution.gap)} (no plan spares more than {bound})"
     rows = {
         "problem": f"{problem.title or 'untitled'} ({len(problem):,} items)",
         "solver": solution.solver,

@@ -291,8 +291,8 @@ class _Checker(NamedTuple):
         if saved >= (1 - self.gap) * most:
             return None
         reason = (
-            f"fell {format_share((most - saved) / most)} short: its plan saves a runtime of "
-            f"{run.runtime_saved:,}, and one that saves {best.runtime_saved:,} fits"
+            f"fell {format_share((most - saved) / most)} short: its plan spares a runtime of "
+            f"{run.runtime_saved:,}, and one that spares {best.runtime_saved:,} fits"
         )
         return _Failure("short", reason, run, best)
 
@@ -300,10 +300,10 @@ class _Checker(NamedTuple):
         value, most = as_fraction(run.runtime_saved), as_fraction(best.runtime_saved)
         said = f"returned {run.runtime_saved:,} with no plan, but"
         if value > as_fraction(best.bound):
-            reason = f"{said} no plan within the budget saves more than {best.bound:,}"
+            reason = f"{said} no plan within the budget spares more than {best.bound:,}"
             return _Failure("too high", reason, run, best)
         if value < (1 - self.gap) * most:
-            reason = f"{said} a plan that saves {best.runtime_saved:,} fits"
+            reason = f"{said} a plan that spares {best.runtime_saved:,} fits"
             return _Failure("too low", reason, run, best)
         return None
 

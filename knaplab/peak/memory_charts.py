@@ -82,6 +82,8 @@ def stacked_timeline(
     if 0 < limit <= 2 * top:
         top = max(top, limit)
         shapes.append(_limit_rule("y", limit, limit_name))
+        if total.argmax() < 0.4 * len(total):  # On a narrow page, the peak's label would cover it.
+            shapes[-1]["label"]["textposition"] = "end"
     return figure(
         title,
         traces,

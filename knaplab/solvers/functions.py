@@ -243,7 +243,7 @@ def miscount(problem: Problem, plan: Mask, value: float | None) -> str:
     if value is None or is_same_total(value, saved := integers.totals(problem, plan)[1]):
         return ""
     return (
-        f"{MISCOUNTED} {value:,}, but the items that it gave save {saved:,} "
+        f"{MISCOUNTED} {value:,}, but the items that it gave spare {saved:,} "
         "(they must be item numbers from 0, and not weights)"
     )
 

@@ -1,4 +1,4 @@
-"""The other plans that save exactly as much as a given one.
+"""The other plans that spare exactly as much as a given one.
 
 Layers repeat, and many products share one ratio of FLOPs to bytes, so a real knapsack has a great
 many optima. Items of equal memory and runtime are of one *kind*, and can stand in for each other.
@@ -48,7 +48,7 @@ class Ties:
         return np.bincount(self.kind_of[is_saved], minlength=len(self.totals))
 
     def is_tie(self, is_saved: Mask) -> bool:
-        """Whether a plan fits, and saves exactly as much."""
+        """Whether a plan fits, and spares exactly as much."""
         problem = self.solution.problem
         saves = problem._exact_runtime.total(is_saved)
         return saves == self._runtime and integers.fits(problem, is_saved)

@@ -81,7 +81,7 @@ def test_options_reach_the_solver_and_an_unproved_plan_shows_its_bound(run, monk
     _, out, _ = run("ops.csv", "--budget", "1", *flags)
     limits = {"time_limit": 2.5, "ram_cap": "1 GB", "cells": 10_000}
     assert seen == {"solver": "dp", "progress": None, **limits}
-    assert "feasible, gap" in out and "no plan saves more than" in out
+    assert "feasible, gap" in out and "no plan spares more than" in out
 
 
 @pytest.mark.parametrize(("budget", "noted"), [("1", True), ("2", False)])

@@ -81,7 +81,7 @@ def test_only_the_items_of_an_answer_count(returned):
 @pytest.mark.parametrize("limit", [None, 5])
 def test_a_value_that_is_not_the_items_total_is_not_believed(limit):
     with pytest.warns(
-        knaplab.PlanWarning, match="a value of 15, but the items that it gave save 8"
+        knaplab.PlanWarning, match="a value of 15, but the items that it gave spare 8"
     ):
         assert solve(TINY, lambda problem: (15, [2]), time_limit=limit).runtime_saved == 8
 
@@ -169,9 +169,9 @@ def miscounts(weights, values, capacity):
 @pytest.mark.parametrize(
     ("solver", "cause"),
     [
-        (one_short, "returned 0 with no plan, but a plan that saves 1 fits"),
-        (one_over, "returned 1 with no plan, but no plan within the budget saves more than 0"),
-        (miscounts, "but the items that it gave save"),
+        (one_short, "returned 0 with no plan, but a plan that spares 1 fits"),
+        (one_over, "returned 1 with no plan, but no plan within the budget spares more than 0"),
+        (miscounts, "but the items that it gave spare"),
     ],
 )
 def test_check_finds_a_wrong_value(solver, cause):

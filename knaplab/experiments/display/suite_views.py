@@ -25,7 +25,7 @@ class SolverSummary(NamedTuple):
     over_budget, worst_excess
         Plans that pass the budget, and the largest share by which one does.
     short, worst_gap
-        Plans that fit and save less than the best known, and the largest share that one misses.
+        Plans that fit and spare less than the best known, and the largest share that one misses.
     median_seconds, median_peak_bytes
         Of the runs that finished, or None if none did.
     """
@@ -142,7 +142,7 @@ def against_budget(runs: Sequence[Run], quantity: str) -> Figure:
             }
         )
     title = "Quality against budget (× is over budget)"
-    up: Part = {"title": {"text": "Runtime saved, as a share of the best"}, "tickformat": ".4~%"}
+    up: Part = {"title": {"text": "Runtime spared, as a share of the best"}, "tickformat": ".4~%"}
     if quantity == "time":
         seconds = [max(y, 1e-7) for trace in traces for y in trace["y"]] or [1]
         title = "Time against budget (measured)"

@@ -63,7 +63,7 @@ class StepChart:
             device.memory,
             device.memory,
             name or "device",
-            lambda peak: f"{format_size(peak)} with the reserve",
+            lambda peak: f"{format_size(peak)} in all",
         )
         figure["layout"]["shapes"].append(style.rule("x", count, "update"))
         return figure

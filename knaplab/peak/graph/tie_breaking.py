@@ -138,7 +138,7 @@ class TieSearch:
 
 
 def _pair_exchanges(ties: Ties) -> Iterator[Integers]:
-    """For two kinds that tie, the fewest items of one that save as much as some of the other."""
+    """For two kinds that tie, the fewest items of one that spare as much as some of the other."""
     runtime = ties.solution.problem._exact_runtime.digits
     costs = {int(ties.kind_of[item]): int(runtime[item]) for item in ties.tied_items().nonzero()[0]}
     for first, second in itertools.combinations(list(costs)[:_MOST_PAIRED], 2):

@@ -27,7 +27,7 @@ class TieBreaker:
         self._is_planned = ~np.isin(np.arange(len(knapsack.items)), knapsack.random)
 
     def with_lowest_peak(self, solution: Solution) -> Solution:
-        """The plan that saves exactly as much as this one, and whose cut peaks lowest."""
+        """The plan that spares exactly as much as this one, and whose cut peaks lowest."""
         ties = Ties(solution)
         if not ties.tied_items().any():
             return solution

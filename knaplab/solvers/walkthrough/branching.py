@@ -83,7 +83,7 @@ def bounds(problem: Problem) -> Iterator[SearchFrame]:
         elif best is not None and bound < best + 1:
             plans = 2 ** (len(problem) - len(fixed))
             fate, pruned = Fate.PRUNED, pruned + plans
-            rounded = f", so no plan here saves more than {int(bound)}" * (bound.denominator > 1)
+            rounded = f", so no plan here spares more than {int(bound)}" * (bound.denominator > 1)
             verdict = (
                 f"The bound is {decimal(bound)}{rounded}. That cannot beat {best}: this subtree is "
                 f"pruned, with its {plans:,} plan{'s' * (plans > 1)} unseen."
@@ -91,7 +91,7 @@ def bounds(problem: Problem) -> Iterator[SearchFrame]:
         elif cut is None:
             fate, best, saved = Fate.PLAN, int(bound), tuple(sorted(shares))
             best_at = len(nodes)
-            verdict = f"No item is cut, so this is a real plan. It saves {best}, the best so far."
+            verdict = f"No item is cut, so this is a real plan. It spares {best}, the best so far."
         else:
             fate = Fate.BRANCHED
             verdict = (

@@ -28,8 +28,8 @@ class PeakPanel(Panel):
     """Drag a limit on a training step's peak. With no step, a bundled one."""
 
     ABOUT = (
-        "For the lowest peaks, torch.compile can plan every tensor of a step. Drag a limit on the "
-        "peak, and compare the result with PyTorch's own budgets."
+        "Under torch.compile, every tensor of a step can be planned. Drag a limit on the peak, and "
+        "compare the result with PyTorch's own budgets."
     )
     NOTEBOOK = "11_peak.ipynb"
 

@@ -114,11 +114,11 @@ class TradeoffPanel(Panel):
             return f"{_HOVER} Looking for ties…"
         count = int(others.is_tied.sum())
         if not count:
-            found = "No other plan saves as much." if others.has_all_ties else "No tie was found."
+            found = "No other plan spares as much." if others.has_all_ties else "No tie was found."
             return f"{_HOVER} {found}"
         return (
             f"{_HOVER} {'' if others.has_all_ties else 'At least '}{count:,} of {len(problem):,} "
-            "items tie: other plans save exactly as much, and treat them differently."
+            "items tie: other plans spare exactly as much, and treat them differently."
         ) + _BY_PEAK * bool(problem.full_memory)
 
     def _headlines(self, share: float) -> list[tuple[str, str, str]]:
@@ -141,8 +141,8 @@ class TradeoffPanel(Panel):
             ("RAM budget", format_size(state.budget), fraction),
             ("Saved", format_size(solution.memory), count),
             ("Recomputed", format_share(share), work),
-            ("A 10,000-cell grid loses", loss("grid"), "of the runtime saved"),
-            ("Greedy loses", loss("greedy"), "of the runtime saved"),
+            ("A 10,000-cell grid loses", loss("grid"), "of the runtime spared"),
+            ("Greedy loses", loss("greedy"), "of the runtime spared"),
         ]
 
     def _remarks(self) -> str:

@@ -58,7 +58,11 @@ class PlanGrid:
         heatmap: Part = {"type": "heatmap", "z": colours, "zmin": -0.5, "zmax": len(names) - 0.5}
         heatmap["colorscale"] = [[(n + end) / len(names), c] for n, c in bands for end in (0, 1)]
         heatmap |= {"text": texts, "hoverinfo": "text", "hoverongaps": False, "showscale": False}
-        dot = {"size": 3 if len(columns) > 16 else 5, "color": "#1B1F27"}
+        dot = {
+            "size": 3 if len(columns) > 16 else 5,
+            "color": "#1B1F27",
+            "line": {"color": "white", "width": 0.6},
+        }
         ties = _marks("ties: an equally good plan differs here", dot)
         ties |= {"x": [cells[i][1] for i in tied], "y": [cells[i][0] for i in tied]}
         keys = [

@@ -31,7 +31,7 @@ def knapsack(
         "y": [0] * len(shares),
         "text": [
             f"{f'{share} of ' * (share < 1)}{names[item]}<br>"
-            f"saves {decimal(share * problem.runtime[item].item())}"
+            f"spares {decimal(share * problem.runtime[item].item())}"
             for item, share in shares.items()
         ],
         "insidetextanchor": "middle",

@@ -139,7 +139,7 @@ class WalkthroughState(PanelState):
         if memory > budget:
             return f"This plan takes {memory}, which is {memory - budget} over the budget."
         gap = f"{best - runtime} short of the optimum, {best}" if runtime < best else "the optimum"
-        return f"This plan takes {memory} of {budget} and saves {runtime}: {gap}."
+        return f"This plan takes {memory} of {budget} and spares {runtime}: {gap}."
 
 
 def _as_table(problem: Problem) -> str:

@@ -7,7 +7,7 @@ from knaplab import example, solve
 def test_how_it_works(dashboard):
     dashboard.tab("How it works")
     dashboard.button("logits: memory 7, runtime 14").click()
-    dashboard.text("saves 14: 13 short of the optimum, 27")
+    dashboard.text("spares 14: 13 short of the optimum, 27")
     dashboard.check_looks("pick")
 
     dashboard.button("2. The full table").click()
