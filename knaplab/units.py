@@ -117,6 +117,16 @@ def format_size(size: float) -> str:
     return _three_digits(size, 1000, ("B", "kB", "MB", "GB", "TB", "PB", "EB"))
 
 
+def format_peak(peak: int) -> str:
+    """Round up to three digits, so that the plan fits if the text is typed as a limit."""
+    return format_size(round_up(peak, digits=3))
+
+
+def round_up(size: int, *, digits: int) -> int:
+    power: int = 10 ** max(len(str(size)) - digits, 0)
+    return -(-size // power) * power
+
+
 def format_count(count: float) -> str:
     """Write a large number to three digits: "3.8 M"."""
     return _three_digits(count, 1000, ("", *"kMGTPE"))

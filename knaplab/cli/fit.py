@@ -153,8 +153,8 @@ def _answer(options: argparse.Namespace) -> Any:
     if options.tokens == _MAX:
         if model.only_tokens:
             raise InvalidProblem(
-                f"{model.title} needs a trace for each length, so --tokens max cannot search for "
-                "the longest. Give a number of tokens."
+                "This model's memory follows no formula in the length, as with linear attention, "
+                "so --tokens max cannot search for the longest. Give a number of tokens."
             )
         if answer.longest_tokens is None:
             raise InvalidProblem(

@@ -104,7 +104,7 @@ class CheckReport:
             plan = f"a value {quality}" if self.gap else "the best value"
             without = f" It gave no plan, so only its value was checked.{without}"
         unfinished = "".join(
-            f" It is too slow or too large to be checked on all the {kind} ones: {cause}."
+            f" It was too slow or too large to finish the {kind} ones: {cause}."
             for kind, cause in self.too_large.items()
         )
         passed = f"Passed: {self.solver} found {plan} for all {self.tried:,} problems"

@@ -23,6 +23,7 @@ from knaplab.solvers.support import child, integers, needs
 from knaplab.solvers.support.control import Control, available_memory, checked_control
 from knaplab.units import format_seconds, format_size
 
+_MANY_CELLS = 100_000  # For a table in plain Python.
 _LOADING_BYTES = 4 * 10**9  # What imports may reserve in a warm-up, beyond the cap.
 _COLD = "did not get through a warm-up on three items, so any importing or compiling was measured"
 _COMPILED = "had numba compile something that its warm-up could not prepare, and that was measured"
@@ -273,6 +274,10 @@ def _message(job: Job, info: SolverInfo, end: Finished, cap: int, printed: str) 
         words = [_shortage(problem, info, control, cap)]
     elif end.outcome is Outcome.TIMED_OUT and not end.message:
         words = [f"needs more than its time limit of {format_seconds(control.time_limit or 0)}"]
+    is_too_large = end.outcome in (Outcome.OUT_OF_MEMORY, Outcome.TIMED_OUT)
+    is_unrounded = info.form.is_textbook and control.cells is None
+    if is_too_large and is_unrounded and (exact := needs.exact_cells(problem)) > _MANY_CELLS:
+        words.append(f"had a capacity of up to {exact:,} cells, and cells= gives it fewer")
     if question := functions.question_after(info.form, end.message):
         words = [f"{end.message}. {question}"]
     if job.function and end.plan is not None:

@@ -79,7 +79,7 @@ class FunctionCall:
             runtime = problem.runtime.astype(float).tolist()
             self._arguments = (problem.memory / one).tolist(), runtime, problem.budget / one
         elif form.is_textbook:
-            given = _whole_numbers(problem, _column_type(function))
+            given = _whole_numbers(problem, _column_type(function), cells)
             self._arguments = tuple(given[role] for _, role in form.roles[: form.by_position])
             self._keywords = {name: given[role] for name, role in form.roles[form.by_position :]}
 
@@ -119,10 +119,17 @@ def _column_type(function: object) -> Callable[[list[int]], Any]:
     return tuple if hasattr(function, "cache_info") else list
 
 
-def _whole_numbers(problem: Problem, column: Callable[[list[int]], Any]) -> dict[Role, Any]:
-    """A textbook's arguments. A large capacity is made as small as it can be with no rounding."""
+def _whole_numbers(
+    problem: Problem, column: Callable[[list[int]], Any], cells: int | None
+) -> dict[Role, Any]:
+    """A textbook's arguments. A large capacity is made as small as it can be with no rounding.
+
+    Only ``cells`` rounds: the sizes go up, so that a plan which fits the grid fits the budget.
+    """
     weights, capacity = problem._exact_memory.digits.tolist(), integers.budget_digits(problem)
-    if capacity > _PLAIN_CAPACITY:
+    if cells and cells < min(capacity, needs.exact_cells(problem)):
+        weights, capacity = [-(-weight * cells // capacity) for weight in weights], cells
+    elif capacity > _PLAIN_CAPACITY:
         unit = math.gcd(*weights) or 1
         weights = [weight // unit for weight in weights]
         capacity = min(capacity // unit, sum(weights))

@@ -180,3 +180,20 @@ def test_check_finds_a_wrong_value(solver, cause):
     assert "It was given weights as the weights, values as the values" in repr(report)
     with pytest.raises(AssertionError):
         exec(report.code, {})
+
+
+def test_cells_coarsen_a_real_model_and_the_plan_still_fits():
+    def on_a_grid(weights, values, capacity):
+        assert capacity == 300
+        return table(weights, values, capacity)
+
+    model = knaplab.example("vit-base").with_budget("30%")
+    coarse, ours = (solve(model, each, cells=300) for each in (on_a_grid, "dp"))
+    assert coarse.memory <= model.budget
+    assert coarse.runtime_saved == pytest.approx(ours.runtime_saved, rel=0.2)
+    assert solve(TINY, table, cells=300).runtime_saved == 15
+
+
+def test_a_table_that_is_too_large_is_told_of_cells():
+    model = knaplab.example("bert-base").with_budget("30%")
+    assert "cells= gives it fewer" in knaplab.measure(model, table, time_limit=0.2).message

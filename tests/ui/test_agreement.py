@@ -16,8 +16,7 @@ from knaplab.experiments.run import Best, rules_out
 from knaplab.peak.catalogue import card_of
 from knaplab.peak.graph.step import write_step
 from knaplab.ui.race.state import PRESETS
-from knaplab.ui.shared.fields import format_peak
-from knaplab.units import format_seconds, format_share, format_size, parse_size
+from knaplab.units import format_peak, format_seconds, format_share, format_size, parse_size
 from tests.peak.graph.toy_steps import chain
 from tests.ui.panels import check_figures, download, downloaded, finish, page
 

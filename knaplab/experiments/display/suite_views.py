@@ -102,7 +102,7 @@ def faults_html(runs: Sequence[Run]) -> str:
         if each.fault or each.shortfall
     ]
     listed = markup.table(("Solver", "Problem", "RAM budget", "Result"), rows)
-    return listed and markup.folded(f"Runs that missed the best plan ({len(rows):,})", listed)
+    return listed and markup.folded(f"Runs that gave no best plan ({len(rows):,})", listed)
 
 
 def _title(run: Run) -> str:

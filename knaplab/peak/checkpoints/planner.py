@@ -21,7 +21,7 @@ from knaplab.peak.checkpoints.simulation import Loop, Usage, simulate
 from knaplab.peak.checkpoints.timeline import item_name, timeline_of
 from knaplab.peak.checkpoints.trace import ESTIMATED, ON_DATA, OUTSIDE, Trace
 from knaplab.problem import Problem, Status
-from knaplab.units import Integers, format_size
+from knaplab.units import Integers, format_peak, format_size
 
 _SCALARS, _SCALARS_PER_CALL = 2048, 128  # Bytes that no operator shows.
 _SKETCHES = 80_000  # The most that the comparison of two passes keeps on a GPU.
@@ -294,7 +294,7 @@ class Planner:
         self, asked: str, needed: int, device: Device | None, smaller_step: str
     ) -> OutOfMemory:
         """The error for a limit that is too low. ``needed`` is the least that would succeed."""
-        remedies = [smaller_step]
+        remedies = [smaller_step] * (device is None or device.update <= device.room)
         without_accumulation = Planner(self.trace, self.loop._replace(accumulate=False))
         if (freed := self.lowest_peak - without_accumulation.lowest_peak) > 0.01 * needed:
             remedies.append(
@@ -314,7 +314,7 @@ class Planner:
                 f"{format_size(device.update)} in the peak's place."
             )
         return OutOfMemory(
-            f"No plan fits {asked}. The lowest peak is {format_size(needed)} ({needed:,} bytes): "
+            f"No plan fits {asked}. The lowest peak is {format_peak(needed)} ({needed:,} bytes): "
             f"{self.what_fills(self.lowest_choices)}{beside} "
             f"Raise the limit, or {'; or '.join(remedies)}."
         )

@@ -24,7 +24,7 @@ from knaplab.peak.checkpoints.planner import SMALLER_STEP, Planner, margin_of, p
 from knaplab.peak.checkpoints.prices import PIECE
 from knaplab.peak.checkpoints.signature import StepSignature
 from knaplab.peak.checkpoints.trace import Trace, largest_of
-from knaplab.units import format_size
+from knaplab.units import format_peak
 
 _CHUNK_COUNTS, _TILE_COUNTS = [2**n for n in range(2, 9)], (2, 4, 8, 16)
 _LEAST_ROWS = 8
@@ -81,7 +81,7 @@ class SplitPlanner:
                 if chunks is False:
                     raise OutOfMemory(f"{error}{self._advice_on_chunks()}") from None
         if limit is None:
-            limit = self.lowest_limit = self._least_limit(self._lowest(self._usual_splits()))
+            limit = self.lowest_limit = self._least_limit(self._coarsest_of_lowest())
         room = limit.room if isinstance(limit, Device) else limit
         splits = self.chosen(room, chunks=True)
         try:
@@ -89,7 +89,7 @@ class SplitPlanner:
             plan = plan_within(self.planner(splits), limit, notes, self.smaller_step)
         except OutOfMemory as error:
             tried = splits.kinds()
-            sentences = [str(error), *[f"That is with {tried}."] * bool(tried)]
+            sentences = [str(error), *[f"That lowest peak is with {tried}."] * bool(tried)]
             raise OutOfMemory(" ".join([*sentences, *self._notes.values()])) from None
         return self._with_splits(plan, splits)
 
@@ -285,6 +285,12 @@ class SplitPlanner:
         least = min(map(self._checkpointed_peak, tried))
         return min((s for s in tried if not self._is_far_above(s, least)), key=self._least_limit)
 
+    def _coarsest_of_lowest(self) -> Splits:
+        """The first splits with the lowest peak. Finer ones may only have a narrower margin."""
+        peak = self.planner(self._lowest(self._usual_splits())).lowest_peak
+        near = (each for each in self._usual_splits() if not self._is_far_above(each, peak))
+        return next(each for each in near if self.planner(each).lowest_peak <= peak)
+
     def _is_far_above(self, splits: Splits, peak: int) -> bool:
         """Whether the loss alone rules a peak out, which spares searching for checkpoints."""
         return self._loss_peak(splits) - self.whole.most_freed_by_keeping > peak
@@ -298,7 +304,7 @@ class SplitPlanner:
         if (lowest := self._lowest(self._all_splits())) == WHOLE:
             return ""
         need = self._least_limit(lowest)
-        return f" With chunks=True the lowest peak is {format_size(int(need))} ({need:,} bytes)."
+        return f" With chunks=True the lowest peak is {format_peak(int(need))} ({need:,} bytes)."
 
     def _obstacle(self, splits: Splits) -> str | None:
         """Why a step cannot be split in this way, or None if it was traced."""

@@ -27,7 +27,7 @@ from knaplab.pytorch.trace.tracing import NOT_OURS
 from knaplab.pytorch.trainers import largest_batch, setup, tokens
 from knaplab.pytorch.trainers.largest_batch import LargestBatch, generates
 from knaplab.pytorch.trainers.trainer_step import TrainerBatch, isolated
-from knaplab.units import format_seconds, format_share, format_size
+from knaplab.units import format_peak, format_seconds, format_share, format_size
 
 _MOST_SHAPES = 2
 _WRAPPED = ("compute_loss", "training_step")
@@ -58,7 +58,7 @@ def summary(
     ]
     lowest = planner.lowest_limit or margin_of(whole).limit_for(whole.lowest_peak)
     means = "chunks and tiles" if planner.lowest_limit else "checkpoints alone"
-    lines.append(f"  The lowest peak with {means}: {format_size(lowest)}, margin included")
+    lines.append(f"  The lowest peak with {means}: {format_peak(lowest)}, margin included")
     if device := plan.device:
         lines.append(f"  The device: {device.words(plan.peak, plan.kernels)}")
     lines += [f"  {note}" for note in plan.notes if EXPANDABLE in note]

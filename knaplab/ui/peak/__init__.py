@@ -13,9 +13,9 @@ from knaplab.ui.peak import charts
 from knaplab.ui.peak.state import PeakState
 from knaplab.ui.shared.browser import Chart, Upload
 from knaplab.ui.shared.controls import Dial, box, button, choice, results, set_visible, text
-from knaplab.ui.shared.fields import format_peak, has_unit
+from knaplab.ui.shared.fields import has_unit
 from knaplab.ui.shared.panel import Panel, PanelValue
-from knaplab.units import format_share, format_size
+from knaplab.units import format_peak, format_share, format_size
 
 _PRECISIONS = {
     "fp32": "float32",

@@ -11,8 +11,7 @@ from knaplab.peak.graph.saved_set import MemoryProfile, PeakPlan, any_layer
 from knaplab.peak.graph.searching import Search
 from knaplab.peak.graph.step import CHECKPOINT, OURS, STOCK, Step
 from knaplab.peak.memory_charts import KIND_COLOURS, stacked_device, stacked_timeline
-from knaplab.ui.shared.fields import format_peak
-from knaplab.units import format_size
+from knaplab.units import format_peak, format_size
 
 _OUR_BUDGETS = "Ours at those budgets"
 _PLANNER_MARKS = {

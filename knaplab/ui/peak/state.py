@@ -17,9 +17,9 @@ from knaplab.peak.graph.saved_set import PeakPlan, checkpoint_blocks
 from knaplab.peak.graph.searching import CURVE_MOVES, CURVE_POINTS, Search, undominated
 from knaplab.peak.graph.step import example_step, parse_step, step_names
 from knaplab.ui.shared import fields
-from knaplab.ui.shared.fields import format_peak, read_card, read_limit, round_up
+from knaplab.ui.shared.fields import read_card, read_limit
 from knaplab.ui.shared.panel_state import PanelState, has_event_loop
-from knaplab.units import format_size, parse_size
+from knaplab.units import format_peak, format_size, parse_size, round_up
 
 OWN = "your step"
 # A link names an optimizer by the tensors that it keeps for each gradient.

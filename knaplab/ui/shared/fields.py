@@ -137,13 +137,3 @@ def read_card(text: str, label: str) -> Card:
 
 def has_unit(text: str) -> bool:
     return text.strip()[-1:].isalpha()
-
-
-def format_peak(peak: int) -> str:
-    """Round up to three digits, so that the plan fits if the text is typed as a limit."""
-    return format_size(round_up(peak, digits=3))
-
-
-def round_up(size: int, *, digits: int) -> int:
-    power: int = 10 ** max(len(str(size)) - digits, 0)
-    return -(-size // power) * power

@@ -21,7 +21,7 @@ import knaplab.pytorch as kt
 from knaplab import InvalidProblem, OutOfMemory
 from knaplab.pytorch.measuring import peak_of
 from knaplab.pytorch.private.eager import tensors_in
-from tests.pytorch.trainers.setups import LORA, arguments, dpo, ids, llama, plain, run, sft
+from tests.pytorch.trainers.setups import LORA, arguments, dpo, ids, llama, plain, run, sft, text
 
 pytestmark = pytest.mark.filterwarnings("error:.*(planned|may not hold|plan replaces)")
 
@@ -73,6 +73,23 @@ def test_where_nothing_fits_the_advice_is_true_and_the_trainer_stays():
     with pytest.raises(OutOfMemory, match="Even a batch size of 1") as refusal:
         kt.checkpoint(plain(rows=[{"input_ids": ids(4)}] * 2), peak="1 MB")
     assert "smaller batch" not in str(refusal.value)
+
+
+def test_the_lowest_peak_that_a_refusal_gives_works_as_it_is_written():
+    for rows in (2, 3):
+        make = partial(plain, rows=EVEN[:rows])
+        with pytest.raises(OutOfMemory) as refusal:
+            kt.checkpoint(make(), memory="1 MB", chunks=False)
+        assert "shorter sequences" not in str(refusal.value)  # The weights alone are too much.
+        lowest = re.search(r"lowest peak is (.*?) \(", str(refusal.value))[1]
+        kt.checkpoint(make(), peak=lowest, chunks=False)
+
+
+@pytest.mark.slow
+def test_the_lowest_plan_has_no_tiles_that_lower_no_peak():
+    make = partial(sft, [{"text": text(211)}] * 8, max_length=256, per_device_train_batch_size=8)
+    alone, lowest = (kt.checkpoint(make(), peak="min", chunks=each) for each in (False, True))
+    assert lowest.peak == alone.peak and not lowest.tiles
 
 
 def test_a_plan_that_is_put_off_refuses_before_the_first_step():
