@@ -103,5 +103,5 @@ def broken_links(page):
             re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
         )
 
-    targets = re.findall(r"\]\((?!http)([\w./#-]+)\)", page.read_text("utf-8"))
+    targets = re.findall(r"\]\((?!http)([\w/-]*[.#][\w./#-]+)\)", page.read_text("utf-8"))
     return [target for target in targets if not exists(target)]

@@ -264,7 +264,8 @@ def test_a_fork_that_passes_the_cap_cannot_hide_that():
     def delegates(problem):
         if len(problem) == 4 and os.fork() == 0:
             try:
-                time.sleep(600 * np.ones(100 * MB, np.uint8)[0].item())
+                held = np.ones(100 * MB, np.uint8)  # A temporary could go between two samples.
+                time.sleep(600 * held[0].item())
             finally:
                 os._exit(0)
         if len(problem) == 4:

@@ -107,8 +107,9 @@ class SplitPlanner:
             return self._is_within(WHOLE, room)
         if any(map(is_met, self._finest())):
             return True
-        least = min(map(self._checkpointed_peak, [WHOLE, *self._finest()]))
-        if not self.is_thorough or least - self.whole.most_freed_by_keeping > _NEAR * room:
+        ends = map(self.planner, [WHOLE, *self._finest()])
+        least = min(each.peak_with_every_block - each.most_freed_by_keeping for each in ends)
+        if not self.is_thorough or least > _NEAR * room:
             return False
         return any(map(is_met, self._usual_splits())) or self._is_within(self.nearest(chunks), room)
 
@@ -287,13 +288,13 @@ class SplitPlanner:
 
     def _coarsest_of_lowest(self) -> Splits:
         """The first splits with the lowest peak. Finer ones may only have a narrower margin."""
-        peak = self.planner(self._lowest(self._usual_splits())).lowest_peak
+        peak = self.planner(lowest := self._lowest(self._usual_splits())).lowest_peak
         near = (each for each in self._usual_splits() if not self._is_far_above(each, peak))
-        return next(each for each in near if self.planner(each).lowest_peak <= peak)
+        return next((each for each in near if self.planner(each).lowest_peak <= peak), lowest)
 
     def _is_far_above(self, splits: Splits, peak: int) -> bool:
         """Whether the loss alone rules a peak out, which spares searching for checkpoints."""
-        return self._loss_peak(splits) - self.whole.most_freed_by_keeping > peak
+        return self._loss_peak(splits) - self.planner(splits).most_freed_by_keeping > peak
 
     def _is_within(self, splits: Splits, room: int) -> bool:
         if self._obstacle(splits) is not None or self._is_far_above(splits, room):

@@ -101,6 +101,8 @@ class TracedPass:
             stack.callback(recorder.undo_writes)
             stack.callback(torch.clear_autocast_cache)
             stack.enter_context(torch.enable_grad())
+            # Dynamo would never again compile a function that it meets under our dispatch mode.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(self.draws.pinning_python())
             # The model's own checkpoints keep such a state, which no operator makes.
             stack.enter_context(patch("torch.get_rng_state", lambda: get_rng_state().clone()))

@@ -357,7 +357,8 @@ def test_no_tensor_waits_for_the_garbage_collector(selective):
     model, batch = stack(list(HABITS.values())[:-1])
     kt.apply(model, everywhere(model, batch, selective=selective))
     history(model, batch, steps=1)
-    gc.collect()
+    while gc.collect():  # An earlier test's compiled code takes several rounds to free.
+        pass
     gc.set_debug(gc.DEBUG_SAVEALL)
     try:
         history(model, batch)
@@ -613,3 +614,20 @@ def test_nothing_is_saved_in_a_compiled_submodule_and_our_hooks_are_not_compiled
         torch.testing.assert_close(history(model, batch, 2), history(plain, batch, 2))
     assert set(plan.problem.modules) == {name for n in "012" for name in (n, f"{n}.up")}
     assert not [each for each in caught if "sketches.py" in str(each.message)]
+
+
+def test_planning_leaves_a_compiled_submodule_and_later_models_compiled():
+    torch.compiler.reset()
+    runs = []
+
+    def counting(graph, _):
+        return lambda *inputs: runs.append(graph) or graph(*inputs)
+
+    model, batch = perceptron()
+    for block in model:
+        block[2] = torch.compile(block[2], backend=counting)
+    kt.checkpoint(model, batch, peak="min")
+    model(batch)
+    assert len(runs) == len(model)
+    torch.compile(perceptron()[0], backend=counting)(batch)
+    assert len(runs) == len(model) + 1
