@@ -47,6 +47,7 @@ from knaplab.pytorch.trace.recorder import NEVER, Draws, OpenCall, Recorder
 from knaplab.pytorch.trace.signing import autocast_of, digest_of, shapes_in
 
 Prepare = Callable[[Draws], Collection[str]]
+_SETTING_STANCE = threading.Lock()  # It is global, so only one thread may set and restore it.
 
 
 class TracedPass:
@@ -102,7 +103,9 @@ class TracedPass:
             stack.callback(torch.clear_autocast_cache)
             stack.enter_context(torch.enable_grad())
             # Dynamo would never again compile a function that it meets under our dispatch mode.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if _SETTING_STANCE.acquire(blocking=False):
+                stack.callback(_SETTING_STANCE.release)
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(self.draws.pinning_python())
             # The model's own checkpoints keep such a state, which no operator makes.
             stack.enter_context(patch("torch.get_rng_state", lambda: get_rng_state().clone()))
