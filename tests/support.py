@@ -103,5 +103,7 @@ def broken_links(page):
             re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
         )
 
-    targets = re.findall(r"\]\((?!http)([\w/-]*[.#][\w./#-]+)\)", page.read_text("utf-8"))
+    targets = re.findall(r"\]\((?!http)([^)]+)\)", page.read_text("utf-8"))
+    if page.suffix == ".ipynb":  # Its code has calls such as steps[1](batch).
+        targets = [each for each in targets if re.search(r"\.\w+(#|$)", each)]
     return [target for target in targets if not exists(target)]

@@ -123,6 +123,8 @@ def test_a_model_of_one_layer_is_estimated_at_most_one_hidden_state_too_high(kin
     traces = model.step(asked).trace(Splits()), tracer.trace(variant, shape, Splits())
     ours, real = (Planner(each, Loop()).peak_without_checkpoints for each in traces)
     assert 0 <= ours - real <= 4 * asked.batch * asked.tokens * tracer.config.hidden_size
+    errors = template_errors(model, asked)  # With chunks and tiles too.
+    assert -0.005 < min(errors) <= max(errors) < 0.02
 
 
 def test_a_bundled_plan_applies_to_the_real_model():
